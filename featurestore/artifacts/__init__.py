@@ -1,0 +1,1 @@
+"""What a build leaves behind: manifest, plan, parameters and files."""

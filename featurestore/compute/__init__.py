@@ -1,0 +1,1 @@
+"""What every pass over rows stands on: batches, threads and DuckDB."""

@@ -1,0 +1,102 @@
+"""Rows that are read a batch at a time, from Parquet files or from memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from featurestore.expr.arrow import conform
+from featurestore.expr.types import Type
+
+PART_ROWS = 1_000_000
+BATCH_ROWS = 2**18
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows from `start` to `stop`: one thread's share of a pass."""
+
+    start: int
+    stop: int
+    path: Path | None = None
+    metadata: pq.FileMetaData | None = None
+    row_groups: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Columns by id, with rows in a fixed order. There is always at least one part, and one batch in each."""
+
+    parts: tuple[Part, ...]
+    # For each id, the column's name in the files, and its type.
+    stored: Mapping[str, tuple[str, Type]] = field(default_factory=dict)
+    # Whole columns, in memory or memory-mapped, already in their Arrow form.
+    attached: Mapping[str, pa.ChunkedArray] = field(default_factory=dict)
+
+    @classmethod
+    def of_files(cls, paths: Sequence[Path], stored: Mapping[str, tuple[str, Type]]) -> Self:
+        parts: list[Part] = []
+        start = stop = 0
+        for path in paths:
+            metadata, groups = pq.read_metadata(path), []
+            for group in range(metadata.num_row_groups):
+                groups.append(group)
+                stop += metadata.row_group(group).num_rows
+                if stop > start and (stop - start >= PART_ROWS or group == metadata.num_row_groups - 1):
+                    parts.append(Part(start, stop, path, metadata, tuple(groups)))
+                    start, groups = stop, []
+        return cls(tuple(parts), stored) if parts else cls.of_table(_empty(stored))
+
+    @classmethod
+    def of_table(cls, table: pa.Table) -> Self:
+        """Rows in memory, whose column names are ids."""
+        starts = range(0, max(table.num_rows, 1), PART_ROWS)
+        parts = tuple(Part(start, min(start + PART_ROWS, table.num_rows)) for start in starts)
+        return cls(parts).attach(table)
+
+    def __len__(self) -> int:
+        return self.parts[-1].stop
+
+    def __contains__(self, id: str) -> bool:
+        return id in self.attached or id in self.stored
+
+    def attach(self, table: pa.Table) -> Self:
+        """This frame with more columns, which hold a value for every row."""
+        return replace(self, attached={**self.attached, **dict(zip(table.column_names, table.columns, strict=True))})
+
+    def scan(self, ids: Sequence[str], part: Part | None = None) -> Iterator[tuple[int, pa.Table]]:
+        """Each batch of one part or of all, after the position of its first row. Text may be dictionary-encoded."""
+        for piece in [part] if part else self.parts:
+            start = piece.start
+            for batch in self._read([id for id in ids if id not in self.attached], piece):
+                for id in ids:
+                    if id in self.attached:
+                        batch = batch.append_column(id, self.attached[id].slice(start, batch.num_rows))
+                yield start, batch.select(ids)
+                start += batch.num_rows
+
+    def _read(self, ids: Sequence[str], part: Part) -> Iterator[pa.Table]:
+        if not ids:
+            for start in range(part.start, max(part.stop, 1), BATCH_ROWS):
+                yield blank(min(BATCH_ROWS, part.stop - start))
+            return
+        columns = {id: self.stored[id] for id in ids}
+        names = [name for name, _ in columns.values()]
+        text = [name for name, type in columns.values() if type == "string"]
+        with pq.ParquetFile(part.path, metadata=part.metadata, read_dictionary=text, memory_map=True) as file:
+            for batch in file.iter_batches(BATCH_ROWS, part.row_groups, names, use_threads=False):
+                yield pa.table(
+                    {id: conform(pa.chunked_array([batch[name]]), type) for id, (name, type) in columns.items()}
+                )
+
+
+def blank(rows: int) -> pa.Table:
+    """A table with rows and no columns."""
+    return pa.table({"": pa.nulls(rows)}).select([])
+
+
+def _empty(stored: Mapping[str, tuple[str, Type]]) -> pa.Table:
+    return pa.table({id: conform(pa.chunked_array([], pa.null()), type) for id, (_, type) in stored.items()})

@@ -1,0 +1,63 @@
+"""The errors that a user can cause. Each names the object, what was found, and the way out."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class FeatureStoreError(Exception):
+    """A refusal. The command line prints its message and exits 1."""
+
+
+class DefinitionError(FeatureStoreError):
+    """A definition is wrong whatever the data."""
+
+
+class UnsuitableError(DefinitionError):
+    """A transform or an operation does not suit its column."""
+
+
+class LeakError(DefinitionError):
+    """A feature would show a model the label or the future."""
+
+
+class DataError(FeatureStoreError):
+    """The data cannot be read, or cannot support what was asked of it."""
+
+
+class NotFoundError(FeatureStoreError):
+    """A name, a version or a build is unknown."""
+
+
+class StoreError(FeatureStoreError):
+    """The store, or a service behind it, is misconfigured, damaged or out of reach."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put `subject` in front of the message of any refusal raised inside."""
+    try:
+        yield
+    except FeatureStoreError as error:
+        error.args = (f"{subject}: {error}",)
+        raise
+
+
+def suggest(name: str, options: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest of `options` or else lists a few."""
+    by_folded = {option.casefold(): option for option in options}
+    if close := difflib.get_close_matches(name.casefold(), by_folded, n=1):
+        return f" Did you mean '{by_folded[close[0]]}'?"
+    return f" Choose from: {listed(sorted(by_folded.values()), most=12)}." if by_folded else ""
+
+
+def listed(items: Iterable[object], most: int = 5) -> str:
+    """The first `most` items, and how many were left out."""
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 row`, `1,200 rows`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,146 @@
+"""Expressions: typed, immutable trees that can be stored, and run on a batch or on one row.
+
+Every expression is total. A result outside a function's domain, a NaN, an infinity or an integer overflow is NULL.
+Nodes compare by identity; compare their serialized forms to compare their meaning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from featurestore.expr.types import Type
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """A value for each row, computed from `args`."""
+
+    type: Type
+    args: tuple[Expr, ...]
+
+    def walk(self) -> Iterator[Expr]:
+        """This node and each node below it, once."""
+        seen, pending = {self}, [self]
+        while pending:
+            yield (node := pending.pop())
+            pending += (fresh := [arg for arg in dict.fromkeys(node.args) if arg not in seen])
+            seen.update(fresh)
+
+    def columns(self) -> list[Column]:
+        """The columns that this reads, once each."""
+        return list({node.id: node for node in self.walk() if isinstance(node, Column)}.values())
+
+    def substitute(self, swap: Callable[[Column], Expr]) -> Expr:
+        """A copy in which `swap` has replaced each column. Shared nodes stay shared."""
+        done: dict[Expr, Expr] = {}
+
+        def visit(node: Expr) -> Expr:
+            if node not in done:
+                done[node] = swap(node) if isinstance(node, Column) else replace(node, args=(*map(visit, node.args),))
+            return done[node]
+
+        return visit(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Column(Expr):
+    """A column of the input, or the output of an earlier step. An `id` is opaque text."""
+
+    id: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Expr):
+    """The same value in every row. `None` is NULL."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Expr):
+    """One of the operations, with its constant JSON `options`, such as a bucket's edges."""
+
+    op: str
+    options: dict[str, Any]
+
+
+class ParamTable:
+    """A fitted table, loaded when it is first needed."""
+
+    def __init__(self, load: Callable[[], pa.Table]) -> None:
+        self._load = load
+
+    @classmethod
+    def of(cls, table: pa.Table) -> ParamTable:
+        return cls(lambda: table)
+
+    @cached_property
+    def rows(self) -> pa.Table:
+        return self._load()
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Expr):
+    """A value from the row of `table` whose `keys` columns equal the first arguments. NULL equals NULL.
+
+    With several `values` columns, one more argument picks among them: a position from 0, where NULL means 0.
+    A key that is not in the table gives the entry of `defaults` at that position.
+    """
+
+    table: ParamTable
+    keys: tuple[str, ...]
+    values: tuple[str, ...]
+    defaults: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Invoke(Expr):
+    """A user's pandas `function` (`module:name`) of the arguments. It runs only if its module's text has `digest`."""
+
+    function: str
+    digest: str
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Expr):
+    """The first argument, with NULLs filled from other rows of the same split.
+
+    The next `by` arguments group the rows. The rest, then the rows' positions, order them.
+    It needs all the rows at once, so the engine computes it and programs receive it as an input.
+    """
+
+    method: Literal["forward", "backward", "interpolate"]
+    by: int
+
+
+@dataclass(frozen=True, eq=False)
+class History(Expr):
+    """What another `source` held for the row's key at the row's time. Programs receive it as an input.
+
+    The arguments are columns of the row: one for each of `keys`, then its time if the source has one.
+    `keys`, `time`, `available`, `value` and `where` are expressions over the source's own columns.
+    """
+
+    source: str
+    keys: tuple[Column, ...]
+    time: Column | None
+    available: Column | None
+    value: Expr
+    where: Expr | None
+    agg: str  # "lookup", or the name of an aggregate
+    window: int | None  # microseconds; for a lookup, its max_age
+    q: float | None
+
+
+def column(id: str, type: Type) -> Column:
+    return Column(type, (), id)
+
+
+# A seeded hash in [0, 2**31) on train rows, and NULL on every other row, new ones included. Folds are cut from it.
+DRAW = column("#draw", "int")

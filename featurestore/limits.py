@@ -1,0 +1,18 @@
+"""Sizes past which input is refused. The reference docs print each with the comment above it."""
+
+# Bytes in one definition file.
+DEFINITION_BYTES = 5_000_000
+# Values in one definition file, once its YAML aliases are expanded.
+DEFINITION_VALUES = 500_000
+# Levels of nesting in one definition file.
+DEFINITION_DEPTH = 32
+# Characters in one formula.
+FORMULA_LENGTH = 20_000
+# Levels of nesting in one formula.
+FORMULA_DEPTH = 100
+# Features in one chain, each reading the one before.
+GRAPH_DEPTH = 100
+# Columns in one source.
+SOURCE_COLUMNS = 10_000
+# Columns that one input expands to: one-hot and multi-hot categories, polynomial terms, target classes.
+FEATURE_COLUMNS = 1_000
