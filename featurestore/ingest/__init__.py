@@ -1,0 +1,1 @@
+"""Reads files, frames and queries into typed snapshots."""

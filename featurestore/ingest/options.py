@@ -1,0 +1,67 @@
+"""What a user can say about how a source is read."""
+
+import codecs
+from dataclasses import dataclass, field
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from featurestore.expr.types import Type
+
+DateOrder = Literal["dmy", "mdy", "ymd"]
+
+
+class ReadOptions(BaseModel):
+    """Settings that are left out are worked out from the whole of the data."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    types: dict[str, Type] = Field(default={}, description="The types of some columns, such as `{zip: string}`.")
+    nulls: tuple[str, ...] | dict[str, tuple[str, ...]] = Field(
+        default=(),
+        description="More markers of a missing value: a list for every column, or a list for each of some columns. "
+        "`{country: []}` says that `NA` is a real value of `country`.",
+    )
+    timezone: str = Field(default="UTC", description="The zone of times that name none, such as `Europe/Oslo`.")
+    encoding: str = Field(default="utf-8", description="The encoding of a text file, such as `cp1252` or `utf-16`.")
+    separator: str | None = Field(
+        default=None, min_length=1, max_length=1, description="The character between the cells of a text file."
+    )
+    decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark: is `1,234` about one?")
+    date_order: DateOrder | None = Field(default=None, description="The order of day, month and year in `01/02/03`.")
+    sheet: str | None = Field(default=None, description="The sheet to read, in a workbook that has several.")
+    header_row: int | None = Field(default=None, ge=1, description="The line that names the columns, counted from 1.")
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"'{name}' is not a time zone. Use a name such as Europe/Oslo") from None
+        return name
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError(f"'{name}' is not a text encoding. Use a name such as cp1252 or utf-16") from None
+        return codecs.lookup(name).name
+
+    @field_validator("separator")
+    @classmethod
+    def _usable_separator(cls, separator: str | None) -> str | None:
+        if separator and (not separator.isascii() or separator in '"\r\n\0'):
+            raise ValueError(f"{separator!r} cannot separate cells. Use an ASCII character such as ';'")
+        return separator
+
+
+@dataclass(frozen=True)
+class Query:
+    """Rows from a database. `${NAME}` in the URL is read from the environment, and only on connecting."""
+
+    url: str = field(repr=False)
+    sql: str
