@@ -1,0 +1,165 @@
+"""A fitted plan: everything needed to compute a set's columns for any row, with no transform code."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from featurestore.expr import const
+from featurestore.expr.nodes import DRAW, Column, Expr, ParamTable, column
+from featurestore.expr.serial import from_json, to_json
+from featurestore.expr.types import Type
+
+# The set's label as transforms see it. Only train rows ever read it.
+LABEL_ID = "#label"
+SaveTable = Callable[[ParamTable], Any]
+LoadTable = Callable[[Any], ParamTable]
+
+
+@dataclass(frozen=True)
+class RawColumn:
+    """A column of a source. `source` is `name@hash`, with eight characters of the hash; `name` is the file's spelling."""
+
+    source: str
+    name: str
+    type: Type
+
+    @property
+    def id(self) -> str:
+        return f"{self.source}.{self.name}"
+
+    @property
+    def source_name(self) -> str:
+        return self.source.partition("@")[0]
+
+    @property
+    def column(self) -> Column:
+        return column(self.id, self.type)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A column that a step computes. Other expressions read it by `id`; people know it by `name`."""
+
+    id: str
+    name: str
+    expr: Expr
+
+    @property
+    def column(self) -> Column:
+        return column(self.id, self.expr.type)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One version of a feature, fitted. A column of another source is a step too, of kind `source`."""
+
+    kind: Literal["feature", "source"]
+    name: str
+    version: int
+    hash: str
+    transform: str
+    # The hash of all that decides the step's values. Builds share a fit, and its columns, by this key.
+    key: str
+    outputs: tuple[Output, ...]
+    # JSON values and ParamTables. A transform that ran on each of a list of inputs has one such dict for each.
+    params: dict[str, Any]
+    # By the id of each input, its value computed back from the outputs. Empty if the transform has no inverse.
+    inverse: dict[str, Expr]
+    # Whether the values depend on which rows are in train.
+    fitted: bool
+    # Whether the outputs are codes or flags rather than quantities.
+    discrete: bool
+
+    def to_json(self, save: SaveTable) -> dict[str, Any]:
+        return vars(self) | {
+            "outputs": [vars(output) | {"expr": to_json(output.expr, save)} for output in self.outputs],
+            "params": map_tables(self.params, lambda table: {"$table": save(table)}),
+            "inverse": {id: to_json(expr, save) for id, expr in self.inverse.items()},
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], load: LoadTable) -> Self:
+        def params(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return value
+            return load(value["$table"]) if value.keys() == {"$table"} else {k: params(v) for k, v in value.items()}
+
+        parsed = {
+            "outputs": tuple(Output(out["id"], out["name"], from_json(out["expr"], load)) for out in data["outputs"]),
+            "params": params(data["params"]),
+            "inverse": {id: from_json(expr, load) for id, expr in data["inverse"].items()},
+        }
+        return cls(**{**data, **parsed})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps in an order in which they can run, and the set's columns by the names that a fetched table gives them."""
+
+    source: str  # the name of the source whose rows are the set's
+    raw: dict[str, RawColumn]  # by id, from every source
+    steps: tuple[Step, ...]
+    keep: dict[str, Column]
+    features: dict[str, Column]
+    label: dict[str, Column]
+
+    @cached_property
+    def outputs(self) -> dict[str, tuple[Step, Output]]:
+        """Every computed column, by id."""
+        return {output.id: (step, output) for step in self.steps for output in step.outputs}
+
+    def name_of(self, id: str) -> str:
+        """What people call a column."""
+        if raw := self.raw.get(id):
+            return f"{raw.source_name}.{raw.name}"
+        return self.outputs[id][1].name if id in self.outputs else id
+
+    def definitions(self, *, new_rows: bool) -> dict[str, Expr]:
+        """The expression behind each computed column, History and Fill nodes included.
+
+        New rows are in no fold and have no label, so for them those two are NULL. Otherwise `DRAW` is an input.
+        """
+        found = {id: output.expr for id, (_, output) in self.outputs.items()}
+        if len(self.label) == 1:
+            (label,) = self.label.values()
+            found[LABEL_ID] = const(None, label.type) if new_rows else label
+        return found | ({DRAW.id: const(None, "int")} if new_rows else {})
+
+    def to_json(self, save: SaveTable) -> dict[str, Any]:
+        """Plain data. `save` stores a fitted table, and returns the JSON by which `load` will find it."""
+        roles = {"keep": self.keep, "features": self.features, "label": self.label}
+        return {
+            "source": self.source,
+            "raw": [asdict(raw) for raw in self.raw.values()],
+            "steps": [step.to_json(save) for step in self.steps],
+            **{role: [[name, col.id, col.type] for name, col in columns.items()] for role, columns in roles.items()},
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], load: LoadTable) -> Self:
+        return cls(
+            data["source"],
+            {(raw := RawColumn(**fields)).id: raw for fields in data["raw"]},
+            tuple(Step.from_json(step, load) for step in data["steps"]),
+            *({name: column(id, type) for name, id, type in data[role]} for role in ("keep", "features", "label")),
+        )
+
+
+def map_tables(params: Any, change: Callable[[ParamTable], Any]) -> Any:
+    """A step's parameters, with each fitted table changed."""
+    if isinstance(params, dict):
+        return {name: map_tables(value, change) for name, value in params.items()}
+    return change(params) if isinstance(params, ParamTable) else params
+
+
+def upstream(exprs: Iterable[Expr], definitions: Mapping[str, Expr]) -> dict[str, Column]:
+    """Every column of the row that `exprs` read, directly or through `definitions`, by id."""
+    found: dict[str, Column] = {}
+    pending = list(exprs)
+    while pending:
+        for read in pending.pop().columns():
+            if read.id not in found:
+                found[read.id] = read
+                pending += [definitions[read.id]] if read.id in definitions else []
+    return found

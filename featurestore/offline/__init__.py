@@ -1,0 +1,1 @@
+"""Builds: split, fit, apply and write, a batch at a time."""

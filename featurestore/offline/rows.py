@@ -1,0 +1,66 @@
+"""Evaluating expressions on some of a frame's rows."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from featurestore.compute.frame import Frame, Part
+from featurestore.compute.resources import Resources
+from featurestore.expr.batch import BatchProgram
+from featurestore.expr.nodes import DRAW, Expr
+
+Mask = NDArray[np.bool_]
+_BYTES_PER_VALUE = 16  # a number, or a short text
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of `frame` that `mask` chooses, where `definitions` says how to compute the columns that it lacks."""
+
+    frame: Frame
+    definitions: Mapping[str, Expr]
+    resources: Resources
+    mask: Mask | None = None
+
+    def __len__(self) -> int:
+        return len(self.frame) if self.mask is None else int(np.count_nonzero(self.mask))
+
+    def program(self, outputs: Mapping[str, Expr]) -> BatchProgram:
+        return BatchProgram(outputs, self.definitions)
+
+    def batches(self, program: BatchProgram, part: Part | None = None) -> Iterator[pa.Table]:
+        """The program's results for one part, or for all in order."""
+        for start, batch in self.frame.scan([column.id for column in program.inputs], part):
+            if self.mask is not None and not (chosen := self.mask[start : start + batch.num_rows]).all():
+                batch = batch.filter(chosen) if batch.num_columns else batch.slice(0, np.count_nonzero(chosen))
+            yield program.run(batch, self.resources.cursor)
+
+    def collect(self, outputs: Mapping[str, Expr]) -> pa.Table:
+        """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory."""
+        program = self.program(outputs)
+        share = self.resources.memory_limit // (2 * self.resources.threads)
+        hold = list if len(self) * len(outputs) * _BYTES_PER_VALUE <= share else self._spill
+        parts = self.resources.map(lambda part: hold(self.batches(program, part)), self.frame.parts)
+        return pa.concat_tables(chain.from_iterable(parts))
+
+    def _spill(self, batches: Iterator[pa.Table]) -> list[pa.Table]:
+        path, first = str(self.resources.scratch / f"{uuid.uuid4().hex}.arrow"), next(batches)
+        with pa.ipc.new_stream(path, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write_table(batch)
+        return [pa.ipc.open_stream(pa.memory_map(path)).read_all()]
+
+
+class Train(Rows):
+    """The rows that fits may see."""
+
+    @classmethod
+    def of_table(cls, table: pa.Table, resources: Resources) -> Self:
+        """The rows of an in-memory table that have a `DRAW`."""
+        return cls(Frame.of_table(table), {}, resources, table[DRAW.id].is_valid().to_numpy())
