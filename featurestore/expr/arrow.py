@@ -1,9 +1,13 @@
 """The one Arrow form of each type."""
 
+from datetime import timedelta
+from typing import Any
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.expr.types import Type
+from featurestore.expr.values import EPOCH
 
 ARROW_TYPES: dict[Type, pa.DataType] = {
     "string": pa.string(),
@@ -24,3 +28,26 @@ def conform(values: pa.ChunkedArray, type: Type) -> pa.ChunkedArray:
     if type == "float" and not pc.all(finite := pc.is_finite(values), min_count=0).as_py():
         return pc.if_else(finite, values, None)
     return values
+
+
+def type_from_arrow(arrow: pa.DataType) -> Type:
+    """The type whose Arrow form `arrow` is, or widens to. A column of nothing but NULLs counts as float."""
+    if pa.types.is_dictionary(arrow):
+        return type_from_arrow(arrow.value_type)
+    tests: dict[Type, bool] = {
+        "int": pa.types.is_integer(arrow),
+        "float": pa.types.is_floating(arrow) or pa.types.is_null(arrow),
+        "bool": pa.types.is_boolean(arrow),
+        "date": pa.types.is_date(arrow),
+        "timestamp": pa.types.is_timestamp(arrow),
+        "list": pa.types.is_list(arrow),
+    }
+    return next((type for type, holds in tests.items() if holds), "string")
+
+
+def python_values(values: pa.ChunkedArray, type: Type) -> list[Any]:
+    """`values` in the Python form of `type`."""
+    if type == "timestamp":  # Arrow would load pandas to attach a zone.
+        counts = conform(values, type).cast(pa.int64()).to_pylist()
+        return [None if count is None else EPOCH + timedelta(microseconds=count) for count in counts]
+    return list(conform(values, type).to_pylist())

@@ -6,7 +6,7 @@ Nodes compare by identity; compare their serialized forms to compare their meani
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -39,13 +39,58 @@ class Expr:
     def substitute(self, swap: Callable[[Column], Expr]) -> Expr:
         """A copy in which `swap` has replaced each column. Shared nodes stay shared."""
         done: dict[Expr, Expr] = {}
+        for node in bottom_up([self]):
+            args = tuple(done[arg] for arg in node.args)
+            done[node] = swap(node) if isinstance(node, Column) else replace(node, args=args)
+        return done[self]
 
-        def visit(node: Expr) -> Expr:
-            if node not in done:
-                done[node] = swap(node) if isinstance(node, Column) else replace(node, args=(*map(visit, node.args),))
-            return done[node]
+    def __add__(self, other: Expr | float) -> Expr:
+        return _call("add", self, other)
 
-        return visit(self)
+    def __radd__(self, other: float) -> Expr:
+        return _call("add", other, self)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return _call("sub", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return _call("sub", other, self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return _call("mul", self, other)
+
+    def __rmul__(self, other: float) -> Expr:
+        return _call("mul", other, self)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return _call("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return _call("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return _call("neg", self)
+
+
+def _call(op: str, *args: Expr | float) -> Expr:
+    from featurestore.expr.build import call  # The builders are made of these nodes.
+
+    return call(op, *args)
+
+
+def bottom_up(
+    roots: Iterable[Expr], below: Callable[[Expr], Sequence[Expr]] = lambda node: node.args
+) -> Iterator[Expr]:
+    """Each node once, after those `below` it, from left to right. Depth is no obstacle."""
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending += [(node, True), *((arg, False) for arg in reversed(below(node)))]
 
 
 @dataclass(frozen=True, eq=False)

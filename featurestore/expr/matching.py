@@ -1,0 +1,90 @@
+"""Finding a batch's values in a table, in Arrow. A SQL join would lose the order of the rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.expr.arrow import ARROW_TYPES, conform
+from featurestore.expr.nodes import Lookup
+from featurestore.expr.types import Type
+
+
+def _comparable(values: Any, type: Type) -> Any:
+    """Arrow matches by bits, so -0.0 must become 0.0. It cannot match lists, so they become text."""
+    values = values.cast(ARROW_TYPES[type])
+    if type == "list":
+        return pa.array([None if items is None else repr(items) for items in values.to_pylist()], pa.string())
+    return pc.add(values, 0.0) if type == "float" else values
+
+
+def _positions(column: pa.ChunkedArray, known: pa.Array, type: Type) -> pa.ChunkedArray:
+    """Where each value is in `known`, or NULL. NULL is a value like any other."""
+    if not pa.types.is_dictionary(column.type):
+        return pc.index_in(_comparable(column, type), known)
+    # Each search hashes all of `known`, so the chunks' dictionaries are searched together, with a NULL at the end.
+    words = pa.concat_arrays([*(chunk.dictionary for chunk in column.chunks), pa.nulls(1, pa.string())])
+    found, chunks, start = pc.index_in(words, known), [], 0
+    for chunk in column.chunks:
+        chunks.append(found.slice(start).take(chunk.indices.fill_null(len(words) - 1 - start)))
+        start += len(chunk.dictionary)
+    return pa.chunked_array(chunks, pa.int32())
+
+
+def is_in(column: pa.ChunkedArray, members: Sequence[Any], type: Type) -> pa.ChunkedArray:
+    """SQL's IN: NULL for a NULL, and for a value that is not found when one of the members is NULL."""
+    found = _positions(column, _comparable(pa.array(members, ARROW_TYPES[type]), type), type).is_valid()
+    return pc.if_else(pc.and_(found, column.is_valid()) if None in members else column.is_valid(), found, None)
+
+
+class Index:
+    """Finds the row of a lookup's table that has each key."""
+
+    def __init__(self, node: Lookup) -> None:
+        rows = node.table.rows
+        self._size = rows.num_rows
+        self._types = [arg.type for arg in node.args[: len(node.keys)]]
+        keys = [
+            _comparable(rows[name].combine_chunks(), type) for name, type in zip(node.keys, self._types, strict=True)
+        ]
+        self._known = keys if len(keys) == 1 else [key.unique() for key in keys]
+        # A compound key is numbered one column at a time, by its first row, so the numbers stay small and distinct.
+        self._pairs: list[pa.Array] = []
+        if len(keys) > 1:
+            codes = pc.index_in(keys[0], self._known[0])
+            for key, known in zip(keys[1:], self._known[1:], strict=True):
+                self._pairs.append(pairs := self._pair(codes, pc.index_in(key, known)))
+                codes = pc.index_in(pairs, pairs)
+
+    def _pair(self, first: Any, second: Any) -> Any:
+        return pc.add(pc.multiply(first.cast(pa.int64()), self._size), second)
+
+    def find(self, keys: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+        """The row for each key. One that is not there gets the position after the last row."""
+        found, *others = map(_positions, keys, self._known, self._types)
+        for codes, pairs in zip(others, self._pairs, strict=True):
+            found = pc.index_in(self._pair(found, codes), pairs)
+        return found.fill_null(self._size)
+
+
+class Answers:
+    """A lookup's value columns end to end, each followed by its default."""
+
+    def __init__(self, node: Lookup) -> None:
+        rows, type = node.table.rows, ARROW_TYPES[node.type]
+        self._stride, self._count = rows.num_rows + 1, len(node.values)
+        parts = []
+        for name, default in zip(node.values, node.defaults, strict=True):
+            parts += [rows[name].cast(type).combine_chunks(), pa.array([default], type)]
+        self._values = conform(pa.chunked_array(parts), node.type).combine_chunks()
+
+    def read(self, rows: pa.ChunkedArray, pick: pa.ChunkedArray | None = None) -> pa.ChunkedArray:
+        """The answer in each of `rows`. A `pick` that names no column gives NULL."""
+        if pick is None:
+            return pa.chunked_array([self._values]).take(rows)
+        picks = pick.fill_null(0).to_numpy().astype(np.int64, copy=False)
+        stray = (picks < 0) | (picks >= self._count)
+        positions = pa.array(picks * self._stride + rows.to_numpy(), mask=stray if stray.any() else None)
+        return pa.chunked_array([self._values.take(positions)])

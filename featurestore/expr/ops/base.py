@@ -1,0 +1,118 @@
+"""What an operation is made of."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+from featurestore.errors import UnsuitableError, suggest
+from featurestore.expr.nodes import Call, Expr
+from featurestore.expr.types import Type
+
+Function = Callable[..., Any]
+Options = dict[str, Any]
+Overload = tuple[Sequence[Type], Type]
+
+# Narrowest first, so that arguments are promoted no further than they must be.
+TYPES: tuple[Type, ...] = ("bool", "int", "float", "string", "date", "timestamp", "list")
+_VARIABLES = {"any": TYPES, "scalar": TYPES[:-1], "number": ("int", "float"), "time": ("date", "timestamp")}
+
+
+class Signature:
+    """A typing rule, such as `number number -> number`.
+
+    `any`, `scalar`, `number` or `time` stands for the same type throughout. `...` repeats the only parameter.
+    """
+
+    def __init__(self, *forms: str) -> None:
+        self._forms = [form.replace("->", "").split() for form in forms]
+
+    def overloads(self, count: int, options: Options) -> Iterator[Overload]:
+        """The types that `count` arguments may have, each with the type of the result."""
+        for *params, result in self._forms:
+            if params[-1] == "...":
+                params = params[:1] * max(count, 1)
+            if len(params) == count:
+                variable = next((param for param in params if param in _VARIABLES), "")
+                for choice in _VARIABLES.get(variable, [""]):
+                    types = cast(list[Type], [choice if name == variable else name for name in (*params, result)])
+                    yield types[:-1], types[-1]
+
+    def __str__(self) -> str:
+        forms = " or ".join(f"({', '.join(form[:-1])})" for form in self._forms)
+        return (
+            forms.replace("any", "value")
+            .replace("scalar", "value")
+            .replace("time,", "date or timestamp,")
+            .replace("time)", "date or timestamp)")
+        )
+
+
+@dataclass(frozen=True)
+class PerCall:
+    """A Python form that `make` builds once for each call, from its types and options."""
+
+    make: Callable[[Call], Function]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A batch form for what SQL does badly or not at all. `run` takes the call, then its arguments' Arrow columns."""
+
+    run: Function
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation: its typing rule, its form for a batch and its form for one row.
+
+    `batch` is usually a SQL template, in which `{0}` is the first argument. It must never raise.
+    `python` may raise an ArithmeticError or a ValueError, which means NULL.
+    """
+
+    name: str
+    doc: str
+    signature: Signature
+    batch: str | Callable[[Call], str] | Kernel
+    python: Function | PerCall
+    # Takes the arguments and the options, and returns the options checked and complete, as JSON.
+    options: Callable[..., Options] = lambda args: {}
+    # NULL in, NULL out: the Python form never sees None.
+    strict: bool = True
+    # The result may be NaN, infinite or too large an integer, which the programs then turn into NULL.
+    unbounded: bool = False
+    # The arguments in which a NaN or an infinity can only give another, so that one check at the end will do.
+    propagates: slice | None = None
+
+    def check(self, args: Sequence[Expr], options: Options) -> Options:
+        try:
+            self._parameters.bind(args, **options)
+        except TypeError as error:
+            raise UnsuitableError(f"{error}.") from None
+        return self.options(args, **options)
+
+    @cached_property
+    def _parameters(self) -> inspect.Signature:
+        return inspect.signature(self.options)
+
+
+def slots(node: Call) -> list[str]:
+    """A template's placeholder for each argument."""
+    return [f"{{{position}}}" for position in range(len(node.args))]
+
+
+def variadic(function: str) -> Callable[[Call], str]:
+    """The template of a SQL function of all the arguments."""
+    return lambda node: f"{function}({', '.join(slots(node))})"
+
+
+def one_of(value: Any, choices: Collection[str], what: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise UnsuitableError(f"'{value}' is not a known {what}.{suggest(str(value), choices)}")
+    return value
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise UnsuitableError(message)

@@ -1,0 +1,188 @@
+"""Text. Patterns run on RE2 in both forms, so they mean the same in each and take linear time."""
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from featurestore.errors import UnsuitableError
+from featurestore.expr.nodes import Call, Expr
+from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, require, slots
+from featurestore.expr.sql import text
+from featurestore.expr.values import as_type
+
+EDIT, TEST = Signature("string -> string"), Signature("string string -> bool")
+
+SPACES = " \t\n\r\f\v\u00a0"
+# DuckDB raises on positions much past this, and no text is as long.
+_FAR = 2**31 - 1
+
+
+@lru_cache(maxsize=1024)
+def _regex(pattern: str) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise UnsuitableError(
+            f"the pattern '{pattern}' is not valid ({reason}). Use RE2 syntax: no lookaround or backreferences."
+        ) from None
+
+
+def _pattern_options(args: Sequence[Expr], pattern: str) -> Options:
+    require(isinstance(pattern, str), "the pattern must be text.")
+    _regex(as_type(pattern, "string"))
+    require(r"\C" not in pattern.replace("\\\\", ""), r"\C in a pattern could cut a character in two. Use a dot.")
+    return {"pattern": pattern}
+
+
+def _extract_sql(node: Call) -> str:
+    pattern = node.options["pattern"]
+    found = f"regexp_extract({{0}}, {text(pattern)}, {min(_regex(pattern).groups, 1)})"
+    return f"CASE WHEN regexp_matches({{0}}, {text(pattern)}) THEN {found} END"
+
+
+def _extract(node: Call) -> Function:
+    regex = _regex(node.options["pattern"])
+    group = min(regex.groups, 1)
+    return lambda value: (found[group] or "") if (found := regex.search(value)) else None
+
+
+def _matches(node: Call) -> Function:
+    search = _regex(node.options["pattern"]).search
+    return lambda value: search(value) is not None
+
+
+def _like(value: str, pattern: str) -> bool:
+    return _like_regex(pattern).fullmatch(value) is not None
+
+
+@lru_cache(maxsize=1024)
+def _like_regex(pattern: str) -> Any:
+    return _regex("(?s)" + "".join({"%": ".*", "_": "."}.get(char, rf"\x{{{ord(char):x}}}") for char in pattern))
+
+
+# DuckDB changes case one character for one, where Python may look at neighbours or give several.
+def _lower(value: str) -> str:
+    return value.lower() if value.isascii() else "".join(char.lower()[0] for char in value)
+
+
+def _upper(value: str) -> str:
+    return value.upper() if value.isascii() else "".join(map(_capital, value))
+
+
+def _capital(char: str) -> str:
+    return "ẞ" if char == "ß" else next(form for form in (char.upper(), char.title(), char) if len(form) == 1)
+
+
+def _substring_sql(node: Call) -> str:
+    length = "{2}" if len(node.args) == 3 else str(_FAR)
+    start = "CASE WHEN {1} < 0 THEN greatest(length({0}) + {1} + 1, 1) ELSE {1} END"
+    valid = f"{{1}} BETWEEN -{_FAR} AND {_FAR} AND {length} BETWEEN 0 AND {_FAR}"
+    return f"CASE WHEN {valid} THEN TRY(substring({{0}}, {start}, {length})) END"
+
+
+def _substring(value: str, start: int, length: int = _FAR) -> str | None:
+    if abs(start) > _FAR or not 0 <= length <= _FAR:
+        return None
+    first = max(len(value) + start, 0) if start < 0 else start - 1
+    return value[max(first, 0) : max(first + length, 0)]
+
+
+def _concat_sql(node: Call) -> str:
+    missing = " OR ".join(f"{slot} IS NULL" for slot in slots(node))
+    return f"CASE WHEN NOT ({missing}) THEN concat({', '.join(slots(node))}) END"
+
+
+def separator_options(args: Sequence[Expr], separator: str) -> Options:
+    require(isinstance(separator, str) and separator, "the separator must be text, and not empty.")
+    return {"separator": as_type(separator, "string")}
+
+
+def _split_part_options(args: Sequence[Expr], separator: str, part: int) -> Options:
+    require(isinstance(part, int) and 0 < abs(part) <= _FAR, "the part counts from 1, or from -1 at the end.")
+    return separator_options(args, separator) | {"part": int(part)}
+
+
+def _split_part(node: Call) -> Function:
+    separator, part = node.options["separator"], node.options["part"]
+    return lambda value: parts[part - (part > 0)] if abs(part) <= len(parts := value.split(separator)) else None
+
+
+OPS = [
+    Op("lower", "The text in lower case.", EDIT, "lower({0})", _lower),
+    Op("upper", "The text in upper case.", EDIT, "upper({0})", _upper),
+    Op(
+        "trim",
+        "The text without white space at its ends.",
+        EDIT,
+        f"trim({{0}}, {text(SPACES)})",
+        lambda value: value.strip(SPACES),
+    ),
+    Op(
+        "length",
+        "The number of characters, or of a list's items.",
+        Signature("string -> int", "list -> int"),
+        "length({0})",
+        len,
+    ),
+    Op(
+        "substring",
+        "The text from a position (from 1, or from -1 at the end), up to a length if given.",
+        Signature("string int -> string", "string int int -> string"),
+        _substring_sql,
+        _substring,
+    ),
+    Op(
+        "replace",
+        "The text with each occurrence of the second replaced by the third.",
+        Signature("string string string -> string"),
+        "replace({0}, {1}, {2})",
+        lambda value, old, new: value.replace(old, new) if old else value,
+    ),
+    Op(
+        "concat",
+        "The texts joined; NULL if any is.",
+        Signature("string ... -> string"),
+        _concat_sql,
+        lambda *parts: "".join(parts),
+    ),
+    Op("contains", "Whether the first text holds the second.", TEST, "contains({0}, {1})", operator.contains),
+    Op("starts_with", "Whether the first text starts with the second.", TEST, "starts_with({0}, {1})", str.startswith),
+    Op("ends_with", "Whether the first text ends with the second.", TEST, "ends_with({0}, {1})", str.endswith),
+    Op(
+        "like",
+        "Whether the text fits a pattern in which % is any text and _ any character.",
+        TEST,
+        "{0} LIKE {1}",
+        _like,
+    ),
+    Op(
+        "split_part",
+        "The `part` between `separator`s (from 1, or from -1 at the end); NULL if there is none.",
+        EDIT,
+        lambda node: f"string_split({{0}}, {text(node.options['separator'])})[{node.options['part']:d}]",
+        PerCall(_split_part),
+        _split_part_options,
+    ),
+    Op(
+        "extract",
+        "The first group of `pattern`, or its whole match; NULL if it does not match.",
+        EDIT,
+        _extract_sql,
+        PerCall(_extract),
+        _pattern_options,
+    ),
+    Op(
+        "matches",
+        "Whether `pattern` matches anywhere in the text.",
+        Signature("string -> bool"),
+        lambda node: f"regexp_matches({{0}}, {text(node.options['pattern'])})",
+        PerCall(_matches),
+        _pattern_options,
+    ),
+]

@@ -1,0 +1,185 @@
+"""Dates and times. A result outside the years 1 to 9999 is NULL."""
+
+import calendar
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from operator import attrgetter
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from featurestore.errors import UnsuitableError
+from featurestore.expr.nodes import Call, Expr
+from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, one_of
+from featurestore.expr.sql import SQL_TYPES, text
+from featurestore.expr.values import EPOCH
+
+MICROSECONDS = {
+    "week": 604_800_000_000,
+    "day": 86_400_000_000,
+    "hour": 3_600_000_000,
+    "minute": 60_000_000,
+    "second": 1_000_000,
+}
+MONTHS = {"year": 12, "quarter": 3, "month": 1}
+
+PARTS: dict[str, tuple[str, Callable[[datetime], int]]] = {
+    "year": ("year({0})", attrgetter("year")),
+    "quarter": ("quarter({0})", lambda moment: (moment.month + 2) // 3),
+    "month": ("month({0})", attrgetter("month")),
+    "week": ("week({0})", lambda moment: moment.isocalendar().week),
+    "day": ("day({0})", attrgetter("day")),
+    "day_of_week": ("isodow({0}) - 1", datetime.weekday),
+    "day_of_year": ("dayofyear({0})", lambda moment: moment.timetuple().tm_yday),
+    "hour": ("hour({0})", attrgetter("hour")),
+    "minute": ("minute({0})", attrgetter("minute")),
+    "second": ("second({0})", attrgetter("second")),
+}
+
+
+def in_calendar(moment: str) -> str:
+    """SQL for `moment`, or NULL where Python could not hold it."""
+    return f"CASE WHEN year({moment}) BETWEEN 1 AND 9999 THEN {moment} END"
+
+
+def _moment(value: date) -> datetime:
+    return value if isinstance(value, datetime) else datetime.combine(value, time(), UTC)
+
+
+def _part_options(args: Sequence[Expr], part: str, timezone: str = "UTC") -> Options:
+    try:
+        if timezone != "UTC":
+            ZoneInfo(timezone)
+    except (KeyError, ValueError, TypeError, OSError):
+        raise UnsuitableError(f"'{timezone}' is not a time zone. Use a name such as Europe/Paris.") from None
+    return {"part": one_of(part, PARTS, "part of a date"), "timezone": timezone}
+
+
+def _zone(node: Call) -> str | None:
+    """The zone to move to, if any. A date is the same day everywhere."""
+    return node.options["timezone"] if node.args[0].type == "timestamp" and node.options["timezone"] != "UTC" else None
+
+
+def _part_sql(node: Call) -> str:
+    template = PARTS[node.options["part"]][0]
+    if zone := _zone(node):
+        local = f"timezone({text(zone)}, timezone('UTC', {{0}}))"
+        return f"CASE WHEN year({{0}}) BETWEEN 2 AND 9998 THEN {template.format(local)} END"
+    return template
+
+
+def _part(node: Call) -> Function:
+    read = PARTS[node.options["part"]][1]
+    if name := _zone(node):
+        zone = ZoneInfo(name)
+        return lambda moment: read(moment.astimezone(zone)) if 2 <= moment.year <= 9998 else None
+    return read if node.args[0].type == "timestamp" else lambda day: read(_moment(day))
+
+
+def _unit_options(args: Sequence[Expr], part: str) -> Options:
+    return {"part": one_of(part, MONTHS | MICROSECONDS, "unit of time")}
+
+
+def _truncate(moment: datetime, unit: str) -> datetime:
+    if unit in MONTHS:
+        return datetime(moment.year, moment.month - (moment.month - 1) % MONTHS[unit], 1, tzinfo=UTC)
+    # The calendar's first day was a Monday.
+    return moment - (moment - datetime.min.replace(tzinfo=UTC)) % timedelta(microseconds=MICROSECONDS[unit])
+
+
+def _trunc_sql(node: Call) -> str:
+    return f"date_trunc({text(node.options['part'])}, {{0}}::TIMESTAMP)::{SQL_TYPES[node.type]}"
+
+
+def _trunc(node: Call) -> Function:
+    unit = node.options["part"]
+    if node.type == "date":
+        return lambda day: _truncate(_moment(day), unit).date()
+    return lambda moment: _truncate(moment, unit)
+
+
+def _diff_sql(node: Call) -> str:
+    unit = node.options["part"]
+    if unit == "week":
+        return "date_diff('day', {0}::DATE, {1}::DATE) // 7"
+    return f"date_diff({text(unit)}, date_trunc({text(unit)}, {{0}}), date_trunc({text(unit)}, {{1}}))"
+
+
+def _diff(node: Call) -> Function:
+    unit = node.options["part"]
+
+    def count(moment: datetime) -> int:
+        if unit in MONTHS:
+            return (moment.year * 12 + moment.month - 1) // MONTHS[unit]
+        return (moment - EPOCH) // timedelta(microseconds=MICROSECONDS[unit])
+
+    if unit == "week":
+        return lambda start, end: int((end.date() - start.date()).days / 7)
+    return lambda start, end: count(end) - count(start)
+
+
+def _add_months(value: date, months: int) -> date:
+    year, month = divmod(value.year * 12 + value.month - 1 + months, 12)
+    return value.replace(year, month + 1, min(value.day, calendar.monthrange(year, month + 1)[1]))
+
+
+def _shift(name: str, doc: str, signature: str, interval: str, python: Callable[[Any, int], date]) -> Op:
+    def sql(node: Call) -> str:
+        return f"({in_calendar(f'TRY({{0}} + {interval})')})::{SQL_TYPES[node.type]}"
+
+    return Op(name, doc, Signature(signature), sql, python)
+
+
+OPS = [
+    Op(
+        "date_part",
+        "One `part` of a date, or of a time as clocks in `timezone` show it. Weeks are ISO weeks, and Monday is 0.",
+        Signature("time -> int"),
+        _part_sql,
+        PerCall(_part),
+        _part_options,
+    ),
+    Op(
+        "date_trunc",
+        "The start, in UTC, of the `part` that holds the time.",
+        Signature("time -> time"),
+        _trunc_sql,
+        PerCall(_trunc),
+        _unit_options,
+    ),
+    Op(
+        "date_diff",
+        "How many boundaries of `part` lie from the first time to the second. Weeks are whole runs of 7 days.",
+        Signature("timestamp timestamp -> int"),
+        _diff_sql,
+        PerCall(_diff),
+        _unit_options,
+    ),
+    Op(
+        "epoch",
+        "Seconds since 1970 began in UTC.",
+        Signature("timestamp -> float"),
+        "epoch_us({0})::DOUBLE / 1e6",
+        lambda moment: (moment - EPOCH) // timedelta.resolution / 1e6,
+    ),
+    _shift(
+        "add_months",
+        "So many months later, on the month's last day at most.",
+        "time int -> time",
+        "to_months({1}::INTEGER)",
+        _add_months,
+    ),
+    _shift(
+        "add_days",
+        "So many days later.",
+        "time int -> time",
+        "to_days({1}::INTEGER)",
+        lambda value, days: value + timedelta(days),
+    ),
+    _shift(
+        "add_microseconds",
+        "So many microseconds later.",
+        "timestamp int -> timestamp",
+        "to_microseconds({1})",
+        lambda moment, count: moment + timedelta(microseconds=count),
+    ),
+]
