@@ -1,0 +1,137 @@
+"""A snapshot's events, hashed by key into buckets and sorted within each, once."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.compute.frame import Frame, Part
+from featurestore.compute.resources import Resources
+from featurestore.errors import DataError, counted
+from featurestore.expr.arrow import ARROW_TYPES
+from featurestore.expr.nodes import Column, History
+from featurestore.hashing import content_hash
+from featurestore.history.cache import SortCache
+from featurestore.history.keys import bucket_of, key_table, microseconds
+from featurestore.history.kernel import Piece
+from featurestore.history.order import Ints, codes, running_total, stable_order, whole
+from featurestore.history.spill import Buckets, sort_on_disk
+
+# Raise it with any change to what the cached files hold.
+_FORMAT = 1
+# The events in an average bucket: few enough for the processor's cache, and enough to keep Python's share small.
+_BUCKET_EVENTS = 2**18
+# The working memory of a thread, for each event of the piece that it holds.
+_BYTES_PER_EVENT = 400
+
+
+class SortedEvents:
+    """A bucket with a busy key may outgrow a thread's memory, so each is stored in pieces, with a file per column.
+
+    The order depends only on keys and times, so columns that were sorted at different times line up.
+    """
+
+    def __init__(
+        self, node: History, columns: Sequence[Column], frame: Frame, cache: SortCache, resources: Resources
+    ) -> None:
+        self._node, self._frame, self._resources = node, frame, resources
+        affordable = max(resources.memory_limit // resources.threads // _BYTES_PER_EVENT, 2)
+        self.piece_size = min(1 << affordable.bit_length() - 1, 8 * _BUCKET_EVENTS)
+        self.buckets = len(frame) // min(self.piece_size // 2, _BUCKET_EVENTS) + 1
+        clocks = {"time": node.time, "available": node.time and node.available}
+        self._clocks = {name: column for name, column in clocks.items() if column}
+        self._columns = {content_hash([column.id, column.type])[:32]: column for column in columns}
+        order = [[column.id, column.type] for column in (*node.keys, *self._clocks.values())]
+        arrangement = [_FORMAT, duckdb.__version__, order, list(self._clocks), self.piece_size, self.buckets]
+        self._shelf = cache.shelf(arrangement, resources.scratch)
+
+    def keys(self, bucket: int) -> tuple[pa.Table, Ints]:
+        """The bucket's distinct keys in order, and the bounds of their events."""
+        table = self._shelf.get(f"{bucket}.keys")
+        return table.drop_columns("events"), running_total(table["events"].to_numpy())
+
+    def pieces(self, bucket: int, events: int) -> Iterator[Piece]:
+        """The bucket's `events`, with their columns by id."""
+        for number, start in enumerate(range(0, events, self.piece_size)):
+            stored = {name: self._shelf.get(f"{bucket}.{number}.{name}")[0] for name in [*self._clocks, *self._columns]}
+            clocks = {name: stored[name].to_numpy() for name in self._clocks}
+            time = clocks["time"] if clocks else np.zeros(min(self.piece_size, events - start), np.int64)
+            columns = {column.id: stored[name] for name, column in self._columns.items()}
+            yield Piece(start, time, clocks.get("available"), pa.table(columns or {"": time}))
+
+    def prepare(self, afresh: bool) -> None:
+        """Sort and store whatever the cache lacks, or everything."""
+        missing = [name for name in ["keys", *self._clocks, *self._columns] if afresh or not self._shelf.has(name)]
+        if not missing:
+            return
+        with Buckets(self.buckets, self._resources) as buckets:
+            nulls = self._resources.map(lambda part: self._deal(part, missing, buckets), self._frame.parts)
+            for (name, column), found in zip(self._clocks.items(), map(sum, zip(*nulls, strict=True)), strict=True):
+                if found:
+                    raise DataError(
+                        f"source '{self._node.source}' has {counted(found, 'row')} whose `{name}` ({column.id}) is "
+                        "NULL, so they have no place in its history. Fill them in, or remove them from the source."
+                    )
+            largest_first = sorted(range(self.buckets), key=lambda bucket: -buckets.rows(bucket))
+            self._resources.map(lambda bucket: self._store(bucket, missing, buckets), largest_first)
+        for name in missing:
+            self._shelf.put(name, pa.table({}))  # the mark that all its pieces were written
+
+    def _deal(self, part: Part, missing: Sequence[str], buckets: Buckets) -> list[int]:
+        """Deal one part's events to their buckets, and count the NULLs in each of its clocks."""
+        keys, columns = self._node.keys, {name: self._columns[name] for name in missing if name in self._columns}
+        ids = dict.fromkeys(column.id for column in (*keys, *self._clocks.values(), *columns.values()))
+        nulls = np.zeros(len(self._clocks), np.int64)
+        for start, batch in self._frame.scan(list(ids), part):
+            table = key_table(batch, keys, keys)
+            keyed = reduce(pc.and_, [key.is_valid() for key in table.columns])
+            bucket = bucket_of(table, self.buckets, self._resources)
+            for number, (name, column) in enumerate(self._clocks.items()):
+                nulls[number] += batch[column.id].null_count
+                table = table.append_column(name, [microseconds(batch[column.id])])
+            for name, column in columns.items():
+                table = table.append_column(name, whole(batch[column.id]))
+            if not pc.all(keyed).as_py():
+                table, bucket = table.filter(keyed), bucket[keyed.to_numpy()]
+            buckets.add(table, bucket, rank=start)
+        return [int(found) for found in nulls]
+
+    def _store(self, bucket: int, missing: Sequence[str], buckets: Buckets) -> None:
+        no_keys = key_table(self._no_rows(), self._node.keys, self._node.keys)
+        names, groups = no_keys.column_names, [no_keys.append_column("events", pa.array([], pa.int64()))]
+        for number, piece in enumerate(self._unsorted_pieces(bucket, names, buckets)):
+            key = codes(piece.select(names))
+            order = stable_order(key, *(piece[name].to_numpy() for name in self._clocks))
+            sizes = np.bincount(key)
+            groups.append(piece.select(names).take(order[running_total(sizes)[:-1]]).append_column("events", [sizes]))
+            for name in set(missing) - {"keys"}:
+                self._shelf.put(f"{bucket}.{number}.{name}", piece.select([name]).take(order))
+        if "keys" in missing:
+            self._shelf.put(f"{bucket}.keys", _merged(pa.concat_tables(groups)))
+
+    def _unsorted_pieces(self, bucket: int, keys: Sequence[str], buckets: Buckets) -> Iterator[pa.Table]:
+        """The bucket in pieces that need sorting only within themselves."""
+        tables, rows = buckets.read(buckets.slices(bucket)), buckets.rows(bucket)
+        if rows > self.piece_size:
+            numbered = _numbered(tables)
+            yield from sort_on_disk(numbered, [*keys, *self._clocks, "position"], self.piece_size, self._resources)
+        elif rows:
+            yield pa.concat_tables(tables).combine_chunks()
+
+    def _no_rows(self) -> pa.Table:
+        return pa.table({key.id: pa.array([], ARROW_TYPES[key.type]) for key in self._node.keys})
+
+
+def _numbered(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    start = 0
+    for table in tables:
+        yield table.append_column("position", [np.arange(start, start := start + table.num_rows)])
+
+
+def _merged(groups: pa.Table) -> pa.Table:
+    """Keys with their counts of events, once each: a key that crosses from one piece to the next comes twice."""
+    firsts = np.flatnonzero(np.diff(codes(keys := groups.drop_columns("events")), prepend=-1))
+    return keys.take(firsts).append_column("events", [np.add.reduceat(groups["events"].to_numpy(), firsts)])

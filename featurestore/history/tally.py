@@ -1,0 +1,130 @@
+"""Aggregates of one value over several windows, gathered a piece of the events at a time."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.expr.arrow import ARROW_TYPES
+from featurestore.history import exact
+from featurestore.history.order import Floats, Ints, Mask, comparable, ordinals
+from featurestore.history.spans import Ranges, Runs
+
+# What each aggregate is made from, beside the count.
+_PARTS = {
+    "sum": ["sum"],
+    "mean": ["sum"],
+    "var": ["sum", "squares"],
+    "std": ["sum", "squares"],
+    "min": ["min"],
+    "max": ["max"],
+    "range": ["min", "max"],
+    "first": ["first"],
+    "last": ["last"],
+    "lookup": ["last"],
+    "time_since_last": ["last_time"],
+}
+
+
+class Tally:
+    """Pieces must come in order. Results hold all the rows for one window, then all the rows for the next."""
+
+    def __init__(self, aggs: Collection[str], type: pa.DataType, windows: int, time: Ints) -> None:
+        self.count = np.zeros((windows, len(time)), np.int64)
+        self._parts = {part for agg in aggs for part in _PARTS.get(agg, [])}
+        self._type, self._time = type, time
+        self._sum: exact.Exact = {}
+        self._squares: exact.Exact = {}
+        self._picks: dict[str, pa.Array] = {}
+
+    def add(self, values: pa.Array, time: Ints, spans: Ranges | Runs) -> None:
+        if not (found := spans.count.ravel() > 0).any():
+            return
+        self.count += spans.count
+        if "sum" in self._parts:
+            self._add_powers(_numbers(values), spans)
+        if self._parts & {"min", "max"}:
+            ranks, restore = ordinals(values)
+            if "min" in self._parts:
+                self._pick("min", masked(restore(~spans.greatest(~ranks).ravel()), found), found, pc.less)
+            if "max" in self._parts:
+                self._pick("max", masked(restore(spans.greatest(ranks).ravel()), found), found, pc.greater)
+        if "first" in self._parts:
+            unset = (self.count == spans.count).ravel()
+            self._pick("first", values.take(masked(spans.first(), found)), found & unset)
+        if self._parts & {"last", "last_time"}:
+            last = masked(spans.last(), found)
+            if "last" in self._parts:
+                self._pick("last", values.take(last), found)
+            if "last_time" in self._parts:
+                self._pick("last_time", pa.array(time).take(last), found)
+
+    def _add_powers(self, numbers: Ints | Floats, spans: Ranges | Runs) -> None:
+        exact.add(self._sum, ((place, spans.total(digit)) for place, digit in exact.digits(numbers)))
+        if "squares" in self._parts:
+            exact.add(self._squares, ((place, spans.total(digit)) for place, digit in exact.squares(numbers)))
+
+    def _pick(self, part: str, new: pa.Array, wins: Mask, beats: Callable[..., pa.Array] | None = None) -> None:
+        """Take the `new` values where they win, and if `beats` is given, only where they beat the old ones."""
+        if (old := self._picks.get(part)) is not None:
+            better = beats(comparable(new), comparable(old)).fill_null(True) if beats else True
+            new = pc.if_else(pc.and_(wins, better), new, old)
+        self._picks[part] = new
+
+    def result(self, agg: str) -> pa.Array:
+        count, shape = self.count, self.count.shape
+        match agg:
+            case "count":
+                return pa.array(count.ravel())
+            case "sum" if pa.types.is_floating(self._type):
+                return finite(exact.to_floats(self._sum, shape))
+            case "sum":
+                return masked(*exact.to_ints(self._sum, shape))
+            case "mean":
+                return finite(exact.to_floats(self._sum, shape) / count)
+            case "var":
+                return finite(self._variance())
+            case "std":
+                return finite(np.sqrt(self._variance()))
+            case "range":
+                low, high = (_numbers(self._picked(part, self._type)) for part in ("min", "max"))
+                if pa.types.is_int64(self._type):
+                    return masked(high - low, (high - low >= 0) & (count.ravel() > 0))
+                return finite(np.where(count.ravel() > 0, high - low, np.nan))
+            case "time_since_last":
+                waited = self._time - _numbers(self._picked("last_time", pa.int64())).reshape(shape)
+                return masked(waited.view(np.uint64) / 1e6, count > 0)
+        return self._picked(_PARTS[agg][0], self._type)
+
+    def _picked(self, part: str, type: pa.DataType) -> pa.Array:
+        return self._picks[part] if part in self._picks else pa.nulls(self.count.size, type)
+
+    def _variance(self) -> Floats:
+        """The textbook formula, which is unstable only when it is rounded."""
+        count, total = self.count, exact.carried(self._sum)
+        spread = exact.product(exact.carried({0: count}), exact.carried(self._squares))
+        exact.add(spread, ((place, -digit) for place, digit in exact.product(total, total).items()))
+        return exact.to_floats(exact.carried(spread), count.shape) / (count * (count - 1.0))
+
+
+def masked(values: pa.Array | np.typing.NDArray[np.generic], valid: Mask) -> pa.Array:
+    """Values that hold no NULL, flattened, and made NULL where they are not valid."""
+    array = pa.array(values.ravel()) if isinstance(values, np.ndarray) else values
+    if not pa.types.is_primitive(array.type):
+        return pc.if_else(valid.ravel(), array, pa.scalar(None, array.type))
+    # Several times faster than Arrow's own ways, since it copies no value.
+    bits = pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(array.type, len(array), [bits, array.buffers()[1]])
+
+
+def finite(values: Floats) -> pa.Array:
+    return masked(values, np.isfinite(values))
+
+
+def _numbers(values: pa.Array) -> Ints | Floats:
+    """Floats as they are and the rest as integers, with NULL as 0."""
+    if values.type != ARROW_TYPES["float"]:
+        values = values.cast(pa.int64())
+    numbers: Ints | Floats = (values.fill_null(0) if values.null_count else values).to_numpy()
+    return numbers
