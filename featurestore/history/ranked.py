@@ -65,7 +65,9 @@ class Distinct:
 
     def add(self, values: pa.Array, runs: Runs) -> None:
         """Trim each run to the rows that no earlier run of its value has reached, and count what is left."""
-        fresh = np.concatenate([[not (self._value is not None and values[0].equals(self._value))], np.diff(ordinals(values)[0]) != 0])
+        fresh = np.concatenate(
+            [[not (self._value is not None and values[0].equals(self._value))], np.diff(ordinals(values)[0]) != 0]
+        )
         # Lifting each value's runs above those of the value before lets one running maximum serve them all.
         lift = fresh.cumsum() * (runs.rows + 1)
         reach = np.maximum.accumulate(np.hstack([self._reach, runs.leave + lift]), axis=1)

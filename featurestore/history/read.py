@@ -166,7 +166,9 @@ class _Join:
     def _evaluate(self, piece: Piece) -> Piece:
         computed = self._program and self._program.run(piece.columns, self._resources.cursor)
         columns = {
-            name: whole(piece.columns[expr.id] if isinstance(expr, Column) else computed[name])
+            name: whole(piece.columns[expr.id] if isinstance(expr, Column) else computed[name]).cast(
+                ARROW_TYPES[expr.type]
+            )
             for name, expr in self._inputs.items()
         }
         return replace(piece, columns=pa.table(columns))
