@@ -8,22 +8,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.compute.frame import Frame, Part
+from featurestore.compute.frame import Frame, Part, blank
 from featurestore.compute.resources import Resources
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.nodes import Column, History
+from featurestore.expr.types import Type
 from featurestore.hashing import content_hash
+from featurestore.history.arrays import Ints, flags, take, whole
 from featurestore.history.cache import SortCache
-from featurestore.history.keys import bucket_of, key_table, microseconds
 from featurestore.history.kernel import Piece
-from featurestore.history.order import Ints, codes, running_total, stable_order, whole
+from featurestore.history.keys import bucket_of, key_table, microseconds
+from featurestore.history.order import codes, running_total, stable_order
 from featurestore.history.spill import Buckets, sort_on_disk
 
 # Raise it with any change to what the cached files hold.
 _FORMAT = 1
 # The events in an average bucket: few enough for the processor's cache, and enough to keep Python's share small.
 _BUCKET_EVENTS = 2**18
+# Each batch of the snapshot leaves a slice in each bucket, and slices take memory too.
+_MOST_BUCKETS = 1024
 # The working memory of a thread, for each event of the piece that it holds.
 _BYTES_PER_EVENT = 400
 
@@ -40,13 +44,18 @@ class SortedEvents:
         self._node, self._frame, self._resources = node, frame, resources
         affordable = max(resources.memory_limit // resources.threads // _BYTES_PER_EVENT, 2)
         self.piece_size = min(1 << affordable.bit_length() - 1, 8 * _BUCKET_EVENTS)
-        self.buckets = len(frame) // min(self.piece_size // 2, _BUCKET_EVENTS) + 1
+        self.buckets = min(len(frame) // min(self.piece_size // 2, _BUCKET_EVENTS) + 1, _MOST_BUCKETS)
         clocks = {"time": node.time, "available": node.time and node.available}
         self._clocks = {name: column for name, column in clocks.items() if column}
-        self._columns = {content_hash([column.id, column.type])[:32]: column for column in columns}
-        order = [[column.id, column.type] for column in (*node.keys, *self._clocks.values())]
+        self._columns = {content_hash(self._stored(column))[:32]: column for column in columns}
+        self._names = list(dict.fromkeys(["time", *self._clocks, *self._columns]))
+        order = [self._stored(column) for column in (*node.keys, *self._clocks.values())]
         arrangement = [_FORMAT, duckdb.__version__, order, list(self._clocks), self.piece_size, self.buckets]
         self._shelf = cache.shelf(arrangement, resources.scratch)
+
+    def _stored(self, column: Column) -> tuple[str, Type]:
+        """The column's name in the snapshot, which unlike its id means the same in every build."""
+        return self._frame.stored.get(column.id, (column.id, column.type))
 
     def keys(self, bucket: int) -> tuple[pa.Table, Ints]:
         """The bucket's distinct keys in order, and the bounds of their events."""
@@ -55,16 +64,18 @@ class SortedEvents:
 
     def pieces(self, bucket: int, events: int) -> Iterator[Piece]:
         """The bucket's `events`, with their columns by id."""
-        for number, start in enumerate(range(0, events, self.piece_size)):
-            stored = {name: self._shelf.get(f"{bucket}.{number}.{name}")[0] for name in [*self._clocks, *self._columns]}
-            clocks = {name: stored[name].to_numpy() for name in self._clocks}
-            time = clocks["time"] if clocks else np.zeros(min(self.piece_size, events - start), np.int64)
+        number = start = 0
+        while start < events:
+            stored = {name: self._shelf.get(f"{bucket}.{number}.{name}")[0] for name in self._names}
+            time, available = stored["time"].to_numpy(), stored.get("available")
             columns = {column.id: stored[name] for name, column in self._columns.items()}
-            yield Piece(start, time, clocks.get("available"), pa.table(columns or {"": time}))
+            table = pa.table(columns) if columns else blank(len(time))
+            yield Piece(start, time, None if available is None else available.to_numpy(), table)
+            number, start = number + 1, start + len(time)
 
     def prepare(self, afresh: bool) -> None:
         """Sort and store whatever the cache lacks, or everything."""
-        missing = [name for name in ["keys", *self._clocks, *self._columns] if afresh or not self._shelf.has(name)]
+        missing = [name for name in ["keys", *self._names] if afresh or not self._shelf.has(name)]
         if not missing:
             return
         with Buckets(self.buckets, self._resources) as buckets:
@@ -72,7 +83,7 @@ class SortedEvents:
             for (name, column), found in zip(self._clocks.items(), map(sum, zip(*nulls, strict=True)), strict=True):
                 if found:
                     raise DataError(
-                        f"source '{self._node.source}' has {counted(found, 'row')} whose `{name}` ({column.id}) is "
+                        f"source '{self._node.source}' has {counted(found, 'row')} whose `{name}` ({self._stored(column)[0]}) is "
                         "NULL, so they have no place in its history. Fill them in, or remove them from the source."
                     )
             largest_first = sorted(range(self.buckets), key=lambda bucket: -buckets.rows(bucket))
@@ -89,13 +100,15 @@ class SortedEvents:
             table = key_table(batch, keys, keys)
             keyed = reduce(pc.and_, [key.is_valid() for key in table.columns])
             bucket = bucket_of(table, self.buckets, self._resources)
+            if not self._clocks:
+                table = table.append_column("time", [np.zeros(len(batch), np.int64)])
             for number, (name, column) in enumerate(self._clocks.items()):
                 nulls[number] += batch[column.id].null_count
                 table = table.append_column(name, [microseconds(batch[column.id])])
             for name, column in columns.items():
                 table = table.append_column(name, whole(batch[column.id]))
             if not pc.all(keyed).as_py():
-                table, bucket = table.filter(keyed), bucket[keyed.to_numpy()]
+                table, bucket = table.filter(keyed), bucket[flags(whole(keyed))]
             buckets.add(table, bucket, rank=start)
         return [int(found) for found in nulls]
 
@@ -108,7 +121,7 @@ class SortedEvents:
             sizes = np.bincount(key)
             groups.append(piece.select(names).take(order[running_total(sizes)[:-1]]).append_column("events", [sizes]))
             for name in set(missing) - {"keys"}:
-                self._shelf.put(f"{bucket}.{number}.{name}", piece.select([name]).take(order))
+                self._shelf.put(f"{bucket}.{number}.{name}", pa.table([take(whole(piece[name]), order)], [name]))
         if "keys" in missing:
             self._shelf.put(f"{bucket}.keys", _merged(pa.concat_tables(groups)))
 
@@ -119,7 +132,7 @@ class SortedEvents:
             numbered = _numbered(tables)
             yield from sort_on_disk(numbered, [*keys, *self._clocks, "position"], self.piece_size, self._resources)
         elif rows:
-            yield pa.concat_tables(tables).combine_chunks()
+            yield pa.concat_tables(tables)
 
     def _no_rows(self) -> pa.Table:
         return pa.table({key.id: pa.array([], ARROW_TYPES[key.type]) for key in self._node.keys})

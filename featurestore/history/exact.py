@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from featurestore.history.order import Floats, Ints, Mask
+from featurestore.history.arrays import Floats, Ints, Mask
 
 # The widest digit for which the product of two sums of floats cannot overflow 64 bits in any place.
 BITS = 29
@@ -34,8 +34,13 @@ def digits(values: Ints | Floats) -> Iterator[tuple[int, Ints]]:
 
 def squares(values: Ints | Floats) -> Iterator[tuple[int, Ints]]:
     """Terms that add up to the square of each value."""
-    number = carried(dict(digits(values)))
-    yield from product(number, number).items()
+    # Values of like size at a time, or values of every size would multiply every place by every other.
+    sizes = np.abs(values.astype(np.float64))
+    while largest := sizes.max(initial=0):
+        alike = sizes > largest * 2.0**-64
+        number = carried(dict(digits(values * alike)))
+        yield from product(number, number).items()
+        sizes *= ~alike
 
 
 def add(total: Exact, terms: Iterable[tuple[int, Ints]]) -> Exact:

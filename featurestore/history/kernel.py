@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from featurestore.history.order import LOWEST, Ints, Mask, Sort, codes, comparable, search, stable_order, whole
+from featurestore.history.arrays import LOWEST, Ints, Mask, flags, masked, whole
+from featurestore.history.order import Sort, codes, comparable, search, stable_order
 from featurestore.history.ranked import Distinct, Quantile
 from featurestore.history.spans import Ranges, Runs
-from featurestore.history.tally import Tally, masked
+from featurestore.history.tally import Tally
 
 
 class Subject(NamedTuple):
@@ -93,12 +94,12 @@ class _View:
             self._spans[shared] = self._find(*shared)
         columns, time, spans = self._piece.columns, self._piece.time, self._spans[shared]
         values = whole(columns[subject.value])
-        tests = [whole(columns[subject.where]).fill_null(False)] if subject.where else []
+        tests = [whole(columns[subject.where])] if subject.where else []
         if values.null_count and not subject.is_lookup:
             tests.append(values.is_valid())
         if not tests:
             return values, time, spans
-        kept = np.logical_and.reduce([test.to_numpy(zero_copy_only=False) for test in tests])
+        kept = np.logical_and.reduce([flags(test) for test in tests])
         return values.filter(kept), time.compress(kept), spans.only(kept)
 
     def _find(self, is_lookup: bool, windows: tuple[int | None, ...]) -> Ranges | Runs:
@@ -137,16 +138,16 @@ class _Inquiry:
             yield question, Answer(results[measure].slice(line * size, size), empty[line])
 
     def _ranked(self, sort: Sort) -> dict[tuple[str, float | None], pa.Array]:
-        """The results that take a second pass, over the events in order of value."""
+        """The results that take a second pass, over each key's events in order of value."""
         count = self.tally.count
         measures: dict[tuple[str, float | None], Distinct | Quantile] = {}
         for agg, q in {(question.agg, question.q) for question in self._questions}:
             if agg == "count_distinct":
                 measures[agg, q] = Distinct(count.shape)
             elif agg in ("median", "quantile"):
-                measures[agg, q] = Quantile(count, 0.5 if agg == "median" or q is None else q)
-        for batch in sort(self._sightings(), ["value", "enter"]) if measures else ():
-            enter, *leave = (column.to_numpy() for column in batch.columns[1:])
+                measures[agg, q] = Quantile(count, self._rows.start, 0.5 if agg == "median" or q is None else q)
+        for batch in sort(self._sightings(), ["key", "value", "enter"]) if measures else ():
+            enter, *leave = (column.to_numpy() for column in batch.columns[2:])
             runs = Runs(enter, np.stack(leave), count.shape[1])
             for measure in measures.values():
                 measure.add(whole(batch["value"]), runs)
@@ -156,10 +157,11 @@ class _Inquiry:
         }
 
     def _sightings(self) -> Iterator[pa.Table]:
-        """Each event that some row sees: its value, and the run of rows for each window."""
+        """Each event that some row sees: its key, its value, and the run of rows for each window."""
         for piece in self._events.pieces():
             values, _, spans = _View(self._rows, piece).select(self.subject, self.windows)
             runs = spans.runs()
             leave = {f"leave{line}": leave for line, leave in enumerate(runs.leave)}
             table = pa.table({"value": comparable(values), "enter": runs.enter, **leave})
-            yield table.filter(runs.leave.max(axis=0) > runs.enter)
+            seen = table.filter(runs.leave.max(axis=0) > runs.enter)
+            yield seen.add_column(0, "key", [self._rows.start[seen["enter"].to_numpy()]])

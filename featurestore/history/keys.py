@@ -11,7 +11,8 @@ from featurestore.compute.resources import Resources
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.nodes import Column
 from featurestore.expr.types import TEMPORAL, Type
-from featurestore.history.order import HIGHEST, LOWEST, Ints, comparable, whole
+from featurestore.history.arrays import HIGHEST, LOWEST, Ints, whole
+from featurestore.history.order import comparable
 
 _DAY = 86_400_000_000
 

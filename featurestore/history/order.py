@@ -6,24 +6,11 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-Ints: TypeAlias = NDArray[np.int64]
-Floats: TypeAlias = NDArray[np.float64]
-Mask: TypeAlias = NDArray[np.bool_]
+from featurestore.history.arrays import HIGHEST, Ints, Mask, whole
+
 # Gives the rows of some tables in batches, in ascending order of the named columns.
 Sort: TypeAlias = Callable[[Iterable[pa.Table], Sequence[str]], Iterator[pa.Table]]
-
-LOWEST, HIGHEST = -(2**63), 2**63 - 1
-
-
-def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """The values as one plain array."""
-    if pa.types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
-    if isinstance(values, pa.ChunkedArray):
-        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-    return values
 
 
 def comparable(values: pa.Array) -> pa.Array:

@@ -1,4 +1,4 @@
-"""The aggregates that need events in order of value: quantiles and distinct counts.
+"""The aggregates that need each key's events in order of value: quantiles and distinct counts.
 
 Each takes a batch of events at a time, with the `Runs` of rows that see them, and keeps only a few numbers per row.
 """
@@ -6,14 +6,19 @@ Each takes a batch of events at a time, with the `Runs` of rows that see them, a
 import numpy as np
 import pyarrow as pa
 
-from featurestore.history.order import Floats, Ints, ordinals, running_total, stable_order
+from featurestore.history.arrays import Floats, Ints
+from featurestore.history.order import ordinals, running_total, stable_order
 from featurestore.history.spans import Runs, count_up_to
 
 
 class Quantile:
-    """The quantile at `q` of the `count` values that each row sees, interpolated between its two neighbours."""
+    """The quantile at `q` of the `count` values that each row sees, interpolated between its two neighbours.
 
-    def __init__(self, count: Ints, q: float) -> None:
+    `key` is a number for each row that rises with its key.
+    """
+
+    def __init__(self, count: Ints, key: Ints, q: float) -> None:
+        self._key = key
         position = (count - 1) * q
         self._share = position - np.floor(position)
         self._ranks = np.stack([np.floor(position), np.ceil(position)], axis=1).astype(np.int64)
@@ -24,8 +29,12 @@ class Quantile:
         for ranks, neighbours, leave, count in zip(self._ranks, self._neighbours, runs.leave, runs.count, strict=True):
             here = (ranks >= 0) & (ranks < count)
             seen = np.flatnonzero(leave > runs.enter)
-            chosen = _select(runs.enter[seen], leave[seen], here.nonzero()[1], ranks[here])
-            neighbours[here] = numbers[seen[chosen]]
+            enter, rows = runs.enter[seen], here.nonzero()[1]
+            # Numbering each key's events from 0 leaves fewer bits to find.
+            key = self._key[enter]
+            labels = np.arange(len(key)) - key.searchsorted(key)
+            chosen = _select(labels, enter, leave[seen], rows, ranks[here])
+            neighbours[here] = numbers[seen[key.searchsorted(self._key[rows]) + chosen]]
             ranks -= count
 
     def result(self) -> Floats:
@@ -33,18 +42,18 @@ class Quantile:
         return np.where(np.isfinite(high - low), low + (high - low) * share, low * (1 - share) + high * share)
 
 
-def _select(enter: Ints, leave: Ints, rows: Ints, ranks: Ints) -> Ints:
-    """For each of `rows`, the position of the event that has that rank among those it sees.
+def _select(labels: Ints, enter: Ints, leave: Ints, rows: Ints, ranks: Ints) -> Ints:
+    """For each of `rows`, the label that has that rank among those of the events that it sees.
 
     This is a wavelet matrix over the log of events entering and leaving. It finds every answer's bits from the top.
     """
     if not len(rows):
         return rows
-    events, when = np.arange(len(enter), dtype=np.int32), np.concatenate([enter, leave])
+    events, when = labels.astype(np.int32), np.concatenate([enter, leave])
     log = np.concatenate([events << 1 | 1, events << 1])[stable_order(when)]
     start, stop = np.zeros_like(rows), count_up_to(when, int(rows.max()) + 1)[rows]
     chosen = np.zeros_like(rows)
-    for bit in reversed(range((len(enter) - 1).bit_length())):
+    for bit in reversed(range(int(labels.max()).bit_length())):
         low = log & (2 << bit) == 0
         lows, present = running_total(low), running_total(low * ((log & 1) * 2 - 1))
         below = present[stop] - present[start]

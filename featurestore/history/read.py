@@ -14,17 +14,18 @@ from featurestore.errors import DataError, counted, listed
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Column, Expr, History
+from featurestore.history.arrays import Mask, take_rows
 from featurestore.history.cache import MissingError, SortCache
 from featurestore.history.events import SortedEvents
 from featurestore.history.kernel import Events, Piece, Question, Rows, Subject, answer
 from featurestore.history.keys import bucket_of, can_match, first_keys, key_table, microseconds, shown
-from featurestore.history.order import Mask, whole
 from featurestore.history.spill import Buckets, Slice, scratch_path, sort_in_batches, write_stream
 
 __all__ = ["Found", "SortCache", "read_history", "sample_keys"]
 
-# The rows whose answers are put back in order together.
+# Answers are put back in order a block of rows at a time. Each bucket leaves a slice in each block, so they are few.
 _BLOCK_ROWS = 2**16
+_MOST_BLOCKS = 256
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,13 @@ def read_history(
                 f"the rows' key is {own.type} and that of source '{node.source}' is {other.type}, so they cannot be "
                 f"compared: {sample_keys(node, rows, events)}. Give them one type with `types`."
             )
-    # A damaged cache is sorted again. One that cannot be written, or that vanishes under us, is done without.
-    for afresh in (False, True):
-        with suppress(MissingError, OSError):
-            return _Join(nodes, rows, events, cache, resources).run(afresh)
-    return _Join(nodes, rows, events, replace(cache, folder=None), resources).run(afresh=True)
+    join = partial(_Join, nodes, rows, events, resources)
+    # A cache that cannot be written, or that is emptied while it is being read, is done without.
+    with suppress(MissingError, OSError):
+        with suppress(MissingError):
+            return join(cache).run(afresh=False)
+        return join(cache).run(afresh=True)
+    return join(replace(cache, folder=None)).run(afresh=True)
 
 
 def sample_keys(node: History, rows: Frame, events: Frame) -> str:
@@ -70,7 +73,7 @@ class _Join:
     """Deals the rows to the events' buckets, answers a share of a bucket at a time, and restores the rows' order."""
 
     def __init__(
-        self, nodes: Mapping[str, History], rows: Frame, events: Frame, cache: SortCache, resources: Resources
+        self, nodes: Mapping[str, History], rows: Frame, events: Frame, resources: Resources, cache: SortCache
     ) -> None:
         self._nodes, self._rows, self._resources = nodes, rows, resources
         self._node = next(iter(nodes.values()))
@@ -79,10 +82,12 @@ class _Join:
         # Questions that differ only in their aggregate leave the same rows empty.
         self._masks = {question: f"{question.subject} {question.window}" for question in self._questions.values()}
         formulas = {name: expr for name, expr in self._inputs.items() if not isinstance(expr, Column)}
-        self._program = BatchProgram(formulas) if formulas else None
+        self._program = BatchProgram(formulas)
+        self._types = {name: ARROW_TYPES[expr.type] for name, expr in self._inputs.items()}
         columns = [column for expr in self._inputs.values() for column in expr.columns()]
         self._events = SortedEvents(self._node, columns, events, cache, resources)
         self._most_rows = max(self._events.piece_size * 8 // (len(nodes) + 16), 1)
+        self._block_rows = max(min(_BLOCK_ROWS, self._most_rows), len(rows) // _MOST_BLOCKS)
 
     def _question(self, node: History) -> Question:
         subject = Subject(self._name(node.value), node.where and self._name(node.where), node.agg == "lookup")
@@ -94,7 +99,7 @@ class _Join:
         return name
 
     def run(self, afresh: bool) -> Found:
-        resources, blocks = self._resources, range(-(-len(self._rows) // _BLOCK_ROWS))
+        resources, blocks = self._resources, range(-(-len(self._rows) // self._block_rows))
         self._events.prepare(afresh)
         if not self._node.time and any(node.agg == "lookup" for node in self._nodes.values()):
             self._refuse_duplicates()
@@ -151,8 +156,7 @@ class _Join:
     def _answer(self, bucket: int, share: Sequence[Slice], asking: Buckets, answers: Buckets) -> bool:
         """Answer some rows of one bucket, and tell whether it holds any of their keys."""
         keys, starts = self._events.keys(bucket)
-        types = {name: ARROW_TYPES[expr.type] for name, expr in self._inputs.items()}
-        events = Events(keys, starts, types, lambda: map(self._evaluate, self._events.pieces(bucket, starts[-1])))
+        events = Events(keys, starts, self._types, lambda: map(self._evaluate, self._events.pieces(bucket, starts[-1])))
         table = pa.concat_tables(asking.read(share))
         rows = Rows(table.select(keys.column_names), table["time"].to_numpy(), events)
         sort = partial(sort_in_batches, most=self._events.piece_size, resources=self._resources)
@@ -160,17 +164,13 @@ class _Join:
         positions = table["row"].to_numpy()[rows.order]
         values = {str(number): found[question].values for number, question in enumerate(self._questions.values())}
         masks = {name: found[question].empty for question, name in self._masks.items()}
-        answers.add(pa.table({**values, **masks, "row": positions}), positions // _BLOCK_ROWS)
+        answers.add(pa.table({**values, **masks, "row": positions}), positions // self._block_rows)
         return rows.matched
 
     def _evaluate(self, piece: Piece) -> Piece:
-        computed = self._program and self._program.run(piece.columns, self._resources.cursor)
-        columns = {
-            name: whole(piece.columns[expr.id] if isinstance(expr, Column) else computed[name]).cast(
-                ARROW_TYPES[expr.type]
-            )
-            for name, expr in self._inputs.items()
-        }
+        columns = {name: piece.columns[expr.id] for name, expr in self._inputs.items() if isinstance(expr, Column)}
+        computed = self._program.run(piece.columns, self._resources.cursor)
+        columns |= {name: computed[name].cast(self._types[name]) for name in computed.column_names}
         return replace(piece, columns=pa.table(columns))
 
     def _collect(self, answers: Buckets, blocks: range) -> pa.Table:
@@ -179,8 +179,8 @@ class _Join:
         def restore(block: int) -> pa.Table:
             table = pa.concat_tables(answers.read(answers.slices(block)))
             order = np.empty(table.num_rows, np.int64)
-            order[table["row"].to_numpy() - block * _BLOCK_ROWS] = np.arange(table.num_rows)
-            return table.drop_columns("row").take(order)
+            order[table["row"].to_numpy() - block * self._block_rows] = np.arange(table.num_rows)
+            return pa.table(take_rows(table.drop_columns("row"), order))
 
         if not answers.spilled:
             return pa.concat_tables(self._resources.map(restore, blocks))

@@ -10,7 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from featurestore.history.order import LOWEST, Ints, Mask, running_total, search
+from featurestore.history.arrays import LOWEST, Ints, Mask
+from featurestore.history.order import running_total, search
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,11 @@ class Ranges:
             found[at] = np.maximum(values[first], values[first + count[at] - 2**level])
         return found.reshape(self.start.shape)
 
+    @cached_property
     def first(self) -> Ints:
         return self.start
 
+    @cached_property
     def last(self) -> Ints:
         return np.broadcast_to(self.stop - 1, self.start.shape)
 
@@ -105,9 +108,11 @@ class Runs:
             found.append(blocks[0].copy())
         return np.stack(found)
 
+    @cached_property
     def first(self) -> Ints:
         return ~self.greatest(~np.arange(len(self.enter)))
 
+    @cached_property
     def last(self) -> Ints:
         return self.greatest(np.arange(len(self.enter)))
 

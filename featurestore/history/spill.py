@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.compute.resources import Resources
-from featurestore.history.order import Ints, running_total, sort_in_memory
+from featurestore.history.arrays import Ints, take_rows
+from featurestore.history.order import running_total, sort_in_memory
 
 
 def scratch_path(resources: Resources) -> Path:
@@ -54,7 +55,7 @@ class Buckets:
             return
         # NumPy sorts 8-bit and 16-bit numbers in linear time.
         order = np.argsort(buckets.astype(np.min_scalar_type(len(self._slices))), kind="stable")
-        dealt = pa.concat_batches(batches) if len(batches := table.take(order).to_batches()) > 1 else batches[0]
+        dealt = take_rows(table, order)
         bounds = pairwise(running_total(np.bincount(buckets)).tolist())
         shares = {bucket: dealt[start:stop] for bucket, (start, stop) in enumerate(bounds) if stop > start}
         with self._lock, ExitStack() as stack:
@@ -95,7 +96,7 @@ def sort_in_batches(
 
 
 def sort_on_disk(tables: Iterable[pa.Table], by: Sequence[str], size: int, resources: Resources) -> Iterator[pa.Table]:
-    """Sort in DuckDB, which spills. Every batch but the last has `size` rows. Ties come in any order."""
+    """Sort in DuckDB, which spills. Batches have up to `size` rows. Ties come in any order."""
     path = scratch_path(resources)
     # Through a file, since the tables may come from queries of their own, and DuckDB would hide their errors.
     schema = write_stream(path, tables)

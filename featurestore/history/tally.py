@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.history import exact
-from featurestore.history.order import Floats, Ints, Mask, comparable, ordinals
+from featurestore.history.arrays import Floats, Ints, Mask, masked, take
+from featurestore.history.order import comparable, ordinals
 from featurestore.history.spans import Ranges, Runs
 
 # What each aggregate is made from, beside the count.
@@ -52,13 +52,11 @@ class Tally:
                 self._pick("max", masked(restore(spans.greatest(ranks).ravel()), found), found, pc.greater)
         if "first" in self._parts:
             unset = (self.count == spans.count).ravel()
-            self._pick("first", values.take(masked(spans.first(), found)), found & unset)
-        if self._parts & {"last", "last_time"}:
-            last = masked(spans.last(), found)
-            if "last" in self._parts:
-                self._pick("last", values.take(last), found)
-            if "last_time" in self._parts:
-                self._pick("last_time", pa.array(time).take(last), found)
+            self._pick("first", _at(values, spans.first, found), found & unset)
+        if "last" in self._parts:
+            self._pick("last", _at(values, spans.last, found), found)
+        if "last_time" in self._parts:
+            self._pick("last_time", _at(pa.array(time), spans.last, found), found)
 
     def _add_powers(self, numbers: Ints | Floats, spans: Ranges | Runs) -> None:
         exact.add(self._sum, ((place, spans.total(digit)) for place, digit in exact.digits(numbers)))
@@ -78,20 +76,20 @@ class Tally:
             case "count":
                 return pa.array(count.ravel())
             case "sum" if pa.types.is_floating(self._type):
-                return finite(exact.to_floats(self._sum, shape))
+                return _finite(exact.to_floats(self._sum, shape))
             case "sum":
                 return masked(*exact.to_ints(self._sum, shape))
             case "mean":
-                return finite(exact.to_floats(self._sum, shape) / count)
+                return _finite(exact.to_floats(self._sum, shape) / count)
             case "var":
-                return finite(self._variance())
+                return _finite(self._variance())
             case "std":
-                return finite(np.sqrt(self._variance()))
+                return _finite(np.sqrt(self._variance()))
             case "range":
                 low, high = (_numbers(self._picked(part, self._type)) for part in ("min", "max"))
                 if pa.types.is_int64(self._type):
                     return masked(high - low, (high - low >= 0) & (count.ravel() > 0))
-                return finite(np.where(count.ravel() > 0, high - low, np.nan))
+                return _finite(np.where(count.ravel() > 0, high - low, np.nan))
             case "time_since_last":
                 waited = self._time - _numbers(self._picked("last_time", pa.int64())).reshape(shape)
                 return masked(waited.view(np.uint64) / 1e6, count > 0)
@@ -108,23 +106,17 @@ class Tally:
         return exact.to_floats(exact.carried(spread), count.shape) / (count * (count - 1.0))
 
 
-def masked(values: pa.Array | np.typing.NDArray[np.generic], valid: Mask) -> pa.Array:
-    """Values that hold no NULL, flattened, and made NULL where they are not valid."""
-    array = pa.array(values.ravel()) if isinstance(values, np.ndarray) else values
-    if not pa.types.is_primitive(array.type):
-        return pc.if_else(valid.ravel(), array, pa.scalar(None, array.type))
-    # Several times faster than Arrow's own ways, since it copies no value.
-    bits = pa.py_buffer(np.packbits(valid, bitorder="little"))
-    return pa.Array.from_buffers(array.type, len(array), [bits, array.buffers()[1]])
+def _at(values: pa.Array, positions: Ints, found: Mask) -> pa.Array:
+    return masked(take(values, positions.ravel() * found), found)
 
 
-def finite(values: Floats) -> pa.Array:
+def _finite(values: Floats) -> pa.Array:
     return masked(values, np.isfinite(values))
 
 
 def _numbers(values: pa.Array) -> Ints | Floats:
     """Floats as they are and the rest as integers, with NULL as 0."""
-    if values.type != ARROW_TYPES["float"]:
+    if not pa.types.is_floating(values.type):
         values = values.cast(pa.int64())
     numbers: Ints | Floats = (values.fill_null(0) if values.null_count else values).to_numpy()
     return numbers

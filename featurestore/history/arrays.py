@@ -1,0 +1,60 @@
+"""Moving between Arrow and NumPy, copying as little as possible."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
+Mask: TypeAlias = NDArray[np.bool_]
+
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
+
+
+def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The values as one plain array."""
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    if isinstance(values, pa.ChunkedArray):
+        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    return values
+
+
+def flags(values: pa.Array) -> Mask:
+    """Booleans, with NULL as false."""
+    values = values.fill_null(False) if values.null_count else values
+    bits = np.unpackbits(np.frombuffer(values.buffers()[1] or b"", np.uint8), bitorder="little")
+    return bits[values.offset : values.offset + len(values)].view(np.bool_)
+
+
+def masked(values: pa.Array | NDArray[Any], valid: Mask) -> pa.Array:
+    """The values, flattened, and made NULL where they are not valid."""
+    array = pa.array(values.ravel()) if isinstance(values, np.ndarray) else values
+    if array.null_count or array.offset or not pa.types.is_primitive(array.type):
+        return pc.if_else(valid.ravel(), array, pa.scalar(None, array.type))
+    return pa.Array.from_buffers(array.type, len(array), [_packed(valid), array.buffers()[1]])
+
+
+def take(values: pa.Array, positions: Ints) -> pa.Array:
+    """Like Arrow's `take`, which is several times slower on booleans and on numbers with NULLs among them."""
+    if not pa.types.is_primitive(values.type):
+        return values.take(positions)
+    if pa.types.is_boolean(values.type):
+        data = _packed(flags(values)[positions])
+    else:
+        width = values.type.byte_width
+        words = np.frombuffer(values.buffers()[1], f"i{width}", len(values), values.offset * width)
+        data = pa.py_buffer(words.take(positions))
+    valid = _packed(flags(values.is_valid())[positions]) if values.null_count else None
+    return pa.Array.from_buffers(values.type, len(positions), [valid, data])
+
+
+def take_rows(table: pa.Table, positions: Ints) -> pa.RecordBatch:
+    return pa.record_batch([take(whole(column), positions) for column in table.columns], schema=table.schema)
+
+
+def _packed(mask: Mask) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(mask, bitorder="little"))
