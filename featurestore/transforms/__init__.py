@@ -1,0 +1,1 @@
+"""The transforms, one family in each file. `catalogue` finds them by name."""

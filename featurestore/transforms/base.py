@@ -1,6 +1,6 @@
 """What every transform is: settings, what to learn, how to learn it, and how to apply it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import Expr
-from featurestore.expr.types import Type
+from featurestore.expr.types import NUMERIC, TEMPORAL, Type
 from featurestore.transforms.needs import Need
 
 References = str | Annotated[tuple[str, ...], Field(min_length=1)]
@@ -17,6 +17,8 @@ Params = dict[str, Any]
 Results = Mapping[str, Any]
 # One column, or several as (suffix, expression). The planner names them, and numbers suffixes that clash.
 Outputs = Expr | Sequence[tuple[str, Expr]]
+# Evaluates an expression on a sample of train rows: on those at some positions, or with None on them all.
+Run = Callable[[Expr, Sequence[int] | None], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -84,17 +86,36 @@ class Transform(BaseModel):
         """Why these settings need `allow_leak: true`, if they do."""
         return None
 
+    @property
+    def discrete(self) -> bool:
+        """Whether the outputs are codes or flags, so that a value between two of them means nothing."""
+        return False
+
     def references(self) -> dict[str, tuple[str, ...]]:
         """The references in each setting that holds some."""
         given = {setting: getattr(self, setting) for setting in self.reference_settings}
-        return {setting: (value,) if isinstance(value, str) else value for setting, value in given.items() if value}
+        texts = {setting: (value,) if isinstance(value, str) else value for setting, value in given.items()}
+        return {setting: value for setting, value in texts.items() if value}
 
-    def identity(self, references: Mapping[str, Any]) -> dict[str, Any]:
+    def identity(self, references: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
         """The JSON that is hashed: each setting that is not at its default, with `references` standing in for each."""
-        settings = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        implied = self.implied()
+        dumped = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        settings = {
+            setting: canonical(value)
+            for setting, value in dumped.items()
+            if setting not in implied or value != implied[setting]
+        }
         for setting, texts in self.references().items():
             settings[setting] = [references[text] for text in texts]
+        if self.per_column and isinstance(getattr(self, "input", None), str):
+            # A list of one names its column otherwise, so it is another version.
+            (settings["input"],) = settings["input"]
         return settings
+
+    def implied(self) -> dict[str, Any]:
+        """The defaults that depend on other settings."""
+        return {}
 
     def check(self, inputs: Inputs) -> Type | Several:
         """Refuse inputs of the wrong type, and say what the result is. It runs at registration, without data.
@@ -105,6 +126,9 @@ class Transform(BaseModel):
         if isinstance(outputs, Expr):
             return outputs.type
         return Several(outputs[0][1].type, tuple(suffix for suffix, _ in outputs))
+
+    def probe(self, inputs: Inputs, run: Run) -> None:
+        """Refuse what only running on some train rows can show. The engine calls it at each build."""
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         """What must be learned from the train rows."""
@@ -128,3 +152,57 @@ class Transform(BaseModel):
             if given.type not in types:
                 found = f"{given.reference} is of type {given.type}"
                 raise UnsuitableError(f"{self.name} needs {needs}, but {found}. {instead}")
+
+    def require_numbers(self, columns: Sequence[Input]) -> None:
+        """Refuse any of `columns` that is not a number or a bool."""
+        for given in columns:
+            self.require([given], NUMERIC, needs="numbers", instead=_MAKES_NUMBERS.get(given.type, ""))
+
+    def require_categories(self, columns: Sequence[Input]) -> None:
+        """Refuse any of `columns` that holds several values in a cell."""
+        types = (*NUMERIC, *TEMPORAL, "string")
+        self.require(columns, types, needs="one value in each cell", instead="Use multi_hot.")
+
+    def restrict(self, choice: str, **applies_to: Sequence[str]) -> None:
+        """For a validator: refuse each setting that is given though the setting `choice` is none that it applies to."""
+        chosen = getattr(self, choice)
+        for setting, choices in applies_to.items():
+            if chosen not in choices and getattr(self, setting) != type(self).model_fields[setting].default:
+                raise ValueError(
+                    f"`{setting}` does not apply to `{choice}: {chosen}`. "
+                    f"Remove it, or set `{choice}` to {' or '.join(choices)}."
+                )
+
+
+class ColumnTransform(Transform):
+    """A transform of one column at a time."""
+
+    input: References = Field(description="A column or a feature. Given a list, the transform runs on each.")
+
+
+class RowTransform(Transform):
+    """A transform of several columns together."""
+
+    per_column = False
+
+    input: References = Field(description="The columns or features, which are read together.")
+
+
+_MAKES_NUMBERS: dict[Type, str] = {
+    "string": "Encode it first with one_hot, ordinal or target_encode, or set its type in the source's `types`.",
+    "date": "Take numbers from it first with date_parts.",
+    "timestamp": "Take numbers from it first with date_parts.",
+    "list": "Encode it first with multi_hot.",
+}
+
+
+def canonical(value: Any) -> Any:
+    """A JSON value in which 2.0 is 2, and mappings are in the order of their keys."""
+    match value:
+        case float() if value.is_integer():
+            return int(value)
+        case list():
+            return [canonical(item) for item in value]
+        case dict():
+            return {key: canonical(value[key]) for key in sorted(value)}
+    return value

@@ -1,0 +1,185 @@
+"""One value in place of each category."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from featurestore.errors import UnsuitableError
+from featurestore.expr import Expr, ParamTable, Type, call, const, lookup
+from featurestore.hashing import canonical_json
+from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
+from featurestore.transforms.fitting import counts, known
+from featurestore.transforms.needs import Need
+from featurestore.transforms.values import Value, cast, common_type, holding, of_column, recode, unless_null
+
+_UNCHANGED = "unchanged"
+
+
+class _Counted(ColumnTransform):
+    """A transform that learns how many train rows each category has."""
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return {"counts": counts(inputs.x)}
+
+
+class Ordinal(_Counted):
+    """A category's position, from 0. One that is not in train, or not in `order`, gives -1."""
+
+    name = "ordinal"
+
+    order: tuple[Value, ...] | None = Field(
+        None, min_length=1, description="The categories, lowest first. By default, those in train, sorted."
+    )
+
+    @field_validator("order", mode="before")
+    @classmethod
+    def _sorted_is_the_default(cls, order: Any) -> Any:
+        return None if isinstance(order, str) and order == "sorted" else order
+
+    @property
+    def discrete(self) -> bool:
+        return True
+
+    def check(self, inputs: Inputs) -> Type:
+        self.require_categories(inputs["input"])
+        _require_distinct(self.order or (), inputs, "order")
+        return "int"
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return {} if self.order else super().needs(inputs)
+
+    def fit(self, results: Results) -> Params:
+        categories = known(results["counts"]).select(["category"])
+        return {"codes": ParamTable.of(categories.append_column("code", pa.array(np.arange(categories.num_rows))))}
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        if self.order:
+            codes = [(category, code) for code, category in enumerate(self.order)]
+            return recode(inputs.x, [(None, None), *codes], const(-1))
+        return unless_null(inputs.x, lookup(params["codes"], {"category": inputs.x}, "code", -1))
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+        code = cast(outputs[0], "int")
+        if self.order:
+            return [recode(code, enumerate(self.order), const(None, inputs.x.type))]
+        return [lookup(params["codes"], {"code": code}, "category", None)]
+
+
+class CountEncode(_Counted):
+    """How many train rows have the category. NULL is a category, and one not seen in train gives 0."""
+
+    name = "count_encode"
+
+    normalize: bool = Field(False, description="Give the share of the train rows instead.")
+
+    def check(self, inputs: Inputs) -> Type:
+        self.require_categories(inputs["input"])
+        return "float" if self.normalize else "int"
+
+    def fit(self, results: Results) -> Params:
+        table: pa.Table = results["counts"]
+        if self.normalize:
+            sizes = table["count"].to_numpy()
+            table = table.append_column("share", pa.array(sizes / sizes.sum()))
+        return {"counts": ParamTable.of(table)}
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        return lookup(params["counts"], {"category": inputs.x}, "share" if self.normalize else "count", 0)
+
+
+class Rare(_Counted):
+    """Makes one category of all that are rare in train, or not seen there. NULL stays NULL."""
+
+    name = "rare"
+
+    min_count: int | None = Field(None, ge=1, description="Keep a category that at least this many train rows have.")
+    min_share: float | None = Field(
+        None, gt=0, le=1, description="Keep a category that has at least this share of the train values."
+    )
+    other: Value = Field("other", description="What the rest become. If the column cannot hold it, the result is text.")
+
+    @model_validator(mode="after")
+    def _has_one_threshold(self) -> Self:
+        if (self.min_count is None) == (self.min_share is None):
+            raise ValueError("give either `min_count` or `min_share`.")
+        return self
+
+    @property
+    def discrete(self) -> bool:
+        return True
+
+    def check(self, inputs: Inputs) -> Type:
+        self.require_categories(inputs["input"])
+        type = holding(inputs.x.type, [self.other])
+        if type is None and not isinstance(self.other, str):
+            of_column([self.other], inputs["input"][0], "other")
+        return type or "string"
+
+    def fit(self, results: Results) -> Params:
+        table = known(results["counts"])
+        sizes = table["count"].to_numpy()
+        common = sizes >= self.min_count if self.min_count else sizes / sizes.sum() >= self.min_share
+        return {"kept": ParamTable.of(table.filter(common))}
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        x, type = inputs.x, self.check(inputs)
+        is_rare = call("is_null", lookup(params["kept"], {"category": x}, "count", None))
+        return unless_null(x, call("case", is_rare, const(self.other, type), cast(x, type)))
+
+
+class Map(ColumnTransform):
+    """Replaces the values that are listed: to recode, to merge spellings, or to make an invalid value NULL."""
+
+    name = "map"
+
+    mapping: dict[Value | None, Value | None] = Field(
+        min_length=1, description="The new value for each old one. NULL stays NULL unless `null` is listed."
+    )
+    default: Value | None = Field(_UNCHANGED, description="What every other value becomes, which may be `null`.")
+
+    @field_serializer("mapping", when_used="json")
+    def _as_pairs(self, mapping: dict[Any, Any]) -> list[list[Any]]:
+        """JSON would make text of every key."""
+        return sorted(map(list, mapping.items()), key=canonical_json)
+
+    @field_validator("mapping", mode="before")
+    @classmethod
+    def _from_pairs(cls, mapping: Any) -> Any:
+        try:
+            return dict(mapping) if isinstance(mapping, list) else mapping
+        except (TypeError, ValueError):
+            return mapping
+
+    def check(self, inputs: Inputs) -> Type:
+        (given,) = inputs["input"]
+        self.require_categories([given])
+        _require_distinct(list(self.mapping), inputs, "mapping")
+        values = list(self.mapping.values())
+        if self.default == _UNCHANGED:
+            if type := holding(given.type, values):
+                return type
+            raise UnsuitableError(
+                f"{given.reference} is of type {given.type}, so its unlisted values cannot share a column with the new "
+                "ones. Set `default`, for example to null."
+            )
+        values.append(self.default)
+        if type := common_type(values):
+            return type
+        if any(value is not None for value in values):
+            raise UnsuitableError("the new values mix text with other values. Put them all in quotes.")
+        return given.type
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        type = self.check(inputs)
+        otherwise = cast(inputs.x, type) if self.default == _UNCHANGED else const(self.default, type)
+        return recode(inputs.x, {None: None, **self.mapping}.items(), otherwise)
+
+
+def _require_distinct(categories: Sequence[Any], inputs: Inputs, setting: str) -> None:
+    for category, times in Counter(of_column(categories, inputs["input"][0], setting)).items():
+        if times > 1:
+            raise UnsuitableError(f"`{setting}` lists '{category}' more than once. Keep one.")

@@ -1,0 +1,73 @@
+"""A user's own function."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from featurestore.errors import LeakError
+from featurestore.expr import Invoke, Type
+from featurestore.expr.invoke import load, module_digest
+from featurestore.transforms.base import Inputs, Params, RowTransform, Run
+
+_ROWS_ALONE = 8
+
+
+class Python(RowTransform):
+    """A pandas function that takes a Series for each input, in order, and returns one.
+
+    Its module's text is in the feature's hash, so an edit makes a new version. The store imports the module and never
+    runs code that it stored. Each result must depend on its own row alone, which every build tests on a sample.
+    """
+
+    name = "python"
+
+    function: str = Field(description="`module:name`. The module may lie beside the definition file.")
+    type: Type = Field("float", description="The type of the result.")
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_function(cls, function: str) -> str:
+        module, _, name = function.partition(":")
+        if not all(part.isidentifier() for part in (*module.split("."), name)):
+            raise ValueError("expected `module:name`, such as `my_features:risk`.")
+        return function
+
+    def identity(self, references: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
+        return {**super().identity(references, inputs), "module_digest": module_digest(self.function)}
+
+    def check(self, inputs: Inputs) -> Type:
+        load(self.apply(inputs, {}))
+        return self.type
+
+    def probe(self, inputs: Inputs, run: Run) -> None:
+        node = self.apply(inputs, {})
+        together = run(node, None)
+        for positions in _regroupings(together):
+            for position, value in zip(positions, run(node, positions), strict=True):
+                if not _agree(value, together[position]):
+                    raise LeakError(
+                        f"{self.function} gave one row {together[position]!r:.40}, and {value!r:.40} among other rows. "
+                        "A result must depend on its own row alone, or serving would differ from training. "
+                        "Learn statistics with a transform such as standardize or group, and pass them as inputs."
+                    )
+
+    def apply(self, inputs: Inputs, params: Params) -> Invoke:
+        arguments = tuple(column.expr for column in inputs["input"])
+        return Invoke(self.type, arguments, self.function, module_digest(self.function))
+
+
+def _regroupings(results: list[Any]) -> list[list[int]]:
+    """Positions that give rows other company: reversed, halved, and alone."""
+    every = list(range(len(results)))
+    spaced = every[:: max(len(every) // _ROWS_ALONE, 1)]
+    groups = [every[::-1], every[1::2], every[: len(every) // 2], *([position] for position in spaced)]
+    return [group for group in groups if group]
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """Vectorized maths can round differently at the end of an array."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-9)
+    return bool(first == second)

@@ -1,0 +1,59 @@
+"""Numbers from dates and times."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from featurestore.expr import TEMPORAL, call
+from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params
+from featurestore.transforms.values import number
+
+Part = Literal["year", "quarter", "month", "week", "day", "day_of_week", "day_of_year", "hour", "minute", "second"]
+_PANDAS_NAMES = {"weekday": "day_of_week", "dayofweek": "day_of_week", "dayofyear": "day_of_year"}
+
+
+class DateParts(ColumnTransform):
+    """Parts of a date or a time, each in a column with the part's name as its suffix."""
+
+    name = "date_parts"
+
+    parts: tuple[Part, ...] = Field(
+        ("year", "month", "day", "day_of_week"), min_length=1, description="Monday is 0, and weeks are ISO weeks."
+    )
+    timezone: str = Field("UTC", description="The zone whose clocks are read, such as `Europe/Paris`.")
+
+    @field_validator("parts", mode="before")
+    @classmethod
+    def _one_name_for_each_part(cls, parts: Any) -> Any:
+        parts = [parts] if isinstance(parts, str) else parts
+        return [_PANDAS_NAMES.get(str(part), part) for part in parts] if isinstance(parts, list | tuple) else parts
+
+    @field_validator("parts")
+    @classmethod
+    def _no_part_twice(cls, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        if len(set(parts)) < len(parts):
+            raise ValueError("a part is listed twice.")
+        return parts
+
+    @property
+    def discrete(self) -> bool:
+        return True
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        instead = "Set its type to date or timestamp in the source's `types`."
+        self.require(inputs["input"], TEMPORAL, needs="dates or times", instead=instead)
+        return [(part, call("date_part", inputs.x, part=part, timezone=self.timezone)) for part in self.parts]
+
+
+class Cyclical(ColumnTransform):
+    """A number that wraps round, such as an hour, as a point on a circle: the columns `sin` and `cos`."""
+
+    name = "cyclical"
+
+    period: float = Field(gt=0, description="The length of one turn: 24 for hours, 7 for days of the week.")
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        self.require_numbers(inputs["input"])
+        angle = number(inputs.x) * math.tau / self.period
+        return [("sin", call("sin", angle)), ("cos", call("cos", angle))]

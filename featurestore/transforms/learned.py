@@ -1,0 +1,167 @@
+"""Components and clusters of several numbers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from featurestore import limits
+from featurestore.errors import DataError, counted
+from featurestore.expr import Expr, Type, call
+from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
+from featurestore.transforms.fitting import Floats, finite, floats, quietly, sample
+from featurestore.transforms.needs import Moments, Need
+from featurestore.transforms.values import number
+
+
+class _Geometric(RowTransform):
+    """A transform that sees each row as a point. It learns from complete rows, and a row with a NULL gives NULL."""
+
+    standardize: bool = Field(True, description="Give each input a standard deviation of 1 first.")
+
+    def _point(self, inputs: Inputs, params: Params) -> list[Expr]:
+        xs = [number(column.expr) for column in inputs["input"]]
+        if "mean" in params:
+            xs = [x - mean for x, mean in zip(xs, params["mean"], strict=True)]
+        return [x / scale for x, scale in zip(xs, params["scale"], strict=True)] if self.standardize else xs
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(str(position) for position in range(1, count + 1))
+
+
+def _too_few_rows(found: int, wanted: str) -> DataError:
+    return DataError(f"train has {counted(found, 'row')} with no NULL, too few for {wanted}. Impute the inputs first.")
+
+
+class PCA(_Geometric):
+    """Principal components, with suffixes from 1. The greatest loading of each is positive.
+
+    They are learned from every train row that has no NULL. A row with a NULL gives NULL.
+    """
+
+    name = "pca"
+
+    components: Annotated[int, Field(ge=1)] | Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        None, description="How many to keep or, below 1, the share of the variance to explain. By default, all."
+    )
+
+    @field_validator("components", mode="before")
+    @classmethod
+    def _one_is_not_ambiguous(cls, components: Any) -> Any:
+        if isinstance(components, float) and components == 1:
+            raise ValueError("1.0 could be a count or a share. Write 1 for one component, or leave it out for all.")
+        return components
+
+    def check(self, inputs: Inputs) -> Several:
+        self.require_numbers(inputs["input"])
+        return Several("float", _numbered(self.components) if isinstance(self.components, int) else None)
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        # Here and not in `check`, where an input whose width the data decides counts as one column.
+        if isinstance(self.components, int) and self.components > len(inputs["input"]):
+            found = counted(len(inputs["input"]), "input")
+            raise DataError(f"{found} cannot give {self.components} components. Lower `components`.")
+        return {"moments": Moments(tuple(column.expr for column in inputs["input"]))}
+
+    def fit(self, results: Results) -> Params:
+        rows, mean, covariance = results["moments"]
+        if rows < 2:
+            raise _too_few_rows(rows, "a variance")
+        finite(mean, covariance)
+        params: Params = {"mean": mean.tolist()}
+        if self.standardize:
+            scale = np.sqrt(np.diag(covariance) * ((rows - 1) / rows))
+            scale[scale == 0] = 1
+            params["scale"], covariance = scale.tolist(), covariance / np.outer(scale, scale)
+        variances, vectors = np.linalg.eigh(covariance)
+        variances, loadings = np.maximum(variances[::-1], 0), _signed(vectors.T[::-1])
+        shares = variances / (variances.sum() or 1)
+        kept = self._count(shares[:rows])
+        return params | {
+            "loadings": loadings[:kept].tolist(),
+            "explained_variance": variances[:kept].tolist(),
+            "explained_variance_ratio": shares[:kept].tolist(),
+        }
+
+    def _count(self, shares: Floats) -> int:
+        if isinstance(self.components, float):
+            return min(int(np.searchsorted(shares.cumsum(), self.components, side="right")) + 1, len(shares))
+        if self.components and self.components > len(shares):
+            raise _too_few_rows(len(shares), f"{self.components} components")
+        return self.components or len(shares)
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        point = self._point(inputs, params)
+        return [(str(n), call("dot", *point, weights=loadings)) for n, loadings in enumerate(params["loadings"], 1)]
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+        weights = np.array(params["loadings"]) * params.get("scale", 1)
+        return [
+            call("dot", *outputs, weights=row, bias=mean) for row, mean in zip(weights.T, params["mean"], strict=True)
+        ]
+
+
+def _signed(loadings: Floats) -> Floats:
+    """Each row with its greatest entry positive. Of entries that differ only by rounding, the first decides."""
+    sizes = np.abs(loadings)
+    greatest = np.argmax(sizes >= sizes.max(axis=1, keepdims=True) - 1e-12, axis=1)
+    return np.asarray(loadings * np.sign(loadings[np.arange(len(loadings)), greatest])[:, None])
+
+
+class KMeans(_Geometric):
+    """The nearest of the clusters that k-means finds, counted from 0, or the distance to each, with suffixes from 1.
+
+    They are learned from up to 1,000,000 train rows that have no NULL; fewer past 20 inputs. A row with a NULL gives NULL.
+    """
+
+    name = "kmeans"
+
+    clusters: int = Field(8, ge=2, le=limits.FEATURE_COLUMNS, description="How many clusters to find.")
+    output: Literal["label", "distances"] = Field("label", description="One column, or one for each cluster.")
+    n_init: int = Field(1, ge=1, le=1000, description="How many starts to try. The tightest result is kept.")
+    max_iter: int = Field(300, ge=1, le=100_000, description="The most rounds from each start.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Chooses the starts.")
+
+    @property
+    def discrete(self) -> bool:
+        return self.output == "label"
+
+    def check(self, inputs: Inputs) -> Type | Several:
+        self.require_numbers(inputs["input"])
+        return "int" if self.output == "label" else Several("float", _numbered(self.clusters))
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return {"sample": sample(*(column.expr for column in inputs["input"]))}
+
+    def fit(self, results: Results) -> Params:
+        from sklearn import cluster
+
+        if (rows := results["sample"].num_rows) < self.clusters:
+            raise _too_few_rows(rows, f"{self.clusters} clusters")
+        columns, params = np.array([floats(column) for column in results["sample"].columns]), {}
+        with quietly():
+            mean, scale = columns.mean(axis=1), columns.std(axis=1)
+            finite(mean, scale)
+            if self.standardize:
+                scale[(np.ptp(columns, axis=1) == 0) | (scale == 0)] = 1
+                columns = (columns - mean[:, None]) / scale[:, None]
+                params = {"mean": mean.tolist(), "scale": scale.tolist()}
+            settings = {"n_init": self.n_init, "max_iter": self.max_iter, "random_state": self.seed}
+            model = cluster.KMeans(self.clusters, **settings).fit(columns.T)
+        sizes = np.bincount(model.labels_, minlength=self.clusters)
+        if not sizes.all():
+            found = counted(int(np.count_nonzero(sizes)), "distinct cluster")
+            raise DataError(f"the train rows make only {found}, not {self.clusters}. Lower `clusters`.")
+        return params | {
+            "centers": model.cluster_centers_.tolist(),
+            "sizes": sizes.tolist(),
+            "inertia": float(model.inertia_),
+        }
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        point = self._point(inputs, params)
+        if self.output == "label":
+            return call("nearest", *point, centers=params["centers"])
+        return [(str(n), call("distance", *point, center=center)) for n, center in enumerate(params["centers"], 1)]

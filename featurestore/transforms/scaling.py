@@ -1,0 +1,245 @@
+"""Putting numbers on a common scale."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from featurestore.expr import call, const
+from featurestore.expr.nodes import Expr
+from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
+from featurestore.transforms.fitting import Floats, finite, floats, learned
+from featurestore.transforms.maths import NumberTransform
+from featurestore.transforms.needs import Aggregate, Need, Quantiles, Sample, Stat
+from featurestore.transforms.values import clamp, number, unless_null
+
+# How near to 0 and 1 a probability may come before its normal quantile is taken, as in scikit-learn.
+_TAIL = 1e-7
+
+
+class _Scaler(NumberTransform):
+    """`(x - centre) / scale`, where `scale` is a parameter."""
+
+    def _centre(self, params: Params) -> float:
+        raise NotImplementedError
+
+    def apply(self, inputs: Inputs, params: Params) -> Expr:
+        return (number(inputs.x) - self._centre(params)) / params["scale"]
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+        return [outputs[0] * params["scale"] + self._centre(params)]
+
+
+def _stats(inputs: Inputs, *aggs: Aggregate) -> dict[str, Need]:
+    return {agg: Stat(agg, inputs.x) for agg in aggs}
+
+
+def _extremes(results: Results) -> tuple[float, float]:
+    return float(learned(results["min"])), float(results["max"])
+
+
+def _scale(spread: float | None) -> float:
+    """With no spread, the scale is 1."""
+    finite(math.inf if spread is None else spread)
+    return spread or 1.0
+
+
+class Standardize(_Scaler):
+    """`(x - mean) / std`, with the population's standard deviation. With no spread, the scale is 1."""
+
+    name = "standardize"
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return _stats(inputs, "mean", "var_pop", "min", "max")
+
+    def fit(self, results: Results) -> Params:
+        low, high = _extremes(results)
+        # Rounding can give a constant column some variance, and only its extremes tell that from a tiny spread.
+        if low == high:
+            return {"mean": low, "scale": 1.0}
+        return {"mean": results["mean"], "scale": math.sqrt(_scale(results["var_pop"]))}
+
+    def _centre(self, params: Params) -> float:
+        return float(params["mean"])
+
+
+class MinMax(_Scaler):
+    """Maps the least and greatest train values to the ends of a range. Other rows can fall outside it."""
+
+    name = "min_max"
+
+    range: tuple[float, float] = Field((0, 1), description="Where the least and the greatest value go.")
+
+    @model_validator(mode="after")
+    def _range_rises(self) -> Self:
+        if self.range[0] >= self.range[1]:
+            raise ValueError("`range` must go from a lower number to a higher one.")
+        return self
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return _stats(inputs, "min", "max")
+
+    def fit(self, results: Results) -> Params:
+        low, high = _extremes(results)
+        return {"min": low, "max": high, "scale": _scale(high - low) / (self.range[1] - self.range[0])}
+
+    def _centre(self, params: Params) -> float:
+        return float(params["min"])
+
+    def apply(self, inputs: Inputs, params: Params) -> Expr:
+        scaled = super().apply(inputs, params)
+        return scaled + self.range[0] if self.range[0] else scaled
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+        return super().invert(inputs, [outputs[0] - self.range[0]], params)
+
+
+class MaxAbs(_Scaler):
+    """Divides by the greatest absolute train value, so that zero stays zero."""
+
+    name = "max_abs"
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return _stats(inputs, "min", "max")
+
+    def fit(self, results: Results) -> Params:
+        return {"scale": _scale(max(map(abs, _extremes(results))))}
+
+    def _centre(self, params: Params) -> float:
+        return 0.0
+
+
+class RobustScale(_Scaler):
+    """`(x - median) / IQR`, which outliers hardly move. With no spread, the scale is 1."""
+
+    name = "robust_scale"
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return {"quartiles": Quantiles(inputs.x, (0.25, 0.5, 0.75))}
+
+    def fit(self, results: Results) -> Params:
+        lower, median, upper = learned(results["quartiles"])
+        return {"median": median, "scale": _scale(upper - lower)}
+
+    def _centre(self, params: Params) -> float:
+        return float(params["median"])
+
+
+class MeanNormalize(_Scaler):
+    """`(x - mean) / (max - min)`. With no spread, the scale is 1."""
+
+    name = "mean_normalize"
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return _stats(inputs, "mean", "min", "max")
+
+    def fit(self, results: Results) -> Params:
+        low, high = _extremes(results)
+        return {"mean": low if low == high else results["mean"], "scale": _scale(high - low)}
+
+    def _centre(self, params: Params) -> float:
+        return float(params["mean"])
+
+
+class QuantileScale(NumberTransform):
+    """Replaces a value by its place among the train values, giving a uniform or a normal distribution."""
+
+    name = "quantile_scale"
+
+    output: Literal["uniform", "normal"] = Field("uniform", description="The distribution to give.")
+    quantiles: int = Field(
+        1000, ge=2, le=10_000, description="How many quantiles to learn; never more than there are train rows."
+    )
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        return {
+            "rows": Stat("count"),
+            "quantiles": Quantiles(inputs.x, tuple(np.linspace(0, 1, self.quantiles).tolist())),
+            "few": Sample({"x": inputs.x}, self.quantiles),
+        }
+
+    def fit(self, results: Results) -> Params:
+        quantiles = learned(results["quantiles"])
+        if results["rows"] < self.quantiles:
+            quantiles = np.percentile(floats(results["few"][0]), np.linspace(0, 1, max(results["rows"], 2)) * 100)
+        finite(quantiles)
+        return {"quantiles": np.maximum.accumulate(quantiles).tolist()}
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        xs, ys = _knots(np.array(params["quantiles"]))
+        share = call("interpolate", number(inputs.x), xs=xs.tolist(), ys=ys.tolist())
+        if self.output == "uniform":
+            return share
+        tail = _TAIL - math.ulp(1)
+        return call("normal_quantile", clamp(share, tail, 1 - tail))
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+        share, quantiles = outputs[0], params["quantiles"]
+        if self.output == "normal":
+            share = call("normal_cdf", share)
+            share = call("case", call("lt", share, _TAIL), 0.0, call("gt", share, 1 - _TAIL), 1.0, share)
+        return [call("interpolate", share, xs=np.linspace(0, 1, len(quantiles)).tolist(), ys=quantiles)]
+
+
+def _knots(quantiles: Floats) -> tuple[Floats, Floats]:
+    """The points of the distribution function. It jumps at a repeated quantile, whose own share is half way up."""
+    shares = np.linspace(0, 1, len(quantiles))
+    values, first, repeats = np.unique(quantiles, return_index=True, return_counts=True)
+    foot, top = shares[first], shares[first + repeats - 1]
+    middle = (foot + top) / 2
+    middle[-1], middle[0] = 1, 0
+    # The floor keeps the slope of a jump at zero finite.
+    step = np.maximum(np.spacing(np.abs(values)), 1e-300)
+    xs = np.concatenate([values, (values - step)[repeats > 1], (values + step)[repeats > 1]])
+    ys = np.concatenate([middle, foot[repeats > 1], top[repeats > 1]])
+    xs, kept = np.unique(xs, return_index=True)
+    return xs, ys[kept]
+
+
+class Normalize(RowTransform):
+    """Divides each row, or each column, by its length. What has no length stays zero.
+
+    A row with a NULL has no known length, so all its outputs are NULL. Outputs take the inputs' names as suffixes.
+    """
+
+    name = "normalize"
+
+    norm: Literal["l2", "l1", "max"] = Field(
+        "l2", description="The length: Euclidean, the sum of absolute values, or the greatest absolute value."
+    )
+    axis: Literal["rows", "columns"] = Field("rows", description="A column's length is learned from the train rows.")
+
+    def check(self, inputs: Inputs) -> Several:
+        self.require_numbers(inputs["input"])
+        return Several("float", tuple(column.name for column in inputs["input"]))
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        if self.axis == "rows":
+            return {}
+        sizes = [call("abs", number(column.expr)) for column in inputs["input"]]
+        agg: Aggregate = "max" if self.norm == "max" else "sum"
+        return {str(n): Stat(agg, size * size if self.norm == "l2" else size) for n, size in enumerate(sizes)}
+
+    def fit(self, results: Results) -> Params:
+        totals = [_scale(learned(results[str(n)])) for n in range(len(results))]
+        return {"norms": [math.sqrt(total) if self.norm == "l2" else total for total in totals]}
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        xs = [number(column.expr) for column in inputs["input"]]
+        norms = params["norms"] if self.axis == "columns" else [self._row_norm(xs)] * len(xs)
+        return [(column.name, x / norm) for column, x, norm in zip(inputs["input"], xs, norms, strict=True)]
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr] | None:
+        return None if self.axis == "rows" else [y * norm for y, norm in zip(outputs, params["norms"], strict=True)]
+
+    def _row_norm(self, xs: Sequence[Expr]) -> Expr:
+        sizes = [call("abs", x) for x in xs]
+        if self.norm == "l2":
+            norm = call("distance", *xs, center=[0.0] * len(xs))
+        elif self.norm == "l1":
+            norm = call("sum", *sizes)
+        else:
+            norm = unless_null(call("sum", *sizes), call("greatest", *sizes))
+        return call("case", call("eq", norm, 0.0), const(1.0), norm)

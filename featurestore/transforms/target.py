@@ -1,0 +1,191 @@
+"""Encoding a category by the labels of the other train rows that have it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from featurestore import limits
+from featurestore.expr import DRAW, NUMERIC, Expr, ParamTable, Type, call, const, lookup, pick_lookup
+from featurestore.expr.values import as_json
+from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
+from featurestore.transforms.fitting import Floats, counts, finite, known, learned, limit_width, quietly
+from featurestore.transforms.needs import Grouped, Need, Stat
+from featurestore.transforms.values import number, suffix
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """Labels in brief: how many, their sum, and their squared distances from their mean. Arrays or expressions."""
+
+    count: Any
+    sum: Any
+    squares: Any
+
+    @property
+    def mean(self) -> Any:
+        return self.sum / self.count
+
+    def __getitem__(self, chosen: NDArray[np.bool_]) -> "_Tally":
+        return _Tally(self.count[chosen], self.sum[chosen], self.squares[chosen])
+
+    def pooled(self, groups: NDArray[np.intp], size: int) -> "_Tally":
+        """The tally of each of `size` groups of these tallies."""
+        count, total = np.bincount(groups, self.count, size), np.bincount(groups, self.sum, size)
+        gaps = self.mean - (total / count)[groups]
+        return _Tally(count, total, np.bincount(groups, self.squares + self.count * gaps**2, size))
+
+    def total(self) -> "_Tally":
+        """The tally of all these together."""
+        count, total = self.count.sum(), self.sum.sum()
+        return _Tally(count, total, np.nansum(self.squares + self.count * (self.mean - total / count) ** 2))
+
+    def without(self, label: Expr) -> "_Tally":
+        """The tally, as expressions, of all but one of the labels."""
+        count, gap = self.count - const(1.0), label - self.mean
+        return _Tally(count, self.sum - label, call("greatest", self.squares - gap * gap * self.count / count, 0.0))
+
+
+class TargetEncode(ColumnTransform):
+    """The mean label of the train rows that have the category, drawn towards the mean of all, the prior.
+
+    A train row's value is learned from the other folds alone, prior included, so it never holds the row's own label.
+    Every other row's is learned from the whole of train. NULL is a category, and one not seen gives the prior.
+
+    A numeric label gives one column. So does text with two values: the share of the later in sorted order.
+    Other text gives a column for each class.
+    """
+
+    name = "target_encode"
+
+    smoothing: Literal["auto"] | Annotated[float, Field(ge=0)] = Field(
+        "auto", description="How many rows the prior counts for. `auto` weighs it by each category's variance."
+    )
+    method: Literal["cross_fit", "leave_one_out"] = Field(
+        "cross_fit", description="`leave_one_out` hides only the row's own label, and needs `allow_leak: true`."
+    )
+    folds: int = Field(5, ge=2, le=100, description="How many folds the train rows are cut into.")
+    classes: bool = Field(False, description="Give a column for each value of the label, whatever its type.")
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        self.restrict("method", folds=["cross_fit"])
+        return self
+
+    @property
+    def uses_label(self) -> bool:
+        return True
+
+    @property
+    def leak(self) -> str | None:
+        if self.method == "leave_one_out":
+            return "`method: leave_one_out` lets a tree work out each train row's label"
+        return None
+
+    def check(self, inputs: Inputs) -> Type | Several:
+        self.require_categories(inputs["input"])
+        if inputs.label:
+            instead = "Make a number or a class of it with a formula."
+            self.require([inputs.label], (*NUMERIC, "string"), needs="a label of numbers or classes", instead=instead)
+        return Several("float") if self._by_class(inputs) else "float"
+
+    def _by_class(self, inputs: Inputs) -> bool:
+        return self.classes or (inputs.label is not None and inputs.label.type == "string")
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        assert inputs.label
+        label, keys = inputs.label.expr, {"category": inputs.x}
+        if self.method == "cross_fit":
+            keys["fold"] = self._fold()
+        if self._by_class(inputs):
+            cells = Grouped({**keys, "class": label}, {"count": Stat("count", label)})
+            return {"cells": cells, "classes": counts(label, limits.FEATURE_COLUMNS)}
+        stats = {"count": Stat("count", label), "sum": Stat("sum", number(label))}
+        if self.smoothing == "auto":
+            stats["variance"] = Stat("var_pop", label)
+        return {"cells": Grouped(keys, stats)}
+
+    def _fold(self) -> Expr:
+        return call("mod", DRAW, self.folds)
+
+    def fit(self, results: Results) -> Params:
+        cells: pa.Table = results["cells"]
+        cells = cells.filter(pc.greater(cells["count"], 0))
+        count = learned(cells["count"].to_numpy().astype(np.float64) if cells.num_rows else None)
+        if "classes" not in results:
+            variance = cells["variance"].to_numpy() if self.smoothing == "auto" else 0
+            tally = _Tally(count, cells["sum"].to_numpy(), count * variance)
+            finite(tally.sum, tally.squares)
+            return self._encode(cells, {"": tally})
+        classes = known(results["classes"])["category"].combine_chunks()
+        limit_width(classes, "classes of the label", "Merge the rare ones, or use a numeric label.")
+        positions = pc.index_in(cells["class"], classes).to_numpy()
+        chosen = {f"class_{n}_": n for n in range(len(classes))} if self.classes or len(classes) != 2 else {"": 1}
+        zeros = np.zeros(len(count))
+        tallies = {prefix: _Tally(count, count * (positions == n), zeros) for prefix, n in chosen.items()}
+        names = [as_json(classes[n].as_py()) for n in chosen.values()]
+        return {
+            **({"positive_class": names[0]} if "" in chosen else {"classes": names}),
+            **self._encode(cells, tallies),
+        }
+
+    def _encode(self, cells: pa.Table, tallies: Mapping[str, _Tally]) -> Params:
+        """A table with a row for each category, and for each column of values in it, what an unseen one gives."""
+        codes = pc.dictionary_encode(cells["category"].combine_chunks(), null_encoding="encode")
+        groups, size = codes.indices.to_numpy().astype(np.intp), len(codes.dictionary)
+        columns, unseen, whole = {"category": codes.dictionary}, {}, {}
+        with quietly():
+            for prefix, tally in tallies.items():
+                own = tally.pooled(groups, size)
+                columns[f"{prefix}value"], unseen[f"{prefix}value"] = self._values(own)
+                if self.method == "leave_one_out":
+                    columns |= {prefix + name: part for name, part in vars(own).items()}
+                    whole |= {prefix + name: float(part) for name, part in vars(own.total()).items()}
+                    continue
+                folds = cells["fold"].to_numpy()
+                # Subtracting a fold from the whole would be quicker, but would leave its trace in the last digits.
+                for fold in range(self.folds):
+                    others, name = folds != fold, f"{prefix}without_fold_{fold}"
+                    columns[name], unseen[name] = self._values(tally[others].pooled(groups[others], size))
+        return {"encodings": ParamTable.of(pa.table(columns)), "prior": unseen, **({"totals": whole} if whole else {})}
+
+    def _values(self, own: _Tally) -> tuple[pa.Array, float | None]:
+        """Each category's value, and the prior. With no rows at all they are NULL."""
+        whole = own.total()
+        values: Floats = self._shrink(own, whole)
+        values = np.where(np.isnan(values), whole.mean, values)
+        return pa.array(values, from_pandas=True), float(whole.mean) if whole.count else None
+
+    def _shrink(self, own: _Tally, whole: _Tally) -> Any:
+        """A category's mean drawn towards the prior, as Micci-Barreca (2001). Undefined where the prior should stand."""
+        if self.smoothing != "auto":
+            return (own.sum + whole.mean * self.smoothing) / (own.count + self.smoothing)
+        evidence = own.count * (whole.squares / whole.count)
+        weight = evidence / (evidence + own.squares / own.count)
+        return weight * own.mean + (1 - weight) * whole.mean
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        if "classes" not in params:
+            return self._column(inputs, params, "", params.get("positive_class"))
+        classes = enumerate(params["classes"])
+        return [(suffix(name), self._column(inputs, params, f"class_{n}_", name)) for n, name in classes]
+
+    def _column(self, inputs: Inputs, params: Params, prefix: str, of_class: Any) -> Expr:
+        table, keys, prior = params["encodings"], {"category": inputs.x}, params["prior"]
+        if self.method == "cross_fit":
+            names = [f"{prefix}value", *(f"{prefix}without_fold_{fold}" for fold in range(self.folds))]
+            return pick_lookup(table, keys, names, [prior[name] for name in names], self._fold() + 1)
+        assert inputs.label
+        label = inputs.label.expr
+        label = number(label if of_class is None else call("eq", label, const(of_class, label.type)))
+        parts = [prefix + part for part in ("count", "sum", "squares")]
+        own = _Tally(*(lookup(table, keys, part, None) for part in parts)).without(label)
+        whole = _Tally(*(const(params["totals"][part]) for part in parts)).without(label)
+        left_out = call("coalesce", self._shrink(own, whole), whole.mean)
+        plain = lookup(table, keys, f"{prefix}value", prior[f"{prefix}value"])
+        return call("case", call("is_null", DRAW), plain, left_out)
