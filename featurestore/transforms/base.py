@@ -113,6 +113,10 @@ class Transform(BaseModel):
             (settings["input"],) = settings["input"]
         return settings
 
+    def fingerprint(self) -> int | str:
+        """What stands for the code. A version is not built again once this has changed."""
+        return self.revision
+
     def implied(self) -> dict[str, Any]:
         """The defaults that depend on other settings."""
         return {}

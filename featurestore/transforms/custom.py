@@ -37,6 +37,9 @@ class Python(RowTransform):
     def identity(self, references: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
         return {**super().identity(references, inputs), "module_digest": module_digest(self.function)}
 
+    def fingerprint(self) -> str:
+        return f"{self.revision}:{module_digest(self.function)}"
+
     def check(self, inputs: Inputs) -> Type:
         load(self.apply(inputs, {}))
         return self.type

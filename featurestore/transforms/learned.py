@@ -59,14 +59,14 @@ class PCA(_Geometric):
         return Several("float", _numbered(self.components) if isinstance(self.components, int) else None)
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
-        # Here and not in `check`, where an input whose width the data decides counts as one column.
-        if isinstance(self.components, int) and self.components > len(inputs["input"]):
-            found = counted(len(inputs["input"]), "input")
-            raise DataError(f"{found} cannot give {self.components} components. Lower `components`.")
         return {"moments": Moments(tuple(column.expr for column in inputs["input"]))}
 
     def fit(self, results: Results) -> Params:
         rows, mean, covariance = results["moments"]
+        # Here and not in `check`, where an input whose width the data decides counts as one column.
+        if self.components and self.components > len(mean):
+            found = counted(len(mean), "input")
+            raise DataError(f"{found} cannot give {self.components} components. Lower `components`.")
         if rows < 2:
             raise _too_few_rows(rows, "a variance")
         finite(mean, covariance)
@@ -113,7 +113,8 @@ def _signed(loadings: Floats) -> Floats:
 class KMeans(_Geometric):
     """The nearest of the clusters that k-means finds, counted from 0, or the distance to each, with suffixes from 1.
 
-    They are learned from up to 1,000,000 train rows that have no NULL; fewer past 20 inputs. A row with a NULL gives NULL.
+    They are learned from up to 1,000,000 train rows that have no NULL, and fewer past 20 inputs.
+    A row with a NULL gives NULL.
     """
 
     name = "kmeans"

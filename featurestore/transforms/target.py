@@ -162,7 +162,7 @@ class TargetEncode(ColumnTransform):
         return pa.array(values, from_pandas=True), float(whole.mean) if whole.count else None
 
     def _shrink(self, own: _Tally, whole: _Tally) -> Any:
-        """A category's mean drawn towards the prior, as Micci-Barreca (2001). Undefined where the prior should stand."""
+        """A category's mean drawn towards the prior, after Micci-Barreca. Undefined where the prior should stand."""
         if self.smoothing != "auto":
             return (own.sum + whole.mean * self.smoothing) / (own.count + self.smoothing)
         evidence = own.count * (whole.squares / whole.count)
