@@ -15,7 +15,7 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 class ReadOptions(BaseModel):
     """Settings that are left out are worked out from the whole of the data."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
     types: dict[str, Type] = Field(default={}, description="The types of some columns, such as `{zip: string}`.")
     nulls: tuple[str, ...] | dict[str, tuple[str, ...]] = Field(

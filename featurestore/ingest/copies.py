@@ -1,0 +1,105 @@
+"""Makes the Parquet copies that the memo does not know."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from featurestore.artifacts.files import Staging, StoredFile
+from featurestore.artifacts.snapshot import SnapshotFile
+from featurestore.ingest.formats import open_file
+from featurestore.ingest.frames import InMemory
+from featurestore.ingest.options import Query, ReadOptions
+from featurestore.ingest.origins import UserFile, copy_and_hash
+from featurestore.ingest.parquet import Parquet
+from featurestore.ingest.passes import Rows, hash_values, survey_and_write, write
+from featurestore.ingest.plans import Plan, Survey, plan_source
+from featurestore.ingest.rules import Verdict
+from featurestore.ingest.survey import typed_facts
+from featurestore.ingest.tables import RawTable
+
+
+class Copier:
+    """Surveys files, and then copies them. What was written during a survey is kept if its plan holds."""
+
+    def __init__(self, options: ReadOptions, staging: Staging, threads: int) -> None:
+        self._options = options
+        self._staging = staging
+        self._threads = threads
+        self._drafts: dict[str, tuple[Plan | None, Path]] = {}
+
+    def survey(self, file: UserFile) -> Survey:
+        with self._open(file) as rows:
+            table = rows.table
+            if isinstance(table, Parquet) and table.is_plain() and not (rows.partition or self._reads_values):
+                columns = {field.name: typed_facts(field.type) for field in table.schema}
+                return Survey(columns, table.layout, rows=table.rows)
+            return self._survey(file.name, rows)
+
+    def copy(self, file: UserFile, plan: Plan) -> StoredFile:
+        if draft := self._draft(file.name, plan):
+            return self._staging.add("snapshots", draft)
+        with self._open(file) as rows:
+            if not self._is_ready(file, rows, plan):
+                return self._staging.add("snapshots", self._write(rows, plan))
+        if not file.copy:
+            file.copy = self._staging.new_path()
+            return self._staging.add("snapshots", file.copy, copy_and_hash(file.path, file.copy))
+        return self._staging.add("snapshots", file.copy, file.sha256)
+
+    def copy_rows(self, origin: object) -> tuple[Survey, Verdict, SnapshotFile]:
+        """The copy of a frame or a query's result. It has no bytes of its own, so its values identify it."""
+        table = open_rows(origin, self._staging)
+        rows, name = Rows(table, {}, self._threads), table.layout["format"]
+        survey = self._survey(name, rows)
+        verdict, plans = plan_source({name: survey}, self._options)
+        path = self._draft(name, plans[name]) or self._write(rows, plans[name])
+        stored = self._staging.add("snapshots", path)
+        return (
+            survey,
+            verdict,
+            SnapshotFile(file=stored, rows=survey.rows, origin=name, origin_sha256=hash_values(path)),
+        )
+
+    @property
+    def _reads_values(self) -> bool:
+        return bool(self._options.types or self._options.nulls)
+
+    @contextmanager
+    def _open(self, file: UserFile) -> Iterator[Rows]:
+        file.was_read = True
+        with open_file(file, self._options, self._staging) as table:
+            yield Rows(table, file.partition, self._threads)
+
+    def _is_ready(self, file: UserFile, rows: Rows, plan: Plan) -> bool:
+        """Whether the user's own bytes can be the copy."""
+        table = rows.table
+        if not isinstance(table, Parquet) or file.path.suffix.lower() in (".gz", ".zip"):
+            return False
+        return table.is_plain() and table.follows({name: rule for name, (_, rule) in plan.items()})
+
+    def _survey(self, name: str, rows: Rows) -> Survey:
+        path = self._staging.new_path()
+        survey, guess = survey_and_write(rows, self._options, path)
+        self._drafts[name] = guess, path
+        return survey
+
+    def _draft(self, name: str, plan: Plan) -> Path | None:
+        guess, path = self._drafts.pop(name, (None, None))
+        if guess == plan:
+            return path
+        if path:
+            path.unlink(missing_ok=True)
+        return None
+
+    def _write(self, rows: Rows, plan: Plan) -> Path:
+        path = self._staging.new_path()
+        write(rows, plan, path)
+        return path
+
+
+def open_rows(origin: object, staging: Staging) -> RawTable:
+    if isinstance(origin, Query):
+        from featurestore.ingest.queries import Result
+
+        return Result(origin, staging)
+    return InMemory(origin)

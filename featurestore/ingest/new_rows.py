@@ -1,0 +1,107 @@
+"""Reads new rows as the training rows were read."""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from featurestore.artifacts.files import Staging
+from featurestore.compute.frame import Frame, blank
+from featurestore.errors import DataError
+from featurestore.expr.types import Type
+from featurestore.ingest.copies import open_rows
+from featurestore.ingest.formats import open_file
+from featurestore.ingest.frames import InMemory
+from featurestore.ingest.options import Query, ReadOptions
+from featurestore.ingest.origins import find_files, holding_still
+from featurestore.ingest.passes import Rows, write
+from featurestore.ingest.plans import Plan, Survey, judge
+from featurestore.ingest.rules import Rule
+from featurestore.ingest.tables import Batch, trimmed
+from featurestore.names import ColumnNames, fold
+
+if TYPE_CHECKING:
+    from featurestore.compute.resources import Resources
+
+
+def read_new_rows(
+    origin: object,
+    snapshot_columns: Mapping[str, Type],
+    reading: Mapping[str, Any],
+    wanted: Mapping[str, str],
+    optional: Collection[str],
+    staging: Staging,
+    resources: "Resources",
+) -> Frame:
+    """The rows of a path, a query or a frame, in the types of the snapshot that `reading` describes.
+
+    `wanted` maps the frame's ids to the snapshot's columns. Those in `optional` are left out if the rows lack them.
+    """
+    recorded = {
+        name: replace(
+            Rule.from_json(reading.get("columns", {}).get(name, {})), type=snapshot_columns[name], only_nulls=True
+        )
+        for name in wanted.values()
+    }
+    trim = reading.get("trimmed", False)
+
+    def find(rows: Rows, table: str) -> dict[str, str]:
+        columns = ColumnNames(rows.names, table)
+        return {id: columns.find(name) for id, name in wanted.items() if name in columns or id not in optional}
+
+    if not isinstance(origin, Path):
+        folded = set(map(fold, recorded))
+        table = (
+            open_rows(origin, staging)
+            if isinstance(origin, Query)
+            else InMemory(origin, lambda name: fold(name) in folded)
+        )
+        rows = Rows(table, {}, threads=1)
+        plan = _plan(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "the new rows").items()})
+        tables = [_converted(rows, batch, plan, trim) for batch in rows.batches()]
+        return Frame.of_table(pa.concat_tables(tables) if plan else blank(sum(map(len, tables))))
+
+    options = ReadOptions(**reading.get("settings", {}))
+    files, paths, plans = find_files(origin), [], []
+    with holding_still(files, staging):
+        for file in files:
+            file.was_read = True
+            with open_file(file, options, staging) as table:
+                rows = Rows(table, file.partition, resources.threads)
+                plan = _plan(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()})
+                paths.append(staging.new_path())
+                # A Parquet file with no columns forgets how many rows it has.
+                write(rows, plan or {"": (rows.names[0], Rule())}, paths[-1])
+                plans.append(plan)
+    return Frame.of_files(
+        paths, {id: (id, snapshot_columns[name]) for id, name in wanted.items() if all(id in plan for plan in plans)}
+    )
+
+
+def _plan(rows: Rows, recorded: Plan) -> Plan:
+    """The recorded rules. What training left open, such as the date order if its dates were ISO, the rows decide."""
+    given = {own: rule for own, rule in recorded.values() if _is_open(rule)}
+    if not given:
+        return recorded
+    survey = rows.new_survey()
+    for batch in rows.batches():
+        rows.add_facts(survey, batch, given)
+    verdict = judge({"new rows": survey}, given, {"new rows": {own: own for own in given}})
+    if doubt := next(iter(verdict.doubts.values()), None):
+        raise DataError(doubt)
+    return {id: (own, verdict.rules.get(own, rule)) for id, (own, rule) in recorded.items()}
+
+
+def _is_open(rule: Rule) -> bool:
+    if rule.type in ("int", "float"):
+        return not (rule.decimal and rule.currency)
+    return rule.type in ("date", "timestamp") and not rule.date_order
+
+
+def _converted(rows: Rows, batch: Batch, plan: Plan, trim: bool) -> pa.Table:
+    if trim:
+        batch = Batch(list(map(trimmed, batch.columns)), batch.numbers)
+    return rows.converted(batch, plan) if plan else blank(len(batch))

@@ -1,0 +1,135 @@
+"""The user's files: which belong to a source, what they hold, and whether they held still while being read."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from urllib.parse import unquote
+
+from featurestore.artifacts.files import Staging
+from featurestore.artifacts.stamps import is_settled, sha256_of, stamp
+from featurestore.errors import DataError, FeatureStoreError, suggest
+
+_CHUNK_BYTES = 2**22
+
+
+@dataclass
+class UserFile:
+    path: Path
+    name: str  # within the source
+    partition: dict[str, str | None] = field(default_factory=dict)
+    sha256: str = ""
+    copy: Path | None = None  # in staging, if one was made while hashing
+    was_read: bool = False
+
+
+def find_files(origin: Path) -> list[UserFile]:
+    """The files of a source, in natural order: part-2 comes before part-10."""
+    if origin.is_file():
+        return [UserFile(origin, origin.name)]
+    root = next(folder for folder in (origin, *origin.parents) if folder.is_dir())
+    pattern = str(origin.relative_to(root))
+    if root != origin and not re.search(r"[*?[]", pattern):
+        nearby = suggest(origin.name, os.listdir(root)) if root == origin.parent else ""  # noqa: PTH208
+        raise DataError(f"there is no file or folder {origin}.{nearby}")
+    if (root / "_delta_log").exists():
+        raise DataError(f"{root} is a Delta table, whose files include deleted rows. Export it as plain Parquet.")
+    matches = [root / match for match in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+    found = {path.relative_to(root) for match in matches for path in _walk(match)}
+    names = sorted((name for name in found if not is_hidden(name)), key=_natural)
+    if not names:
+        raise DataError(f"there are no files at {origin}.")
+    return [UserFile(root / name, name.as_posix(), _partition(name)) for name in names]
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    with _readable(path):
+        children = [child for child in path.iterdir() if not is_hidden(PurePath(child.name))]
+    for child in children:
+        yield from _walk(child)
+
+
+def is_hidden(name: PurePath) -> bool:
+    """Whether it is a tool's own file, such as `_SUCCESS`, `.DS_Store` or Excel's lock."""
+    return name.name in ("Thumbs.db", "desktop.ini") or any(
+        part.startswith((".", "_", "~$")) and "=" not in part for part in name.parts
+    )
+
+
+def _natural(name: PurePath) -> tuple[list[list[str | int]], str]:
+    parts = [re.split(r"([0-9]+)", part) for part in name.parts]
+    return [[int(run) if place % 2 else run for place, run in enumerate(part)] for part in parts], name.as_posix()
+
+
+def _partition(name: PurePath) -> dict[str, str | None]:
+    """The values in Hive's folder names, such as `year=2024`."""
+    pairs = (map(unquote, part.split("=", 1)) for part in name.parent.parts if "=" in part[1:])
+    return {key: None if value in ("", "__HIVE_DEFAULT_PARTITION__") else value for key, value in pairs}
+
+
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".parquet" or file.read(5) == b"PAR1\x15"
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename != str(path):
+            raise
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+@contextmanager
+def holding_still(files: Sequence[UserFile], staging: Staging) -> Iterator[None]:
+    """Give each file its `sha256`, and refuse at the end if one has changed since."""
+    checksums, before = staging.files.checksums, []
+    for file in files:
+        with _readable(file.path):
+            before.append((stamp(file.path), settled := is_settled(file.path)))
+            if known := checksums.known(file.path):
+                file.sha256 = known
+                continue
+            if is_parquet(file.path):
+                file.copy = staging.new_path()
+            file.sha256 = copy_and_hash(file.path, file.copy) if file.copy else sha256_of(file.path)
+            if settled and stamp(file.path) == before[-1][0]:
+                checksums.note(before[-1][0], file.sha256)
+
+    def check() -> None:
+        for file, (first, settled) in zip(files, before, strict=True):
+            changed = not file.path.exists() or stamp(file.path) != first
+            # A young file can be written again without a new stamp, so only its bytes can vouch for it.
+            if changed or (file.was_read and not settled and not file.copy and sha256_of(file.path) != file.sha256):
+                raise DataError(
+                    f"{file.name} changed while it was being read. Try again once it is complete."
+                ) from None
+
+    try:
+        yield
+    except (FeatureStoreError, OSError):
+        check()  # half a file gives misleading errors
+        raise
+    check()
+
+
+def copy_and_hash(source: Path, target: Path) -> str:
+    """Copy a file, and return the SHA-256 of the copy. Each chunk is hashed while it is written."""
+    digest = hashlib.sha256()
+    with source.open("rb") as reader, target.open("wb") as writer, ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(digest.update, b"")
+        while chunk := reader.read(_CHUNK_BYTES):
+            hashing.result()
+            hashing = pool.submit(digest.update, chunk)
+            writer.write(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,112 @@
+"""Takes the snapshot of a source. Files that the memo knows are not opened, and no reader is imported for them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from featurestore.artifacts.files import Staging, StoredFile
+from featurestore.artifacts.snapshot import Snapshot, SnapshotFile
+from featurestore.errors import DataError, counted
+from featurestore.hashing import content_hash
+from featurestore.ingest.options import ReadOptions
+from featurestore.ingest.origins import find_files, holding_still
+from featurestore.ingest.plans import Survey, plan_source
+from featurestore.ingest.rules import Verdict
+
+if TYPE_CHECKING:
+    from featurestore.compute.resources import Resources
+    from featurestore.ingest.copies import Copier
+
+# Raise it whenever the same bytes and settings would be read as other values.
+REVISION = 1
+
+logger = logging.getLogger("featurestore")
+
+
+class Memo(Protocol):
+    """JSON values that were worked out before, by key. Losing them costs only time."""
+
+    def get(self, key: str, /) -> Any: ...
+
+    def __setitem__(self, key: str, value: Any, /) -> None: ...
+
+
+def take_snapshot(
+    origin: object, options: ReadOptions, staging: Staging, memo: Memo, resources: "Resources"
+) -> Snapshot:
+    """Stage the rows of a `Path` (a file, a folder or a glob), a `Query`, or a pandas, Polars or Arrow frame."""
+
+    @cache
+    def copier() -> "Copier":
+        from featurestore.ingest.copies import Copier
+
+        return Copier(options, staging, resources.threads)
+
+    # The options may be a whole source definition, whose other fields have no bearing here.
+    settings = options.model_dump(mode="json", include=set(ReadOptions.model_fields), exclude_defaults=True)
+    if not isinstance(origin, Path):
+        survey, verdict, copy = copier().copy_rows(origin)
+        return _snapshot([copy], [{}], {copy.origin: survey}, verdict, settings)
+
+    files = find_files(origin)
+    learned: dict[str, Any] = {}  # kept from the memo until the files are known to have held still
+    with holding_still(files, staging):
+        keys, surveys, copies = {}, {}, []
+        for file in files:
+            suffixes = [suffix.lower() for suffix in file.path.suffixes[-2:]]
+            key = keys[file.name] = content_hash([REVISION, file.sha256, suffixes, [*file.partition.items()], settings])
+            if not (known := memo.get(key)):
+                known = learned[key] = copier().survey(file).to_json()
+            surveys[file.name] = Survey.from_json(known)
+        verdict, plans = plan_source(surveys, options)
+        for file in files:
+            plan, survey = plans[file.name], surveys[file.name]
+            key = content_hash([keys[file.name], [[name, own, rule.to_json()] for name, (own, rule) in plan.items()]])
+            if not ((known := memo.get(key)) and staging.has(stored := StoredFile(**known))):
+                stored = copier().copy(file, plan)
+                learned[key] = stored.model_dump()
+                _tell_of_skipped_rows(file.name, survey)
+            copies.append(
+                SnapshotFile(
+                    file=stored,
+                    rows=survey.rows,
+                    origin=file.name,
+                    origin_sha256=file.sha256,
+                    empty_rows=survey.empty_rows,
+                )
+            )
+    for key, value in learned.items():
+        memo[key] = value
+    return _snapshot(copies, [file.partition for file in files], surveys, verdict, settings)
+
+
+def _snapshot(
+    copies: Sequence[SnapshotFile],
+    partitions: Sequence[Mapping[str, str | None]],
+    surveys: Mapping[str, Survey],
+    verdict: Verdict,
+    settings: Mapping[str, Any],
+) -> Snapshot:
+    is_text = all(survey.is_text for survey in surveys.values())
+    if is_text and not any(copy.rows for copy in copies):
+        raise DataError(f"{copies[0].origin} has a header but no rows.")
+    layouts = {content_hash(survey.layout): survey.layout for survey in surveys.values()}
+    rules = {name: rule.to_json() for name, rule in verdict.rules.items()}
+    reading = {"settings": settings, "layouts": [*layouts.values()], "trimmed": is_text, "columns": rules}
+    contents = [[copy.origin_sha256, partition] for copy, partition in zip(copies, partitions, strict=True)]
+    return Snapshot(
+        id=content_hash([REVISION, contents, [*rules], reading]),
+        files=tuple(copies),
+        columns={name: rule.type or "string" for name, rule in verdict.rules.items()},
+        # These name files, which have no part in the id.
+        reading={**reading, "doubts": verdict.doubts, "notes": verdict.notes},
+    )
+
+
+def _tell_of_skipped_rows(name: str, survey: Survey) -> None:
+    if above := survey.layout.get("header_row", 1) - 1:
+        logger.info("%s: skipped %s above the header.", name, counted(above, "row"))
+    if survey.empty_rows:
+        logger.info("%s: skipped %s.", name, counted(survey.empty_rows, "empty row"))

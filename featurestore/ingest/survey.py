@@ -1,0 +1,116 @@
+"""Gathers the facts of a column from every one of its values."""
+
+from collections.abc import Callable, Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.expr.types import Type
+from featurestore.ingest.dates import moment_type, order_facts
+from featurestore.ingest.facts import MARKERS, TRUE_FALSE, Facts, Sighting, merge
+from featurestore.ingest.numbers import number_facts, shapes
+
+_WORDS = {*TRUE_FALSE, *TRUE_FALSE.values()}
+_Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and its first row
+
+
+def type_of(type: pa.DataType) -> Type | None:
+    """The type that holds values of an Arrow type, if one does."""
+    kinds = pa.types
+    if kinds.is_dictionary(type):
+        return type_of(type.value_type)
+    if kinds.is_integer(type) or (kinds.is_decimal(type) and type.scale <= 0):
+        return "int"
+    if kinds.is_floating(type) or kinds.is_decimal(type) or kinds.is_duration(type):
+        return "float"
+    if kinds.is_boolean(type):
+        return "bool"
+    if kinds.is_date(type):
+        return "date"
+    if kinds.is_timestamp(type):
+        return "timestamp"
+    if type in (pa.string(), pa.large_string(), pa.string_view(), pa.null(), pa.uuid()) or kinds.is_time(type):
+        return "string"
+    if kinds.is_list(type) or kinds.is_large_list(type) or kinds.is_fixed_size_list(type):
+        return "list" if type_of(type.value_type) not in (None, "list") else None
+    return None
+
+
+def typed_facts(type: pa.DataType) -> Facts:
+    """The facts that an Arrow type shows by itself."""
+    if type == pa.null():
+        return {}
+    return {type_of(type) or "odd": Sighting(1, f"values of type {type}", "by its schema")}
+
+
+def survey(values: pa.Array, is_text: bool, place: Callable[[int], str]) -> Facts:
+    """The facts of one batch of a column. With `is_text`, its strings may spell values of any type."""
+    if not (is_text and values.type == pa.string()):
+        if type_of(values.type) == "int" and not _fits_int(values):
+            return {"long": Sighting(len(values), str(pc.max(values)), "its largest value")}
+        return typed_facts(values.type)
+    found = _text_facts(values) if _starts_as_text(values) else _spelled_facts(values)
+    return merge({fact: Sighting(times, values[row].as_py(), place(row))} for fact, times, row in found)
+
+
+def _fits_int(values: pa.Array) -> bool:
+    try:
+        values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _facts_of(shape: str) -> tuple[str, ...]:
+    if shape in MARKERS:
+        return (f"marker:{shape}",)
+    code = ("code",) if len(shape) == 2 and shape.isalpha() and shape.isupper() else ()
+    if shape.lower() in _WORDS:
+        return ("bool", f"word:{shape.lower()}", *code)
+    if len(shape) > 400:  # longer than any float
+        return ("string",)
+    return number_facts(shape) or (moment_type(shape) or "string", *code)
+
+
+def _starts_as_text(values: pa.StringArray) -> bool:
+    """Whether most of the first values are plain text. One would prove the type; the rest spare a fuller survey."""
+    first = values[:1000].drop_null()[:25].to_pylist()
+    return 2 * sum("string" in _facts_of(value) for value in first) > len(first)
+
+
+def _text_facts(values: pa.StringArray) -> _Found:
+    """All that matters in a column that is certainly text: its markers, and codes that look like one."""
+    first = next(row for row, value in enumerate(values) if value.is_valid and "string" in _facts_of(value.as_py()))
+    yield "string", len(values) - values.null_count, first
+    short = values.filter(pc.less_equal(pc.binary_length(values), max(map(len, MARKERS))))
+    short = pc.unique(short)
+    for marker in short.filter(pc.is_in(short, pa.array(MARKERS))).to_pylist():
+        yield f"marker:{marker}", 1, pc.index(values, marker).as_py()
+    codes = short.filter(pc.match_substring_regex(short, "^[A-Z]{2}$")).to_pylist()
+    if code := next((code for code in codes if code != "NA"), None):
+        yield "code", 1, pc.index(values, code).as_py()
+
+
+def _spelled_facts(values: pa.StringArray) -> _Found:
+    encoded = shapes(values).dictionary_encode()
+    counts = pc.value_counts(encoded.indices.drop_null()).field("counts").to_pylist()
+    times: dict[str, int] = {}
+    members: dict[str, list[int]] = {}
+    for index, shape in enumerate(encoded.dictionary.to_pylist()):
+        for fact in _facts_of(shape):
+            times[fact] = times.get(fact, 0) + counts[index]
+            members.setdefault(fact, []).append(index)
+
+    def having(*facts: str) -> pa.StringArray:
+        """The values, with NULL in place of those that show none of the facts."""
+        indices = [index for fact in facts for index in members.get(fact, [])]
+        if len(indices) == len(counts):
+            return values
+        return pc.if_else(pc.is_in(encoded.indices, pa.array(indices, pa.int32())), values, None)
+
+    for fact, indices in members.items():
+        name = "int" if fact == "long" and _fits_int(having("long")) else fact
+        yield name, times[fact], pc.index(encoded.indices, indices[0]).as_py()
+    if "date" in members or "timestamp" in members:
+        for fact, row in order_facts(having("date", "timestamp")).items():
+            yield fact, 1, row
