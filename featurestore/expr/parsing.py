@@ -109,7 +109,7 @@ def _check_symbol(token: Token, written: str) -> None:
         raise DefinitionError("there is no // operator. Write floor(x / y).")
     if token.token_type not in _SYMBOLS:
         raise DefinitionError(
-            f"{written!r:.40} has no meaning here. Put text in single quotes, and a name that is not a plain word in double quotes."
+            f"{written!r:.40} has no meaning here. Put text in single quotes, and an unusual name in double quotes."
         )
 
 
@@ -137,6 +137,6 @@ def _function(word: str) -> str:
     if word in _ACROSS_ROWS:
         instead = {"min": "least(x, y), ", "max": "greatest(x, y), "}.get(word, "")
         raise DefinitionError(
-            f"{word}() reads other rows, and a formula sees only one. Use {instead}the `group` transform or `aggregate`."
+            f"{word}() reads other rows, and a formula sees one. Use {instead}the `group` transform or `aggregate`."
         )
     raise DefinitionError(f"there is no function '{word}'.{suggest(word, FUNCTIONS)}")

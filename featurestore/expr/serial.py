@@ -5,7 +5,6 @@ earlier step. Equal steps are written once, so equal expressions give equal JSON
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from featurestore.errors import FeatureStoreError, StoreError, listed
@@ -34,7 +33,6 @@ def to_json(expr: Expr, save: Save) -> list[dict[str, Any]]:
     """`save` gives the JSON that stands for a fitted table."""
     if isinstance(expr, Column | Constant):
         return [_leaf(expr)]
-    save = cache(save)
     steps: list[dict[str, Any]] = []
     positions: dict[str, int] = {}
     written: dict[Expr, Any] = {}
@@ -79,7 +77,7 @@ def _fields(node: Expr, save: Save) -> dict[str, Any]:
 
 
 def from_json(data: Any, load: Load) -> Expr:
-    """The expression that `to_json` wrote. Calls are checked again, so a stored plan can hold only what we can build."""
+    """The expression that `to_json` wrote. Calls are checked again, so a stored plan holds only what we can build."""
     try:
         return _read(data, load)
     except (FeatureStoreError, LookupError, TypeError, ValueError) as error:
@@ -132,8 +130,10 @@ def _column(leaf: dict[str, Any]) -> Column:
 
 # Each operator's symbol, and how tightly it binds.
 _INFIX = {
-    "or": ("or", 1), "and": ("and", 2), "eq": ("=", 3), "ne": ("<>", 3), "lt": ("<", 3), "le": ("<=", 3), "gt": (">", 3),
-    "ge": (">=", 3), "add": ("+", 4), "sum": ("+", 4), "sub": ("-", 4), "mul": ("*", 5), "div": ("/", 5), "mod": ("%", 5),
+    "or": ("or", 1), "and": ("and", 2),
+    "eq": ("=", 3), "ne": ("<>", 3), "lt": ("<", 3), "le": ("<=", 3), "gt": (">", 3), "ge": (">=", 3),
+    "add": ("+", 4), "sum": ("+", 4), "sub": ("-", 4),
+    "mul": ("*", 5), "div": ("/", 5), "mod": ("%", 5),
 }  # fmt: skip
 _ATOM = 6
 _LONGEST = 300

@@ -52,7 +52,7 @@ OPS = [
         "list_contains",
         "Whether the list holds the text.",
         Signature("list string -> bool"),
-        "list_contains({0}, {1})",
+        "CASE WHEN {1} IS NOT NULL THEN list_contains({0}, {1}) END",
         operator.contains,
     ),
     Op(

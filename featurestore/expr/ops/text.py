@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from featurestore.errors import UnsuitableError
-from featurestore.expr.nodes import Call, Expr
+from featurestore.expr.nodes import Call, Constant, Expr
 from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, require, slots
 from featurestore.expr.sql import text
 from featurestore.expr.values import as_type
@@ -55,6 +55,13 @@ def _extract(node: Call) -> Function:
 def _matches(node: Call) -> Function:
     search = _regex(node.options["pattern"]).search
     return lambda value: search(value) is not None
+
+
+def _like_sql(node: Call) -> str:
+    pattern = node.args[1]
+    if isinstance(pattern, Constant) and "_" in (pattern.value or ""):  # DuckDB's LIKE would backtrack.
+        return f"regexp_full_match({{0}}, {text(_like_regex(pattern.value).pattern)})"
+    return "{0} LIKE {1}"
 
 
 def _like(value: str, pattern: str) -> bool:
@@ -158,7 +165,7 @@ OPS = [
         "like",
         "Whether the text fits a pattern in which % is any text and _ any character.",
         TEST,
-        "{0} LIKE {1}",
+        _like_sql,
         _like,
     ),
     Op(
