@@ -47,7 +47,7 @@ def take(values: pa.Array, positions: Ints) -> pa.Array:
     else:
         width = values.type.byte_width
         words = np.frombuffer(values.buffers()[1], f"i{width}", len(values), values.offset * width)
-        data = pa.py_buffer(words.take(positions))
+        data = pa.py_buffer(words.take(positions, mode="clip"))
     valid = _packed(flags(values.is_valid())[positions]) if values.null_count else None
     return pa.Array.from_buffers(values.type, len(positions), [valid, data])
 

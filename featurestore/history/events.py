@@ -1,5 +1,6 @@
 """A snapshot's events, hashed by key into buckets and sorted within each, once."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
@@ -80,37 +81,40 @@ class SortedEvents:
             return
         with Buckets(self.buckets, self._resources) as buckets:
             nulls = self._resources.map(lambda part: self._deal(part, missing, buckets), self._frame.parts)
-            for (name, column), found in zip(self._clocks.items(), map(sum, zip(*nulls, strict=True)), strict=True):
-                if found:
-                    raise DataError(
-                        f"source '{self._node.source}' has {counted(found, 'row')} whose `{name}` ({self._stored(column)[0]}) is "
-                        "NULL, so they have no place in its history. Fill them in, or remove them from the source."
-                    )
+            self._refuse_nulls(sum(nulls, Counter()))
             largest_first = sorted(range(self.buckets), key=lambda bucket: -buckets.rows(bucket))
             self._resources.map(lambda bucket: self._store(bucket, missing, buckets), largest_first)
         for name in missing:
             self._shelf.put(name, pa.table({}))  # the mark that all its pieces were written
 
-    def _deal(self, part: Part, missing: Sequence[str], buckets: Buckets) -> list[int]:
+    def _deal(self, part: Part, missing: Sequence[str], buckets: Buckets) -> Counter[str]:
         """Deal one part's events to their buckets, and count the NULLs in each of its clocks."""
         keys, columns = self._node.keys, {name: self._columns[name] for name in missing if name in self._columns}
         ids = dict.fromkeys(column.id for column in (*keys, *self._clocks.values(), *columns.values()))
-        nulls = np.zeros(len(self._clocks), np.int64)
+        nulls = Counter[str]()
         for start, batch in self._frame.scan(list(ids), part):
             table = key_table(batch, keys, keys)
             keyed = reduce(pc.and_, [key.is_valid() for key in table.columns])
             bucket = bucket_of(table, self.buckets, self._resources)
             if not self._clocks:
                 table = table.append_column("time", [np.zeros(len(batch), np.int64)])
-            for number, (name, column) in enumerate(self._clocks.items()):
-                nulls[number] += batch[column.id].null_count
+            for name, column in self._clocks.items():
+                nulls[name] += batch[column.id].null_count
                 table = table.append_column(name, [microseconds(batch[column.id])])
             for name, column in columns.items():
                 table = table.append_column(name, whole(batch[column.id]))
             if not pc.all(keyed).as_py():
                 table, bucket = table.filter(keyed), bucket[flags(whole(keyed))]
             buckets.add(table, bucket, rank=start)
-        return [int(found) for found in nulls]
+        return nulls
+
+    def _refuse_nulls(self, nulls: Counter[str]) -> None:
+        for name, column in self._clocks.items():
+            if nulls[name]:
+                raise DataError(
+                    f"source '{self._node.source}' has {counted(nulls[name], 'row')} with no `{name}`: column "
+                    f"'{self._stored(column)[0]}' is NULL there. Fill it in, or remove those rows from the source."
+                )
 
     def _store(self, bucket: int, missing: Sequence[str], buckets: Buckets) -> None:
         no_keys = key_table(self._no_rows(), self._node.keys, self._node.keys)

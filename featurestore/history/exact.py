@@ -87,4 +87,5 @@ def to_ints(number: Exact, shape: tuple[int, ...]) -> tuple[Ints, Mask]:
 
 def _scaled(values: Ints | Floats, place: int) -> Floats:
     # Multiplying is ten times faster than ldexp, but the factor must itself be a float.
-    return values * 2.0 ** (BITS * place) if abs(BITS * place) < 1000 else np.ldexp(values, BITS * place)
+    shift = BITS * place
+    return np.asarray(values * 2.0**shift if abs(shift) < 1000 else np.ldexp(values, shift), np.float64)

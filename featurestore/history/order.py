@@ -92,9 +92,8 @@ def running_total(values: Ints | Mask) -> Ints:
 
 def search(values: Ints, targets: Ints, start: Ints, stop: Ints) -> Ints:
     """For each target, the first position from `start` to `stop` that holds no less. Each stretch must be sorted."""
-    found, left = start.copy(), stop - start
-    for _ in range(int(left.max(initial=0)).bit_length()):
-        step = left - (left >> 1)
-        found += step * (values.take(found + step - 1, mode="clip") < targets)
-        left >>= 1
-    return found
+    found, last = start.copy(), stop - 1
+    for bit in reversed(range(int((stop - start).max(initial=0)).bit_length())):
+        probe = np.minimum(found + (2**bit - 1), last)
+        found += (values.take(probe, mode="clip") < targets) * 2**bit
+    return np.minimum(found, stop)

@@ -39,7 +39,8 @@ class Quantile:
 
     def result(self) -> Floats:
         low, high, share = self._neighbours[:, 0], self._neighbours[:, 1], self._share
-        return np.where(np.isfinite(high - low), low + (high - low) * share, low * (1 - share) + high * share)
+        between = low + (high - low) * share
+        return np.asarray(np.where(np.isfinite(between), between, low * (1 - share) + high * share))
 
 
 def _select(labels: Ints, enter: Ints, leave: Ints, rows: Ints, ranks: Ints) -> Ints:

@@ -90,7 +90,8 @@ class _Join:
         self._block_rows = max(min(_BLOCK_ROWS, self._most_rows), len(rows) // _MOST_BLOCKS)
 
     def _question(self, node: History) -> Question:
-        subject = Subject(self._name(node.value), node.where and self._name(node.where), node.agg == "lookup")
+        where = self._name(node.where) if node.where else None
+        subject = Subject(self._name(node.value), where, node.agg == "lookup")
         return Question(subject, node.agg, node.window if node.time else None, node.q)
 
     def _name(self, expr: Expr) -> str:
