@@ -6,11 +6,11 @@ A program is a series of stages. Each does all the work that is ready in Arrow, 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
@@ -22,7 +22,8 @@ from featurestore.expr.matching import Answers, Index
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Kernel
-from featurestore.expr.query import Query, is_flag
+from featurestore.expr.query import Query, output_type
+from featurestore.expr.shortcuts import shortcut
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -44,22 +45,20 @@ class _Batch:
     def column(self, node: Expr) -> pa.ChunkedArray:
         """A node's values as they were computed: text may be a dictionary, and an integer may be narrow."""
         if isinstance(node, Constant):
-            return pa.chunked_array([pa.repeat(pa.scalar(node.value, ARROW_TYPES[node.type]), self.rows)])
+            return pa.chunked_array([pa.repeat(_scalar(node), self.rows)])
         return self.values[node]
 
-    def plain(self, node: Expr) -> pa.ChunkedArray:
-        column, type = self.column(node), ARROW_TYPES[node.type]
-        return column if column.type == type else column.cast(type)
 
-
-_Step = Callable[[_Batch], pa.ChunkedArray]
+_Compute = Callable[[_Batch], pa.ChunkedArray]
 
 
 @dataclass
-class _Stage:
-    steps: dict[Expr, _Step]
-    query: Query | None
-    spent: list[Expr]  # Nothing later reads these.
+class _Step:
+    """A query, or one node that Arrow computes."""
+
+    reads: Sequence[Expr]
+    work: Query | tuple[Expr, _Compute]
+    spent: list[Expr] = field(default_factory=list)  # No later step reads these.
 
 
 class BatchProgram:
@@ -73,86 +72,91 @@ class BatchProgram:
         self.inputs: list[Column] = graph.inputs
         self._outputs = graph.outputs
         self._indexes: dict[Hashable, Callable[[], Index]] = {}
-        self._stages = self._plan(graph)
+        self._steps = list(self._plan(graph))
+        last_readers = {node: step for step in self._steps for node in step.reads}
+        for node in last_readers.keys() - graph.outputs.values():
+            last_readers[node].spent.append(node)
 
     def run(self, table: pa.Table, cursor: DuckDBPyConnection) -> pa.Table:
         """The outputs for each row of `table`, whose columns are named by id. A flag comes out as int8."""
         if not self._outputs:
             return table.select([])
         if not table.num_rows:
-            return pa.table({name: pa.array([], _output_type(node)) for name, node in self._outputs.items()})
+            return pa.table({name: pa.array([], output_type(node)) for name, node in self._outputs.items()})
         batch = _Batch(table.num_rows, {node: table[node.id] for node in self.inputs})
-        for stage in self._stages:
-            for node, step in stage.steps.items():
-                batch.values[node] = step(batch)
-            if stage.query:
-                batch.values |= stage.query.run(batch.values, batch.rows, cursor)
-            for node in stage.spent:
+        for step in self._steps:
+            if isinstance(step.work, Query):
+                batch.values |= step.work.run(batch.values, batch.rows, cursor)
+            else:
+                node, compute = step.work
+                batch.values[node] = compute(batch)
+            for node in step.spent:
                 batch.values.pop(node, None)
-        return pa.table(
-            {name: batch.column(node) if is_flag(node) else batch.plain(node) for name, node in self._outputs.items()}
-        )
+        return pa.table({name: batch.column(node).cast(output_type(node)) for name, node in self._outputs.items()})
 
-    def _plan(self, graph: Graph) -> list[_Stage]:
-        numbers = _number_stages(graph.nodes)
-        last_read = dict(numbers)
-        for node, number in numbers.items():
-            last_read |= {arg: max(last_read.get(arg, 0), number) for arg in node.args}
-        last_read |= dict.fromkeys(graph.outputs.values(), len(numbers) + 1)
-        members: defaultdict[int, list[Expr]] = defaultdict(list)
-        for node, number in numbers.items():
-            members[number].append(node)
-        spent: defaultdict[int, list[Expr]] = defaultdict(list)
-        for node, number in last_read.items():
-            spent[number].append(node)
-        stages = []
-        for number, nodes in sorted(members.items()):
-            calls = [node for node in nodes if isinstance(node, Call) and _is_sql(node)]
-            query = Query(calls, [call for call in calls if last_read[call] > number]) if calls else None
-            stages.append(_Stage({node: self._step(node) for node in nodes if not _is_sql(node)}, query, spent[number]))
-        return stages
+    def _plan(self, graph: Graph) -> Iterator[_Step]:
+        places = _place(graph.nodes)
+        stages: defaultdict[int, list[Expr]] = defaultdict(list)
+        for node, place in places.items():
+            stages[place.stage].append(node)
+        read_later = {
+            arg for node, place in places.items() for arg in node.args if places.get(arg, place).stage < place.stage
+        }
+        read_later.update(graph.outputs.values())
+        for _, nodes in sorted(stages.items()):
+            yield from (_Step(node.args, (node, self._in_arrow(node))) for node in nodes if not places[node].depth)
+            if calls := [node for node in nodes if isinstance(node, Call) and places[node].depth]:
+                query = Query(calls, [call for call in calls if call in read_later])
+                yield _Step(query.reads, query)
 
-    def _step(self, node: Expr) -> _Step:
+    def _in_arrow(self, node: Expr) -> _Compute:
         if isinstance(node, Lookup):
             return self._lookup(node)
         if isinstance(node, Invoke):
             function = invoke.load(node)
-            return lambda batch: invoke.invoke(node, function, [*map(batch.plain, node.args)])
+            return lambda batch: invoke.invoke(node, function, [*map(batch.column, node.args)])
         assert isinstance(node, Call)
+        if quick := shortcut(node):
+            scalars = {arg: _scalar(arg) for arg in node.args if isinstance(arg, Constant)}
+            return lambda batch: quick(*(scalars[arg] if arg in scalars else batch.values[arg] for arg in node.args))
         kernel = OPS[node.op].batch
         assert isinstance(kernel, Kernel)
         return lambda batch: kernel.run(node, *map(batch.column, node.args))
 
-    def _lookup(self, node: Lookup) -> _Step:
+    def _lookup(self, node: Lookup) -> _Compute:
         keys, pick = node.args[: len(node.keys)], node.args[len(node.keys) :]
         match = node.table, node.keys, keys
         index = self._indexes.setdefault(match, cache(partial(Index, node)))
         answers = cache(partial(Answers, node))
 
-        def step(batch: _Batch) -> pa.ChunkedArray:
+        def compute(batch: _Batch) -> pa.ChunkedArray:
             if match not in batch.matches:
                 batch.matches[match] = index().find([*map(batch.column, keys)])
             return answers().read(batch.matches[match], *map(batch.column, pick))
 
-        return step
+        return compute
 
 
-def _is_sql(node: Expr) -> bool:
-    return isinstance(node, Call) and not isinstance(OPS[node.op].batch, Kernel)
+def _scalar(node: Constant) -> pa.Scalar:
+    return pa.scalar(node.value, ARROW_TYPES[node.type])
 
 
-def _output_type(node: Expr) -> pa.DataType:
-    return pa.int8() if is_flag(node) else ARROW_TYPES[node.type]
+class _Place(NamedTuple):
+    stage: int = 0
+    depth: int = 0  # How deep in the stage's query; 0 is before it, in Arrow.
 
 
-def _number_stages(nodes: list[Expr]) -> dict[Expr, int]:
-    """The first stage at which each node that takes work can be computed."""
-    places: dict[Expr, tuple[int, int]] = {}  # A stage, and a depth in its query; 0 is before the query.
+def _place(nodes: list[Expr]) -> dict[Expr, _Place]:
+    """The earliest place for each node that takes work."""
+    places: dict[Expr, _Place] = {}
     for node in nodes:
-        if not isinstance(node, Column | Constant):
-            stage, depth = max((places.get(arg, (0, 0)) for arg in node.args), default=(0, 0))
-            if _is_sql(node):
-                places[node] = (stage, depth + 1) if depth < _QUERY_DEPTH else (stage + 1, 1)
-            else:
-                places[node] = (stage + 1 if depth else stage, 0)
-    return {node: stage for node, (stage, _) in places.items()}
+        if isinstance(node, Column | Constant):
+            continue
+        stage, depth = max((places.get(arg, _Place()) for arg in node.args), default=_Place())
+        if not isinstance(node, Call) or isinstance(OPS[node.op].batch, Kernel):
+            places[node] = _Place(stage + 1 if depth else stage)
+        elif not depth and shortcut(node):  # Once a value is in a query, it is cheaper to leave it there.
+            places[node] = _Place(stage)
+        else:
+            places[node] = _Place(stage, depth + 1) if depth < _QUERY_DEPTH else _Place(stage + 1, 1)
+    return places

@@ -47,14 +47,16 @@ def invoke(node: Invoke, function: Callable[..., Any], columns: Sequence[pa.Chun
 
     # Nullable types keep integers exact, and give a column the same dtype whether or not this batch has a NULL.
     nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
-    series = [column.to_pandas(types_mapper=nullable.get).copy() for column in columns]
+    plain = (column.cast(ARROW_TYPES[arg.type]) for arg, column in zip(node.args, columns, strict=True))
+    series = [column.to_pandas(types_mapper=nullable.get).copy() for column in plain]
+    index = pd.RangeIndex(len(columns[0]))
     try:
         result = function(*series)
     except Exception as error:
         raise DataError(f"{node.function} raised {error!r}.") from error
     try:
-        if isinstance(result, pd.Series) and not result.index.equals(series[0].index):
-            result = _realign(result, series[0].index)
+        if isinstance(result, pd.Series) and not result.index.equals(index):
+            result = _realign(result, index)
         values = pa.chunked_array([pa.array(result, from_pandas=True)])
         values = conform(values, node.type).cast(ARROW_TYPES[node.type])
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:

@@ -21,7 +21,7 @@ from featurestore.expr.functions import ALIASES, FUNCTIONS
 from featurestore.limits import FORMULA_DEPTH
 
 DISGUISE = "function "
-TOO_DEEP = f"it is nested more than {FORMULA_DEPTH} levels deep. Split it into several features."
+_TOO_DEEP = f"it is nested more than {FORMULA_DEPTH} levels deep. Split it into several features."
 
 _BEFORE_A_VALUE = {
     T.L_PAREN, T.COMMA, T.DOT, T.PLUS, T.DASH, T.STAR, T.SLASH, T.MOD, T.CARET, T.DSTAR, T.DPIPE, T.EQ, T.NEQ, T.LT,
@@ -57,7 +57,7 @@ def parse(text: str) -> Any:
         with _deep_stack():
             return dialect.parser().parse(tokens, source)[0]
     except RecursionError:
-        raise DefinitionError(TOO_DEEP) from None
+        raise DefinitionError(_TOO_DEEP) from None
     except ParseError as error:
         near = error.errors[0].get("highlight") if error.errors else None
         raise DefinitionError(f"it is not valid SQL{f' near {near!r}' if near else ''}.") from None
@@ -76,11 +76,12 @@ def _deep_stack() -> Iterator[None]:
 
 
 def _check_depth(tokens: list[Token]) -> None:
-    depth = 0
+    depth = signs = 0
     for token in tokens:
         depth += (token.token_type in (T.L_PAREN, T.CASE)) - (token.token_type in (T.R_PAREN, T.END))
-        if depth > FORMULA_DEPTH:
-            raise DefinitionError(TOO_DEEP)
+        signs = signs + 1 if token.token_type in (T.NOT, T.DASH, T.PLUS) else 0
+        if max(depth, signs) > FORMULA_DEPTH:
+            raise DefinitionError(_TOO_DEEP)
 
 
 def _edit(tokens: list[Token], source: str) -> None:
@@ -116,7 +117,7 @@ def _check_symbol(token: Token, written: str) -> None:
 def _edit_value(token: Token, written: str, after: T | None) -> None:
     """Decide what a word is that stands where a value should."""
     word = written.lower()
-    if word in ("select", "with", "exists") and after not in (None, *_BEFORE_A_VALUE - {T.STAR, T.L_PAREN}, T.R_PAREN):
+    if word == "select" or (word, after) in (("exists", T.L_PAREN), ("with", T.VAR)):
         raise DefinitionError("it cannot hold a query. To read other rows, use a lookup or an aggregate.")
     starts_syntax = (
         token.token_type in _RESERVED

@@ -32,8 +32,8 @@ class _Term:
     unbounded: bool = False  # It may be NaN or infinite.
 
 
-def is_flag(node: Expr) -> bool:
-    return isinstance(node, Call) and node.op == "flag"
+def output_type(node: Expr) -> pa.DataType:
+    return pa.int8() if isinstance(node, Call) and node.op == "flag" else ARROW_TYPES[node.type]
 
 
 class Query:
@@ -72,8 +72,7 @@ class Query:
     def _finish(self, call: Call, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if self._terms[call].unbounded:  # Arrow finds that all is finite faster than SQL would choose row by row.
             return conform(column, "float")
-        type = pa.int8() if is_flag(call) else ARROW_TYPES[call.type]
-        return column if column.type == type else column.cast(type)
+        return column.cast(output_type(call))
 
     def _apply(self, call: Call) -> _Term:
         op = OPS[call.op]

@@ -135,7 +135,7 @@ _INFIX = {
     "add": ("+", 4), "sum": ("+", 4), "sub": ("-", 4),
     "mul": ("*", 5), "div": ("/", 5), "mod": ("%", 5),
 }  # fmt: skip
-_ATOM = 6
+_NEGATION, _ATOM = 6, 7
 _LONGEST = 300
 
 _Phrase = tuple[str, int]
@@ -163,7 +163,7 @@ def _phrase(node: Expr, args: list[_Phrase]) -> _Phrase:
         case Call(op="cast", type="float" | "int") if node.args[0].type in ("bool", "int"):
             return args[0]
         case Call(op="neg"):
-            return f"-{_operand(args[0], _ATOM)}", _ATOM - 1
+            return f"-{_operand(args[0], _ATOM)}", _NEGATION
         case Call(op=op) if op in _INFIX:
             symbol, binding = _INFIX[op]
             operands = [_operand(args[0], binding), *(_operand(arg, binding + 1) for arg in args[1:])]

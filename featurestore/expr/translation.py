@@ -12,9 +12,8 @@ from featurestore.expr import functions
 from featurestore.expr.build import call, const
 from featurestore.expr.functions import FUNCTIONS, Build, Step, Value
 from featurestore.expr.nodes import Expr
-from featurestore.expr.parsing import DISGUISE, TOO_DEEP
+from featurestore.expr.parsing import DISGUISE
 from featurestore.expr.types import Type
-from featurestore.limits import FORMULA_DEPTH
 
 # How to build a node, and from the values of which other nodes.
 _Rule = tuple[Build, Sequence[Any]]
@@ -51,11 +50,9 @@ _INTERVAL_PART = r"\s*([+-]?[0-9]{1,18}(?:\.[0-9]+)?)\s*([a-zA-Z]+)\s*"
 def translate(tree: Any) -> tuple[Step, ...]:
     """The steps in postfix order. A long flat sum is a very deep tree, so this does not recurse."""
     steps: list[Step] = []
-    pending = [(tree, 0)]
+    pending = [tree]
     while pending:
-        node, signs = pending.pop()
-        if signs > FORMULA_DEPTH:
-            raise DefinitionError(TOO_DEEP)
+        node = pending.pop()
         if isinstance(node, exp.Column):
             steps.append(_reference(node))
             continue
@@ -63,7 +60,7 @@ def translate(tree: Any) -> tuple[Step, ...]:
         if node.args.get("negate"):
             steps.append((partial(call, "not"), 1))
         steps.append((build, len(operands)))
-        pending += [(operand, signs + 1 if isinstance(node, exp.Neg | exp.Not) else 0) for operand in operands]
+        pending += operands
     return tuple(reversed(steps))
 
 

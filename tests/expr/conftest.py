@@ -1,10 +1,14 @@
+from unittest import mock
+
 import pyarrow as pa
 import pytest
 
 from featurestore.compute.resources import Resources
+from featurestore.expr import Call
 from featurestore.expr.arrow import ARROW_TYPES, python_values
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.scalar import RowProgram
+from featurestore.expr.shortcuts import shortcut
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +26,9 @@ def evaluate(cursor):
         types = {column.id: ARROW_TYPES[column.type] for column in batch.inputs}
         table = pa.table({id: pa.array(values, types.get(id)) for id, values in columns.items()})
         result = batch.run(table, cursor)["out"]
+        if any(shortcut(node) for node in expr.walk() if isinstance(node, Call)):
+            with mock.patch("featurestore.expr.batch.shortcut", return_value=None):
+                assert BatchProgram({"out": expr}, definitions or {}).run(table, cursor)["out"].equals(result)
         assert result.type == (pa.int8() if getattr(expr, "op", None) == "flag" else ARROW_TYPES[expr.type])
         computed = python_values(result, expr.type)
         assert computed.count(None) == result.null_count, "NaN or an infinity got out"

@@ -49,7 +49,7 @@ OPTIONS = {
     "in": [{"values": values} for values in ([], [0, 2.5, None], [1, 0], ["a", "a\0b"], ["2024-01-31"])],
     "bucket": [
         {"edges": edges, "closed": closed}
-        for edges in ([], [-1e30, -1, 0.5, 1, 1, 2.5, 2**53, 1e30], ["2020-02-29", "2024-01-31"])
+        for edges in ([], [-1e30, -1, 0.5, 1, 1, 2.5, 2**53, 1e30], range(-40, 40), ["2020-02-29", "2024-01-31"])
         for closed in ("left", "right")
     ],
     "interpolate": [{"xs": [1], "ys": [7]}, {"xs": [-2, 0.5, 0.7, 3], "ys": [0.1, -1, 1e308, 0.3]}],

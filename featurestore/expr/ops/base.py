@@ -17,6 +17,7 @@ Overload = tuple[Sequence[Type], Type]
 # Narrowest first, so that arguments are promoted no further than they must be.
 TYPES: tuple[Type, ...] = ("bool", "int", "float", "string", "date", "timestamp", "list")
 _VARIABLES = {"any": TYPES, "scalar": TYPES[:-1], "number": ("int", "float"), "time": ("date", "timestamp")}
+_WORDING = {"any": "value", "scalar": "value", "time": "date or timestamp"}
 
 
 class Signature:
@@ -40,13 +41,8 @@ class Signature:
                     yield types[:-1], types[-1]
 
     def __str__(self) -> str:
-        forms = " or ".join(f"({', '.join(form[:-1])})" for form in self._forms)
-        return (
-            forms.replace("any", "value")
-            .replace("scalar", "value")
-            .replace("time,", "date or timestamp,")
-            .replace("time)", "date or timestamp)")
-        )
+        forms = (f"({', '.join(_WORDING.get(param, param) for param in form[:-1])})" for form in self._forms)
+        return " or ".join(forms) + (" of one type" if self._forms[0][0] in ("any", "scalar") else "")
 
 
 @dataclass(frozen=True)

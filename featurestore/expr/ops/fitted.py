@@ -1,4 +1,4 @@
-"""Operations that apply fitted numbers. Most run a batch in NumPy, where their parameters need no parsing."""
+"""Operations that apply fitted numbers. They run a batch in NumPy, where their parameters need no parsing."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -8,10 +8,12 @@ from typing import Any
 
 from featurestore.expr.nodes import Call, Expr
 from featurestore.expr.ops.base import Function, Kernel, Op, Options, PerCall, Signature, one_of, require
-from featurestore.expr.sql import literal
 from featurestore.expr.values import INT_MAX, INT_MIN, as_json, as_type, plain
 
 REAL, VECTOR = Signature("float -> float"), Signature("float ... -> float")
+
+# Up to so many, comparing with every edge beats a binary search, whose branches cannot be predicted.
+_FEW_EDGES = 64
 
 
 def _numpy(make: Function) -> Kernel:
@@ -54,19 +56,26 @@ def _edges(node: Call) -> list[Any]:
     return [as_type(edge, type) for edge in edges]
 
 
-def _bucket_sql(node: Call) -> str:
-    edges, below = _edges(node), "<=" if node.options["closed"] == "right" else "<"
+def _bucket_batch(node: Call, column: Any) -> Any:
+    import numpy as np
+    import pyarrow as pa
 
-    def search(low: int, high: int) -> str:
-        if low == high:
-            return f"{low}::BIGINT"
-        edge = edges[middle := (low + high) // 2]
-        if node.args[0].type == "int" and not INT_MIN <= edge <= INT_MAX:
-            return search(low, middle) if edge > 0 else search(middle + 1, high)
-        test = f"{{0}} {below} {literal(edge, node.args[0].type)}"
-        return f"CASE WHEN {test} THEN {search(low, middle)} ELSE {search(middle + 1, high)} END"
+    from featurestore.expr.arrow import ARROW_TYPES
 
-    return f"CASE WHEN {{0}} IS NOT NULL THEN {search(0, len(edges))} END"
+    edges, right, passed = _edges(node), node.options["closed"] == "right", 0
+    if node.args[0].type == "int":
+        passed = bisect_left(edges, INT_MIN)
+        edges = edges[passed : bisect_right(edges, INT_MAX)]
+    missing = column.is_null().to_numpy() if column.null_count else None
+    values = (column.fill_null(0) if node.args[0].type == "int" else column).to_numpy()
+    bounds = pa.array(edges, ARROW_TYPES[node.args[0].type]).to_numpy(zero_copy_only=False)
+    if len(bounds) > _FEW_EDGES:
+        codes = np.searchsorted(bounds, values, side="left" if right else "right")
+    else:
+        codes = np.zeros(len(values), np.int8)
+        for bound in bounds:
+            codes += (values > bound if right else values >= bound).view(np.int8)
+    return pa.chunked_array([pa.array(np.add(codes, passed, dtype=np.int64), mask=missing)])
 
 
 def _bucket(node: Call) -> Function:
@@ -186,7 +195,7 @@ OPS = [
         "bucket",
         "The number, from 0, of the interval between `edges` that holds the value.",
         Signature("number -> int", "time -> int"),
-        _bucket_sql,
+        Kernel(_bucket_batch),
         PerCall(_bucket),
         _bucket_options,
     ),

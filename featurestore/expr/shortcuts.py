@@ -1,0 +1,55 @@
+"""Calls that Arrow answers exactly as their SQL does, in less time than a trip through DuckDB takes.
+
+They cover filling, scaling and one-hot encoding, which are most of the columns of most builds.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.expr.arrow import ARROW_TYPES, conform
+from featurestore.expr.nodes import Call, Constant
+
+_ARITHMETIC = {"add": pc.add, "sub": pc.subtract, "mul": pc.multiply, "div": pc.divide}
+
+
+def shortcut(node: Call) -> Callable[..., pa.ChunkedArray] | None:
+    """A function of the arguments' columns, in which constants are Arrow scalars, if this call has one."""
+    if all(isinstance(arg, Constant) for arg in node.args):
+        return None
+    match node.op, node.type, node.args:
+        case op, "float", _ if op in _ARITHMETIC:
+            return partial(_arithmetic, _ARITHMETIC[op])
+        case "coalesce", "int" | "float", _:
+            return lambda *values: pc.coalesce(*(value.cast(ARROW_TYPES[node.type]) for value in values))
+        case "cast", "float", [arg] if arg.type == "int":
+            return lambda column: column.cast(pa.float64(), safe=False)
+        case "is_null", _, [arg] if arg.type != "string":
+            return lambda column: column.is_null()
+        case "flag", _, _:
+            return lambda column: column.fill_null(False).cast(pa.int8())
+        case "eq", _, [_, Constant(value=str())]:
+            return _equals_text
+        case "same", _, [_, Constant(value=str())]:
+            return lambda column, word: _equals_text(column, word).fill_null(False)
+    return None
+
+
+def _arithmetic(function: Callable[..., Any], left: Any, right: Any) -> pa.ChunkedArray:
+    return conform(function(left, right), "float")
+
+
+def _equals_text(column: pa.ChunkedArray, word: pa.Scalar) -> pa.ChunkedArray:
+    if not pa.types.is_dictionary(column.type):
+        return pc.equal(column, word)
+    return pa.chunked_array([_has_code_of(chunk, word) for chunk in column.chunks], pa.bool_())
+
+
+def _has_code_of(chunk: pa.DictionaryArray, word: pa.Scalar) -> pa.Array:
+    hits = pc.equal(chunk.dictionary, word)
+    if hits.true_count == 1 and not hits.null_count:
+        return pc.equal(chunk.indices, pc.index(chunk.dictionary, word).cast(chunk.indices.type))
+    return hits.take(chunk.indices)
