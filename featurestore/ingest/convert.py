@@ -1,5 +1,6 @@
 """Turns a column's cells into values of its type, exactly or not at all."""
 
+from ast import literal_eval
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -63,7 +64,7 @@ def _convert(values: pa.Array, rule: Rule) -> pa.Array:
     if rule.type is None:
         return pa.nulls(len(values))
     values = without(values, rule.nulls)
-    if values.null_count == len(values) or type_of(values.type) is None:
+    if values.null_count == len(values):
         return pa.nulls(len(values), ARROW_TYPES[rule.type])
     if values.type == pa.string() and rule.type != "string":
         values = _read(values, rule)
@@ -107,8 +108,6 @@ def _flags(values: pa.StringArray) -> pa.Array:
 
 def _lists(values: pa.StringArray) -> pa.Array:
     """Lists written as JSON or Python writes them."""
-    from ast import literal_eval
-
     texts = values.dictionary_encode()
     try:
         lists = [literal_eval(text) for text in texts.dictionary.to_pylist()]

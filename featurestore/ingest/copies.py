@@ -9,7 +9,7 @@ from featurestore.artifacts.snapshot import SnapshotFile
 from featurestore.ingest.formats import open_file
 from featurestore.ingest.frames import InMemory
 from featurestore.ingest.options import Query, ReadOptions
-from featurestore.ingest.origins import UserFile, copy_and_hash
+from featurestore.ingest.origins import UserFile, copy_and_hash, is_parquet
 from featurestore.ingest.parquet import Parquet
 from featurestore.ingest.passes import Rows, hash_values, survey_and_write, write
 from featurestore.ingest.plans import Plan, Survey, plan_source
@@ -73,7 +73,7 @@ class Copier:
     def _is_ready(self, file: UserFile, rows: Rows, plan: Plan) -> bool:
         """Whether the user's own bytes can be the copy."""
         table = rows.table
-        if not isinstance(table, Parquet) or file.path.suffix.lower() in (".gz", ".zip"):
+        if not isinstance(table, Parquet) or not is_parquet(file.path):
             return False
         return table.is_plain() and table.follows({name: rule for name, (_, rule) in plan.items()})
 

@@ -43,7 +43,7 @@ def _days(text: str) -> dict[str, date]:
     numbers = re.findall(r"\d+", text)
     if len(numbers) == 1:
         numbers = [text[:4], text[4:6], text[6:]]
-    if name := re.search(r"[a-z]{3,}", text.lower()):
+    if name := re.search(_MONTH, text.lower()):
         day, year = numbers[::-1] if len(numbers[0]) == 4 else numbers
         numbers = [year, str(_MONTHS[name[0]]), day]
     days = {}

@@ -39,7 +39,7 @@ def open_file(file: UserFile, options: ReadOptions, staging: Staging) -> Iterato
 
         try:
             path = file.copy or file.path
-            if path.suffix.lower() in (".gz", ".zip"):
+            if path.suffix.lower() in (".gz", ".zip") and not is_parquet(path):
                 path = spooled(*_unpack(path))
             if is_parquet(path):
                 yield Parquet(path)

@@ -110,7 +110,7 @@ def holding_still(files: Sequence[UserFile], staging: Staging) -> Iterator[None]
         for file, (first, settled) in zip(files, before, strict=True):
             changed = not file.path.exists() or stamp(file.path) != first
             # A young file can be written again without a new stamp, so only its bytes can vouch for it.
-            if changed or (file.was_read and not settled and not file.copy and sha256_of(file.path) != file.sha256):
+            if changed or (file.was_read and not settled and sha256_of(file.path) != file.sha256):
                 raise DataError(
                     f"{file.name} changed while it was being read. Try again once it is complete."
                 ) from None

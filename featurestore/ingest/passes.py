@@ -27,7 +27,6 @@ from featurestore.ingest.tables import Batch, RawTable
 from featurestore.names import ColumnNames
 
 T = TypeVar("T")
-R = TypeVar("R")
 _GROUP_BYTES = 2**26
 
 

@@ -93,6 +93,8 @@ def plan_source(surveys: Mapping[str, Survey], options: ReadOptions) -> tuple[Ve
 
 
 def _for_file(rule: Rule, given: Rule, facts: Facts) -> Rule:
+    if "odd" in facts and not given.type:
+        return Rule()
     nulls = tuple(marker for marker in rule.nulls if marker in given.nulls or f"marker:{marker}" in facts)
     return replace(rule, nulls=nulls).within(facts)
 

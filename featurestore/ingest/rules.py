@@ -109,7 +109,7 @@ class _Habits:
 
 
 def _rule(facts: Facts, given: Rule, habits: _Habits) -> Rule:
-    if "odd" in facts:
+    if "odd" in facts and not given.type:
         raise _Doubt(f"holds {facts['odd'].value}, which no feature can read. Save it as numbers or text.")
     type = given.type or _type(facts)
     rule = Rule(type, nulls=given.nulls)

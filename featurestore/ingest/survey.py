@@ -49,7 +49,8 @@ def survey(values: pa.Array, is_text: bool, place: Callable[[int], str]) -> Fact
         if type_of(values.type) == "int" and not _fits_int(values):
             return {"long": Sighting(len(values), str(pc.max(values)), "its largest value")}
         return typed_facts(values.type)
-    found = _text_facts(values) if _starts_as_text(values) else _spelled_facts(values)
+    proof = _proof_of_text(values)
+    found = _text_facts(values, proof) if proof else _spelled_facts(values)
     return merge({fact: Sighting(times, values[row].as_py(), place(row))} for fact, times, row in found)
 
 
@@ -72,16 +73,17 @@ def _facts_of(shape: str) -> tuple[str, ...]:
     return number_facts(shape) or (moment_type(shape) or "string", *code)
 
 
-def _starts_as_text(values: pa.StringArray) -> bool:
-    """Whether most of the first values are plain text. One would prove the type; the rest spare a fuller survey."""
-    first = values[:1000].drop_null()[:25].to_pylist()
-    return 2 * sum("string" in _facts_of(value) for value in first) > len(first)
+def _proof_of_text(values: pa.StringArray) -> str | None:
+    """A value that is plain text, if most of the first are. Otherwise the survey must show which values are to blame."""
+    head = values[:25]
+    first = (values.drop_null()[:25] if head.null_count else head).to_pylist()
+    texts = [value for value in first if "string" in _facts_of(value)]
+    return texts[0] if 2 * len(texts) > len(first) else None
 
 
-def _text_facts(values: pa.StringArray) -> _Found:
+def _text_facts(values: pa.StringArray, proof: str) -> _Found:
     """All that matters in a column that is certainly text: its markers, and codes that look like one."""
-    first = next(row for row, value in enumerate(values) if value.is_valid and "string" in _facts_of(value.as_py()))
-    yield "string", len(values) - values.null_count, first
+    yield "string", len(values) - values.null_count, pc.index(values, proof).as_py()
     short = values.filter(pc.less_equal(pc.binary_length(values), max(map(len, MARKERS))))
     short = pc.unique(short)
     for marker in short.filter(pc.is_in(short, pa.array(MARKERS))).to_pylist():

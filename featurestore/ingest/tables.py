@@ -1,14 +1,16 @@
 """A source's rows before their types are decided: the form that every format is read into."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import datetime
 from functools import reduce
 from itertools import islice
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ import pyarrow.compute as pc
 from featurestore import limits
 from featurestore.errors import DataError
 
-_CELLS_IN_BATCH = 500_000  # as Python objects
+CELLS_IN_BATCH = 500_000  # as Python objects
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -129,8 +131,9 @@ def column_of(cells: Sequence[object]) -> pa.Array:
     types = set(map(type, cells)) - {type(None)}
     if dict in types:
         return pa.array([cell if cell is None else {} for cell in cells], pa.struct([]))
-    # Arrow would cut times down to dates, and take true for 1.0.
-    if len(types) == 1 or not types & {date, bool}:
+    # Given other mixtures, Arrow would cut times down to dates, or take a number for a time.
+    numbers = bool not in types and all(issubclass(type, Number) for type in types)
+    if len(types) <= 1 or numbers or all(issubclass(type, datetime) for type in types):
         with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
             return plain(pa.array(cells, from_pandas=True))
     if list in types and len(types) == 1:
@@ -141,12 +144,14 @@ def column_of(cells: Sequence[object]) -> pa.Array:
 def _text(cell: object) -> str | None:
     if cell is None or (isinstance(cell, float) and not math.isfinite(cell)):
         return None
+    if isinstance(cell, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", str(cell)):
+        return f"{cell}0"  # so that its point is never taken to part thousands
     return str(cell).encode(errors="backslashreplace").decode()
 
 
 def batches_of_rows(rows: Iterable[tuple[int, Sequence[object]]], width: int) -> Iterator[Batch]:
     """Numbered rows of cells from a file, as trimmed columns."""
     rows = iter(rows)
-    while chunk := list(islice(rows, _CELLS_IN_BATCH // width)):
+    while chunk := list(islice(rows, CELLS_IN_BATCH // width)):
         numbers, cells = zip(*chunk, strict=True)
         yield Batch([trimmed(column_of(column)) for column in zip(*cells, strict=True)], np.array(numbers))

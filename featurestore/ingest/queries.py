@@ -1,0 +1,83 @@
+"""The result of a query on any database that SQLAlchemy knows."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from featurestore.artifacts.files import Staging
+from featurestore.errors import DataError
+from featurestore.ingest.options import Query
+from featurestore.ingest.tables import CELLS_IN_BATCH, Batch, RawTable, column_of, numbered, trimmed
+
+
+class Result(RawTable):
+    """The query runs once. Its batches wait on disk, as they came, until their types are decided."""
+
+    def __init__(self, query: Query, staging: Staging) -> None:
+        self._paths: list[Path] = []
+        with _connected(query.url) as connection:
+            result = connection.execution_options(stream_results=True, no_parameters=True).exec_driver_sql(query.sql)
+            if not result.returns_rows:
+                raise DataError("the query returns no rows or columns. Write a SELECT.")
+            super().__init__(list(result.keys()), {"format": "query"})
+            # SQLite has no types for dates and flags, and keeps them as text.
+            self.is_text = connection.dialect.name == "sqlite"
+            for rows in result.partitions(CELLS_IN_BATCH // len(self.names)):
+                batch = pa.record_batch([column_of(cells) for cells in zip(*rows, strict=True)], self.names)
+                self._paths.append(staging.new_path("arrow"))
+                with pa.ipc.new_file(self._paths[-1], batch.schema) as file:
+                    file.write(batch)
+
+    def batches(self) -> Iterator[Batch]:
+        return numbered(map(self._load, self._paths) if self._paths else [[pa.nulls(0)] * len(self.names)])
+
+    def _load(self, path: Path) -> list[pa.Array]:
+        with pa.OSFile(str(path)) as file:
+            columns = pa.ipc.open_file(file).get_batch(0).columns
+        return [trimmed(column) if self.is_text else column for column in columns]
+
+
+@contextmanager
+def _connected(template: str) -> Iterator[sa.Connection]:
+    """A connection that commits nothing, and whose errors hold no secret."""
+    url, secrets = _expand(template)
+    try:
+        if url.get_backend_name() == "sqlite" and url.database and not url.query and not Path(url.database).is_file():
+            raise FileNotFoundError(f"there is no file {url.database}")  # connecting would create it
+        with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+            yield connection
+        return
+    except ImportError as error:
+        message = f"the database's driver is missing. Install the package that provides '{error.name}'."
+    except (sa.exc.SQLAlchemyError, FileNotFoundError) as error:
+        message = f"the query failed: {str(getattr(error, 'orig', error)).strip()}. Check `url` and `query`."
+    for secret in sorted(secrets, key=len, reverse=True):
+        message = message.replace(secret, "***")
+    raise DataError(message)  # outside the handlers, so that it carries no original
+
+
+def _expand(template: str) -> tuple[sa.URL, set[str]]:
+    """The URL with its `${NAME}`s filled in, and the parts of it that no message may show."""
+    secrets: set[str | None] = set()
+
+    def value_of(match: re.Match[str]) -> str:
+        if (value := os.environ.get(match[1])) is None:
+            raise DataError(f"`url` needs the environment variable {match[1]}, which is not set.")
+        secrets.add(value)
+        is_login = 0 <= template.find("://") < match.start() < template.rfind("@")
+        return quote(value, safe="") if is_login else value
+
+    try:
+        url = sa.make_url(re.sub(r"\$\{(\w+)\}", value_of, template))
+    except (sa.exc.ArgumentError, ValueError):
+        url = None
+    if not url:
+        raise DataError("`url` is not a database URL. Write it as postgresql://user:${PASSWORD}@host/database.")
+    secrets.update([url.username, url.password], *url.normalized_query.values())
+    return url, {secret for secret in secrets if secret}
