@@ -26,9 +26,7 @@ def call(op: str, *args: Any, **options: Any) -> Expr:
     with about(op):
         promoted, result = _choose_overload(op, given, options)
         checked = OPS[op].check(promoted, options)
-    if op == "cast" and promoted[0].type == result:
-        return promoted[0]
-    return Call(result, promoted, op, checked)
+    return OPS[op].rewrite(Call(result, promoted, op, checked))
 
 
 def lookup(table: ParamTable, keys: Mapping[str, Expr], value: str, default: Any) -> Expr:

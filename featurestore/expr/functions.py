@@ -222,8 +222,8 @@ FUNCTIONS: dict[str, Function] = {
 # Other names that SQL dialects give the same functions.
 ALIASES = {
     "ceiling": "ceil", "power": "pow", "ifnull": "coalesce", "nvl": "coalesce", "iif": "if", "iff": "if",
-    "len": "length", "char_length": "length", "substr": "substring", "startswith": "starts_with", "endswith": "ends_with",
-    "regexp_like": "regexp_matches", "extract": "date_part", "datepart": "date_part", "datetrunc": "date_trunc",
-    "datediff": "date_diff", "dayofyear": "day_of_year", "doy": "day_of_year", "weekofyear": "week",
-    "dayofmonth": "day",
+    "len": "length", "char_length": "length", "substr": "substring", "startswith": "starts_with",
+    "endswith": "ends_with", "regexp_like": "regexp_matches", "extract": "date_part", "datepart": "date_part",
+    "datetrunc": "date_trunc", "datediff": "date_diff", "dayofyear": "day_of_year", "doy": "day_of_year",
+    "weekofyear": "week", "dayofmonth": "day",
 }  # fmt: skip

@@ -13,8 +13,8 @@ from typing import Any
 
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, TokenError
-from sqlglot.tokens import Token
-from sqlglot.tokens import TokenType as T
+from sqlglot.tokenizer_core import Token
+from sqlglot.tokenizer_core import TokenType as T
 
 from featurestore.errors import DefinitionError, suggest
 from featurestore.expr.functions import ALIASES, FUNCTIONS

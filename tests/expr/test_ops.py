@@ -144,6 +144,11 @@ def test_date_parts_match_pandas(zone, evaluate):
         assert evaluate(call("date_part", TIME, part=part, timezone=zone), columns) == expected.tolist()
 
 
+def test_local_hours_change_at_the_very_moment_that_clocks_do(evaluate):
+    times = [datetime(2024, 3, 31, 0, 59, 59, 999999, UTC), datetime(2024, 3, 31, 1, tzinfo=UTC), None]
+    assert evaluate(call("date_part", TIME, part="hour", timezone="Europe/Paris"), {"t": times}) == [1, 3, None]
+
+
 def test_arguments_are_promoted_no_further_than_needed():
     assert [(N + True).type, (1 - N).type, (N * 0.5).type, (2 / N).type, (-N).type] == [
         "int",

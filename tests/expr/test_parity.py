@@ -21,12 +21,14 @@ TIMES += ["2021-03-28 01:00", "2024-01-31", "2090-07-01 22:30", "9999-12-31 23:5
 AWKWARD = {
     "bool": [True, False],
     "int": [0, 1, -1, 2, -3, 25, 400, 2**31 - 1, -(2**31), 2**53 + 1, 2**63 - 1, -(2**63)],
-    "float": [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -2.675, 1e-16, -1e-16, 5e-324, 710.0, 1e16, 2.0**63, -(2.0**63), 1.7e308, -1.7e308],
+    "float": [
+        0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -2.675, 1e-16, -1e-16, 5e-324, 710.0, 1e16, 2.0**63, -(2.0**63), 1.7e308,
+        -1.7e308, ],
     "string": [
-        "", "a", "a,b, c,,", " é\tß\u00a0", "İΣ ᾳ", "a\0b", "it's {0}\\", "%", "_%b", "a\nb", "e\u0301😀", "12", " -007 ", "3.0",
-        "1.5e3", "1e999", "nan", "1_0", "9223372036854775808", "Yes", "f", "2020-02-30", "2020-02-29", "2020-02-29T10:30",
-        "2020-02-29 23:30:00.1234567-05:30", "9999-12-31 23:30:00-05:00", "1200-01-01 00:00:00Z",
-    ],
+        "", "a", "a,b, c,,", " é\tß\u00a0", "İΣ ᾳ", "a\0b", "it's {0}\\", "%", "_%b", "a\nb", "e\u0301😀", "12",
+        " -007 ", "3.0", "1.5e3", "1e999", "nan", "1_0", "9223372036854775808", "Yes", "f", "2020-02-30",
+        "2020-02-29", "2020-02-29T10:30", "2020-02-29 23:30:00.1234567-05:30", "9999-12-31 23:30:00-05:00",
+        "1200-01-01 00:00:00Z", ],
     "date": [date.fromisoformat(text[:10]) for text in TIMES],
     "timestamp": [datetime.fromisoformat(text).replace(tzinfo=UTC) for text in TIMES],
     "list": [[], ["a"], ["", "a", None], [None], ["a\0b", "é"]],
@@ -61,7 +63,8 @@ OPTIONS = {
     "split": SEPARATORS,
     "list_join": [*SEPARATORS, {"separator": ""}],
     "split_part": [separator | {"part": part} for separator in SEPARATORS[:2] for part in (1, 2, -1, -3)],
-    "date_part": [{"part": part, "timezone": zone} for part in PARTS for zone in ("UTC", "Europe/Paris")],
+    "date_part": [{"part": part} for part in PARTS],
+    "local_time": [{"timezone": zone} for zone in ("Europe/Paris", "America/Edmonton", "Africa/Lome")],
     "date_trunc": UNITS,
     "date_diff": UNITS,
 }

@@ -80,6 +80,8 @@ class Op:
     unbounded: bool = False
     # The arguments in which a NaN or an infinity can only give another, so that one check at the end will do.
     propagates: slice | None = None
+    # What a checked call is built as, where that is something simpler.
+    rewrite: Callable[[Call], Expr] = lambda node: node
 
     def check(self, args: Sequence[Expr], options: Options) -> Options:
         try:

@@ -100,5 +100,6 @@ OPS = [
         lambda node: _forms(node)[0],
         PerCall(lambda node: _forms(node)[1]),
         _options,
+        rewrite=lambda node: node.args[0] if node.args[0].type == node.type else node,
     )
 ]

@@ -2,6 +2,7 @@
 
 import calendar
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, date, datetime, time, timedelta
 from operator import attrgetter
 from typing import Any
@@ -9,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import Call, Expr
-from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, one_of
+from featurestore.expr.ops.base import Function, Kernel, Op, Options, PerCall, Signature, one_of
 from featurestore.expr.sql import SQL_TYPES, text
 from featurestore.expr.values import EPOCH
 
@@ -45,33 +46,55 @@ def _moment(value: date) -> datetime:
     return value if isinstance(value, datetime) else datetime.combine(value, time(), UTC)
 
 
-def _part_options(args: Sequence[Expr], part: str, timezone: str = "UTC") -> Options:
+def _zone_options(args: Sequence[Expr], timezone: str) -> Options:
     try:
         if timezone != "UTC":
             ZoneInfo(timezone)
     except (KeyError, ValueError, TypeError, OSError):
         raise UnsuitableError(f"'{timezone}' is not a time zone. Use a name such as Europe/Paris.") from None
-    return {"part": one_of(part, PARTS, "part of a date"), "timezone": timezone}
+    return {"timezone": timezone}
 
 
-def _zone(node: Call) -> str | None:
-    """The zone to move to, if any. A date is the same day everywhere."""
-    return node.options["timezone"] if node.args[0].type == "timestamp" and node.options["timezone"] != "UTC" else None
+def _local(node: Call) -> Function:
+    zone = ZoneInfo(node.options["timezone"])
+    return lambda moment: moment.astimezone(zone).replace(tzinfo=UTC, fold=0) if 1 < moment.year < 9999 else None
 
 
-def _part_sql(node: Call) -> str:
-    template = PARTS[node.options["part"]][0]
-    if zone := _zone(node):
-        local = f"timezone({text(zone)}, timezone('UTC', {{0}}))"
-        return f"CASE WHEN year({{0}}) BETWEEN 2 AND 9998 THEN {template.format(local)} END"
-    return template
+def _local_batch(node: Call, column: Any) -> Any:
+    """DuckDB has its own copy of the zones' rules, and the two differ. So Python's is asked, once for each day."""
+    import numpy as np
+    import pyarrow as pa
+
+    zone, day = ZoneInfo(node.options["timezone"]), MICROSECONDS["day"]
+
+    def offsets(counts: Any) -> Any:
+        moments = (EPOCH + timedelta(microseconds=count) for count in counts.tolist())
+        return np.array([moment.astimezone(zone).utcoffset() for moment in moments], "m8[us]").view(np.int64)
+
+    times = column.to_numpy()
+    known = (times >= np.datetime64("0002")) & (times < np.datetime64("9999"))
+    counts = np.where(known, times.view(np.int64), 0)
+    days, positions = np.unique(counts // day, return_inverse=True)
+    first, last = offsets(days * day), offsets((days + 1) * day)
+    shifts, changing = first[positions], (first != last)[positions]
+    shifts[changing] = offsets(counts[changing])
+    return pa.chunked_array([pa.array(counts + shifts, column.type, mask=~known)])
+
+
+def _part_options(args: Sequence[Expr], part: str, timezone: str = "UTC") -> Options:
+    return {"part": one_of(part, PARTS, "part of a date")} | _zone_options(args, timezone)
+
+
+def _part_of_local_time(node: Call) -> Expr:
+    """The zone is a call of its own, which the parts of one time share. A date is the same day everywhere."""
+    [moment], zone = node.args, node.options["timezone"]
+    if zone != "UTC" and moment.type == "timestamp":
+        moment = Call("timestamp", (moment,), "local_time", {"timezone": zone})
+    return replace(node, args=(moment,), options={"part": node.options["part"]})
 
 
 def _part(node: Call) -> Function:
     read = PARTS[node.options["part"]][1]
-    if name := _zone(node):
-        zone = ZoneInfo(name)
-        return lambda moment: read(moment.astimezone(zone)) if 2 <= moment.year <= 9998 else None
     return read if node.args[0].type == "timestamp" else lambda day: read(_moment(day))
 
 
@@ -131,12 +154,21 @@ def _shift(name: str, doc: str, signature: str, interval: str, python: Callable[
 
 OPS = [
     Op(
+        "local_time",
+        "What clocks in `timezone` show, as if that were UTC.",
+        Signature("timestamp -> timestamp"),
+        Kernel(_local_batch),
+        PerCall(_local),
+        _zone_options,
+    ),
+    Op(
         "date_part",
         "One `part` of a date, or of a time as clocks in `timezone` show it. Weeks are ISO weeks, and Monday is 0.",
         Signature("time -> int"),
-        _part_sql,
+        lambda node: PARTS[node.options["part"]][0],
         PerCall(_part),
         _part_options,
+        rewrite=_part_of_local_time,
     ),
     Op(
         "date_trunc",
