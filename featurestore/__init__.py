@@ -1,0 +1,41 @@
+"""Version control for ML features. Start with `FeatureStore`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from featurestore.definitions.objects import Feature, Source, TrainingSet
+    from featurestore.errors import FeatureStoreError
+    from featurestore.offline.dataset import TrainingData
+    from featurestore.serving.pipeline import Pipeline
+    from featurestore.store import FeatureStore
+    from featurestore.testing import check_transform
+
+__all__ = [
+    "Feature",
+    "FeatureStore",
+    "FeatureStoreError",
+    "Pipeline",
+    "Source",
+    "TrainingData",
+    "TrainingSet",
+    "check_transform",
+]
+
+# Imported on first use, so that a command or a served model pays only for what it needs.
+_MODULES = {
+    "Feature": "definitions.objects",
+    "FeatureStore": "store",
+    "FeatureStoreError": "errors",
+    "Pipeline": "serving.pipeline",
+    "Source": "definitions.objects",
+    "TrainingData": "offline.dataset",
+    "TrainingSet": "definitions.objects",
+    "check_transform": "testing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'featurestore' has no attribute '{name}'")
+    return getattr(import_module(f"featurestore.{_MODULES[name]}"), name)

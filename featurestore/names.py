@@ -1,7 +1,7 @@
 """How a name that a user wrote is matched to a column."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from featurestore.errors import DataError, listed, suggest
 
@@ -23,6 +23,9 @@ class ColumnNames:
     def __contains__(self, name: str) -> bool:
         return fold(name) in self._spellings
 
+    def __iter__(self) -> Iterator[str]:
+        return (spelling for spellings in self._spellings.values() for spelling in spellings)
+
     def find(self, name: str) -> str:
         """The table's own spelling of `name`. Among columns that differ only by case, it must be exact."""
         spellings = self._spellings.get(fold(name), [])
@@ -33,8 +36,7 @@ class ColumnNames:
         if spellings:
             found = listed(map(repr, spellings))
             raise DataError(f"'{name}' could be any of the columns {found} of {self._table}. Spell one exactly.")
-        every = (spelling for spellings in self._spellings.values() for spelling in spellings)
-        raise DataError(f"{self._table} has no column '{name}'.{suggest(name, every)}")
+        raise DataError(f"{self._table} has no column '{name}'.{suggest(name, self)}")
 
     def identity(self, name: str) -> str:
         """The least that tells this column from the others, for use in a hash."""

@@ -1,6 +1,13 @@
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
+from featurestore import FeatureStore
+from featurestore.cli import main
 from featurestore.compute.resources import Resources
 
 settings.register_profile(
@@ -13,3 +20,63 @@ settings.load_profile("seeded")
 def resources(tmp_path):
     with Resources(tmp_path, threads=2, memory_limit=10**9) as opened:
         yield opened
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test works in its own folder, with none of the machine's settings and with tracking off."""
+    for name in [name for name in os.environ if name.startswith(("FEATURESTORE_", "MLFLOW_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("FEATURESTORE_TRACKING", "off")
+    monkeypatch.setenv("FEATURESTORE_AUTHOR", "tester")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return FeatureStore(tmp_path / ".featurestore")
+
+
+@pytest.fixture
+def define(store, tmp_path):
+    """Registers the set `t` on the source `rows`. By default it is unsplit and holds every feature.
+
+    `rows`, and each of `tables`, is CSV text or a dict of columns. `sources` adds to their settings.
+    """
+
+    def register(rows, features=None, /, *, tables=None, sources=None, **settings):
+        described = {}
+        for name, content in {"rows": rows, **(tables or {})}.items():
+            if isinstance(content, str):
+                (path := tmp_path / f"{name}.csv").write_text(content)
+            else:
+                pq.write_table(pa.table(content), path := tmp_path / f"{name}.parquet")
+            described[name] = {"path": str(path), **(sources or {}).get(name, {})}
+        training_set = {"source": "rows", "split": "none", "features": list(features or {}), **settings}
+        return store.register({"sources": described, "features": features, "training_sets": {"t": training_set}})
+
+    return register
+
+
+@pytest.fixture
+def fetch(store, define):
+    """As `define`, and gives the fetched table as a dict of lists."""
+
+    def run(*args, **settings):
+        define(*args, **settings)
+        return store.fetch("t").to_arrow().to_pydict()
+
+    return run
+
+
+@pytest.fixture
+def cli(store):
+    """Runs a command on `store` in this process, checks its exit code, and gives click's result."""
+
+    def run(*args, code=0):
+        result = CliRunner().invoke(main, ["--store", str(store.path), *map(str, args)], catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    return run

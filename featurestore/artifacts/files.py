@@ -4,14 +4,14 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from featurestore.artifacts.stamps import Checksums, sha256_of
+from featurestore.artifacts.stamps import Checksums, sha256_of, stamp
 from featurestore.errors import StoreError
 
 Area = Literal["snapshots", "columns", "parameters", "plans", "manifests"]
@@ -93,6 +93,10 @@ class Staging:
         """Whether the file is staged, or stored and whole."""
         return file in self._staged or not self.files.fault(file)
 
+    def discard(self, files: Iterable[StoredFile]) -> None:
+        for file in files:
+            self._staged.pop(file, None)
+
     def commit(self) -> None:
         """Make the staged files durable, under their final names."""
         home = self.files.home
@@ -103,6 +107,8 @@ class Staging:
             arrived = Path(shutil.move(path, home / "tmp" / path.name))
             _sync(arrived)
             arrived.replace(target)
+            # Nothing writes to a stored file again, so its stamp need not settle first.
+            self.files.checksums.note(stamp(target), file.sha256)
         if os.name == "posix":
             for folder in {(home / file.path).parent for file in self._staged}:
                 _sync(folder)

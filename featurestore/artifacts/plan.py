@@ -18,7 +18,7 @@ LoadTable = Callable[[Any], ParamTable]
 
 @dataclass(frozen=True)
 class RawColumn:
-    """A column of a source. `source` is `name@hash`, with eight characters of the hash; `name` is the file's spelling."""
+    """A column of a source. `source` is `name@hash`, cut to eight characters of hash. `name` is as in the file."""
 
     source: str
     name: str

@@ -1,6 +1,6 @@
 """Rows that are read a batch at a time, from Parquet files or from memory."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -66,6 +66,9 @@ class Frame:
     def attach(self, table: pa.Table) -> Self:
         """This frame with more columns, which hold a value for every row."""
         return replace(self, attached={**self.attached, **dict(zip(table.column_names, table.columns, strict=True))})
+
+    def without(self, ids: Collection[str]) -> Self:
+        return replace(self, attached={id: values for id, values in self.attached.items() if id not in ids})
 
     def scan(self, ids: Sequence[str], part: Part | None = None) -> Iterator[tuple[int, pa.Table]]:
         """Each batch of one part or of all, after the position of its first row. Text may be dictionary-encoded."""

@@ -24,6 +24,10 @@ class Formula:
             self._steps = _compile(text)
         self.references = tuple(dict.fromkeys(step for step in self._steps if isinstance(step, str)))
 
+    def identity(self, stand_in: Callable[[str], object]) -> list[object]:
+        """JSON for a hash, in postfix order. It is the same however the formula is laid out, and whatever its types."""
+        return [{"read": stand_in(step)} if isinstance(step, str) else [step[2], step[1]] for step in self._steps]
+
     def bind(self, resolve: Callable[[str], Expr]) -> Expr:
         """The expression, given the one that each reference stands for."""
         resolved = {reference: resolve(reference) for reference in self.references}
@@ -33,7 +37,7 @@ class Formula:
                 if isinstance(step, str):
                     stack.append(resolved[step])
                 else:
-                    build, count = step
+                    build, count, _ = step
                     start = len(stack) - count
                     stack[start:] = [build(*stack[start:])]
             if (result := stack.pop()) is None:

@@ -17,8 +17,8 @@ from featurestore.expr.values import type_of
 
 Value = Expr | None  # A bare NULL has no type until it meets an operation.
 Build = Callable[..., Value]
-# A reference, or how to build a value from so many of the values before it.
-Step = str | tuple[Build, int]
+# A reference, or how to build a value from so many of the values before it, with our own word for doing so.
+Step = str | tuple[Build, int, str]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from featurestore.errors import DefinitionError, counted
 from featurestore.expr import functions
 from featurestore.expr.build import call, const
 from featurestore.expr.functions import FUNCTIONS, Build, Step, Value
-from featurestore.expr.nodes import Expr
+from featurestore.expr.nodes import Constant, Expr
 from featurestore.expr.parsing import DISGUISE
 from featurestore.expr.types import Type
 
@@ -58,10 +58,33 @@ def translate(tree: Any) -> tuple[Step, ...]:
             continue
         build, operands = _rule(node)
         if node.args.get("negate"):
-            steps.append((partial(call, "not"), 1))
-        steps.append((build, len(operands)))
+            steps.append((partial(call, "not"), 1, "not"))
+        if not isinstance(node, exp.Paren):
+            steps.append((build, len(operands), _word(node)))
         pending += operands
     return tuple(reversed(steps))
+
+
+def _word(node: Any) -> str:
+    """What tells a node from others with the same operands. Versions are hashed from it, so it must never change."""
+    match node:
+        case exp.Literal():
+            return f"'{node.this}" if node.is_string else repr(_number(node.this).value)
+        case exp.Boolean():
+            return str(node.this).lower()
+        case exp.Cast():
+            return f"cast {_TYPES[node.to.this.name]}"
+        case exp.Anonymous():
+            return f"{node.name.removeprefix(DISGUISE)}()"
+        case exp.Case() if node.this is not None:
+            return "case of"
+        case exp.Add() | exp.Sub() if interval := next(filter(_is_interval, (node.expression, node.this)), None):
+            return " ".join([node.key, *(unit for _, unit in _interval_parts(interval))])
+    return str(node.key)
+
+
+def _is_interval(node: Any) -> bool:
+    return isinstance(node, exp.Interval)
 
 
 def _reference(node: Any) -> str:
@@ -135,7 +158,7 @@ def _fixed(value: Value) -> _Rule:
     return lambda: value, []
 
 
-def _number(written: str) -> Expr:
+def _number(written: str) -> Constant:
     try:
         return functions.number(int(written) if written.lstrip("+-").isdecimal() else float(written))
     except ValueError:
@@ -178,7 +201,8 @@ def _function(node: Any) -> _Rule:
     return function.build, node.expressions
 
 
-def _shift(moment: Any, interval: Any, backwards: bool) -> _Rule:
+def _interval_parts(interval: Any) -> list[tuple[Any, str]]:
+    """Each amount, and its unit."""
     if isinstance(interval.this, exp.Literal):
         written = f"{interval.this.name} {interval.text('unit')}"
         if re.sub(_INTERVAL_PART, "", written):
@@ -190,7 +214,12 @@ def _shift(moment: Any, interval: Any, backwards: bool) -> _Rule:
         ]
     else:
         parts = [(interval.this, interval.text("unit"))]
-    units = [functions.time_unit(unit) for _, unit in parts]
+    return [(amount, functions.time_unit(unit)) for amount, unit in parts]
+
+
+def _shift(moment: Any, interval: Any, backwards: bool) -> _Rule:
+    parts = _interval_parts(interval)
+    units = [unit for _, unit in parts]
 
     def build(value: Value, *amounts: Value) -> Value:
         for amount, unit in zip(amounts, units, strict=True):

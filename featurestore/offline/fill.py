@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from featurestore.compute.groups import group_numbers
 from featurestore.compute.resources import Resources
 from featurestore.expr.arrow import conform
 from featurestore.expr.nodes import Fill
@@ -37,12 +38,7 @@ def _arrange(
     groups: list[pa.ChunkedArray], order_by: list[pa.ChunkedArray]
 ) -> tuple[NDArray[np.int64] | None, NDArray[np.int64], NDArray[np.int64]]:
     """The order that brings each group together (None if the rows have it), and there each group's ends, by row."""
-    group = np.zeros(len(groups[0]), np.int64)
-    for column in groups:
-        codes = pc.dictionary_encode(column.combine_chunks(), null_encoding="encode")
-        group = group * len(codes.dictionary) + codes.indices.to_numpy()
-        if len(groups) > 2:  # renumber, so that the product cannot overflow
-            group = pc.dictionary_encode(group).indices.to_numpy().astype(np.int64)
+    group = group_numbers(groups)
     order = None
     if order_by:
         order = pc.sort_indices(

@@ -1,0 +1,1 @@
+"""Answers about what the store holds, and how it came to."""

@@ -1,0 +1,49 @@
+"""One store's registry and files, and the work that is under way on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from featurestore.errors import NotFoundError
+from featurestore.registry import Registry
+from featurestore.registry.builds import BuildEntry
+from featurestore.settings import Settings
+
+if TYPE_CHECKING:
+    from featurestore.artifacts.build import Build
+    from featurestore.artifacts.files import Files
+
+# Told what is being done, how many pieces of it are finished, and how many there are.
+Progress = Callable[[str, int, int], None]
+
+
+class Backend:
+    """Listing needs only the registry, so what reads files is imported when it is first used."""
+
+    def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
+        self.settings = settings
+        self.registry = Registry(settings)
+        self.progress: Progress = progress or (lambda *_: None)
+
+    @cached_property
+    def files(self) -> Files:
+        from featurestore.artifacts.files import Files
+
+        return Files(self.settings.home)
+
+    def open(self, entry: BuildEntry) -> Build:
+        from featurestore.artifacts.build import Build
+        from featurestore.artifacts.files import StoredFile
+
+        return Build(StoredFile(**entry.manifest), self.files.path)
+
+    def find_build(self, reference: str) -> BuildEntry:
+        """A build by its id. A set's name, or `name@2`, means the last-used build of that version."""
+        if entry := self.registry.builds.get(reference):
+            return entry
+        version = self.registry.versions.find(reference, "set")
+        if entry := self.registry.builds.last_used(version.key):
+            return entry
+        raise NotFoundError(f"set {version} has not been built. Run `featurestore build {reference}`, or name a build.")

@@ -1,0 +1,55 @@
+"""Where a definition's data and code are, in a form that survives a move of the store or of the whole project."""
+
+import importlib
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import make_url
+from sqlalchemy.exc import SQLAlchemyError
+
+from featurestore.errors import DefinitionError
+
+_SECRET = re.compile(r"(?i)(pwd|pass\w*|secret|token|key)=(?!\$\{)")
+
+
+def record_path(path: Path, home: Path) -> dict[str, Any]:
+    """The absolute path and, if it is in the folder that holds the store, the path from there."""
+    path = Path(os.path.normpath(path))
+    inside = path.is_relative_to(home.parent)
+    return {"path": str(path), **({"in_project": path.relative_to(home.parent).as_posix()} if inside else {})}
+
+
+def find_path(location: dict[str, Any], home: Path) -> Path:
+    """A copied project reads its own data, and a store that moved alone reads the data that it left behind."""
+    if "in_project" in location:
+        near: Path = home.parent / location["in_project"]
+        if near.exists() or any(home.parent.glob(location["in_project"])):
+            return near
+    return Path(location["path"])
+
+
+def record_url(text: str, folder: Path) -> dict[str, Any]:
+    if re.fullmatch(r"\$\{\w+\}", text):
+        return {"url": text}
+    try:
+        url = make_url(re.sub(r":\$\{\w+\}(?![^/]*@)", "", text))  # a port that is a variable cannot be parsed yet
+    except (SQLAlchemyError, ValueError):
+        raise DefinitionError("`url` is not a SQLAlchemy URL, such as postgresql://user:${PASSWORD}@host/db.") from None
+    literal_password = url.password and not re.fullmatch(r"\$\{\w+\}", url.password)
+    if literal_password or any(_SECRET.search(f"{name}={value}") for name, value in url.query.items()):
+        raise DefinitionError(
+            "`url` holds a password, which would be stored. Write ${NAME} in its place, and set the variable NAME."
+        )
+    if url.get_backend_name() == "sqlite" and url.database and not url.database.startswith(("$", "file:")):
+        return {"url": f"{url.drivername}:///{folder / url.database}"}
+    return {"url": text}
+
+
+def make_importable(location: dict[str, Any], home: Path) -> None:
+    """Let a feature's Python module be found beside its definition file."""
+    if location and (folder := str(find_path(location, home))) not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()

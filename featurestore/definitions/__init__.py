@@ -1,0 +1,1 @@
+"""Sources, features and training sets: their settings, their files and their versions."""

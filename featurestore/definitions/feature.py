@@ -1,0 +1,46 @@
+"""A feature's settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import Field
+
+from featurestore.definitions.checks import Checks
+from featurestore.definitions.validation import SettingError, Settings, dump, validate
+from featurestore.errors import DefinitionError
+from featurestore.transforms.base import Transform
+from featurestore.transforms.catalogue import find_transform
+
+
+class Guards(Settings):
+    """The settings that any feature can have beside its transform's."""
+
+    allow_leak: bool = Field(
+        False, description="Accept that the feature leaks the label or the future. Audits show it."
+    )
+    checks: Checks | None = Field(None, description="Checks on each of the feature's columns, over the set's rows.")
+
+
+@dataclass(frozen=True)
+class FeatureSettings:
+    transform: Transform
+    guards: Guards
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> Self:
+        own = dict(settings)
+        guards = validate(Guards, {name: own.pop(name) for name in Guards.model_fields if name in own})
+        given = own.pop("transform", None)
+        if isinstance(given, Transform):
+            given, own = given.name, dump(given) | own
+        if not isinstance(given, str):
+            raise SettingError("`transform` is required, and is a name such as standardize or formula.", ("transform",))
+        try:
+            transform = find_transform(given)
+        except DefinitionError as error:
+            raise SettingError(str(error), ("transform",)) from None
+        return cls(validate(transform, own, also=[*Guards.model_fields, "description", "owner", "tags"]), guards)
+
+    def dump(self) -> dict[str, Any]:
+        return {"transform": self.transform.name, **dump(self.transform), **dump(self.guards)}

@@ -1,0 +1,86 @@
+"""Definitions as a user writes them. Their keyword arguments are the keys of the YAML form."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from featurestore.definitions.feature import FeatureSettings
+from featurestore.definitions.source import Location, Names, SourceSettings
+from featurestore.definitions.training_set import SetSettings
+from featurestore.definitions.validation import SettingError, Settings, dump, validate
+from featurestore.definitions.version import Kind
+from featurestore.errors import about
+
+
+class About(Settings):
+    """Words for people. Changing them makes no new version."""
+
+    description: str = Field("", description="What it is.")
+    owner: str = Field("", description="Whom to ask.")
+    tags: Names = Field((), description="Labels to search by.")
+
+
+class Definition:
+    """A name, with settings that have been checked as far as they can be without the store."""
+
+    kind: ClassVar[Kind]
+    settings: dict[str, Any]
+
+    def __init__(self, name: str, /, **settings: Any) -> None:
+        self.name = name
+        # What relative paths start from, and the file and line for messages.
+        self.folder, self.place = Path.cwd(), ""
+        with about(self.subject):
+            if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,127}", name):
+                raise SettingError("a name is text of up to 128 letters, digits, underscores and hyphens.")
+            self.about = dump(validate(About, _take(settings, About)))
+            self.settings = self._parse(settings)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, {', '.join(f'{k}={v!r}' for k, v in self.settings.items())})"
+
+    @property
+    def subject(self) -> str:
+        return f"{self.place}{self.kind} '{self.name}'"
+
+    def _parse(self, settings: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class Source(Definition):
+    """A table of raw data: `Source("payments", path="payments.csv", time="paid_at")`, or `data=frame`."""
+
+    kind = "source"
+
+    def _parse(self, settings: dict[str, Any]) -> dict[str, Any]:
+        place = _take(settings, Location)
+        parsed = validate(SourceSettings, settings, also=[*Location.model_fields, *About.model_fields])
+        self.location = validate(Location, place)
+        if (self.location.url is None) != (parsed.query is None):
+            raise SettingError("`url` and `query` go together; give both or neither.")
+        return dump(parsed)
+
+
+class Feature(Definition):
+    """A transform of columns or of other features: `Feature("z", transform="standardize", input="payments.amount")`."""
+
+    kind = "feature"
+
+    def _parse(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return FeatureSettings.parse(settings).dump()
+
+
+class TrainingSet(Definition):
+    """A table to train on: `TrainingSet("fraud", source="payments", label="is_fraud", features=["z"])`."""
+
+    kind = "set"
+
+    def _parse(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return dump(validate(SetSettings, settings, also=About.model_fields))
+
+
+def _take(settings: dict[str, Any], model: type[Settings]) -> dict[str, Any]:
+    """Remove the model's keys from `settings`, and return them."""
+    return {name: settings.pop(name) for name in model.model_fields if name in settings}

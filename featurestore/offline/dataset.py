@@ -1,0 +1,175 @@
+"""Reading a build's table."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from featurestore.artifacts.build import Build, Locate
+from featurestore.artifacts.files import StoredFile
+from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS, BuildColumn
+from featurestore.compute.tables import to_pandas, write_file
+from featurestore.errors import NotFoundError, StoreError, listed, suggest
+from featurestore.results import BuildResult
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Groups = Sequence[Sequence[StoredFile]]
+_VALUES_PER_BATCH = 8_000_000
+
+
+class TrainingData:
+    """A build's table: `_split`, the `keep` columns, the features, then the label. It is read on demand."""
+
+    def __init__(self, stored: Build, result: BuildResult) -> None:
+        self.stored = stored
+        self.result = result
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{count:,} {split}" for split, count in self.rows.items())
+        return f"<{self.stored.manifest.set}, build {self.build}: {len(self.features)} features; {sizes} rows>"
+
+    @property
+    def build(self) -> str:
+        """The build's id."""
+        return self.stored.id
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """The number of rows in each split."""
+        return self.stored.manifest.rows
+
+    @property
+    def features(self) -> list[str]:
+        """The names of the columns of X."""
+        return self.stored.manifest.names("feature")
+
+    @property
+    def labels(self) -> list[str]:
+        """The names of the label's columns: usually one, or none."""
+        return self.stored.manifest.names("label")
+
+    def to_arrow(self, split: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
+        """The whole table, or one split. Name `_row` among `columns` to get each row's position in its source."""
+        wanted, names = self._wanted(split, columns)
+        return _choose(read_columns(self.stored.manifest.groups, wanted, self.stored.locate), split, names)
+
+    def to_pandas(self, split: str | None = None, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """As `to_arrow`. Integers and booleans that have NULLs get pandas' nullable types."""
+        return to_pandas(self.to_arrow(split, columns))
+
+    def xy(self, split: str | None = "train") -> tuple[pd.DataFrame, pd.Series | pd.DataFrame | None]:
+        """The features and the label of one split, ready for scikit-learn."""
+        frame, labels = self.to_pandas(split, [*self.features, *self.labels]), self.labels
+        return frame[self.features], frame[labels[0] if len(labels) == 1 else labels] if labels else None
+
+    def batches(
+        self, split: str | None = None, columns: Sequence[str] | None = None, size: int | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """The table in order, in bounded memory, at most `size` rows at a time."""
+        for table in self._stream(split, columns, size):
+            yield from table.combine_chunks().to_batches() if table.num_rows else ()
+
+    def write(self, path: str | os.PathLike[str], split: str | None = None) -> None:
+        """Save the table as Parquet or CSV, by the file's extension."""
+        write_file(self._stream(split, None, None), path)
+
+    def _stream(self, split: str | None, columns: Sequence[str] | None, size: int | None) -> Iterator[pa.Table]:
+        wanted, names = self._wanted(split, columns)
+        size = size or max(_VALUES_PER_BATCH // len(wanted), 1024)
+        groups, locate = self.stored.manifest.groups, self.stored.locate
+        streams = [_stream_group(groups[group], held, locate, size) for group, held in _by_group(wanted).items()]
+        return (_choose(table, split, names) for table in _side_by_side(streams))
+
+    def _wanted(self, split: str | None, names: Sequence[str] | None) -> tuple[list[BuildColumn], list[str]]:
+        """The columns to read, and the names of those to give."""
+        by_name = {column.name: column for column in self.stored.manifest.columns}
+        if split is not None and split not in self.rows:
+            hint = f" It has {listed(self.rows)}." if split in SPLITS else suggest(split, self.rows)
+            raise NotFoundError(f"build {self.build} has no {split} rows.{hint}")
+        names = [name for name in by_name if name != ROW] if names is None else list(names)
+        for name in names:
+            if name not in by_name:
+                raise NotFoundError(f"build {self.build} has no column '{name}'.{suggest(name, by_name)}")
+        return [by_name[name] for name in dict.fromkeys([*names, *([SPLIT] if split else [])])], names
+
+
+def read_columns(groups: Groups, columns: Sequence[BuildColumn], locate: Locate) -> pa.Table:
+    """Some of a build's columns, whole."""
+    by_group = _by_group(columns)
+    tasks = [(group, file) for group in by_group for file in groups[group]]
+
+    def read(task: tuple[int, StoredFile]) -> pa.Table:
+        held = by_group[task[0]]
+        with _opened(task[1], locate) as parquet:
+            return _named(parquet.read(_stored_names(held), use_threads=len(tasks) < pa.cpu_count()), held)
+
+    pieces = defaultdict(list)
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        for (group, _), piece in zip(tasks, pool.map(read, tasks), strict=True):
+            pieces[group].append(piece)
+    return _join([pa.concat_tables(each) for each in pieces.values()]).select([column.name for column in columns])
+
+
+@contextmanager
+def _opened(file: StoredFile, locate: Locate) -> Iterator[pq.ParquetFile]:
+    """Page checksums catch the damage that leaves no trace in a file's times, such as a failing disk's."""
+    try:
+        with pq.ParquetFile(locate(file), memory_map=True, page_checksum_verification=True) as parquet:
+            yield parquet
+    except (OSError, pa.ArrowInvalid) as error:
+        raise StoreError(f"the store's file {file.path} is damaged ({error}). Restore it from a backup.") from None
+
+
+def _stream_group(
+    files: Sequence[StoredFile], held: list[BuildColumn], locate: Locate, size: int
+) -> Iterator[pa.Table]:
+    for file in files:
+        with _opened(file, locate) as parquet:
+            for batch in parquet.iter_batches(size, columns=_stored_names(held)):
+                yield _named(pa.table(batch), held)
+
+
+def _side_by_side(streams: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """Joins streams that hold the same rows, in batches that may end at different ones."""
+    held = [next(stream, None) for stream in streams]
+    while all(table is not None for table in held):
+        tables = [table for table in held if table is not None]
+        count = min(table.num_rows for table in tables)
+        yield _join([table.slice(0, count) for table in tables])
+        held = [t.slice(count) if t.num_rows > count else next(s, None) for t, s in zip(tables, streams, strict=True)]
+
+
+def _by_group(columns: Sequence[BuildColumn]) -> dict[int, list[BuildColumn]]:
+    by_group = defaultdict(list)
+    for column in columns:
+        by_group[column.group].append(column)
+    return by_group
+
+
+def _stored_names(columns: Sequence[BuildColumn]) -> list[str]:
+    return list(dict.fromkeys(column.stored_as for column in columns))
+
+
+def _named(table: pa.Table, columns: Sequence[BuildColumn]) -> pa.Table:
+    return pa.table({column.name: table[column.stored_as] for column in columns})
+
+
+def _join(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.table({name: table[name] for table in tables for name in table.column_names})
+
+
+def _choose(table: pa.Table, split: str | None, names: list[str]) -> pa.Table:
+    if SPLIT in table.column_names:
+        table = table.set_column(table.column_names.index(SPLIT), SPLIT, table[SPLIT].cast(pa.string()))
+    chosen = table.select(names)
+    return chosen.filter(pc.equal(table[SPLIT], split)) if split else chosen

@@ -1,0 +1,86 @@
+"""Fitting features on the train rows, one depth of the graph at a time."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from featurestore.artifacts.plan import Step
+from featurestore.definitions.version import Key
+from featurestore.errors import about
+from featurestore.expr.batch import BatchProgram
+from featurestore.expr.nodes import DRAW, Expr
+from featurestore.offline.answers import answer
+from featurestore.offline.workspace import Workspace
+from featurestore.planner.steps import Request, Steps
+
+_PROBE_ROWS = 1_000
+# The steps that earlier builds hold, among those with some keys.
+EarlierSteps = Callable[[Sequence[str]], Mapping[str, Step]]
+
+
+class Fitter:
+    """Adds to `steps`, whose definitions the workspace must share."""
+
+    def __init__(self, steps: Steps, workspace: Workspace, earlier: EarlierSteps = lambda _: {}) -> None:
+        self.steps = steps
+        self.workspace = workspace
+        self._earlier = earlier
+
+    def fit(self, keys: Iterable[Key]) -> None:
+        """Plan `keys` and all that they read. Features that learn wait for each other, so that they share passes."""
+        binder = self.steps.binder
+        pending = [key for key in binder.graph.closure(keys) if key.kind == "feature" and key not in binder.outputs]
+        while pending:
+            learning, waiting = [], []
+            for key in pending:
+                if any(read.kind == "feature" and read not in binder.outputs for read in binder.graph.inputs(key)):
+                    waiting.append(key)
+                    continue
+                with about(f"feature '{key.name}'"):
+                    if (request := self.steps.request(key)).learns:
+                        learning.append(request)
+                    else:
+                        self.steps.finish(request, [{} for _ in request.runs])
+            self._learn(learning)
+            pending = waiting
+
+    def probe(self, key: Key) -> None:
+        """Let a transform try itself on some train rows."""
+        binder = self.steps.binder
+        for run in binder.runs(key):
+            with about(f"feature '{key.name}'"):
+                binder.graph.feature(key).transform.probe(
+                    run.inputs, self._sampler([i.expr for i in run.inputs["input"]])
+                )
+
+    def _learn(self, requests: list[Request]) -> None:
+        keys = [self.steps.step_key(request, fitted=True) for request in requests]
+        earlier = self._earlier(keys)
+        reads = [expr for request in requests for expr in request.reads]
+        self.steps.look_up_other_sources(reads)
+        new = [request for request, key in zip(requests, keys, strict=True) if key not in earlier]
+        needs = [need for request in new for by_name in request.needs for need in by_name.values()]
+        train = self.workspace.train([DRAW, *(expr for request in new for expr in request.reads)]) if new else None
+        answers = iter(answer(needs, train) if train else ())
+        for request, key in zip(requests, keys, strict=True):
+            with about(f"feature '{request.feature.name}'"):
+                if key in earlier:
+                    self.steps.adopt(request.feature, earlier[key])
+                else:
+                    self.steps.finish(request, [{name: next(answers) for name in each} for each in request.needs])
+
+    def _sampler(self, inputs: list[Expr]) -> Callable[[Expr, Sequence[int] | None], list[Any]]:
+        samples: list[pa.Table] = []
+
+        def run(expr: Expr, positions: Sequence[int] | None) -> list[Any]:
+            if not samples:
+                self.steps.look_up_other_sources(inputs)
+                rows = self.workspace.train(inputs)
+                batches = rows.batches(rows.program({read.id: read for each in inputs for read in each.columns()}))
+                samples.append(next(batch for batch in batches if batch.num_rows).slice(0, _PROBE_ROWS))
+            chosen = samples[0] if positions is None else samples[0].take(pa.array(positions, pa.int64()))
+            values: list[Any] = BatchProgram({"": expr}).run(chosen, self.workspace.resources.cursor)[0].to_pylist()
+            return values
+
+        return run

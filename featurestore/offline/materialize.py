@@ -1,0 +1,226 @@
+"""Making a new build's files and its manifest."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+
+import numpy as np
+
+from featurestore.artifacts.build import save_plan
+from featurestore.artifacts.files import StoredFile
+from featurestore.artifacts.manifest import (
+    ROW,
+    SPLIT,
+    SPLITS,
+    SYNTHETIC,
+    BuildColumn,
+    Gaps,
+    Manifest,
+    Pin,
+    Role,
+    SourceRead,
+)
+from featurestore.artifacts.plan import Plan
+from featurestore.backend.authorship import author
+from featurestore.backend.job import Job
+from featurestore.definitions.version import Key
+from featurestore.errors import DataError
+from featurestore.expr.nodes import DRAW, Column, column
+from featurestore.hashing import content_hash
+from featurestore.offline.checks import failures
+from featurestore.offline.dataset import read_columns
+from featurestore.offline.earlier import Earlier
+from featurestore.offline.preparation import Preparation, null_refusal
+from featurestore.offline.rows import Rows
+from featurestore.offline.workspace import OUT
+from featurestore.offline.writer import write_columns, write_parquet, write_splits
+from featurestore.planner.layout import SetLayout
+from featurestore.registry.events import now
+
+_LIBRARIES = ("featurestore", "duckdb", "pyarrow", "numpy", "pandas", "scipy", "scikit-learn", "imbalanced-learn")
+Files = tuple[StoredFile, ...]
+
+
+@dataclass
+class _Table:
+    """A build's columns, as they are gathered from earlier builds and from new files."""
+
+    groups: dict[Files, int] = field(default_factory=dict)
+    columns: dict[str, BuildColumn] = field(default_factory=dict)
+
+    def add(self, slot: "_Slot", files: Files, stored_as: str, nulls: int) -> None:
+        group = self.groups.setdefault(files, len(self.groups))
+        self.columns[slot.name] = BuildColumn(
+            name=slot.name,
+            type=slot.column.type,
+            role=slot.role,
+            id=slot.column.id,
+            key=slot.key,
+            group=group,
+            stored_as=stored_as,
+            nulls=nulls,
+        )
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A column that the table must have."""
+
+    name: str
+    role: Role
+    column: Column
+    key: str
+
+
+class Materializer:
+    """`run` leaves the files staged in the job."""
+
+    def __init__(self, job: Job, key: Key, id: str) -> None:
+        self._job = job
+        self._id = id
+        self._layout = SetLayout(job.graph, key)
+        self._keys = job.graph.closure([key])
+        self._earlier = Earlier(job.backend)
+        self._prepared = Preparation(job, self._layout, self._earlier.steps)
+        self._table = _Table()
+        self._gaps: dict[str, Gaps] = {}
+        self.columns_reused = 0
+
+    def run(self) -> tuple[Manifest, Plan]:
+        prepared, settings, progress = self._prepared, self._layout.settings, self._job.backend.progress
+        _refuse(list(self._check_sources()))
+        progress("Splitting rows", 0, 0)
+        prepared.choose_rows()
+        progress("Fitting features", 0, 0)
+        plan = prepared.fit()
+        _refuse(list(self._check_features()))
+        if settings.select:
+            plan = self._select(plan)
+        slots = self._slots(plan)
+        self._write(self._reuse(slots), plan)
+        for name in plan.label:
+            if count := self._table.columns[name].nulls:
+                raise null_refusal("label", name, count, settings.where)
+        sizes = np.bincount(prepared.workspace.splits + 1, minlength=len(SPLITS) + 1)[1:]
+        rows = {name: int(size) for name, size in zip(SPLITS, sizes, strict=True) if size}
+        if settings.resample:
+            progress("Resampling", 0, 0)
+            slots = self._resample(slots, plan, rows)
+        return self._manifest(plan, slots, rows), plan
+
+    def _check_sources(self) -> Iterator[str]:
+        for key in (key for key in self._keys if key.kind == "source"):
+            for name, checks in self._job.graph.source(key).checks.items():
+                rows = Rows(self._job.frame_of(key), {}, self._job.resources)
+                yield from failures(f"{key.name}.{name}", self._prepared.binder.source_column(key, name), checks, rows)
+
+    def _check_features(self) -> Iterator[str]:
+        prepared = self._prepared
+        for key, outputs in prepared.binder.outputs.items():
+            if checks := self._job.graph.feature(key).guards.checks:
+                for output in outputs.values():
+                    prepared.steps.look_up_other_sources([output.column])
+                    yield from failures(output.name, output.column, checks, prepared.workspace.members([output.column]))
+
+    def _select(self, plan: Plan) -> Plan:
+        from featurestore.offline.selection import choose_features
+
+        assert self._layout.settings.select
+        train = self._prepared.workspace.train([DRAW, *plan.features.values(), *plan.label.values()])
+        choice = self._prepared.choices["select"] = choose_features(self._layout.settings.select, plan, train)
+        return replace(plan, features={name: each for name, each in plan.features.items() if name in choice["columns"]})
+
+    def _slots(self, plan: Plan) -> list[_Slot]:
+        steps = self._prepared.steps
+        members = hashlib.sha256(np.packbits(self._prepared.workspace.splits != OUT)).hexdigest()
+        roles: Mapping[Role, dict[str, Column]] = {"keep": plan.keep, "feature": plan.features, "label": plan.label}
+        return [
+            _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), content_hash([SPLIT, steps.train_key])),
+            _Slot(ROW, "bookkeeping", column(ROW, "int"), content_hash([ROW, steps.train_key])),
+            *(
+                _Slot(name, role, each, content_hash([steps.column_key(each), members]))
+                for role, columns in roles.items()
+                for name, each in columns.items()
+            ),
+        ]
+
+    def _reuse(self, slots: list[_Slot]) -> list[_Slot]:
+        """Take what earlier builds hold, and return the slots that are left."""
+        found, binder = self._earlier.columns([slot.key for slot in slots]), self._prepared.binder
+        for slot in slots:
+            if slot.key in found:
+                manifest, held = found[slot.key]
+                self._table.add(slot, manifest.groups[held.group], held.stored_as, held.nulls)
+                self._gaps |= {id: manifest.gaps[id] for id in binder.upstream([slot.column]) if id in manifest.gaps}
+                self.columns_reused += slot.role != "bookkeeping"
+        return [slot for slot in slots if slot.key not in found]
+
+    def _write(self, slots: list[_Slot], plan: Plan) -> None:
+        workspace, staging = self._prepared.workspace, self._job.staging
+        if bookkeeping := [slot for slot in slots if slot.role == "bookkeeping"]:
+            files = tuple(write_splits(workspace, staging))
+            for slot in bookkeeping:
+                self._table.add(slot, files, slot.name, 0)
+        by_name = {slot.name: slot for slot in slots if slot.role != "bookkeeping"}
+        columns = {name: slot.column for name, slot in by_name.items()}
+        for group in write_columns(columns, workspace, staging, self._job.backend.progress):
+            for name in group.columns:
+                self._table.add(by_name[name], tuple(group.files), name, group.nulls[name])
+            self._gaps |= {id: Gaps(name=plan.name_of(id), introduced=n) for id, n in group.introduced.items() if n}
+        for id, empty in workspace.found_nothing.items():
+            count = int(np.count_nonzero(empty & (workspace.splits != OUT)))
+            self._gaps[id] = Gaps(name=plan.name_of(id), found_nothing=count)
+
+    def _resample(self, slots: list[_Slot], plan: Plan, rows: dict[str, int]) -> list[_Slot]:
+        """Resampled rows belong to this build alone, so its table is written again whole, under keys of its own."""
+        from featurestore.offline.resampling import resample
+
+        assert self._layout.settings.resample
+        staging, before = self._job.staging, self._table
+        table = read_columns(list(before.groups), [before.columns[slot.name] for slot in slots], staging.path)
+        resampled = resample(self._layout.settings.resample, plan, table)
+        staging.discard(file for files in before.groups for file in files)
+        files, self._table, self.columns_reused = (write_parquet([resampled], staging),), _Table(), 0
+        slots = [*slots[:2], _Slot(SYNTHETIC, "bookkeeping", column(SYNTHETIC, "bool"), ""), *slots[2:]]
+        for slot in slots:
+            own = replace(slot, key=content_hash([self._id, slot.name]))
+            self._table.add(own, files, slot.name, resampled[slot.name].null_count)
+        self._prepared.row_changes["resample"] = resampled.num_rows - table.num_rows
+        rows["train"] += resampled.num_rows - table.num_rows
+        return slots
+
+    def _manifest(self, plan: Plan, slots: list[_Slot], rows: dict[str, int]) -> Manifest:
+        job, graph = self._job, self._job.graph
+
+        def pin(key: Key) -> Pin:
+            return Pin(name=key.name, version=graph[key].number, hash=key.hash)
+
+        features = [key for key in self._keys if key.kind == "feature"]
+        sources = [key for key in self._keys if key.kind == "source"]
+        plan_file, parameters = save_plan(plan, job.staging)
+        return Manifest(
+            id=self._id,
+            set=pin(self._layout.key),
+            engine=job.backend.settings.engine,
+            created_at=now(),
+            author=author(),
+            sources={key.short: SourceRead(source=pin(key), snapshot=job.snapshot_of(key)) for key in sources},
+            features=tuple(map(pin, features)),
+            allow_leak=tuple(key.name for key in features if graph.feature(key).guards.allow_leak),
+            source_rows=len(self._prepared.workspace.frame),
+            row_changes=self._prepared.row_changes,
+            rows=rows,
+            choices=self._prepared.choices,
+            plan=plan_file,
+            parameters=parameters,
+            groups=tuple(self._table.groups),
+            columns=tuple(self._table.columns[slot.name] for slot in slots),
+            gaps=self._gaps,
+            libraries={name: version(name) for name in _LIBRARIES},
+        )
+
+
+def _refuse(failed: list[str]) -> None:
+    if failed:
+        raise DataError("\n  ".join(["its checks failed.", *failed]))

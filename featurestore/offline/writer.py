@@ -1,0 +1,129 @@
+"""Computing columns and writing them to Parquet. Each thread takes a few columns of a range of rows."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from featurestore.artifacts.files import Staging, StoredFile
+from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS
+from featurestore.artifacts.plan import LABEL_ID, upstream
+from featurestore.backend import Progress
+from featurestore.compute.frame import Part
+from featurestore.expr import call
+from featurestore.expr.nodes import DRAW, Column, Expr, History
+from featurestore.offline.rows import Rows
+from featurestore.offline.workspace import OUT, Workspace
+
+_COLUMNS_PER_GROUP = 16
+
+
+@dataclass
+class Group:
+    """Columns that share files, by the names that they are stored under."""
+
+    columns: Mapping[str, Column]
+    files: list[StoredFile] = field(default_factory=list)
+    nulls: Counter[str] = field(default_factory=Counter)
+    # By id, for each column computed on the way: the NULLs that came from inputs that were not NULL.
+    introduced: Counter[str] = field(default_factory=Counter)
+
+
+def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
+    batches = iter(batches)
+    first, path = next(batches), staging.new_path()
+    # Floats gain little from a dictionary or from compression, and writing them plain is several times faster.
+    packed = [field.name for field in first.schema if not pa.types.is_floating(field.type) and field.name != ROW]
+    with pq.ParquetWriter(
+        path,
+        first.schema,
+        use_dictionary=packed,
+        compression=dict.fromkeys(packed, "snappy"),
+        column_encoding={ROW: "DELTA_BINARY_PACKED"} if ROW in first.column_names else None,
+        write_statistics=False,
+        write_page_checksum=True,
+    ) as writer:
+        for batch in chain([first], batches):
+            writer.write_table(batch)
+    return staging.add("columns", path)
+
+
+def write_splits(workspace: Workspace, staging: Staging) -> list[StoredFile]:
+    """The files that hold each row's split, and its position in the source."""
+
+    def write(part: Part) -> StoredFile:
+        splits = workspace.splits[part.start : part.stop]
+        (members,) = np.nonzero(splits != OUT)
+        names = pa.DictionaryArray.from_arrays(splits[members], pa.array(SPLITS))
+        return write_parquet([pa.table({SPLIT: names, ROW: members + part.start})], staging)
+
+    return workspace.resources.map(write, workspace.frame.parts)
+
+
+def write_columns(
+    columns: Mapping[str, Column], workspace: Workspace, staging: Staging, progress: Progress
+) -> list[Group]:
+    rows, names = workspace.members(columns.values()), list(columns)
+    some = (names[start : start + _COLUMNS_PER_GROUP] for start in range(0, len(names), _COLUMNS_PER_GROUP))
+    writers = [
+        _GroupWriter(Group({name: columns[name] for name in group}), rows, workspace.definitions) for group in some
+    ]
+    tasks = [(writer, part) for writer in writers for part in rows.frame.parts]
+    finished = []
+
+    def write(task: tuple[_GroupWriter, Part]) -> StoredFile:
+        progress("Writing columns", len(finished), len(tasks))
+        finished.append(file := write_parquet(task[0].batches(task[1]), staging))
+        return file
+
+    for (writer, _), file in zip(tasks, rows.resources.map(write, tasks), strict=True):
+        writer.group.files.append(file)
+    return [writer.group for writer in writers]
+
+
+class _GroupWriter:
+    """Computes a group's columns and, beside them, where each column behind them is NULL."""
+
+    def __init__(self, group: Group, rows: Rows, definitions: Mapping[str, Expr]) -> None:
+        self.group = group
+        self._rows = rows
+        self._lock = threading.Lock()
+        behind = upstream(group.columns.values(), definitions)
+        computed = {id: definitions[id] for id in behind if id in definitions and id != LABEL_ID}
+        self._inputs = {
+            id: [read.id for read in expr.columns() if read.id not in (DRAW.id, LABEL_ID)]
+            for id, expr in computed.items()
+            if not isinstance(expr, History)
+        }
+        self._stored = {column.id: name for name, column in group.columns.items()}
+        # What is in the frame already costs nothing to pass through; the rest need only say where they are NULL.
+        watched = {id for output, inputs in self._inputs.items() for id in (output, *inputs)} - self._stored.keys()
+        self._flagged = {id for id in watched if id not in rows.frame}
+        extra = {f"#{id}": call("is_null", behind[id]) if id in self._flagged else behind[id] for id in watched}
+        self._program = rows.program({**{f".{name}": column for name, column in group.columns.items()}, **extra})
+
+    def batches(self, part: Part) -> Iterator[pa.Table]:
+        names = list(self.group.columns)
+        for batch in self._rows.batches(self._program, part):
+            stored = batch.select(range(len(names))).rename_columns(names)
+            introduced = {id: self._introduced(batch, id, inputs) for id, inputs in self._inputs.items()}
+            with self._lock:
+                self.group.nulls.update({name: stored[name].null_count for name in names})
+                self.group.introduced.update(introduced)
+            yield stored
+
+    def _introduced(self, batch: pa.Table, id: str, inputs: Sequence[str]) -> int:
+        def is_null(id: str) -> pa.ChunkedArray:
+            values = batch[f".{self._stored[id]}" if id in self._stored else f"#{id}"]
+            return values if id in self._flagged else values.is_null()
+
+        if not pc.any(nulls := is_null(id)).as_py():
+            return 0
+        return int(pc.sum(reduce(pc.and_not, map(is_null, inputs), nulls)).as_py())

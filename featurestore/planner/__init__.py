@@ -1,0 +1,1 @@
+"""From definitions to expressions. It reads no rows and no files."""

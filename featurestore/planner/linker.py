@@ -1,0 +1,170 @@
+"""Giving definitions their versions: each reference is linked, each type checked, and the result hashed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from featurestore import limits
+from featurestore.artifacts.snapshot import Snapshot
+from featurestore.definitions.feature import FeatureSettings
+from featurestore.definitions.graph import Graph
+from featurestore.definitions.training_set import SetSettings
+from featurestore.definitions.validation import dump, validate
+from featurestore.definitions.version import KINDS, Key, Kind, Link, Version
+from featurestore.errors import DefinitionError, about, suggest
+from featurestore.expr.formula import Formula
+from featurestore.hashing import content_hash
+from featurestore.planner.binder import Binder
+from featurestore.planner.identity import feature_identity, set_identity
+from featurestore.planner.layout import SOURCE, SetLayout
+from featurestore.planner.references import Namespace, Reference
+from featurestore.planner.review import review_set, review_source
+from featurestore.planner.sketch import sketch, sketch_all
+
+Name = tuple[Kind, str]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A definition that is to be given a version. `subject` names it in messages."""
+
+    settings: dict[str, Any]
+    subject: str
+
+
+def dependents(graph: Graph, current: Mapping[Name, Key], names: Iterable[Name]) -> set[Name]:
+    """The current definitions that read any of `names`, however indirectly."""
+    readers = defaultdict(list)
+    for reader, key in current.items():
+        for read in graph.inputs(key):
+            readers[read.kind, read.name].append(reader)
+    found: set[Name] = set()
+    pending = list(names)
+    while pending:
+        fresh = set(readers[pending.pop()]) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+class Linker:
+    """Links `drafts` against each other and the `current` versions, all of which `graph` holds.
+
+    `pinned` finds the version of a feature that a number or a hash stands for, and adds it to the graph.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        current: Mapping[Name, Key],
+        drafts: Mapping[Name, Draft],
+        pinned: Callable[[str, str], Key],
+        snapshot_of: Callable[[Key], Snapshot],
+    ) -> None:
+        self._graph = graph
+        self._current = current
+        self._drafts = drafts
+        self._pinned = pinned
+        self._binder = Binder(graph, snapshot_of)
+        self._sources = {name for kind, name in (*current, *drafts) if kind == "source"}
+        self._features = {name for kind, name in (*current, *drafts) if kind == "feature"}
+        self._namespace = Namespace(self._sources, self._features)
+        self._linked: dict[Name, Key] = {}
+        self._depths: dict[Key, int] = {}
+
+    def link(self) -> dict[Name, Key]:
+        """The version of each draft, inputs first. New ones are added to the graph."""
+        for kind in KINDS:
+            names = [name for of_kind, name in self._drafts if of_kind == kind]
+            link = {"source": self._link_source, "feature": self._link_feature, "set": self._link_set}[kind]
+            for name in self._in_order(names) if kind == "feature" else names:
+                draft = self._drafts[kind, name]
+                with about(draft.subject):
+                    self._linked[kind, name] = link(name, draft.settings)
+        return self._linked
+
+    def _link_source(self, name: str, settings: dict[str, Any]) -> Key:
+        key = Key("source", name, content_hash({"name": name, "settings": settings}))
+        self._graph.add(Version(key, {"settings": settings}))
+        review_source(self._binder, key)
+        return key
+
+    def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
+        parsed = FeatureSettings.parse(settings)
+        links = {text: self._link(text, reference) for text, reference in self._references(parsed).items()}
+        body = {"settings": settings, "revision": parsed.transform.fingerprint(), "inputs": _to_json(links)}
+        with self._binder.explaining_types(links):
+            key = Key("feature", name, content_hash(feature_identity(self._binder, parsed, links)))
+        self._graph.add(Version(key, body))
+        if self._depth(key) > limits.GRAPH_DEPTH:
+            raise DefinitionError(f"it ends a chain of more than {limits.GRAPH_DEPTH} features, which is the limit.")
+        sketch(self._binder, key)
+        return key
+
+    def _link_set(self, name: str, written: dict[str, Any]) -> Key:
+        settings = validate(SetSettings, written)
+        if settings.source not in self._sources:
+            raise DefinitionError(f"there is no source '{settings.source}'.{suggest(settings.source, self._sources)}")
+        source = self._key("source", settings.source)
+        if settings.split and dump(settings.split) == dump(settings.default_split(self._graph.source(source))):
+            settings = settings.model_copy(update={"split": None})
+        columns = self._binder.names(source)
+        in_set = [*settings.named_columns(), *(Formula(settings.where).references if settings.where else ())]
+        references = {text: self._namespace.read_in_set(text, source.name, columns) for text in in_set}
+        for text in settings.features:
+            if text in columns and text not in self._features:
+                raise DefinitionError(f"'{text}' is a column. Among `features`, write it {source.name}.{text}.")
+            references[text] = self._namespace.read(text)
+        links = {SOURCE: Link(source)} | {text: self._link(text, reference) for text, reference in references.items()}
+        body = {"settings": dump(settings), "inputs": _to_json(links)}
+        key = Key("set", name, content_hash(set_identity(self._binder, settings, links)))
+        self._graph.add(Version(key, body))
+        review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
+        return key
+
+    def _references(self, settings: FeatureSettings) -> dict[str, Reference]:
+        texts = [text for texts in settings.transform.references().values() for text in texts]
+        return {text: self._namespace.read(text) for text in texts}
+
+    def _key(self, kind: Kind, name: str) -> Key:
+        return self._linked.get((kind, name)) or self._current[kind, name]
+
+    def _link(self, text: str, reference: Reference) -> Link:
+        if reference.is_column:
+            return Link(self._key("source", reference.name), reference.part)
+        key = self._pinned(reference.name, reference.pin) if reference.pin else self._key("feature", reference.name)
+        if key not in self._binder.outputs:
+            sketch_all(self._binder, [key])
+        if reference.part is not None and None in self._binder.outputs[key]:
+            raise self._namespace.no_feature(text)
+        return Link(key, reference.part)
+
+    def _depth(self, key: Key) -> int:
+        if key not in self._depths:
+            self._depths[key] = (key.kind == "feature") + max(map(self._depth, self._graph.inputs(key)), default=0)
+        return self._depths[key]
+
+    def _in_order(self, names: list[str]) -> list[str]:
+        """The drafted features, each after the drafts that it reads."""
+        reads = {}
+        for name in names:
+            draft = self._drafts["feature", name]
+            with about(draft.subject):
+                references = self._references(FeatureSettings.parse(draft.settings))
+                for text, reference in references.items():
+                    if reference.name == name and reference.part and not reference.is_column:
+                        raise self._namespace.no_feature(text)
+            unpinned = [each.name for each in references.values() if not each.is_column and not each.pin]
+            reads[name] = [read for read in unpinned if ("feature", read) in self._drafts]
+        try:
+            return list(TopologicalSorter(reads).static_order())
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            subject = self._drafts["feature", cycle[0]].subject
+            raise DefinitionError(f"{subject} reads itself: {' -> '.join(cycle)}.") from None
+
+
+def _to_json(links: Mapping[str, Link]) -> dict[str, Any]:
+    return {text: link.to_json() for text, link in links.items()}

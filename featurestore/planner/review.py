@@ -1,0 +1,90 @@
+"""Everything that can be found wrong with a source or a training set before a row is read."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from featurestore.artifacts.snapshot import Snapshot
+from featurestore.definitions.graph import Graph
+from featurestore.definitions.version import Key, Link
+from featurestore.errors import DefinitionError, about
+from featurestore.expr.nodes import Column, Expr, History
+from featurestore.planner.binder import Binder
+from featurestore.planner.joins import look_up_other_sources, time_column
+from featurestore.planner.layout import SetLayout
+from featurestore.planner.leaks import refuse_label_leaks
+from featurestore.planner.sketch import sketch_all
+
+
+@dataclass(frozen=True)
+class Review:
+    # The label before any fit, such as the raw column under an encoding. Rows are stratified and checked by it.
+    plain_label: list[Link]
+    own_label_lookups: list[History]
+
+
+def review_source(binder: Binder, key: Key) -> None:
+    settings = binder.graph.source(key)
+    binder.names(key)
+    for name in (*settings.key, *settings.checks):
+        binder.source_column(key, name)
+    time_column(binder, key)
+    time_column(binder, key, "available")
+
+
+def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Snapshot]) -> Review:
+    binder, settings = Binder(graph, snapshot_of, layout.source), layout.settings
+    _bind_label(binder, layout)
+    sketch_all(binder, [layout.key])
+    everything = [column for _, column in layout.columns(binder, [*settings.features, *settings.named_columns()])]
+    where = layout.where(binder)
+    look_up_other_sources(binder, [*everything, *filter(None, [where])])
+    for reference in layout.row_references:
+        if _depends_on_fit(binder, layout.single(binder, reference)):
+            raise DefinitionError(
+                f"'{reference}' is fitted on the train rows, so it cannot also decide which those are."
+            )
+    if layout.split.method == "time" and not time_column(binder, layout.source):
+        raise DefinitionError(f"a split by time needs a `time` on source '{layout.source.name}'.")
+    lookups = refuse_label_leaks(binder, layout)
+    layout.table(binder)
+    plain = _before_fits(binder, (column for _, column in layout.columns(binder, [settings.label])))
+    return Review([binder.link_to(column.id) for column in plain], lookups)
+
+
+def _bind_label(binder: Binder, layout: SetLayout) -> None:
+    graph, label = binder.graph, layout.settings.label
+
+    def learners(keys: list[Key]) -> list[str]:
+        features = [key for key in graph.closure(keys) if key.kind == "feature"]
+        return [f"feature '{key.name}'" for key in features if graph.feature(key).transform.uses_label]
+
+    settings = layout.settings
+    steps = {
+        "`stratify`": layout.split.stratify,
+        "`resample`": settings.resample,
+        "`select`": settings.select and settings.select.method != "redundancy",
+    }
+    users = [*learners([layout.key]), *(name for name, used in steps.items() if used)]
+    if not users:
+        return
+    if not label:
+        raise DefinitionError(f"{users[0]} needs the set to have a `label`.")
+    if circular := learners(layout.keys([label])):
+        raise DefinitionError(f"the label cannot be made from {circular[0]}, which learns from the label.")
+    sketch_all(binder, layout.keys([label]))
+    with about(f"{users[0]} needs a label of one column"):
+        binder.set_label(label, layout.single(binder, label))
+
+
+def _depends_on_fit(binder: Binder, expr: Expr) -> bool:
+    return any(binder.origin[id] in binder.fitted for id in binder.upstream([expr]))
+
+
+def _before_fits(binder: Binder, columns: Iterable[Column]) -> list[Column]:
+    found: dict[str, Column] = {}
+    for column in columns:
+        if _depends_on_fit(binder, column):
+            found |= {read.id: read for read in _before_fits(binder, binder.definitions[column.id].columns())}
+        else:
+            found[column.id] = column
+    return list(found.values())

@@ -1,0 +1,95 @@
+"""The registry's schema. A change here needs a migration, and a new `REVISION`."""
+
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, MetaData, Table, Text, UniqueConstraint
+
+REVISION = "0001"
+# MLflow takes Alembic's default name, and may share the database. So do the tables' prefixes.
+VERSION_TABLE = "featurestore_schema"
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+versions = Table(
+    "fs_versions",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("hash", Text, nullable=False, index=True),
+    Column("body", JSON, nullable=False),
+    UniqueConstraint("name", "kind", "number"),
+    UniqueConstraint("name", "kind", "hash"),
+)
+
+# Which versions each version reads. It repeats their bodies, so that the graph can be walked in SQL.
+inputs = Table(
+    "fs_inputs",
+    metadata,
+    Column("version_id", ForeignKey(versions.c.id), primary_key=True),
+    Column("input_id", ForeignKey(versions.c.id), primary_key=True, index=True),
+)
+
+heads = Table(
+    "fs_heads",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("version_id", ForeignKey(versions.c.id), nullable=False),
+    Column("settings", JSON, nullable=False),
+    Column("about", JSON, nullable=False),
+    Column("location", JSON, nullable=False),
+    Column("archived", Boolean, nullable=False),
+)
+
+builds = Table(
+    "fs_builds",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("version_id", ForeignKey(versions.c.id), nullable=False, index=True),
+    Column("manifest", JSON, nullable=False),
+    Column("rows", JSON, nullable=False),
+    Column("created_at", Text, nullable=False),
+    Column("used_at", Text, nullable=False),
+    Column("mlflow_run", Text),
+)
+
+# The builds that hold each fit and each column, by the hash of its inputs.
+results = Table(
+    "fs_results",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("build_id", ForeignKey(builds.c.id, ondelete="CASCADE"), primary_key=True, index=True),
+)
+
+# What came of reading each of the users' files, so that none is read twice.
+ingests = Table(
+    "fs_ingests",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("value", JSON, nullable=False),
+)
+
+events = Table(
+    "fs_events",
+    metadata,
+    Column("sequence", Integer, primary_key=True, autoincrement=False),
+    Column("at", Text, nullable=False),
+    Column("author", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("hash", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("git_commit", Text),
+    Column("details", JSON, nullable=False),
+    Column("chain", Text, nullable=False),
+    Index(None, "name"),
+)

@@ -1,0 +1,5 @@
+from featurestore.store.area import Area
+
+
+class Analysing(Area):
+    pass

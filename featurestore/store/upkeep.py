@@ -1,0 +1,5 @@
+from featurestore.store.area import Area
+
+
+class Upkeep(Area):
+    pass
