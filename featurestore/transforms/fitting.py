@@ -53,7 +53,7 @@ def floats(column: pa.ChunkedArray) -> Floats:
 
 def finite(*numbers: Any) -> None:
     """Refuse a fit whose arithmetic overflowed."""
-    if not all(np.isfinite(number).all() for number in numbers):
+    if not all(number is not None and np.isfinite(number).all() for number in numbers):
         raise DataError("the train values are too large to compute with. Take a log first.")
 
 

@@ -69,6 +69,7 @@ class _Bounded(ColumnTransform):
         elif learned(results["min"]) == results["max"]:  # The mean of a constant can be a rounding away from it.
             low, high, spread = results["min"], results["min"], 0
         else:
+            finite(results["var"])
             low, high, spread = results["mean"], results["mean"], math.sqrt(results["var"])
         reach = spread * (self.factor or _FACTORS[self.method])
         finite(low - reach, high + reach)

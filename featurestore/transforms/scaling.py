@@ -42,7 +42,7 @@ def _extremes(results: Results) -> tuple[float, float]:
 
 def _scale(spread: float | None) -> float:
     """With no spread, the scale is 1."""
-    finite(math.inf if spread is None else spread)
+    finite(spread)
     return spread or 1.0
 
 
@@ -156,14 +156,14 @@ class QuantileScale(NumberTransform):
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return {
             "rows": Stat("count"),
-            "quantiles": Quantiles(inputs.x, tuple(np.linspace(0, 1, self.quantiles).tolist())),
+            "quantiles": Quantiles(inputs.x, tuple(_shares(self.quantiles).tolist())),
             "few": Sample({"x": inputs.x}, self.quantiles),
         }
 
     def fit(self, results: Results) -> Params:
         quantiles = learned(results["quantiles"])
         if results["rows"] < self.quantiles:
-            quantiles = np.percentile(floats(results["few"][0]), np.linspace(0, 1, max(results["rows"], 2)) * 100)
+            quantiles = np.quantile(floats(results["few"][0]), _shares(max(results["rows"], 2)))
         finite(quantiles)
         return {"quantiles": np.maximum.accumulate(quantiles).tolist()}
 
@@ -181,6 +181,11 @@ class QuantileScale(NumberTransform):
             share = call("normal_cdf", share)
             share = call("case", call("lt", share, _TAIL), 0.0, call("gt", share, 1 - _TAIL), 1.0, share)
         return [call("interpolate", share, xs=np.linspace(0, 1, len(quantiles)).tolist(), ys=quantiles)]
+
+
+def _shares(count: int) -> Floats:
+    """Rounded by way of percentages, as in scikit-learn: the last digit decides if a quantile lands on a tie."""
+    return np.linspace(0, 1, count) * 100 / 100
 
 
 def _knots(quantiles: Floats) -> tuple[Floats, Floats]:
