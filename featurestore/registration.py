@@ -56,8 +56,8 @@ def _work_out(job: Job, definitions: Mapping[Name, Definition]) -> list[_Outcome
     job.locations = {name: location for (kind, name), location in locations.items() if kind == "source"}
 
     drafts = {name: Draft(definition.settings, definition.subject) for name, definition in definitions.items()}
-    for kind, name in sorted(dependents(job.graph, current, definitions) - definitions.keys()):
-        drafts[kind, name] = Draft(heads[kind, name].settings, f"{kind} '{name}', which depends on this change")
+    for name in sorted(dependents(job.graph, current, definitions) - definitions.keys()):
+        drafts[name] = Draft(heads[name].settings, f"{name[0]} '{name[1]}', which depends on this change")
 
     def pinned(name: str, pin: str) -> Key:
         job.load([key := versions.find(f"{name}@{pin}", "feature").key])

@@ -34,11 +34,11 @@ class Settings:
         names = [field.name for field in fields(cls) if field.name != "home"]
         from_environment = {name: value for name in names if (value := os.environ.get(f"FEATURESTORE_{name.upper()}"))}
         values = {}
-        for name, value in (_read_file(folder) | from_environment | overrides).items():
+        for name, given in (_read_file(folder) | from_environment | overrides).items():
             if name not in names:
                 raise StoreError(f"there is no setting '{name}'.{suggest(name, names)}")
             with about(f"setting '{name}'"):
-                values[name] = _PARSERS.get(name, str)(str(value))
+                values[name] = _PARSERS.get(name, str)(str(given))
         return cls(folder, **values)
 
 

@@ -82,6 +82,7 @@ class Job:
         location = self.locations.get(source.name) or self.backend.registry.versions.head(source).location
         if "snapshot" in location:
             return Snapshot.model_validate(location["snapshot"])
+        origin: object
         if "path" in location:
             origin = find_path(location, self.backend.settings.home)
         elif "url" in location:

@@ -33,7 +33,7 @@ class FeatureSettings:
         guards = validate(Guards, {name: own.pop(name) for name in Guards.model_fields if name in own})
         given = own.pop("transform", None)
         if isinstance(given, Transform):
-            given, own = given.name, dump(given) | own
+            own, given = dump(given) | own, given.name
         if not isinstance(given, str):
             raise SettingError("`transform` is required, and is a name such as standardize or formula.", ("transform",))
         try:

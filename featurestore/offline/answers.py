@@ -84,7 +84,7 @@ class _Pass:
             case Stat(of=None):
                 return len(self._train)
             case Stat(of=Expr() as of):
-                return (_quantiles(self._numbers(of), [0.5]) or [None])[0]
+                return found[0] if (found := _quantiles(self._numbers(of), [0.5])) else None
             case Quantiles():
                 return _quantiles(self._numbers(need.of), need.at)
             case Grouped():
@@ -123,6 +123,7 @@ class _Pass:
         finally:
             cursor.unregister("train")
         types = [*("string" if key.type == "list" else key.type for key in keys.values()), *map(_type, stats.values())]
+        assert result is not None
         columns = [conform(column, type) for column, type in zip(result.columns, types, strict=True)]
         return pa.table(columns, names=[*keys, *stats])
 

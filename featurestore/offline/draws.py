@@ -50,5 +50,5 @@ def _numbers(column: pa.ChunkedArray) -> Hashes:
     text = pc.binary_join(column, "\0") if pa.types.is_list(column.type) else column.cast(pa.string())
     encoded = pc.dictionary_encode(text.cast(pa.binary()).combine_chunks())
     digests = b"".join([hashlib.blake2b(value, digest_size=8).digest() for value in encoded.dictionary.to_pylist()])
-    by_code = np.frombuffer(digests + bytes(8), "<u8")
-    return by_code[encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()]
+    codes: NDArray[np.int32] = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
+    return np.frombuffer(digests + bytes(8), "<u8")[codes]

@@ -18,14 +18,14 @@ class Earlier:
         self._opened: dict[str, Build] = {}
 
     def steps(self, keys: Sequence[str]) -> dict[str, Step]:
-        found, wanted = {}, set(keys)
+        found, wanted = dict[str, Step](), set(keys)
         for build in self._holding(keys):
             with suppress(StoreError):
                 found |= {step.key: step for step in build.plan.steps if step.key in wanted and self._is_whole(step)}
         return found
 
     def columns(self, keys: Sequence[str]) -> dict[str, tuple[Manifest, BuildColumn]]:
-        found, wanted = {}, set(keys)
+        found, wanted = dict[str, tuple[Manifest, BuildColumn]](), set(keys)
         for build in self._holding(keys):
             with suppress(StoreError):
                 manifest = build.manifest

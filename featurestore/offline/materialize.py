@@ -133,7 +133,7 @@ class Materializer:
 
     def _slots(self, plan: Plan) -> list[_Slot]:
         steps = self._prepared.steps
-        members = hashlib.sha256(np.packbits(self._prepared.workspace.splits != OUT)).hexdigest()
+        members = hashlib.sha256(np.packbits(self._prepared.workspace.splits != OUT).data).hexdigest()
         roles: Mapping[Role, dict[str, Column]] = {"keep": plan.keep, "feature": plan.features, "label": plan.label}
         return [
             _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), content_hash([SPLIT, steps.train_key])),

@@ -140,7 +140,7 @@ class Preparation:
             went += [f"`{step}` removed {-count:,}" for step, count in self.row_changes.items() if count]
             raise DataError(f"the train split is empty: of {counted(len(splits), 'row')}, {listed(went)}.")
         self.workspace.divide(splits, self._draws)
-        self.steps.forget_fits(content_hash([hashlib.sha256(splits).hexdigest(), self._folds_key]))
+        self.steps.forget_fits(content_hash([hashlib.sha256(splits.data).hexdigest(), self._folds_key]))
 
     def _named(self, references: Sequence[str] | bool, *, label: bool) -> list[tuple[str, Column]]:
         """Some columns, or all the set's, fitted if need be on the train rows as they now stand."""

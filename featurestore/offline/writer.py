@@ -76,7 +76,7 @@ def write_columns(
         _GroupWriter(Group({name: columns[name] for name in group}), rows, workspace.definitions) for group in some
     ]
     tasks = [(writer, part) for writer in writers for part in rows.frame.parts]
-    finished = []
+    finished: list[StoredFile] = []
 
     def write(task: tuple[_GroupWriter, Part]) -> StoredFile:
         progress("Writing columns", len(finished), len(tasks))

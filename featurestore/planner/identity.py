@@ -23,7 +23,7 @@ def feature_identity(binder: Binder, settings: FeatureSettings, links: Mapping[s
     if where := getattr(transform, "where", None):
         own["where"] = Formula(where).identity(fold)
     if transform.name == "formula":
-        own["expr"] = Formula(transform.expr).identity(references.get)
+        own["expr"] = Formula(getattr(transform, "expr", "")).identity(references.get)
     guards = canonical(dump(settings.guards))
     return {"transform": transform.name, "revision": transform.fingerprint(), "settings": own | guards}
 

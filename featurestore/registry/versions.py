@@ -79,9 +79,10 @@ class Versions:
     def numbered(self, new: Sequence[Version]) -> list[Version]:
         """Each as it is stored or, if it is not, with the next number of its name."""
         stored = {version.key: version for version in self.stored(version.key for version in new)}
-        query = select(versions.c.kind, versions.c.name, func.max(versions.c.number))
+        query = select(versions.c.kind, versions.c.name, func.max(versions.c.number).label("latest"))
         latest = {
-            (k, n): number for k, n, number in self._database.rows(query.group_by(versions.c.name, versions.c.kind))
+            (row.kind, row.name): row.latest
+            for row in self._database.rows(query.group_by(versions.c.name, versions.c.kind))
         }
         return [stored.get(each.key) or replace(each, number=latest.get(each.key[:2], 0) + 1) for each in new]
 

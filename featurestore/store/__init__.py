@@ -12,11 +12,12 @@ from featurestore.store.audit import Auditing
 from featurestore.store.building import Building
 from featurestore.store.definitions import Defining
 from featurestore.store.serving import Serving
+from featurestore.store.starting import Starting
 from featurestore.store.tracking import Tracking
 from featurestore.store.upkeep import Upkeep
 
 
-class FeatureStore(Defining, Building, Auditing, Tracking, Analysing, Serving, Upkeep):
+class FeatureStore(Starting, Defining, Building, Auditing, Tracking, Analysing, Serving, Upkeep):
     """A store of feature definitions, and of the training sets built from them.
 
     It is at `path`, else at `FEATURESTORE_HOME`, else the nearest `.featurestore/` at or above the working folder, else
