@@ -100,7 +100,8 @@ def _check_held_out_rows(trial: Trial, params: Params) -> None:
     held_out = trial.rows[DRAW.id].is_null()
     alone = replace(trial, rows=trial.rows.filter(pc.invert(held_out)))
     fault = "a second fit, without the held-out rows, gives other parameters"
-    _expect_same(*(map_tables(each, lambda table: table.rows) for each in (alone.fit(), params)), fault, 1e-6)
+    refitted, fitted = (map_tables(each, lambda table: table.rows) for each in (alone.fit(), params))
+    _expect_same(refitted, fitted, fault, 1e-6)
     if label := trial.inputs.label:
         new = trial.rows.filter(held_out)
         unlabelled = _with(new, label.name, pa.nulls(len(new), new[label.name].type))

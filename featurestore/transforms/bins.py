@@ -163,7 +163,7 @@ def _tree_edges(values: Floats, label: pa.ChunkedArray, bins: int) -> Floats:
     distinct, ranks = np.unique(values, return_inverse=True)
     with quietly():
         tree = estimator(max_leaf_nodes=bins, random_state=0).fit(ranks[:, None], target).tree_
-    return _midpoints(distinct)[tree.threshold[tree.feature == 0].astype(np.intp)]
+    return _midpoints(distinct)[np.asarray(tree.threshold[tree.feature == 0], np.intp)]
 
 
 def _midpoints(points: Floats) -> Floats:

@@ -47,7 +47,7 @@ class Python(RowTransform):
     def probe(self, inputs: Inputs, run: Run) -> None:
         node = self.apply(inputs, {})
         together = run(node, None)
-        for positions in _regroupings(together):
+        for positions in _regroupings([run(argument, None) for argument in node.args]):
             for position, value in zip(positions, run(node, positions), strict=True):
                 if not _agree(value, together[position]):
                     raise LeakError(
@@ -61,12 +61,19 @@ class Python(RowTransform):
         return Invoke(self.type, arguments, self.function, module_digest(self.function))
 
 
-def _regroupings(results: list[Any]) -> list[list[int]]:
+def _regroupings(columns: list[list[Any]]) -> list[list[int]]:
     """Positions that give rows other company: reversed, halved, and alone."""
-    every = list(range(len(results)))
-    spaced = every[:: max(len(every) // _ROWS_ALONE, 1)]
-    groups = [every[::-1], every[1::2], every[: len(every) // 2], *([position] for position in spaced)]
+    every = list(range(len(columns[0])))
+    alone = {*every[:: max(len(every) // _ROWS_ALONE, 1)], *(row for values in columns for row in _unusual(values))}
+    groups = [every[::-1], every[1::2], every[: len(every) // 2], *([position] for position in sorted(alone))]
     return [group for group in groups if group]
+
+
+def _unusual(values: list[Any]) -> list[int]:
+    """The positions of a NULL and of the extremes: often the only rows that a statistic of the batch changes."""
+    known = [value for value in values if value is not None and not isinstance(value, list)]
+    wanted = [None, min(known), max(known)] if known else []
+    return [values.index(value) for value in wanted if value in values]
 
 
 def _agree(first: Any, second: Any) -> bool:

@@ -62,7 +62,8 @@ class _Bounded(ColumnTransform):
 
     def fit(self, results: Results) -> Params:
         if self.method == "percentile":
-            return dict(zip(self._given() or _TAILS, learned(results["quantiles"]), strict=True))
+            finite(bounds := learned(results["quantiles"]))
+            return dict(zip(self._given() or _TAILS, bounds, strict=True))
         if self.method == "iqr":
             low, high = learned(results["quantiles"])
             spread = high - low

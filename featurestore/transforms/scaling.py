@@ -26,7 +26,7 @@ class _Scaler(NumberTransform):
         raise NotImplementedError
 
     def apply(self, inputs: Inputs, params: Params) -> Expr:
-        return (number(inputs.x) - self._centre(params)) / params["scale"]
+        return (number(inputs.x) - self._centre(params)) / float(params["scale"])
 
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
         return [outputs[0] * params["scale"] + self._centre(params)]
@@ -137,7 +137,8 @@ class MeanNormalize(_Scaler):
 
     def fit(self, results: Results) -> Params:
         low, high = _extremes(results)
-        return {"mean": low if low == high else results["mean"], "scale": _scale(high - low)}
+        finite(mean := low if low == high else results["mean"])
+        return {"mean": mean, "scale": _scale(high - low)}
 
     def _centre(self, params: Params) -> float:
         return float(params["mean"])
@@ -223,13 +224,21 @@ class Normalize(RowTransform):
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         if self.axis == "rows":
             return {}
-        sizes = [call("abs", number(column.expr)) for column in inputs["input"]]
-        agg: Aggregate = "max" if self.norm == "max" else "sum"
-        return {str(n): Stat(agg, size * size if self.norm == "l2" else size) for n, size in enumerate(sizes)}
+        needs = {}
+        for n, column in enumerate(inputs["input"]):
+            size = call("abs", number(column.expr))
+            needs[f"max_{n}"] = Stat("max", size)
+            if self.norm != "max":
+                needs[f"{self.norm}_{n}"] = Stat("sum", size * size if self.norm == "l2" else size)
+        return needs
 
     def fit(self, results: Results) -> Params:
-        totals = [_scale(learned(results[str(n)])) for n in range(len(results))]
-        return {"norms": [math.sqrt(total) if self.norm == "l2" else total for total in totals]}
+        greatest = [learned(value) for name, value in results.items() if name.startswith("max")]
+        totals = [_scale(results[f"{self.norm}_{n}"]) for n in range(len(greatest))]
+        if self.norm != "l2":
+            return {"norms": totals}
+        finite(max(greatest) * max(greatest))  # A square that overflowed is NULL, which the sum skipped.
+        return {"norms": [*map(math.sqrt, totals)]}
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         xs = [number(column.expr) for column in inputs["input"]]

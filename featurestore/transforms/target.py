@@ -138,7 +138,7 @@ class TargetEncode(ColumnTransform):
         """A table with a row for each category, and for each column of values in it, what an unseen one gives."""
         codes = pc.dictionary_encode(cells["category"].combine_chunks(), null_encoding="encode")
         groups, size = codes.indices.to_numpy().astype(np.intp), len(codes.dictionary)
-        columns, unseen, whole = {"category": codes.dictionary}, {}, {}
+        columns, unseen, whole = {"category": codes.dictionary}, {}, dict[str, float]()
         with quietly():
             for prefix, tally in tallies.items():
                 own = tally.pooled(groups, size)

@@ -59,3 +59,9 @@ def test_a_function_of_the_row_is_run(run, module, penguins):
 def test_a_function_of_other_rows_is_refused(result, run, module, penguins):
     with pytest.raises(LeakError, match=r"own_features:compute .* its own row alone"):
         run("python", penguins, "mass", function=module(result))
+
+
+@pytest.mark.parametrize("result", ["x.fillna(x.median())", "x.clip(upper=x.median())"])
+def test_a_statistic_that_changes_one_odd_row_is_refused(result, run, module):
+    with pytest.raises(LeakError):
+        run("python", {"x": [5.0, None, 5.0, 9.0, *[5.0] * 96]}, "x", function=module(result))

@@ -82,6 +82,8 @@ def test_a_column_that_does_not_suit_is_named_with_the_way_out(name, values, set
         ("impute", [float("nan")], {}, "Set `value`"),
         ("standardize", [float("nan")], {}, "no values in the train rows"),
         ("min_max", [-1e308, 1e308], {}, "too large"),
+        ("normalize", [1, 1e200], {"axis": "columns"}, "too large"),
+        ("mean_normalize", [1.6e308, 1.7e308], {}, "too large"),
         ("clip", [-1e200, 1e200], {"method": "std"}, "too large"),
         ("bin", [1, 1, 1, 2], {"method": "quantile", "bins": 3, "labels": [1, 2, 3]}, "2 distinct bins"),
         ("one_hot", range(1001), {}, "over 1,000 categories.*max_categories"),
