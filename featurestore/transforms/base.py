@@ -49,6 +49,8 @@ class Inputs:
     settings: Mapping[str, tuple[Input, ...]] = field(default_factory=dict)
     # The set's label. None unless the transform `uses_label`, and None while types are checked at registration.
     label: Input | None = None
+    # The row's time. None unless the transform `uses_time` and the set's source has one.
+    time: Input | None = None
 
     def __getitem__(self, setting: str) -> tuple[Input, ...]:
         return self.settings.get(setting, ())
@@ -79,6 +81,11 @@ class Transform(BaseModel):
     @property
     def uses_label(self) -> bool:
         """Whether the fit learns from the set's label."""
+        return False
+
+    @property
+    def uses_time(self) -> bool:
+        """Whether the transform reads the row's time, where there is one."""
         return False
 
     @property

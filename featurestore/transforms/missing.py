@@ -122,7 +122,13 @@ class Fill(ColumnTransform):
         "The last two read later rows, so they need `allow_leak: true`.",
     )
     by: References | None = Field(None, description="Fill only from rows of the same group.")
-    order: References | None = Field(None, description="What orders the rows.")
+    order: References | None = Field(
+        None, description="What orders the rows: by default their time, and then their position."
+    )
+
+    @property
+    def uses_time(self) -> bool:
+        return self.order is None
 
     @property
     def leak(self) -> str | None:
@@ -134,5 +140,7 @@ class Fill(ColumnTransform):
         if self.method == "interpolate":
             self.require(inputs["input"], NUMERIC, needs="numbers to interpolate", instead="Use `method: forward`.")
             type = "float"
-        arguments = (inputs.x, *(column.expr for column in (*inputs["by"], *inputs["order"])))
+        # In a file that is not sorted by time, the row before can be in the future.
+        order = inputs["order"] or ((inputs.time,) if inputs.time else ())
+        arguments = (inputs.x, *(column.expr for column in (*inputs["by"], *order)))
         return nodes.Fill(type, arguments, self.method, len(inputs["by"]))

@@ -152,6 +152,14 @@ def test_only_settings_that_read_later_rows_or_the_rows_label_leak(make):
     assert [bool(make("target_encode", "x", method=each).leak) for each in ("cross_fit", "leave_one_out")] == [0, 1]
 
 
+def test_fill_orders_rows_by_their_time_unless_told_otherwise(make):
+    x, n, at = (Input(name, name, column(name, "int")) for name in ("x", "n", "at"))
+    assert make("fill", "x").uses_time
+    assert make("fill", "x").apply(Inputs({"input": (x,)}, time=at), {}).args == (x.expr, at.expr)
+    ordered = Inputs({"input": (x,), "order": (n,)}, time=at)
+    assert make("fill", "x", order="n").apply(ordered, {}).args == (x.expr, n.expr)
+
+
 def test_every_transform_and_setting_is_documented():
     for name, transform in all_transforms().items():
         assert transform.__doc__, name
