@@ -6,6 +6,7 @@ from featurestore.registry.builds import Builds
 from featurestore.registry.database import Database
 from featurestore.registry.events import Events
 from featurestore.registry.ingests import Ingests
+from featurestore.registry.runs import Runs
 from featurestore.registry.versions import Versions
 from featurestore.settings import Settings
 
@@ -15,6 +16,7 @@ class Registry:
         self.database = Database(settings)
         self.versions = Versions(self.database)
         self.builds = Builds(self.database)
+        self.runs = Runs(self.database)
         self.events = Events(self.database)
         self.ingests = Ingests(self.database)
 

@@ -68,6 +68,18 @@ results = Table(
     Column("build_id", ForeignKey(builds.c.id, ondelete="CASCADE"), primary_key=True, index=True),
 )
 
+# The users' MLflow runs that trained on each build. A row stays when its build is deleted.
+runs = Table(
+    "fs_runs",
+    metadata,
+    Column("build_id", Text, primary_key=True),
+    Column("run_id", Text, primary_key=True, index=True),
+    Column("tracking", Text, nullable=False),
+    Column("models", Text, nullable=False),
+    Column("linked_at", Text, nullable=False),
+    Column("logged", Boolean, nullable=False),
+)
+
 # What came of reading each of the users' files, so that none is read twice.
 ingests = Table(
     "fs_ingests",

@@ -48,6 +48,14 @@ def upgrade() -> None:
         sa.Column("build_id", sa.Text, sa.ForeignKey("fs_builds.id", ondelete="CASCADE"), primary_key=True),
     )
     op.create_index("ix_fs_results_build_id", "fs_results", ["build_id"])
+    op.create_table(
+        "fs_runs",
+        sa.Column("build_id", sa.Text, primary_key=True),
+        sa.Column("run_id", sa.Text, primary_key=True),
+        *_required(sa.Text, "tracking", "models", "linked_at"),
+        *_required(sa.Boolean, "logged"),
+    )
+    op.create_index("ix_fs_runs_run_id", "fs_runs", ["run_id"])
     op.create_table("fs_ingests", sa.Column("key", sa.Text, primary_key=True), *_required(sa.JSON, "value"))
     op.create_table(
         "fs_events",
