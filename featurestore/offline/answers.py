@@ -115,7 +115,7 @@ class _Pass:
         query += f" LIMIT {most + 1}" if most is not None else ""
         cursor = self._train.resources.cursor
         try:
-            result = cursor.register("train", self._table).execute(query).to_arrow_table()
+            result = cursor.register("train", self._table).sql(query).to_arrow_table()
         except duckdb.OutOfRangeException:
             raise DataError(
                 "the train values are too large for their variance to be a number. Take a log first."
