@@ -42,8 +42,9 @@ def convert(name: str, values: pa.Array, rule: Rule, place: Callable[[int], str]
             stop = middle
     ways = {"decimal mark": rule.decimal, "currency": rule.currency, "date order": rule.date_order}
     how = "".join(f", with {way} '{setting}'" for way, setting in ways.items() if setting)
+    found = Sighting(1, str(values[start]), place(start))
     raise DataError(
-        f"column '{name}' holds {Sighting(1, str(values[start]), place(start))}, which is not {_NOUNS[rule.type]}{how}. "
+        f"column '{name}' holds {found}, which is not {_NOUNS[rule.type]}{how}. "
         "Correct the value, or change the source's `types` or `nulls`."
     )
 

@@ -67,7 +67,7 @@ class Copier:
     @contextmanager
     def _open(self, file: UserFile) -> Iterator[Rows]:
         file.was_read = True
-        with open_file(file, self._options, self._staging) as table:
+        with open_file(file, self._options, self._staging, self._threads) as table:
             yield Rows(table, file.partition, self._threads)
 
     def _is_ready(self, file: UserFile, rows: Rows, plan: Plan) -> bool:

@@ -16,8 +16,8 @@ _MONTHS = {name[:size]: n for n, name in enumerate(_MONTH_NAMES.split(), 1) for 
 _MONTH = f"(?:{'|'.join(_MONTHS)})"
 _DAY = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/](?:\d{4}|\d\d)|\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d"
-    rf"|(?:\d\d?(?:st|nd|rd|th|\.)?[-/ ]?{_MONTH}\.?,?[-/ ]?|{_MONTH}\.?[-/ ]\d\d?(?:st|nd|rd|th)?,?[-/ ])(?:\d{{4}}|\d\d)"
-    rf"|\d{{4}}[-/ ]{_MONTH}[-/ ]\d\d?"
+    rf"|(?:\d\d?(?:st|nd|rd|th|\.)?[-/ ]?{_MONTH}\.?,?[-/ ]?|{_MONTH}\.?[-/ ]\d\d?(?:st|nd|rd|th)?,?[-/ ])"
+    rf"(?:\d{{4}}|\d\d)|\d{{4}}[-/ ]{_MONTH}[-/ ]\d\d?"
 )
 # Both Python and Arrow read this pattern.
 _MOMENT = (

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 MARKERS = (
     *("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "Null", "None", "NaN", "nan", "NaT", "\\N"),
+    *("#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?"),
     *("inf", "-inf", "Inf", "-Inf", "Infinity", "-Infinity"),
 )
 TRUE_FALSE = {"true": "false", "yes": "no", "t": "f", "y": "n"}

@@ -25,7 +25,7 @@ _JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 @contextmanager
-def open_file(file: UserFile, options: ReadOptions, staging: Staging) -> Iterator[RawTable]:
+def open_file(file: UserFile, options: ReadOptions, staging: Staging, threads: int) -> Iterator[RawTable]:
     """The file's rows. Refusals raised while it is open name it."""
     with about(file.name), ExitStack() as cleanup:
 
@@ -55,11 +55,11 @@ def open_file(file: UserFile, options: ReadOptions, staging: Staging) -> Iterato
 
                     yield JsonLines(path)
                 else:
-                    yield Delimited(path, options)
+                    yield Delimited(path, options, threads)
         except UnicodeError as error:
             found = f" (it holds {error.object[error.start :][:8]!r})" if isinstance(error, UnicodeDecodeError) else ""
             raise DataError(
-                f"it is not {options.encoding} text{found}. Set `encoding`, such as cp1252 or utf-16, or save it as UTF-8."
+                f"it is not {options.encoding} text{found}. Save it as UTF-8, or set `encoding`, such as cp1252."
             ) from None
         except (pa.ArrowException, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
             if getattr(error, "errno", None):  # the machine's fault, such as a full disk, and not the file's

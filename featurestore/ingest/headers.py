@@ -13,7 +13,7 @@ Head = Sequence[tuple[int, Sequence[str]]]  # the first rows of a file, each aft
 
 
 def filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    return sum(map(bool, map(str.strip, cells)))
 
 
 def find_header(head: Head, header_row: int | None) -> int:
@@ -34,12 +34,12 @@ def find_header(head: Head, header_row: int | None) -> int:
         after_gap = position > rows[0] and not filled(head[position - 1][1])
         # pandas and R leave the first name out.
         names_all = len(cells) == width and filled(cells) >= used - (not cells[0].strip())
-        if names_all and not any(map(_is_value, cells)) and (only_titles or after_gap):
+        if names_all and not any(map(is_value, cells)) and (only_titles or after_gap):
             return position
         if 2 * filled(cells) > max(used, 2) and not cells[0].startswith("#"):
             if names_all:
                 break
-            if only_titles and len(cells) == width and not any(map(_is_value, cells)):
+            if only_titles and len(cells) == width and not any(map(is_value, cells)):
                 return position
             only_titles = False
     return rows[0]
@@ -48,9 +48,9 @@ def find_header(head: Head, header_row: int | None) -> int:
 def names_in(number: int, cells: Sequence[str], header_row: int | None) -> list[str]:
     """The names in a header. A first row of data would be lost if it were taken for one."""
     names = [cell.strip() for cell in cells]
-    values = [name for name in names if _is_value(name)]
+    values = [name for name in names if is_value(name)]
     counts_up = values == [str(count) for count in range(len(values))] and len(values) > 1
-    if not header_row and values and (len(values) == filled(names) or _is_value(names[0])) and not counts_up:
+    if not header_row and values and (len(values) == filled(names) or is_value(names[0])) and not counts_up:
         raise DataError(
             f"row {number} holds values such as {values[0]!r} where the names of the columns should be. "
             f"Add a header, or set `header_row`."
@@ -58,7 +58,7 @@ def names_in(number: int, cells: Sequence[str], header_row: int | None) -> list[
     return names
 
 
-def _is_value(cell: str) -> bool:
+def is_value(cell: str) -> bool:
     """Whether it is a number or a date. A year often names a column."""
     cell = cell.strip()[:100]
     return bool(number_facts(cell) or moment_type(cell)) and not re.fullmatch(r"(19|20)\d\d", cell)

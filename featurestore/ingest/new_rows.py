@@ -1,7 +1,6 @@
 """Reads new rows as the training rows were read."""
 
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ from featurestore.ingest.frames import InMemory
 from featurestore.ingest.options import Query, ReadOptions
 from featurestore.ingest.origins import find_files, holding_still
 from featurestore.ingest.passes import Rows, write
-from featurestore.ingest.plans import Plan, Survey, judge
+from featurestore.ingest.plans import Plan, judge
 from featurestore.ingest.rules import Rule
 from featurestore.ingest.tables import Batch, trimmed
 from featurestore.names import ColumnNames, fold
@@ -69,7 +68,7 @@ def read_new_rows(
     with holding_still(files, staging):
         for file in files:
             file.was_read = True
-            with open_file(file, options, staging) as table:
+            with open_file(file, options, staging, resources.threads) as table:
                 rows = Rows(table, file.partition, resources.threads)
                 plan = _plan(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()})
                 paths.append(staging.new_path())

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_NINES = bytes.maketrans(b"012345678", b"9" * 9)
+_ZERO, _NINE = b"09"
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _PATTERNS = {
     decimal: re.compile(
@@ -20,23 +20,29 @@ _PATTERNS = {
     )
     for decimal, thousands, indian in ((".", ",", ""), (",", ".", "(?!)"))
 }
+# Each way to write a minus becomes a leading one, and the letters of `US$` go.
+_TO_PLAIN = ((r"[(\x{2212}]", "-"), (r"^(.*)-$", r"-\1"), (r"[A-Z]+(\p{Sc})", r"\1"))
+
+
+def bytes_of(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes behind the values, and the offsets that part them."""
+    _, offsets, data = values.buffers()
+    return np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
 
 
 def shapes(values: pa.StringArray) -> pa.StringArray:
     """The values with their digits as nines, but for leading zeros. A million numbers have only a few shapes."""
-    validity, offsets, data = values.buffers()
-    if not data:
+    data, offsets = bytes_of(values)
+    if not len(data):
         return values
-    digits = np.frombuffer(data, np.uint8)
-    nines = np.frombuffer(bytearray(data).translate(_NINES), np.uint8)
-    starts = np.frombuffer(offsets, np.int32, len(values), 4 * values.offset)
-    for leading in (starts, starts + 1):  # the second follows a sign
-        nines[leading[np.flatnonzero(digits.take(leading, mode="clip") == ord("0"))].clip(max=len(digits) - 1)] = ord(
-            "0"
-        )
-    return pa.Array.from_buffers(
-        pa.string(), len(values), [validity, offsets, pa.py_buffer(nines)], offset=values.offset
-    )
+    nines = np.maximum(data, (data - _ZERO < 10).view(np.uint8) * _NINE)
+    starts = offsets[:-1].clip(max=len(data) - 1)
+    firsts = data[starts]
+    after_signs = (starts[firsts < _ZERO] + 1).clip(max=len(data) - 1)
+    nines[starts[firsts == _ZERO]] = _ZERO
+    nines[after_signs[data[after_signs] == _ZERO]] = _ZERO
+    buffers = [*values.buffers()[:2], pa.py_buffer(nines)]
+    return pa.Array.from_buffers(pa.string(), len(values), buffers, offset=values.offset)
 
 
 @lru_cache(maxsize=4096)
@@ -65,6 +71,8 @@ def _undress(text: str) -> tuple[str, str]:
     # Accountants bracket a loss, but a bare (212) is more likely an area code.
     if text.startswith("(") and text.endswith(")") and not text[1:-1].isdigit():
         text = f"-{text[1:-1]}"
+    elif text.endswith("-") and not text.startswith("-"):
+        text = f"-{text[:-1]}"
     sign = next((character for character in text if unicodedata.category(character) == "Sc"), "")
     if sign and (found := re.search(rf"(?:^|(?<=^[+-]))[A-Z]{{0,2}}[{sign}]\s?|\s?[{sign}]$", text)):
         return text[: found.start()] + text[found.end() :], found[0].strip()
@@ -76,12 +84,15 @@ def read_numbers(values: pa.StringArray, type: pa.DataType, decimal: str, curren
     if decimal == ".":
         with suppress(pa.ArrowInvalid):
             return values.cast(type)
-    for shape in pc.unique(shapes(values)).drop_null().to_pylist():
+    spellings = pc.unique(shapes(values)).drop_null().to_pylist()
+    for shape in spellings:
         bare, sign = _undress(shape)
         if not _PATTERNS[decimal].fullmatch(bare) or (currency and sign and sign != currency):
             raise ValueError(shape)
-    plain = pc.replace_substring_regex(values, r"[(\x{2212}]", "-")
-    plain = pc.replace_substring_regex(plain, rf"^(-?)[A-Z]+|[^0-9eE{decimal}-]", r"\1")
+    plain = values
+    for pattern, replacement in (*_TO_PLAIN, (rf"[^0-9eE{decimal}-]", "")):
+        if pc.match_substring_regex(pa.array(spellings, pa.string()), pattern).true_count:
+            plain = pc.replace_substring_regex(plain, pattern, replacement)
     plain = pc.replace_substring(plain, decimal, ".")
     if type == pa.int64():
         plain = pc.replace_substring_regex(plain, r"\.0*$", "")

@@ -32,6 +32,9 @@ class ReadOptions(BaseModel):
     date_order: DateOrder | None = Field(default=None, description="The order of day, month and year in `01/02/03`.")
     sheet: str | None = Field(default=None, description="The sheet to read, in a workbook that has several.")
     header_row: int | None = Field(default=None, ge=1, description="The line that names the columns, counted from 1.")
+    total_row: bool | None = Field(
+        default=None, description="Whether a last row that starts with `Total` is a sum to skip, and not data."
+    )
 
     @field_validator("timezone")
     @classmethod

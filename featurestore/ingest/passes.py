@@ -17,8 +17,9 @@ from featurestore.compute.frame import BATCH_ROWS
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.hashing import content_hash
+from featurestore.ingest.ahead import map_ahead
 from featurestore.ingest.convert import convert, without
-from featurestore.ingest.facts import merge
+from featurestore.ingest.facts import Facts, merge
 from featurestore.ingest.options import ReadOptions
 from featurestore.ingest.plans import Plan, Survey, given_rules, plan_source
 from featurestore.ingest.rules import Rule
@@ -28,6 +29,7 @@ from featurestore.names import ColumnNames
 
 T = TypeVar("T")
 _GROUP_BYTES = 2**26
+_ROWS_WORTH_THREADS = 10_000
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Rows:
         self.names = [*self.table.names, *self.partition]
 
     def batches(self) -> Iterator[Batch]:
-        for batch in _read_ahead(self.table.batches()) if self.threads > 1 else self.table.batches():
+        for batch in self.table.batches():
             constants = [pa.repeat(pa.scalar(value, pa.string()), len(batch)) for value in self.partition.values()]
             yield Batch([*batch.columns, *constants], batch.numbers)
 
@@ -52,18 +54,29 @@ class Rows:
         table = self.table
         return Survey({name: {} for name in self.names}, table.layout, table.unnamed, table.is_text)
 
-    def add_facts(self, found: Survey, batch: Batch, given: Mapping[str, Rule], all_text: bool = False) -> None:
+    def add_facts(self, found: Survey, batch: Batch, given: Mapping[str, Rule]) -> None:
         """Add the facts of the `given` columns in one batch."""
-        for name, values in zip(self.names, batch.columns, strict=True):
-            if rule := given.get(name):
-                is_text = all_text or self.table.is_text or name in self.partition or rule.type not in (None, "string")
-                facts = survey(without(values, rule.nulls), is_text, self._place(batch))
-                found.columns[name] = merge([found.columns[name], facts])
+        columns = dict(zip(self.names, batch.columns, strict=True))
+
+        def facts_of(name: str) -> Facts:
+            is_text = self.table.is_text or name in self.partition or given[name].type not in (None, "string")
+            return survey(without(columns[name], given[name].nulls), is_text, self._place(batch))
+
+        for name, facts in zip(given, self._map(facts_of, given, batch), strict=True):
+            found.columns[name] = merge([found.columns[name], facts])
         found.rows += len(batch)
 
     def converted(self, batch: Batch, plan: Plan) -> pa.Table:
-        columns, place = dict(zip(self.names, batch.columns, strict=True)), self._place(batch)
-        return pa.table({name: convert(own, columns[own], rule, place) for name, (own, rule) in plan.items()})
+        columns = dict(zip(self.names, batch.columns, strict=True))
+
+        def values_of(name: str) -> pa.Array:
+            own, rule = plan[name]
+            return convert(own, columns[own], rule, self._place(batch))
+
+        return pa.table(self._map(values_of, plan, batch), list(plan))
+
+    def _map(self, work: Callable[[str], T], names: Iterable[str], batch: Batch) -> list[T]:
+        return list(map_ahead(work, names, self.threads if len(batch) >= _ROWS_WORTH_THREADS else 1))
 
     def _place(self, batch: Batch) -> Callable[[int], str]:
         return lambda row: f"{self.table.unit} {batch.numbers[row]}"
@@ -145,16 +158,6 @@ class Writer:
             text = [field.name for field in table.schema if field.type == pa.string()]
             self._file = pq.ParquetWriter(self._path, table.schema, use_dictionary=text, write_statistics=False)
         self._writing = self._pool.submit(self._file.write_table, table)
-
-
-def _read_ahead(items: Iterable[T]) -> Iterator[T]:
-    """The items, each fetched in another thread while the one before is in use."""
-    iterator = iter(items)
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, iterator, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, iterator, None)
-            yield item
 
 
 def hash_values(path: Path) -> str:

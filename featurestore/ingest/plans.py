@@ -49,10 +49,12 @@ def given_rules(names: Sequence[str], options: ReadOptions) -> dict[str, Rule]:
     rules, columns = dict.fromkeys(names, base), ColumnNames(names, "the data")
     with about("`types`"):
         for written, type in options.types.items():
-            rules[name] = replace(rules[name := columns.find(written)], type=type)
+            name = columns.find(written)
+            rules[name] = replace(rules[name], type=type)
     with about("`nulls`"):
         for written, markers in options.nulls.items() if isinstance(options.nulls, dict) else ():
-            rules[name] = replace(rules[name := columns.find(written)], nulls=markers, only_nulls=True)
+            name = columns.find(written)
+            rules[name] = replace(rules[name], nulls=markers, only_nulls=True)
     return rules
 
 

@@ -55,7 +55,7 @@ def _connected(template: str) -> Iterator[sa.Connection]:
         return
     except ImportError as error:
         message = f"the database's driver is missing. Install the package that provides '{error.name}'."
-    except (sa.exc.SQLAlchemyError, FileNotFoundError) as error:
+    except (sa.exc.SQLAlchemyError, FileNotFoundError, TypeError, ValueError) as error:
         message = f"the query failed: {str(getattr(error, 'orig', error)).strip()}. Check `url` and `query`."
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, "***")

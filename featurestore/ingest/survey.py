@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.expr.types import Type
 from featurestore.ingest.dates import moment_type, order_facts
 from featurestore.ingest.facts import MARKERS, TRUE_FALSE, Facts, Sighting, merge
-from featurestore.ingest.numbers import number_facts, shapes
+from featurestore.ingest.numbers import bytes_of, number_facts, shapes
 
 _WORDS = {*TRUE_FALSE, *TRUE_FALSE.values()}
+_MARKERS_BY_SHAPE = {marker.replace("0", "9"): marker for marker in MARKERS}
 _Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and its first row
 
 
@@ -51,7 +53,7 @@ def survey(values: pa.Array, is_text: bool, place: Callable[[int], str]) -> Fact
         return typed_facts(values.type)
     proof = _proof_of_text(values)
     found = _text_facts(values, proof) if proof else _spelled_facts(values)
-    return merge({fact: Sighting(times, values[row].as_py(), place(row))} for fact, times, row in found)
+    return merge({fact: Sighting(times, values[row].as_py()[:100], place(row))} for fact, times, row in found)
 
 
 def _fits_int(values: pa.Array) -> bool:
@@ -63,8 +65,8 @@ def _fits_int(values: pa.Array) -> bool:
 
 
 def _facts_of(shape: str) -> tuple[str, ...]:
-    if shape in MARKERS:
-        return (f"marker:{shape}",)
+    if marker := _MARKERS_BY_SHAPE.get(shape.replace("0", "9")):
+        return (f"marker:{marker}",)
     code = ("code",) if len(shape) == 2 and shape.isalpha() and shape.isupper() else ()
     if shape.lower() in _WORDS:
         return ("bool", f"word:{shape.lower()}", *code)
@@ -74,7 +76,7 @@ def _facts_of(shape: str) -> tuple[str, ...]:
 
 
 def _proof_of_text(values: pa.StringArray) -> str | None:
-    """A value that is plain text, if most of the first are. Otherwise the survey must show which values are to blame."""
+    """A value that is plain text, if most of the first are. Otherwise a full survey must find the odd ones."""
     head = values[:25]
     first = (values.drop_null()[:25] if head.null_count else head).to_pylist()
     texts = [value for value in first if "string" in _facts_of(value)]
@@ -93,9 +95,21 @@ def _text_facts(values: pa.StringArray, proof: str) -> _Found:
         yield "code", 1, pc.index(values, code).as_py()
 
 
+def _is_plain_digits(values: pa.StringArray) -> bool:
+    """The commonest kind of column can be told from its bytes alone."""
+    data, offsets = bytes_of(values)
+    if offsets[0] == offsets[-1] or data.min() < ord("0") or data.max() > ord("9"):
+        return False
+    lengths, zeros = np.diff(offsets), data.take(offsets[:-1], mode="clip") == ord("0")
+    return bool(lengths.max() <= 18 and not (zeros & (lengths > 1)).any())
+
+
 def _spelled_facts(values: pa.StringArray) -> _Found:
+    if _is_plain_digits(values):
+        yield "int", len(values) - values.null_count, pc.index(values.is_valid(), True).as_py()
+        return
     encoded = shapes(values).dictionary_encode()
-    counts = pc.value_counts(encoded.indices.drop_null()).field("counts").to_pylist()
+    counts = np.bincount(encoded.indices.drop_null()).tolist()
     times: dict[str, int] = {}
     members: dict[str, list[int]] = {}
     for index, shape in enumerate(encoded.dictionary.to_pylist()):

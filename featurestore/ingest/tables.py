@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 
 from featurestore import limits
 from featurestore.errors import DataError
+from featurestore.ingest.numbers import bytes_of
 
 CELLS_IN_BATCH = 500_000  # as Python objects
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -76,6 +77,24 @@ class RawTable(ABC):
                 yield batch
 
 
+def without_total(batches: Iterator[Batch], total_row: bool | None) -> Iterator[Batch]:
+    """A spreadsheet's last row may add up the others, and would then be a wild outlier in every column."""
+    if (last := next(batches, None)) is None:
+        return
+    for batch in batches:
+        yield last
+        last = batch
+    label, *others = (str(column[-1]) for column in last.columns if column[-1].is_valid)
+    if total_row is not False and others and re.fullmatch(r"(?i)(grand )?totals?:?|sum", label):
+        if not total_row:
+            raise DataError(
+                f"row {last.numbers[-1]}, the last, starts with {label!r}. "
+                "Set `total_row` to true if it is a sum to skip, or to false if it is data."
+            )
+        last = Batch([column[:-1] for column in last.columns], last.numbers[:-1])
+    yield last
+
+
 def _distinct(names: Sequence[str]) -> list[str]:
     """A name for every column. No column keeps a repeated name, so that using it is refused and never a guess."""
     counts, taken = Counter(names), set(names)
@@ -121,7 +140,11 @@ def trimmed(values: pa.Array) -> pa.Array:
     """Text without its surrounding spaces, and NULL where nothing is left."""
     if values.type != pa.string():
         return values
-    values = pc.utf8_trim_whitespace(values)
+    data, offsets = bytes_of(values)
+    # As signed numbers, the bytes of every space that Unicode knows are no greater than ASCII's.
+    edges = (data.view(np.int8).take(edge, mode="clip") for edge in (offsets[:-1], offsets[1:] - 1))
+    if len(data) and any(edge.min(initial=127) <= ord(" ") for edge in edges):
+        values = pc.utf8_trim_whitespace(values)
     empty = pc.equal(pc.binary_length(values), 0)
     return pc.if_else(empty, None, values) if empty.true_count else values
 
