@@ -21,14 +21,14 @@ from featurestore.history.cache import SortCache
 from featurestore.history.kernel import Piece
 from featurestore.history.keys import bucket_of, key_table, microseconds
 from featurestore.history.order import codes, running_total, stable_order
-from featurestore.history.spill import Buckets, sort_on_disk
+from featurestore.history.spill import Buckets, in_batches, sort_on_disk
 
 # Raise it with any change to what the cached files hold.
-_FORMAT = 1
+_FORMAT = 2
 # The events in an average bucket: few enough for the processor's cache, and enough to keep Python's share small.
 _BUCKET_EVENTS = 2**18
-# Each batch of the snapshot leaves a slice in each bucket, and slices take memory too.
-_MOST_BUCKETS = 1024
+# Each batch leaves a slice in each bucket, and small slices are slow. So past this many, buckets grow if they can.
+_ENOUGH_BUCKETS = 64
 # The working memory of a thread, for each event of the piece that it holds.
 _BYTES_PER_EVENT = 400
 
@@ -45,11 +45,11 @@ class SortedEvents:
         self._node, self._frame, self._resources = node, frame, resources
         affordable = max(resources.memory_limit // resources.threads // _BYTES_PER_EVENT, 2)
         self.piece_size = min(1 << affordable.bit_length() - 1, 8 * _BUCKET_EVENTS)
-        self.buckets = min(len(frame) // min(self.piece_size // 2, _BUCKET_EVENTS) + 1, _MOST_BUCKETS)
+        self.buckets = 1 + max(len(frame) * 2 // self.piece_size, min(len(frame) // _BUCKET_EVENTS, _ENOUGH_BUCKETS))
         clocks = {"time": node.time, "available": node.time and node.available}
         self._clocks = {name: column for name, column in clocks.items() if column}
         self._columns = {content_hash(self._stored(column))[:32]: column for column in columns}
-        self._names = list(dict.fromkeys(["time", *self._clocks, *self._columns]))
+        self._names = list(dict.fromkeys(["starts", "time", *self._clocks, *self._columns]))
         order = [self._stored(column) for column in (*node.keys, *self._clocks.values())]
         arrangement = [_FORMAT, duckdb.__version__, order, list(self._clocks), self.piece_size, self.buckets]
         self._shelf = cache.shelf(arrangement, resources.scratch)
@@ -59,9 +59,9 @@ class SortedEvents:
         return self._frame.stored.get(column.id, (column.id, column.type))
 
     def keys(self, bucket: int) -> tuple[pa.Table, Ints]:
-        """The bucket's distinct keys in order, and the bounds of their events."""
+        """The bucket's distinct keys, and how many events each has."""
         table = self._shelf.get(f"{bucket}.keys")
-        return table.drop_columns("events"), running_total(table["events"].to_numpy())
+        return table.drop_columns("events"), table["events"].to_numpy()
 
     def pieces(self, bucket: int, events: int) -> Iterator[Piece]:
         """The bucket's `events`, with their columns by id."""
@@ -71,7 +71,7 @@ class SortedEvents:
             time, available = stored["time"].to_numpy(), stored.get("available")
             columns = {column.id: stored[name] for name, column in self._columns.items()}
             table = pa.table(columns) if columns else blank(len(time))
-            yield Piece(start, time, None if available is None else available.to_numpy(), table)
+            yield Piece(stored["starts"].to_numpy(), time, None if available is None else available.to_numpy(), table)
             number, start = number + 1, start + len(time)
 
     def prepare(self, afresh: bool) -> None:
@@ -117,38 +117,34 @@ class SortedEvents:
                 )
 
     def _store(self, bucket: int, missing: Sequence[str], buckets: Buckets) -> None:
-        no_keys = key_table(self._no_rows(), self._node.keys, self._node.keys)
-        names, groups = no_keys.column_names, [no_keys.append_column("events", pa.array([], pa.int64()))]
-        for number, piece in enumerate(self._unsorted_pieces(bucket, names, buckets)):
-            key = codes(piece.select(names))
+        keys, totals = self._no_keys(), np.zeros(0, np.int64)
+        for number, piece in enumerate(self._split(bucket, buckets)):
+            own, known = piece.select(keys.column_names), keys.num_rows
+            key = codes(pa.concat_tables([keys, own]))[known:]
             order = stable_order(key, *(piece[name].to_numpy() for name in self._clocks))
-            sizes = np.bincount(key)
-            groups.append(piece.select(names).take(order[running_total(sizes)[:-1]]).append_column("events", [sizes]))
+            sizes = np.bincount(key, minlength=known)
+            starts = running_total(sizes)
+            keys = pa.concat_tables([keys, own.take(order[starts[known:-1]])])
+            totals = sizes + np.pad(totals, (0, len(sizes) - known))
             for name in set(missing) - {"keys"}:
-                self._shelf.put(f"{bucket}.{number}.{name}", pa.table([take(whole(piece[name]), order)], [name]))
+                values = starts if name == "starts" else take(whole(piece[name]), order)
+                self._shelf.put(f"{bucket}.{number}.{name}", pa.table({name: values}))
         if "keys" in missing:
-            self._shelf.put(f"{bucket}.keys", _merged(pa.concat_tables(groups)))
+            self._shelf.put(f"{bucket}.keys", keys.append_column("events", [totals]))
 
-    def _unsorted_pieces(self, bucket: int, keys: Sequence[str], buckets: Buckets) -> Iterator[pa.Table]:
-        """The bucket in pieces that need sorting only within themselves."""
-        tables, rows = buckets.read(buckets.slices(bucket)), buckets.rows(bucket)
-        if rows > self.piece_size:
-            numbered = _numbered(tables)
-            yield from sort_on_disk(numbered, [*keys, *self._clocks, "position"], self.piece_size, self._resources)
-        elif rows:
-            yield pa.concat_tables(tables)
+    def _split(self, bucket: int, buckets: Buckets) -> Iterator[pa.Table]:
+        """The bucket in pieces, each of which holds events that come before those of the next."""
+        tables = buckets.read(buckets.slices(bucket))
+        if buckets.rows(bucket) > self.piece_size and self._clocks:
+            tables = sort_on_disk(_numbered(tables), [*self._clocks, "position"], self._resources)
+        return in_batches(tables, self.piece_size)
 
-    def _no_rows(self) -> pa.Table:
-        return pa.table({key.id: pa.array([], ARROW_TYPES[key.type]) for key in self._node.keys})
+    def _no_keys(self) -> pa.Table:
+        keys = self._node.keys
+        return key_table(pa.table({key.id: pa.array([], ARROW_TYPES[key.type]) for key in keys}), keys, keys)
 
 
 def _numbered(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
     start = 0
     for table in tables:
         yield table.append_column("position", [np.arange(start, start := start + table.num_rows)])
-
-
-def _merged(groups: pa.Table) -> pa.Table:
-    """Keys with their counts of events, once each: a key that crosses from one piece to the next comes twice."""
-    firsts = np.flatnonzero(np.diff(codes(keys := groups.drop_columns("events")), prepend=-1))
-    return keys.take(firsts).append_column("events", [np.add.reduceat(groups["events"].to_numpy(), firsts)])

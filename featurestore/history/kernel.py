@@ -36,9 +36,12 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive events. Times are microseconds, and are neither the lowest nor the highest 64-bit integer."""
+    """Events in order of key, time, availability and position in the source.
 
-    start: int
+    Times are microseconds, and are neither the lowest nor the highest 64-bit integer.
+    """
+
+    starts: Ints  # where the events of each of `Events.keys` start, then where the last stop
     time: Ints
     available: Ints | None
     columns: pa.Table
@@ -46,10 +49,9 @@ class Piece:
 
 @dataclass(frozen=True)
 class Events:
-    """All the events of some keys, in order of key, time, availability and position in the source."""
+    """All the events of some keys. A key's events in one piece come before its events in the next."""
 
-    keys: pa.Table  # each once, in the events' order
-    starts: Ints  # where each key's events start, then where the last key's stop
+    keys: pa.Table  # each once, and none with a NULL
     types: Mapping[str, pa.DataType]  # of the pieces' columns
     pieces: Callable[[], Iterable[Piece]]
 
@@ -62,8 +64,7 @@ class Rows:
         key = np.minimum(codes(pa.concat_tables([events.keys, keys]))[known:], known)
         self.matched = bool((key < known).any())
         self.order = stable_order(key, time)
-        self.time, key = time[self.order], key[self.order]
-        self.start, self.stop = events.starts[key], events.starts.take(key + 1, mode="clip")
+        self.key, self.time = key[self.order], time[self.order]
 
 
 def answer(questions: Iterable[Question], rows: Rows, events: Events, sort: Sort) -> dict[Question, Answer]:
@@ -85,7 +86,7 @@ class _View:
 
     def __init__(self, rows: Rows, piece: Piece) -> None:
         self._rows, self._piece = rows, piece
-        self._start, self._stop = (np.clip(at - piece.start, 0, len(piece.time)) for at in (rows.start, rows.stop))
+        self._start, self._stop = (piece.starts.take(at, mode="clip") for at in (rows.key, rows.key + 1))
         self._spans: dict[Hashable, Ranges | Runs] = {}
 
     def select(self, subject: Subject, windows: tuple[int | None, ...]) -> tuple[pa.Array, Ints, Ranges | Runs]:
@@ -145,7 +146,7 @@ class _Inquiry:
             if agg == "count_distinct":
                 measures[agg, q] = Distinct(count.shape)
             elif agg in ("median", "quantile"):
-                measures[agg, q] = Quantile(count, self._rows.start, 0.5 if agg == "median" or q is None else q)
+                measures[agg, q] = Quantile(count, self._rows.key, 0.5 if agg == "median" or q is None else q)
         for batch in sort(self._sightings(), ["key", "value", "enter"]) if measures else ():
             enter, *leave = (column.to_numpy() for column in batch.columns[2:])
             runs = Runs(enter, np.stack(leave), count.shape[1])
@@ -164,4 +165,4 @@ class _Inquiry:
             leave = {f"leave{line}": leave for line, leave in enumerate(runs.leave)}
             table = pa.table({"value": comparable(values), "enter": runs.enter, **leave})
             seen = table.filter(runs.leave.max(axis=0) > runs.enter)
-            yield seen.add_column(0, "key", [self._rows.start[seen["enter"].to_numpy()]])
+            yield seen.add_column(0, "key", [self._rows.key[seen["enter"].to_numpy()]])

@@ -12,10 +12,7 @@ from featurestore.history.spans import Runs, count_up_to
 
 
 class Quantile:
-    """The quantile at `q` of the `count` values that each row sees, interpolated between its two neighbours.
-
-    `key` is a number for each row that rises with its key.
-    """
+    """The quantile at `q` of the `count` values that each row sees, interpolated between its two neighbours."""
 
     def __init__(self, count: Ints, key: Ints, q: float) -> None:
         self._key = key

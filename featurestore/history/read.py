@@ -19,13 +19,13 @@ from featurestore.history.cache import MissingError, SortCache
 from featurestore.history.events import SortedEvents
 from featurestore.history.kernel import Events, Piece, Question, Rows, Subject, answer
 from featurestore.history.keys import bucket_of, can_match, first_keys, key_table, microseconds, shown
-from featurestore.history.spill import Buckets, Slice, scratch_path, sort_in_batches, write_stream
+from featurestore.history.spill import Buckets, Slice, scratch_path, sort_within, write_stream
 
 __all__ = ["Found", "SortCache", "read_history", "sample_keys"]
 
 # Answers are put back in order a block of rows at a time. Each bucket leaves a slice in each block, so they are few.
 _BLOCK_ROWS = 2**16
-_MOST_BLOCKS = 256
+_ENOUGH_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class _Join:
         columns = [column for expr in self._inputs.values() for column in expr.columns()]
         self._events = SortedEvents(self._node, columns, events, cache, resources)
         self._most_rows = max(self._events.piece_size * 8 // (len(nodes) + 16), 1)
-        self._block_rows = max(min(_BLOCK_ROWS, self._most_rows), len(rows) // _MOST_BLOCKS)
+        self._block_rows = min(max(_BLOCK_ROWS, len(rows) // _ENOUGH_BLOCKS), self._most_rows)
 
     def _question(self, node: History) -> Question:
         where = self._name(node.where) if node.where else None
@@ -120,8 +120,8 @@ class _Join:
     def _refuse_duplicates(self) -> None:
         repeated, samples = 0, list[str]()
         for bucket in range(self._events.buckets):
-            keys, starts = self._events.keys(bucket)
-            repeats = keys.filter(np.diff(starts) > 1)
+            keys, sizes = self._events.keys(bucket)
+            repeats = keys.filter(sizes > 1)
             repeated, samples = repeated + repeats.num_rows, samples + shown(repeats.slice(0, 3))
         if repeated:
             raise DataError(
@@ -156,11 +156,11 @@ class _Join:
 
     def _answer(self, bucket: int, share: Sequence[Slice], asking: Buckets, answers: Buckets) -> bool:
         """Answer some rows of one bucket, and tell whether it holds any of their keys."""
-        keys, starts = self._events.keys(bucket)
-        events = Events(keys, starts, self._types, lambda: map(self._evaluate, self._events.pieces(bucket, starts[-1])))
+        keys, sizes = self._events.keys(bucket)
+        events = Events(keys, self._types, lambda: map(self._evaluate, self._events.pieces(bucket, sizes.sum())))
         table = pa.concat_tables(asking.read(share))
         rows = Rows(table.select(keys.column_names), table["time"].to_numpy(), events)
-        sort = partial(sort_in_batches, most=self._events.piece_size, resources=self._resources)
+        sort = partial(sort_within, most=self._events.piece_size, resources=self._resources)
         found = answer(self._questions.values(), rows, events, sort)
         positions = table["row"].to_numpy()[rows.order]
         values = {str(number): found[question].values for number, question in enumerate(self._questions.values())}

@@ -83,30 +83,42 @@ class Buckets:
                 yield pa.Table.from_batches([batch])
 
 
-def sort_in_batches(
-    tables: Iterable[pa.Table], by: Sequence[str], most: int, resources: Resources
-) -> Iterator[pa.Table]:
+def sort_within(tables: Iterable[pa.Table], by: Sequence[str], most: int, resources: Resources) -> Iterator[pa.Table]:
     """A `Sort` that holds about `most` rows at a time."""
     tables, head, rows = iter(tables), [], 0
     for table in tables:
         head.append(table)
         if (rows := rows + table.num_rows) > most:
-            return sort_on_disk(chain(head, tables), by, most, resources)
+            return in_batches(sort_on_disk(chain(head, tables), by, resources), most)
     return sort_in_memory(head, by)
 
 
-def sort_on_disk(tables: Iterable[pa.Table], by: Sequence[str], size: int, resources: Resources) -> Iterator[pa.Table]:
-    """Sort in DuckDB, which spills. Batches have up to `size` rows. Ties come in any order."""
+def sort_on_disk(tables: Iterable[pa.Table], by: Sequence[str], resources: Resources) -> Iterator[pa.Table]:
+    """Sort in DuckDB, which spills. Ties come in any order."""
     path = scratch_path(resources)
     # Through a file, since the tables may come from queries of their own, and DuckDB would hide their errors.
     schema = write_stream(path, tables)
     try:
         with pa.OSFile(str(path)) as file, resources.new_cursor() as cursor:
             unsorted = cursor.from_arrow(pa.ipc.open_stream(file))
-            for batch in unsorted.order(", ".join(f'"{name}"' for name in by)).to_arrow_reader(size):
+            for batch in unsorted.order(", ".join(f'"{name}"' for name in by)).to_arrow_reader():
                 yield pa.Table.from_batches([batch]).cast(schema)
     finally:
         path.unlink()
+
+
+def in_batches(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """The same rows, `size` at a time until the last."""
+    held, rows = [], 0
+    for table in tables:
+        held.append(table)
+        rows += table.num_rows
+        while rows >= size:
+            joined = pa.concat_tables(held)
+            yield joined.slice(0, size)
+            held, rows = [joined.slice(size)], rows - size
+    if rows:
+        yield pa.concat_tables(held)
 
 
 def write_stream(path: Path, tables: Iterable[pa.Table]) -> pa.Schema:

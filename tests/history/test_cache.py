@@ -62,7 +62,7 @@ def test_another_snapshot_or_order_is_not_confused_with_a_cached_one(resources, 
 def test_a_damaged_file_is_replaced(resources, cache, damage):
     CASE.values(resources, "sum", cache=cache)
     contents = {path: path.read_bytes() for path in files(cache) if path.name.startswith("0.")}
-    assert len(contents) == 3
+    assert len(contents) == 4
     for path, content in contents.items():
         damage(path)
         assert CASE.values(resources, "sum", cache=cache) == [5, 2]
