@@ -16,3 +16,11 @@ GRAPH_DEPTH = 100
 SOURCE_COLUMNS = 10_000
 # Columns that one input expands to: one-hot and multi-hot categories, polynomial terms, target classes.
 FEATURE_COLUMNS = 1_000
+# Values in the train rows that `resample` makes, or measures distances between.
+RESAMPLE_VALUES = 200_000_000
+# Pairs of rows among which `smote` and `tomek` look for neighbours. `cluster_centroids` gets a hundredth as many.
+RESAMPLE_PAIRS = 100_000_000_000
+# Columns that `forward` and `backward` selection search through.
+STEPWISE_COLUMNS = 300
+# Columns whose correlations with each other are computed.
+CORRELATED_COLUMNS = 3_000
