@@ -24,3 +24,7 @@ RESAMPLE_PAIRS = 100_000_000_000
 STEPWISE_COLUMNS = 300
 # Columns whose correlations with each other are computed.
 CORRELATED_COLUMNS = 3_000
+# Bytes in the body of one HTTP request for features.
+REQUEST_BYTES = 2_000_000
+# Rows in one HTTP request for features.
+REQUEST_ROWS = 1_000
