@@ -60,7 +60,7 @@ def _year(digits: str) -> int:
     return int(digits) if len(digits) == 4 else 1969 + (int(digits) - 69) % 100
 
 
-def _read_iso(values: pa.StringArray) -> pa.Array | None:
+def read_iso(values: pa.StringArray) -> pa.Array | None:
     """The quick way, for ISO 8601 that has a zone throughout or nowhere."""
     for type in (pa.timestamp("us"), ARROW_TYPES["timestamp"]):
         with suppress(pa.ArrowInvalid):
@@ -71,7 +71,7 @@ def _read_iso(values: pa.StringArray) -> pa.Array | None:
 
 def order_facts(values: pa.StringArray) -> dict[str, int]:
     """What these dates show of their order, with the first row to show each. One that cannot exist is `string`."""
-    if _read_iso(values) is not None:
+    if read_iso(values) is not None:
         return {}
     parts = pc.extract_regex(values, _MOMENT)
     days = pc.struct_field(parts, "day")
@@ -90,7 +90,7 @@ def order_facts(values: pa.StringArray) -> dict[str, int]:
 
 def read_moments(values: pa.StringArray, order: str | None, timezone: str) -> pa.Array:
     """The values as UTC times. Raises ValueError unless every one is a date or a time."""
-    if (quick := _read_iso(values)) is not None:
+    if (quick := read_iso(values)) is not None:
         return in_utc(quick, timezone)
     parts = pc.extract_regex(values, _MOMENT)
     clock = _clock(parts)

@@ -56,7 +56,7 @@ def _connected(template: str) -> Iterator[sa.Connection]:
     except ImportError as error:
         message = f"the database's driver is missing. Install the package that provides '{error.name}'."
     except (sa.exc.SQLAlchemyError, FileNotFoundError, TypeError, ValueError) as error:
-        message = f"the query failed: {str(getattr(error, 'orig', error)).strip()}. Check `url` and `query`."
+        message = f"the query failed. Check `url` and `query`: {str(getattr(error, 'orig', error)).strip()}"
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, "***")
     raise DataError(message)  # outside the handlers, so that it carries no original

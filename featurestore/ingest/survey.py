@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.expr.types import Type
-from featurestore.ingest.dates import moment_type, order_facts
+from featurestore.ingest.dates import moment_type, order_facts, read_iso
 from featurestore.ingest.facts import MARKERS, TRUE_FALSE, Facts, Sighting, merge
 from featurestore.ingest.numbers import bytes_of, number_facts, shapes
 
 _WORDS = {*TRUE_FALSE, *TRUE_FALSE.values()}
 _MARKERS_BY_SHAPE = {marker.replace("0", "9"): marker for marker in MARKERS}
+_PLAIN_FLOAT = ("float", "decimal:.")
 _Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and its first row
 
 
@@ -48,17 +49,16 @@ def typed_facts(type: pa.DataType) -> Facts:
 def survey(values: pa.Array, is_text: bool, place: Callable[[int], str]) -> Facts:
     """The facts of one batch of a column. With `is_text`, its strings may spell values of any type."""
     if not (is_text and values.type == pa.string()):
-        if type_of(values.type) == "int" and not _fits_int(values):
+        if type_of(values.type) == "int" and not _casts(values, pa.int64()):
             return {"long": Sighting(len(values), str(pc.max(values)), "its largest value")}
         return typed_facts(values.type)
-    proof = _proof_of_text(values)
-    found = _text_facts(values, proof) if proof else _spelled_facts(values)
+    found = _find_facts(values)
     return merge({fact: Sighting(times, values[row].as_py()[:100], place(row))} for fact, times, row in found)
 
 
-def _fits_int(values: pa.Array) -> bool:
+def _casts(values: pa.Array, type: pa.DataType) -> bool:
     try:
-        values.cast(pa.int64())
+        values.cast(type)
     except pa.ArrowInvalid:
         return False
     return True
@@ -75,12 +75,17 @@ def _facts_of(shape: str) -> tuple[str, ...]:
     return number_facts(shape) or (moment_type(shape) or "string", *code)
 
 
-def _proof_of_text(values: pa.StringArray) -> str | None:
-    """A value that is plain text, if most of the first are. Otherwise a full survey must find the odd ones."""
-    head = values[:25]
-    first = (values.drop_null()[:25] if head.null_count else head).to_pylist()
-    texts = [value for value in first if "string" in _facts_of(value)]
-    return texts[0] if 2 * len(texts) > len(first) else None
+def _find_facts(values: pa.StringArray) -> _Found:
+    """The first values choose the cheapest survey that is likely to succeed. Each looks at every value."""
+    head = (values.drop_null() if values[:25].null_count else values)[:25].to_pylist()
+    texts = [value for value in head if "string" in _facts_of(value)]
+    if 2 * len(texts) > len(head):
+        yield from _text_facts(values, texts[0])
+    elif head and (facts := _plain_facts(values, head[0])):
+        first = pc.index(values, head[0]).as_py()
+        yield from ((fact, len(values) - values.null_count, first) for fact in facts)
+    else:
+        yield from _spelled_facts(values)
 
 
 def _text_facts(values: pa.StringArray, proof: str) -> _Found:
@@ -95,19 +100,24 @@ def _text_facts(values: pa.StringArray, proof: str) -> _Found:
         yield "code", 1, pc.index(values, code).as_py()
 
 
-def _is_plain_digits(values: pa.StringArray) -> bool:
-    """The commonest kind of column can be told from its bytes alone."""
+def _plain_facts(values: pa.StringArray, sample: str) -> tuple[str, ...]:
+    """The facts of a column of numbers or times as programs write them, which can be proved cheaply. Else none."""
+    first = _facts_of(sample)
+    if first == ("timestamp",):
+        return first if read_iso(values) is not None else ()
     data, offsets = bytes_of(values)
-    if offsets[0] == offsets[-1] or data.min() < ord("0") or data.max() > ord("9"):
-        return False
-    lengths, zeros = np.diff(offsets), data.take(offsets[:-1], mode="clip") == ord("0")
-    return bool(lengths.max() <= 18 and not (zeros & (lengths > 1)).any())
+    if not len(data) or data.min() < ord("-") or data.max() > ord("9"):
+        return ()
+    lengths = np.diff(offsets)
+    zeros = offsets[:-1][(data.take(offsets[:-1], mode="clip") == ord("0")) & (lengths > 1)]
+    if (data[zeros + 1] != ord(".")).any():
+        return ()
+    if first == ("int",) and data.min() >= ord("0") and lengths.max() <= 18:
+        return first
+    return _PLAIN_FLOAT if first == _PLAIN_FLOAT and _casts(values, pa.float64()) else ()
 
 
 def _spelled_facts(values: pa.StringArray) -> _Found:
-    if _is_plain_digits(values):
-        yield "int", len(values) - values.null_count, pc.index(values.is_valid(), True).as_py()
-        return
     encoded = shapes(values).dictionary_encode()
     counts = np.bincount(encoded.indices.drop_null()).tolist()
     times: dict[str, int] = {}
@@ -125,7 +135,7 @@ def _spelled_facts(values: pa.StringArray) -> _Found:
         return pc.if_else(pc.is_in(encoded.indices, pa.array(indices, pa.int32())), values, None)
 
     for fact, indices in members.items():
-        name = "int" if fact == "long" and _fits_int(having("long")) else fact
+        name = "int" if fact == "long" and _casts(having("long"), pa.int64()) else fact
         yield name, times[fact], pc.index(encoded.indices, indices[0]).as_py()
     if "date" in members or "timestamp" in members:
         for fact, row in order_facts(having("date", "timestamp")).items():

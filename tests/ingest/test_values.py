@@ -50,6 +50,9 @@ def test_usual_spellings_are_read(read, cells, type, values):
     [
         ["0042", "42"],
         ["9223372036854775808", "1"],
+        ["42", "0042"],
+        ["1.5", "01.5"],
+        ["1.5", "1-5"],
         ["0x1F", "2"],
         ["(212)", "(415)"],
         ["1.5", "2,5"],
@@ -148,6 +151,11 @@ def test_a_type_for_an_unknown_column_is_refused(read):
 def test_only_times_with_no_zone_are_in_the_sources_zone(read):
     values = read(column("2021-07-01 12:00", "2021-01-01 12:00", "2021-07-01 12:00Z"), timezone="Europe/Oslo").values
     assert values["v"] == [utc(2021, 7, 1, 10), utc(2021, 1, 1, 11), utc(2021, 7, 1, 12)]
+
+
+def test_a_repeated_local_time_is_the_first_and_a_skipped_one_is_the_change(read):
+    values = read(column("2021-10-31 02:30", "2021-03-28 02:30"), timezone="Europe/Oslo").values
+    assert values["v"] == [utc(2021, 10, 31, 0, 30), utc(2021, 3, 28, 1)]
 
 
 @pytest.mark.parametrize("setting", [{"timezone": "Mars/Olympus"}, {"encoding": "rot13"}, {"separator": '"'}])
