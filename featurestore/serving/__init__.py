@@ -1,0 +1,1 @@
+"""Running a build's stored plan on new rows, with no store behind it."""

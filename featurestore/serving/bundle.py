@@ -1,0 +1,69 @@
+"""The part of a build that serving needs, which can be saved to a folder of its own."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from featurestore.artifacts.build import Build, Locate, load_plan
+from featurestore.artifacts.files import Files, Record, StoredFile
+from featurestore.artifacts.manifest import FORMAT, Pin
+from featurestore.errors import StoreError
+
+_INDEX = "pipeline.json"
+
+
+class Index(Record):
+    format: int = FORMAT
+    build: str
+    set: Pin
+    plan: StoredFile
+    parameters: tuple[StoredFile, ...]
+    # By the id of each of the row's own columns, how its text became values in training.
+    reading: dict[str, dict[str, Any]]
+
+
+class Bundle:
+    def __init__(self, index: Index, locate: Locate) -> None:
+        self.index = index
+        self.plan = load_plan(index.plan, locate)
+        self._locate = locate
+
+    @classmethod
+    def of(cls, build: Build) -> Self:
+        manifest, plan, reading = build.manifest, build.plan, {}
+        for id, raw in plan.raw.items():
+            if raw.source_name == plan.source:
+                recorded = manifest.sources[raw.source].snapshot.reading
+                reading[id] = recorded.get("columns", {}).get(raw.name, {}) | {"trimmed": recorded.get("trimmed")}
+        index = Index(
+            build=manifest.id, set=manifest.set, plan=manifest.plan, parameters=manifest.parameters, reading=reading
+        )
+        return cls(index, build.locate)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            data = json.loads((folder / _INDEX).read_bytes())
+            if data["format"] > FORMAT:
+                raise StoreError(f"the pipeline in {folder} is from a newer release. Upgrade featurestore.")
+            index = Index.model_validate(data)
+        except (OSError, ValueError, LookupError, TypeError):
+            raise StoreError(f"{folder} holds no readable {_INDEX}. Name a folder that `save` wrote.") from None
+        files = Files(folder.absolute())
+        for file in (index.plan, *index.parameters):
+            if fault := files.fault(file):
+                raise StoreError(f"the pipeline's file {folder / file.path} is {fault}. Save the pipeline again.")
+        return cls(index, lambda file: files.home / file.path)
+
+    def save(self, folder: Path) -> None:
+        """Files are named by their content and the index comes last, so an earlier pipeline there stays whole."""
+        try:
+            for file in (self.index.plan, *self.index.parameters):
+                if Files(folder).fault(file):
+                    (target := folder / file.path).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(self._locate(file), target)
+            (partial := folder / f"{_INDEX}.partial").write_bytes(self.index.model_dump_json(indent=1).encode())
+            partial.replace(folder / _INDEX)
+        except OSError as error:
+            raise StoreError(f"cannot save the pipeline in {folder}: {error.strerror or error}.") from None
