@@ -1,0 +1,1 @@
+"""Pipelines, and users' models with them, as MLflow models."""

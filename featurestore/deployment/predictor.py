@@ -1,0 +1,31 @@
+"""What `mlflow.pyfunc.load_model` calls."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+
+from featurestore.serving.pipeline import Pipeline
+
+# Within a model's data folder. The last two are there only if it has a user's model.
+PIPELINE, MODEL, WIRING = "pipeline", "model", "wiring.json"
+
+
+class Predictor:
+    """Gives the features of raw rows or, with a user's model, its predictions in the label's original form."""
+
+    def __init__(self, data: Path) -> None:
+        self.pipeline = Pipeline.load(data / PIPELINE)
+        self._model = mlflow.pyfunc.load_model(str(data / MODEL)) if (data / MODEL).is_dir() else None
+        self._wiring = json.loads((data / WIRING).read_bytes()) if self._model else {}
+
+    def get_raw_model(self) -> Any:
+        return self._model.get_raw_model() if self._model else self.pipeline
+
+    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> Any:
+        features = self.pipeline.transform(rows)
+        if not self._model:
+            return features
+        predictions = self._model.predict(features[self._wiring["features"]])
+        return self.pipeline.inverse_label(predictions) if self._wiring["predicts_label"] else predictions
