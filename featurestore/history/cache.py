@@ -27,7 +27,8 @@ class SortCache:
 
     def shelf(self, arrangement: object, scratch: Path) -> "Shelf":
         """The files for one way of sorting the snapshot, which is described as JSON."""
-        return Shelf((self.folder or scratch) / "sorted" / content_hash([self.snapshot_id, arrangement]))
+        name = content_hash([self.snapshot_id, arrangement])[:32]
+        return Shelf((self.folder or scratch) / "sorted" / self.snapshot_id / name)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ _BUCKET_EVENTS = 2**18
 _ENOUGH_BUCKETS = 64
 # The working memory of a thread, for each event of the piece that it holds.
 _BYTES_PER_EVENT = 400
+# The columns that fit in that memory while they are sorted.
+_COLUMNS_AT_ONCE = 24
 
 
 class SortedEvents:
@@ -44,7 +46,7 @@ class SortedEvents:
     ) -> None:
         self._node, self._frame, self._resources = node, frame, resources
         affordable = max(resources.memory_limit // resources.threads // _BYTES_PER_EVENT, 2)
-        self.piece_size = min(1 << affordable.bit_length() - 1, 8 * _BUCKET_EVENTS)
+        self.piece_size = min(2 ** (affordable.bit_length() - 1), 8 * _BUCKET_EVENTS)
         self.buckets = 1 + max(len(frame) * 2 // self.piece_size, min(len(frame) // _BUCKET_EVENTS, _ENOUGH_BUCKETS))
         clocks = {"time": node.time, "available": node.time and node.available}
         self._clocks = {name: column for name, column in clocks.items() if column}
@@ -77,8 +79,10 @@ class SortedEvents:
     def prepare(self, afresh: bool) -> None:
         """Sort and store whatever the cache lacks, or everything."""
         missing = [name for name in ["keys", *self._names] if afresh or not self._shelf.has(name)]
-        if not missing:
-            return
+        for start in range(0, len(missing), _COLUMNS_AT_ONCE):
+            self._sort(missing[start : start + _COLUMNS_AT_ONCE])
+
+    def _sort(self, missing: Sequence[str]) -> None:
         with Buckets(self.buckets, self._resources) as buckets:
             nulls = self._resources.map(lambda part: self._deal(part, missing, buckets), self._frame.parts)
             self._refuse_nulls(sum(nulls, Counter()))

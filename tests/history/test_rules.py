@@ -175,3 +175,12 @@ def test_parquet_files_with_a_busy_text_key_agree_with_the_reference(resources, 
     found = read_history(nodes, rows, events, NO_CACHE, resources).columns.to_pylist()
     for row, values in list(zip(case.rows, found, strict=True))[::150]:
         assert values == {agg: case.expected(row, agg, 400) for agg in nodes}
+
+
+def test_many_columns_line_up_though_they_are_sorted_in_several_passes(resources):
+    case = join([3, 1], "int", [2, 3, 1], "int")
+    rows, events = case.frames()
+    events = events.attach(pa.table({f"c{n}": [0, n, -n] for n in range(60)}))
+    nodes = {f"c{n}": replace(case.node("lookup"), value=column(f"c{n}", "int")) for n in range(60)}
+    found = read_history(nodes, rows, events, NO_CACHE, resources)
+    assert found.columns.to_pydict() == {f"c{n}": [n, -n] for n in range(60)}
