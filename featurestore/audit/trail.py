@@ -17,8 +17,8 @@ def trail(backend: Backend, reference: str | None = None) -> list[dict[str, Any]
     registry = backend.registry
     if reference is None:
         events = registry.events.all()
-    elif entry := registry.builds.get(reference):
-        events = _leading_to(registry, entry)
+    elif build_id := _build_named(registry, reference):
+        events = _leading_to(registry, build_id)
     else:
         versions = registry.versions.matching(reference)
         _, name, pin = split_reference(reference)
@@ -26,8 +26,14 @@ def trail(backend: Backend, reference: str | None = None) -> list[dict[str, Any]
         kinds, exact = {key.kind for key in keys}, pin is not None or versions[0].key.name != name
         about = registry.events.about({key.name for key in keys})
         events = [event for event in about if (_key(event) in keys if exact else event.kind in kinds)]
-    used_by = builds_using(registry, {_key(event) for event in events if event.kind != "build"})
-    return [_describe(event, [entry.id for entry in used_by.get(_key(event), [])]) for event in events]
+    return _describe(registry, events)
+
+
+def trail_of_run(backend: Backend, run_id: str, build_ids: Collection[str]) -> list[dict[str, Any]]:
+    """The events that led to the builds that an MLflow run read, without other runs' links to them."""
+    found = {event.sequence: event for id in build_ids for event in _leading_to(backend.registry, id)}
+    events = [found[sequence] for sequence in sorted(found)]
+    return _describe(backend.registry, [event for event in events if event.details.get("run", run_id) == run_id])
 
 
 def builds_using(registry: Registry, keys: Collection[Key]) -> dict[Key, list[BuildEntry]]:
@@ -42,17 +48,34 @@ def builds_using(registry: Registry, keys: Collection[Key]) -> dict[Key, list[Bu
     return {key: [builds[position] for position in sorted(using[key])] for key in keys if key in using}
 
 
-def _leading_to(registry: Registry, entry: BuildEntry) -> list[Event]:
-    keys = {version.key for version in registry.versions.upstream([entry.set])}
-    events = registry.events.about({entry.id, *(key.name for key in keys)})
-    return [
-        event for event in events if event.name == entry.id or (_key(event) in keys and event.at <= entry.created_at)
-    ]
+def _build_named(registry: Registry, reference: str) -> str | None:
+    """A build's id. The log remembers one that has been deleted, by its whole id."""
+    if entry := registry.builds.get(reference):
+        return entry.id
+    id = reference.removeprefix("build:")
+    return id if any(event.kind == "build" for event in registry.events.about([id])) else None
+
+
+def _leading_to(registry: Registry, build_id: str) -> list[Event]:
+    own = [event for event in registry.events.about([build_id]) if event.kind == "build"]
+    built = [event for event in own if event.action == "built"]
+    keys = {v.key for v in registry.versions.upstream(Key("set", e.details["set"], e.hash) for e in built)}
+    about = registry.events.about({key.name for key in keys})
+    before = [event for event in about if _key(event) in keys and event.sequence < built[-1].sequence]
+    return sorted([*before, *own], key=lambda event: event.sequence)
 
 
 def _key(event: Event) -> Any:
     return event.kind, event.name, event.hash
 
 
-def _describe(event: Event, builds: list[str]) -> dict[str, Any]:
-    return vars(event) | {"allow_leak": bool(event.details.get("allow_leak")), "builds": builds}
+def _describe(registry: Registry, events: list[Event]) -> list[dict[str, Any]]:
+    used_by = builds_using(registry, {_key(event) for event in events if event.kind != "build"})
+    return [
+        vars(event)
+        | {
+            "allow_leak": bool(event.details.get("allow_leak")),
+            "builds": [entry.id for entry in used_by.get(_key(event), ())],
+        }
+        for event in events
+    ]

@@ -26,12 +26,14 @@ class Backend:
         self.settings = settings
         self.registry = Registry(settings)
         self.progress: Progress = progress or (lambda *_: None)
+        # By URI, when each service that the store can do without last failed.
+        self.outages: dict[str, float] = {}
 
     @cached_property
     def files(self) -> Files:
         from featurestore.artifacts.files import Files
 
-        return Files(self.settings.home)
+        return Files(self.settings.home, self.settings.storage)
 
     def open(self, entry: BuildEntry) -> Build:
         from featurestore.artifacts.build import Build

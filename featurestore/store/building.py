@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from featurestore.results import BuildResult
@@ -17,18 +19,29 @@ class Building(Area):
         """Materialize a set (`name` or `name@2`) on today's data. The same inputs reuse the same build."""
         from featurestore.offline.build import build
 
-        return build(self._backend, training_set)
+        result = build(self._backend, training_set)
+        if result.reused or not self._backend.settings.tracking:
+            return result
+        from featurestore.tracking.builds import log_new_build
+
+        return replace(result, mlflow_run=log_new_build(self._backend, result.build))
 
     def fetch(self, reference: str) -> TrainingData:
-        """The table of a set, built first if need be, or of a build."""
+        """The table of a set, built first if need be, or of a build or a model. It links an active MLflow run."""
         from featurestore.offline.build import describe
         from featurestore.offline.dataset import TrainingData
 
-        if entry := self._backend.registry.builds.get(reference):
+        if entry := self._backend.registry.builds.get(self._resolve(reference)):
             stored = self._backend.open(entry)
-            return TrainingData(stored, describe(stored.manifest, entry.mlflow_run))
-        result = self.build(reference)
-        return TrainingData(self._backend.open(self._backend.find_build(result.build)), result)
+            result = describe(stored.manifest, entry.mlflow_run)
+        else:
+            result = self.build(reference)
+            stored = self._backend.open(self._backend.find_build(result.build))
+        if "mlflow" in sys.modules:
+            from featurestore.tracking.links import link_active_run
+
+            link_active_run(self._backend, result.build)
+        return TrainingData(stored, result)
 
     def transform(
         self, reference: str, rows: Any, output: str | os.PathLike[str] | None = None, *, label: bool = False
@@ -41,4 +54,4 @@ class Building(Area):
         """
         from featurestore.offline.new_rows import transform
 
-        return transform(self._backend, self._backend.find_build(reference), rows, output, label=label)
+        return transform(self._backend, self._backend.find_build(self._resolve(reference)), rows, output, label=label)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from featurestore.results import Registration
@@ -17,10 +18,13 @@ class Defining(Area):
         """Validate and register YAML files, folders of them, or `Source`, `Feature` and `TrainingSet` objects.
 
         It is all or nothing. Whatever depends on a change, and has not pinned it, gets a new version too.
+        A `dry_run` also names the registered models that were trained on a version that would be replaced.
         """
         from featurestore.registration import register
+        from featurestore.tracking.links import models_replaced
 
-        return register(self._backend, definitions, message, dry_run=dry_run)
+        done = register(self._backend, definitions, message, dry_run=dry_run)
+        return replace(done, models=models_replaced(self._backend, done.changes)) if dry_run else done
 
     def list(self, kind: str, *, archived: bool = False) -> builtins.list[dict[str, Any]]:
         """The current `features`, `sources` or `sets`, or all the `builds`. With `archived`, those that are retired."""
@@ -29,7 +33,7 @@ class Defining(Area):
         return listing(self._backend, kind, archived=archived)
 
     def show(self, reference: str) -> dict[str, Any]:
-        """One version (`name`, `name@2`, `source:name`) or one build, with its fitted parameters."""
+        """One version (`name`, `name@2`, `source:name`), or a build or a model's build, with its fitted parameters."""
         from featurestore.audit.details import details
 
-        return details(self._backend, reference)
+        return details(self._backend, self._resolve(reference))

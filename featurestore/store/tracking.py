@@ -1,5 +1,43 @@
+"""MLflow, and lineage from source columns to models."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
 from featurestore.store.area import Area
+
+if TYPE_CHECKING:
+    from featurestore.offline.dataset import TrainingData
+    from featurestore.registry.runs import LinkedRun
+    from featurestore.tracking.sync import Synced
 
 
 class Tracking(Area):
-    pass
+    @property
+    def tracking_uri(self) -> str:
+        """Where builds are logged. Give it to `mlflow.set_tracking_uri` to keep your own runs there too."""
+        from featurestore.tracking.connection import ready_uri
+
+        return ready_uri(self._backend)
+
+    def sync(self) -> Synced:
+        """Log to MLflow the builds and links that it lacks, even with tracking off. Doing it again changes nothing."""
+        from featurestore.tracking.sync import sync
+
+        return sync(self._backend)
+
+    def link(self, build: str | TrainingData, run_id: str | None = None) -> LinkedRun:
+        """Record that an MLflow run, by default the active one, trained on a build. `fetch` does so unasked."""
+        from featurestore.tracking.links import link
+
+        return link(self._backend, self._resolve(build) if isinstance(build, str) else build.build, run_id)
+
+    def lineage(self, reference: str | None = None, *, downstream: bool = False, format: str = "json") -> Any:
+        """What a version, `source.column`, a build, a run or a model came from or, `downstream`, what came of it.
+
+        With no reference, the whole store. `json` gives a dict with `nodes` and `edges`; `tree`, `mermaid` and `dot`
+        give text; `openlineage` gives a list of the events of the builds concerned.
+        """
+        from featurestore.tracking.trace import lineage
+
+        return lineage(self._backend, reference, format, downstream=downstream)

@@ -1,0 +1,1 @@
+"""What each column came from, and what came of it."""

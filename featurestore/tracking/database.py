@@ -1,0 +1,64 @@
+"""The MLflow database inside a store: made once, and kept pointing at the store's own folder."""
+
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from filelock import FileLock
+
+from featurestore.tracking.address import DATABASE, sqlite_uri
+
+ARTIFACTS = "mlartifacts"
+_LOCK_WAIT_SECONDS = 120
+# MLflow keeps absolute paths in these.
+_LOCATIONS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+
+
+def creation_lock(home: Path) -> FileLock:
+    """Processes that create MLflow's tables at the same time break each other's migrations."""
+    return FileLock(home / "mlflow.lock", timeout=_LOCK_WAIT_SECONDS)
+
+
+def prepare(home: Path) -> None:
+    if not (home / DATABASE).exists():
+        with creation_lock(home):
+            if not (home / DATABASE).exists():
+                _create(home)
+    _follow_move(home)
+
+
+def _create(home: Path) -> None:
+    """The database appears whole or not at all, since MLflow cannot resume a migration that was cut short."""
+    from mlflow import MlflowClient
+
+    with tempfile.TemporaryDirectory(prefix="featurestore-", ignore_cleanup_errors=True) as folder:
+        MlflowClient(sqlite_uri(draft := Path(folder, DATABASE)))
+        with closing(sqlite3.connect(draft)) as connection, connection:
+            connection.execute("UPDATE experiments SET artifact_location = ?", [f"{_artifacts_uri(home)}0"])
+        Path(shutil.copyfile(draft, home / f"{DATABASE}.new")).replace(home / DATABASE)
+
+
+def _follow_move(home: Path) -> None:
+    """MLflow's default experiment cannot be deleted, so its location tells where the store last was."""
+    with closing(sqlite3.connect(home / DATABASE, timeout=20)) as connection, connection:
+        found = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchall()
+        old, new = found[0][0].removesuffix("0"), _artifacts_uri(home)
+        if old != new and old.endswith(f"/{ARTIFACTS}/"):
+            for table, column in _LOCATIONS:
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE instr({column}, :old) = 1",
+                    {"old": old, "new": new},
+                )
+
+
+def _artifacts_uri(home: Path) -> str:
+    return f"{(home / ARTIFACTS).as_uri()}/"
