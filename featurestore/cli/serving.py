@@ -1,0 +1,51 @@
+"""`publish` and `serve`."""
+
+import click
+
+from featurestore.cli.app import json_option, main, open_store, set_or_build
+from featurestore.cli.output import print_json, print_line
+from featurestore.cli.text import safe, when
+from featurestore.errors import counted
+
+
+@main.command()
+@click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
+@click.option("--at", metavar="TIME", help="An ISO time, in UTC unless it names an offset. By default, now.")
+@json_option
+def publish(reference: str, at: str | None, as_json: bool) -> None:
+    """Write every key's lookups and aggregates to the online store.
+
+    They replace the set's last publication in one step, and running servers pick them up.
+
+    Example: featurestore publish fraud --at 2026-11-01T06:00
+    """
+    done = open_store().publish(reference, at)
+    summary = (
+        f"Published {done.set}@{done.version} (build {done.build}) as of {when(done.at.isoformat())} UTC: "
+        f"{counted(done.keys, 'key')} in {done.store}."
+    )
+    print_json(done) if as_json else print_line(safe(summary))
+
+
+@main.command()
+@click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any but a loopback address needs FEATURESTORE_TOKEN."
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option(
+    "--max-staleness", metavar="DURATION", help="Refuse an older publication. By default, the set's shortest window."
+)
+@json_option
+def serve(reference: str, host: str, port: int, max_staleness: str | None, as_json: bool) -> None:
+    """Serve a set's features over HTTP, and print the address.
+
+    A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build.
+
+    Example: featurestore serve fraud --port 8000 --max-staleness 6h
+    """
+
+    def ready(url: str) -> None:
+        print_json({"url": url}) if as_json else print_line(safe(url))
+
+    open_store().serve(reference, host, port, max_staleness=max_staleness, ready=ready)

@@ -15,6 +15,7 @@ from mlflow.types.schema import AnyType, Array
 
 from featurestore.artifacts.build import Build
 from featurestore.deployment import loader
+from featurestore.deployment.bundling import bundle_of
 from featurestore.deployment.predictor import PIPELINE
 from featurestore.expr.types import Type
 from featurestore.serving.bundle import Bundle
@@ -39,7 +40,7 @@ _TYPES: dict[Type, DataType | Array] = {
 def save_model(build: Build, folder: Path) -> None:
     """Write a model whose `predict` gives the build's features. A set that cannot be served raises UnsuitableError."""
     outputs = Schema([ColSpec(_TYPES[column.type], name) for name, column in build.plan.features.items()])
-    write_model(Bundle.of(build), folder, Model(), outputs)
+    write_model(bundle_of(build), folder, Model(), outputs)
 
 
 def write_model(

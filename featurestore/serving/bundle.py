@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
-from featurestore.artifacts.build import Build, Locate, load_plan
+from featurestore.artifacts.build import Locate, load_plan
 from featurestore.artifacts.files import Files, Record, StoredFile
 from featurestore.artifacts.manifest import FORMAT, Pin
 from featurestore.errors import StoreError
@@ -21,6 +21,8 @@ class Index(Record):
     parameters: tuple[StoredFile, ...]
     # By the id of each of the row's own columns, how its text became values in training.
     reading: dict[str, dict[str, Any]]
+    # Text that means missing among numbers, flags and times.
+    markers: tuple[str, ...]
 
 
 class Bundle:
@@ -28,18 +30,6 @@ class Bundle:
         self.index = index
         self.plan = load_plan(index.plan, locate)
         self._locate = locate
-
-    @classmethod
-    def of(cls, build: Build) -> Self:
-        manifest, plan, reading = build.manifest, build.plan, {}
-        for id, raw in plan.raw.items():
-            if raw.source_name == plan.source:
-                recorded = manifest.sources[raw.source].snapshot.reading
-                reading[id] = recorded.get("columns", {}).get(raw.name, {}) | {"trimmed": recorded.get("trimmed")}
-        index = Index(
-            build=manifest.id, set=manifest.set, plan=manifest.plan, parameters=manifest.parameters, reading=reading
-        )
-        return cls(index, build.locate)
 
     @classmethod
     def load(cls, folder: Path) -> Self:

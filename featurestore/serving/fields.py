@@ -16,11 +16,6 @@ from featurestore.expr.types import NUMERIC, TEMPORAL, Type
 from featurestore.expr.values import INT_MAX, INT_MIN, as_type, plain
 from featurestore.names import ColumnNames, fold
 
-# Among numbers, flags and times these mean missing, in any source.
-MARKERS = frozenset(
-    {"NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "Null", "None", "NaN", "nan", "NaT", "\\N"}
-    | {"inf", "-inf", "Inf", "-Inf", "Infinity", "-Infinity"}
-)
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
 _WHOLE = re.compile(r"[+-]?[0-9]{1,40}")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -52,6 +47,7 @@ class Field:
     id: str
     type: Type
     nulls: tuple[str, ...] = ()
+    markers: tuple[str, ...] = ()  # these mean missing only where text is not expected
     timezone: str = "UTC"
     decimal: str = "."
     trimmed: bool = False
@@ -115,7 +111,7 @@ class Field:
             return None
         if self.type == "string":
             return text
-        if not bare or bare in MARKERS:
+        if not bare or bare in self.markers:
             return None
         if self.type in TEMPORAL:
             return datetime.fromisoformat(bare)

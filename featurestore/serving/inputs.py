@@ -15,7 +15,7 @@ class Inputs:
     """Raises UnsuitableError if a feature cannot be computed from one row."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._plan, self._reading = bundle.plan, bundle.index.reading
+        self._plan, self._index = bundle.plan, bundle.index
         every = self._plan.definitions(new_rows=True)
         read = upstream(self._plan.features.values(), every)
         for id in read:
@@ -34,9 +34,9 @@ class Inputs:
     def field(self, id: str) -> Field:
         if node := self.history.get(id):
             return Field(self._names[id], id, node.type)
-        raw, rule = self._plan.raw[id], self._reading[id]
+        raw, rule = self._plan.raw[id], self._index.reading[id]
         nulls, timezone, decimal = tuple(rule.get("nulls", ())), rule.get("timezone", "UTC"), rule.get("decimal", ".")
-        return Field(raw.name, id, raw.type, nulls, timezone, decimal, bool(rule["trimmed"]))
+        return Field(raw.name, id, raw.type, nulls, self._index.markers, timezone, decimal, rule["trimmed"])
 
     def name_of(self, id: str) -> str:
         """What a caller knows any column as."""

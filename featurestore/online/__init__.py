@@ -1,0 +1,1 @@
+"""Publishing history to an online store, and answering requests from it."""
