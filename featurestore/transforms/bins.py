@@ -16,7 +16,7 @@ from featurestore.expr.types import NUMERIC, Type
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
 from featurestore.transforms.fitting import Floats, finite, floats, learned, quietly, sample
 from featurestore.transforms.needs import Need, Quantiles, Stat
-from featurestore.transforms.values import Value, common_type, number, recode
+from featurestore.transforms.values import Value, common_type, number
 
 # With many more, a tree could give each row's own label away.
 _MOST_TREE_BINS = 32
@@ -135,7 +135,7 @@ class Bin(ColumnTransform):
         for beyond, edge in ((below, lowest), (above, highest)):
             if edge is not None:
                 code = call("case", call(beyond, x, edge), const(None, "int"), code)
-        return recode(code, enumerate(self.labels), const(None, self.check(inputs))) if self.labels else code
+        return call("recode", code, pairs=enumerate(self.labels), to=self.check(inputs)) if self.labels else code
 
 
 def _cluster_edges(values: Floats, bins: int) -> Floats:

@@ -14,7 +14,7 @@ from featurestore.hashing import canonical_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
 from featurestore.transforms.fitting import counts, known
 from featurestore.transforms.needs import Need
-from featurestore.transforms.values import Value, cast, common_type, holding, of_column, recode, unless_null
+from featurestore.transforms.values import Value, cast, common_type, holding, of_column, unless_null
 
 _UNCHANGED = "unchanged"
 
@@ -59,13 +59,13 @@ class Ordinal(_Counted):
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         if self.order:
             codes = [(category, code) for code, category in enumerate(self.order)]
-            return recode(inputs.x, [(None, None), *codes], const(-1))
+            return call("recode", inputs.x, pairs=[(None, None), *codes], to="int", default=-1)
         return unless_null(inputs.x, lookup(params["codes"], {"category": inputs.x}, "code", -1))
 
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
         code = cast(outputs[0], "int")
         if self.order:
-            return [recode(code, enumerate(self.order), const(None, inputs.x.type))]
+            return [call("recode", code, pairs=enumerate(self.order), to=inputs.x.type)]
         return [lookup(params["codes"], {"code": code}, "category", None)]
 
 
@@ -132,7 +132,7 @@ class Rare(_Counted):
 
 
 class Map(ColumnTransform):
-    """Replaces the values that are listed: to recode, to merge spellings, or to make an invalid value NULL."""
+    """Replaces the values that are listed: to to merge spellings, or to make an invalid value NULL."""
 
     name = "map"
 
@@ -174,9 +174,11 @@ class Map(ColumnTransform):
         return given.type
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        type = self.check(inputs)
-        otherwise = cast(inputs.x, type) if self.default == _UNCHANGED else const(self.default, type)
-        return recode(inputs.x, {None: None, **self.mapping}.items(), otherwise)
+        x, type = inputs.x, self.check(inputs)
+        if self.default != _UNCHANGED:
+            return call("recode", x, pairs={None: None, **self.mapping}.items(), to=type, default=self.default)
+        is_listed = call("recode", x, pairs=[(old, True) for old in self.mapping], to="bool")
+        return call("case", is_listed, call("recode", x, pairs=self.mapping.items(), to=type), cast(x, type))
 
 
 def _require_distinct(categories: Sequence[Any], inputs: Inputs, setting: str) -> None:

@@ -94,9 +94,3 @@ def clamp(x: Expr, lower: float | None, upper: float | None) -> Expr:
         if bound is not None:
             branches += [call(beyond, x, limit := const(bound, x.type)), limit]
     return call("case", *branches, x)
-
-
-def recode(x: Expr, pairs: Iterable[tuple[Any, Any]], otherwise: Expr) -> Expr:
-    """The second of the pair whose first is `x`, or else `otherwise`. NULL is a value like any other."""
-    branches = [(call("same", x, const(old, x.type)), const(new, otherwise.type)) for old, new in pairs]
-    return call("case", *(part for branch in branches for part in branch), otherwise)

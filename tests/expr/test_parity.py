@@ -49,6 +49,11 @@ OPTIONS = {
     "round": [{"digits": digits} for digits in (0, 2, 18, -1, -18)],
     "cast": [{"to": type} for type in TYPES],
     "in": [{"values": values} for values in ([], [0, 2.5, None], [1, 0], ["a", "a\0b"], ["2024-01-31"])],
+    "recode": [
+        {"pairs": [[0, "a"], [1, None], [None, "b"]], "to": "string", "default": "c"},
+        {"pairs": [["a", 1.5], ["2024-01-31", 2]], "to": "float"},
+        {"pairs": [["2024-01-31", "2020-02-29"]], "to": "timestamp", "default": "2021-01-03"},
+    ],
     "bucket": [
         {"edges": edges, "closed": closed}
         for edges in ([], [-1e30, -1, 0.5, 1, 1, 2.5, 2**53, 1e30], range(-40, 40), ["2020-02-29", "2024-01-31"])

@@ -1,8 +1,8 @@
 """The operations, one family to a file."""
 
-from featurestore.expr.ops import arithmetic, casts, fitted, lists, logic, text, times
+from featurestore.expr.ops import arithmetic, casts, fitted, lists, logic, recoding, text, times
 from featurestore.expr.ops.base import Op
 
 OPS: dict[str, Op] = {
-    op.name: op for family in (arithmetic, logic, casts, fitted, text, lists, times) for op in family.OPS
+    op.name: op for family in (arithmetic, logic, casts, recoding, fitted, text, lists, times) for op in family.OPS
 }
