@@ -7,7 +7,7 @@ from typing import Any
 
 from featurestore.backend import Backend
 from featurestore.backend.authorship import author, git_commit
-from featurestore.backend.job import Job, start_job
+from featurestore.backend.job import Job, start_job, surviving_gc
 from featurestore.backend.locations import make_importable, record_path, record_url
 from featurestore.definitions.loading import Definitions, load
 from featurestore.definitions.objects import Definition, Source
@@ -18,6 +18,7 @@ from featurestore.registry.events import Event
 from featurestore.results import Change, Registration
 
 
+@surviving_gc
 def register(backend: Backend, given: Definitions, message: str, *, dry_run: bool) -> Registration:
     definitions = {(each.kind, each.name): each for each in load(given)}
     folder, registry = next(iter(definitions.values())).folder, backend.registry

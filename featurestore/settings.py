@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,26 +19,27 @@ class Settings:
     """Keyword arguments override `FEATURESTORE_<NAME>`, which overrides `featurestore.toml`."""
 
     home: Path
-    registry: str | None = None
+    registry: str | None = field(default=None, repr=False)  # a URL may hold a password
     storage: str | None = None
     engine: str = "duckdb"
     memory_limit: int = 4 * 10**9
     threads: int = os.cpu_count() or 1
     tracking: bool = True
-    online: str | None = None
+    online: str | None = field(default=None, repr=False)
 
     @classmethod
     def load(cls, home: str | os.PathLike[str] | None = None, **overrides: object) -> Self:
         """The settings of the store at `home`, or of the one that the environment or working folder implies."""
         folder = _find_home(home)
-        names = [field.name for field in fields(cls) if field.name != "home"]
+        names = [each.name for each in fields(cls) if each.name != "home"]
         from_environment = {name: value for name in names if (value := os.environ.get(f"FEATURESTORE_{name.upper()}"))}
         values = {}
         for name, given in (_read_file(folder) | from_environment | overrides).items():
             if name not in names:
                 raise StoreError(f"there is no setting '{name}'.{suggest(name, names)}")
-            with about(f"setting '{name}'"):
-                values[name] = _PARSERS.get(name, str)(str(given))
+            if given is not None:
+                with about(f"setting '{name}'"):
+                    values[name] = _PARSERS.get(name, str)(str(given))
         return cls(folder, **values)
 
 
@@ -86,4 +87,16 @@ def _engine(text: str) -> str:
     return text
 
 
-_PARSERS: dict[str, Any] = {"memory_limit": _size, "threads": _count, "tracking": _switch, "engine": _engine}
+def _storage(text: str) -> str:
+    if not re.fullmatch(r"s3://[\w.-]+(/[^/?@]+)*/?", text):  # the text is not quoted, in case it holds a key
+        raise StoreError("write it as s3://bucket/prefix. Credentials and the endpoint come from the AWS_ variables.")
+    return text.removesuffix("/")
+
+
+_PARSERS: dict[str, Any] = {
+    "memory_limit": _size,
+    "threads": _count,
+    "tracking": _switch,
+    "engine": _engine,
+    "storage": _storage,
+}

@@ -1,20 +1,34 @@
 """The store's files: immutable, and named by their content."""
 
+from __future__ import annotations
+
 import os
-import shutil
-import tempfile
+import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict
 
 from featurestore.artifacts.stamps import Checksums, sha256_of, stamp
 from featurestore.errors import StoreError
 
+if TYPE_CHECKING:
+    from featurestore.artifacts.bucket import Bucket
+
+T = TypeVar("T")
 Area = Literal["snapshots", "columns", "parameters", "plans", "manifests"]
+AREAS: tuple[Area, ...] = get_args(Area)
+Fault = Literal["missing", "damaged"]
+RECOVERY = (
+    "Restore it from a backup, or remove the build with `featurestore gc --delete BUILD` and build its set again."
+)
+# These threads wait for a disk or a server, and need no core of their own.
+_WAITING_THREADS = 6
 
 
 class Record(BaseModel):
@@ -34,50 +48,130 @@ class StoredFile(Record):
         return Path(self.path).stem
 
 
-class Files:
-    """Reads the store's files. They are written through `staging`."""
+class CollectedError(StoreError):
+    """A stored file was freed while a job was using it. The job can be done again without it."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, file: StoredFile) -> None:
+        super().__init__(f"the store's file {file.path} was removed while it was in use. Run the command again.")
+
+
+class Files:
+    """Reads the store's files. They are written through `staging`.
+
+    With `storage`, they live in that bucket, and `home` holds checked copies of those that this machine has used.
+    """
+
+    def __init__(self, home: Path, storage: str | None = None) -> None:
         self.home = home
         self.cache = home / "cache"
         self.checksums = Checksums(self.cache / "checksums")
+        self._storage = storage
+        self._found_at: dict[StoredFile, float] = {}
+
+    @cached_property
+    def bucket(self) -> Bucket | None:
+        if not self._storage:
+            return None
+        from featurestore.artifacts.bucket import Bucket
+
+        return Bucket(self._storage)
 
     def path(self, file: StoredFile) -> Path:
         """Where the file can be read, once it is known to be whole."""
         if fault := self.fault(file):
-            raise StoreError(f"the store's file {file.path} is {fault}. Restore it from a backup.")
+            raise StoreError(f"the store's file {file.path} is {fault}. {RECOVERY}")
         return self.home / file.path
 
-    def fault(self, file: StoredFile) -> Literal["missing", "damaged"] | None:
-        path = self.home / file.path
-        if not path.is_file():
+    def fault(self, file: StoredFile) -> Fault | None:
+        fault = self._local_fault(file)
+        if fault and self.bucket:
+            fault = self._download(file, self.bucket)
+        if not fault:
+            self._found_at[file] = time.monotonic()
+        return fault
+
+    def inspect(self, file: StoredFile) -> Fault | None:
+        """As `fault`, but the original is read in full, whatever this machine remembers or has copied."""
+        if self.bucket:
+            return self._download(file, self.bucket)
+        try:
+            return None if sha256_of(self.home / file.path) == file.sha256 else "damaged"
+        except FileNotFoundError:
             return "missing"
-        return None if self.checksums.of(path) == file.sha256 else "damaged"
+
+    def _download(self, file: StoredFile, bucket: Bucket) -> Fault | None:
+        """Check the bucket's file and, if it is whole, make it this machine's copy."""
+        if bucket.size(file.path) is None:
+            return "missing"
+        try:
+            with self.staging() as staging:
+                bucket.download(file.path, path := staging.new_path())
+                if sha256_of(path) != file.sha256:
+                    return "damaged"
+                _sync(path)
+                self.adopt(file, path)
+        except OSError as error:
+            raise StoreError(f"cannot copy {file.path} into {self.home}: {error.strerror or error}.") from None
+        self.checksums.save()
+        return None
+
+    def adopt(self, file: StoredFile, path: Path) -> None:
+        """Give a durable file its final name."""
+        (target := self.home / file.path).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+        # Nothing writes to a stored file again, so its stamp need not settle first.
+        self.checksums.note(stamp(target), file.sha256)
+
+    def vanished(self, since: float = 0) -> StoredFile | None:
+        """A file that was found whole after the monotonic time `since`, and is now gone."""
+        found = (file for file, at in self._found_at.copy().items() if at >= since)
+        return next((file for file in found if not (self.home / file.path).exists()), None)
 
     @contextmanager
-    def staging(self) -> Iterator["Staging"]:
+    def staging(self) -> Iterator[Staging]:
         """A place for new files. Those that are not committed by the end leave no trace."""
-        scratch = self.home / "tmp"
-        with tempfile.TemporaryDirectory(prefix="featurestore-", dir=scratch if scratch.is_dir() else None) as folder:
-            yield Staging(self, Path(folder))
+        from featurestore.artifacts.scratch import scratch_folder
+
+        with scratch_folder(self.home) as folder:
+            pool = ThreadPoolExecutor(_WAITING_THREADS)
+            try:
+                yield Staging(self, folder, pool)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _local_fault(self, file: StoredFile) -> Fault | None:
+        path = self.home / file.path
+        if not (digest := self.checksums.known(path)):
+            try:
+                digest = self.checksums.of(path)
+            except FileNotFoundError:
+                return "missing"
+            if self.cache.is_dir():  # or a store that was copied would be hashed by every reader
+                self.checksums.save()
+        return None if digest == file.sha256 else "damaged"
 
 
 class Staging:
     """New files that can be read at once, and that join the store together. Threads may share it."""
 
-    def __init__(self, files: Files, folder: Path) -> None:
+    def __init__(self, files: Files, folder: Path, pool: ThreadPoolExecutor) -> None:
         self.files = files
         self.folder = folder
+        self._pool = pool
         self._staged: dict[StoredFile, Path] = {}
+        self._syncs: dict[StoredFile, Future[None]] = {}
+        self._created: list[Path] = []
 
     def new_path(self, extension: str = "parquet") -> Path:
         """An unused path in the staging folder."""
         return self.folder / f"{uuid.uuid4().hex}.{extension}"
 
     def add(self, area: Area, path: Path, sha256: str | None = None) -> StoredFile:
-        """Take over a finished file that was written at a `new_path`."""
+        """Take over a finished file that was written at a `new_path`. It goes to disk while the work goes on."""
+        syncing = self._pool.submit(_sync, path)
         file = StoredFile(path=f"{area}/{sha256 or sha256_of(path)}{path.suffix}", size=path.stat().st_size)
-        self._staged.setdefault(file, path)
+        if self._staged.setdefault(file, path) is path:
+            self._syncs[file] = syncing
         return file
 
     def add_json(self, area: Area, text: str) -> StoredFile:
@@ -98,22 +192,63 @@ class Staging:
             self._staged.pop(file, None)
 
     def commit(self) -> None:
-        """Make the staged files durable, under their final names."""
-        home = self.files.home
-        (home / "tmp").mkdir(parents=True, exist_ok=True)
-        for file, path in self._staged.items():
-            (target := home / file.path).parent.mkdir(exist_ok=True)
-            # The first files of a new store are staged outside it, perhaps on another file system.
-            arrived = Path(shutil.move(path, home / "tmp" / path.name))
-            _sync(arrived)
-            arrived.replace(target)
-            # Nothing writes to a stored file again, so its stamp need not settle first.
-            self.files.checksums.note(stamp(target), file.sha256)
-        if os.name == "posix":
-            for folder in {(home / file.path).parent for file in self._staged}:
-                _sync(folder)
+        """`flush`, `place` and `finish`, for files that no registry records."""
+        self.flush()
+        self.place()
+        self.finish()
+
+    def flush(self) -> None:
+        """The slow part of a commit, which needs no lock: make the staged files durable, here and in the bucket."""
+        if bucket := self.files.bucket:
+            self._each(lambda file: bucket.upload(self._staged[file], file.path), self._staged)
+        for file in self._staged:
+            self._syncs[file].result()
+
+    def place(self, needed: Iterable[StoredFile] = ()) -> None:
+        """Give the flushed files their names, and make sure that those and the `needed` ones are all in the store.
+
+        The caller holds the registry's write lock, as gc does when it deletes.
+        """
+        self._each(self._make_sure_of, {*self._staged, *needed})
+        home, self._created = self.files.home, []
+        try:
+            for file, path in self._staged.items():
+                if not (home / file.path).exists():
+                    self._created.append(home / file.path)
+                self.files.adopt(file, path)
+            if os.name == "posix" and self._staged:
+                self._each(_sync, {home, *((home / file.path).parent for file in self._staged)})
+        except BaseException:
+            self.withdraw()
+            raise
+
+    def withdraw(self) -> None:
+        """Undo `place`, under the same lock."""
+        for path in self._created:
+            with suppress(OSError):
+                path.unlink(missing_ok=True)
+                path.parent.rmdir()
+        self._created = []
+
+    def finish(self) -> None:
+        """Settle a commit. Nothing here can fail it."""
         self._staged.clear()
+        self._created = []
         self.files.checksums.save()
+        with suppress(OSError):
+            (self.files.home / "tmp").mkdir(exist_ok=True)
+
+    def _make_sure_of(self, file: StoredFile) -> None:
+        bucket, path = self.files.bucket, self._staged.get(file) or self.files.home / file.path
+        if bucket and bucket.size(file.path) == file.size:
+            return
+        if not path.exists():
+            raise CollectedError(file)
+        if bucket:  # another machine's gc took it, but this one has a copy
+            bucket.upload(self.path(file), file.path)
+
+    def _each(self, work: Callable[[T], None], items: Collection[T]) -> None:
+        list(self._pool.map(work, items))
 
 
 def _sync(path: Path) -> None:

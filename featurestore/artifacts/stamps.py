@@ -30,14 +30,14 @@ class Checksums:
     """This machine's memory of the files that it has hashed. Losing it costs only time."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._new: dict[str, str] = {}
 
     def known(self, path: Path) -> str | None:
         """The file's SHA-256, if it can be told without reading the file."""
         with suppress(OSError):
             key = stamp(path)
-            digest = self._new.get(key) or (self._folder / key).read_text()
+            digest = self._new.get(key) or (self.folder / key).read_text()
             return digest if len(digest) == 64 else None
         return None
 
@@ -58,7 +58,7 @@ class Checksums:
     def save(self) -> None:
         """Keep what was learned for later processes, if the store is writable."""
         with suppress(OSError):
-            while self._new:
-                key, digest = self._new.popitem()
-                self._folder.mkdir(parents=True, exist_ok=True)
-                (self._folder / key).write_text(digest)
+            for key, digest in self._new.copy().items():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                (self.folder / key).write_text(digest)
+                self._new.pop(key, None)

@@ -1,10 +1,16 @@
 """One piece of work that reads sources, and perhaps adds files to the store."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
-from featurestore.artifacts.files import Staging
+import duckdb
+
+from featurestore.artifacts.files import CollectedError, Staging, StoredFile
+from featurestore.artifacts.marks import leave_mark
 from featurestore.artifacts.snapshot import Snapshot
 from featurestore.backend import Backend
 from featurestore.backend.locations import find_path, make_importable
@@ -15,17 +21,26 @@ from featurestore.definitions.version import Key
 from featurestore.errors import StoreError, about
 from featurestore.ingest.options import Query
 from featurestore.ingest.snapshots import take_snapshot
-from featurestore.registry.ingests import Ingests
+from featurestore.registry.ingests import Ingest, Ingests
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_ATTEMPTS = 3
+
+log = logging.getLogger("featurestore")
 
 
 class _Memo(dict[str, Any]):
-    """What this job has ingested, in front of what the registry remembers."""
+    """What the taking of one snapshot has learned, in front of what the job and then the registry remember."""
 
-    def __init__(self, stored: Ingests) -> None:
+    def __init__(self, unsaved: dict[str, Ingest], stored: Ingests) -> None:
+        self._unsaved = unsaved
         self._stored = stored
 
     def get(self, key: str, default: Any = None, /) -> Any:
-        return self[key] if key in self else self._stored.get(key)
+        if key in self:
+            return self[key]
+        return self._unsaved[key]["learned"] if key in self._unsaved else self._stored.get(key)
 
 
 class Job:
@@ -40,7 +55,7 @@ class Job:
         self.locations: dict[str, dict[str, Any]] = {}
         # Set an entry to make the job read that snapshot, rather than today's data.
         self.snapshots: dict[Key, Snapshot] = {}
-        self._memo = _Memo(backend.registry.ingests)
+        self._ingests: dict[str, Ingest] = {}
 
     def load(self, keys: Iterable[Key]) -> None:
         """Add versions to the graph, with all that they read."""
@@ -63,18 +78,32 @@ class Job:
         return Frame.of_files([self.staging.path(part.file) for part in snapshot.files], stored)
 
     @contextmanager
-    def committing(self) -> Iterator[None]:
-        """Make the new files durable, then run the block in the registry transaction that publishes them."""
-        self.staging.commit()
-        with self.backend.registry.transaction():
-            self.backend.registry.ingests.save(self._memo)
+    def committing(self, needed: Iterable[StoredFile] = ()) -> Iterator[None]:
+        """Run the block in the registry transaction that publishes the new files.
+
+        It commits only if those, the `needed` ones and the snapshots of new frames are all in the store at that moment.
+        """
+        registry, staging = self.backend.registry, self.staging
+        frames = [each for key, each in self.snapshots.items() if "data" in self.locations.get(key.name, ())]
+        staging.flush()
+        with registry.database.writing(undo=staging.withdraw):
+            registry.ingests.save(self._ingests)
             yield
-        self._memo.clear()
+            last = registry.events.last()
+            staging.place([*needed, *(part.file for snapshot in frames for part in snapshot.files)])
+        self._ingests.clear()
+        staging.finish()
+        if last:
+            with suppress(OSError, StoreError):  # the work is published, and must not be reported as failed
+                leave_mark(staging.files, last.chain)
 
     def keep_ingests(self) -> None:
-        """Keep any snapshot that had to be taken, for work that has nothing else to commit."""
-        if self._memo:
-            with self.committing():
+        """Keep any snapshot that had to be taken, for work that has nothing else to commit.
+
+        That only saves time later, so a store that cannot be written to does without.
+        """
+        if self._ingests:
+            with suppress(OSError, StoreError), self.committing():
                 pass
 
     def _take(self, source: Key) -> Snapshot:
@@ -89,18 +118,53 @@ class Job:
             origin = Query(location["url"], settings.query or "")
         else:
             origin = location["data"]
+        memo = _Memo(self._ingests, self.backend.registry.ingests)
         with about(f"source '{source.name}'"):
-            return take_snapshot(origin, settings.read_options(), self.staging, self._memo, self.resources)
+            snapshot = take_snapshot(origin, settings.read_options(), self.staging, memo, self.resources)
+        self._ingests |= {key: Ingest(learned=each, file=snapshot.files[-1].file.path) for key, each in memo.items()}
+        return snapshot
 
 
 @contextmanager
 def start_job(backend: Backend) -> Iterator[Job]:
-    settings = backend.settings
+    settings, started = backend.settings, time.monotonic()
     try:
         with (
             backend.files.staging() as staging,
             Resources(staging.folder, settings.threads, settings.memory_limit) as resources,
         ):
             yield Job(backend, staging, resources)
-    except OSError as error:
-        raise StoreError(f"cannot use {error.filename or settings.home}: {error.strerror or error}.") from error
+    except Exception as error:
+        if meaning := _meaning_of(error, backend, started):
+            raise meaning from None
+        raise
+
+
+def surviving_gc(work: Callable[P, T]) -> Callable[P, T]:
+    """Make a function that runs a job start again if gc frees a file that the job was reusing."""
+
+    @wraps(work)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(CollectedError):
+                return work(*args, **kwargs)
+            log.info("Files that were being reused have been freed. Starting again.")
+        return work(*args, **kwargs)
+
+    return run
+
+
+def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseException | None:
+    """What to raise for a failure that came from outside the job, under whichever library's name it arrived."""
+    settings, reason = backend.settings, str(error).partition("\n")[0]
+    if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # DuckDB wraps Ctrl-C
+        return KeyboardInterrupt()
+    if file := backend.files.vanished(started):
+        return CollectedError(file)
+    if isinstance(error, OSError):
+        return StoreError(f"cannot use {error.filename or settings.home}: {error.strerror or error}.")
+    if isinstance(error, duckdb.IOException):
+        return StoreError(f"cannot use {settings.home}: {reason}.")
+    if isinstance(error, duckdb.OutOfMemoryException):
+        return StoreError(f"{reason}. Raise the setting 'memory_limit', or make room on the disk of {settings.home}.")
+    return None

@@ -5,7 +5,7 @@ import logging
 from featurestore.artifacts.manifest import Manifest
 from featurestore.backend import Backend
 from featurestore.backend.authorship import git_commit
-from featurestore.backend.job import Job, start_job
+from featurestore.backend.job import Job, start_job, surviving_gc
 from featurestore.definitions.version import Version
 from featurestore.errors import about
 from featurestore.hashing import content_hash
@@ -16,6 +16,7 @@ from featurestore.results import BuildResult
 log = logging.getLogger("featurestore")
 
 
+@surviving_gc
 def build(backend: Backend, reference: str) -> BuildResult:
     builds, version = backend.registry.builds, backend.registry.versions.find(reference, "set")
     with start_job(backend) as job, about(f"set {version}"):
@@ -72,7 +73,7 @@ def _make(job: Job, version: Version, id: str) -> BuildResult | None:
         git_commit=git_commit(),
         details=details | ({"allow_leak": list(manifest.allow_leak)} if manifest.allow_leak else {}),
     )
-    with job.committing():
+    with job.committing(manifest.files()):
         if registry.builds.get(id):
             return None
         registry.builds.add(entry, keys)

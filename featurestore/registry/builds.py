@@ -1,17 +1,20 @@
 """Which builds exist, and what each holds that another could reuse."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, insert, select, update
+from sqlalchemy import ColumnElement, delete, insert, select, update
 
 from featurestore.definitions.version import Key
-from featurestore.errors import NotFoundError
+from featurestore.errors import NotFoundError, StoreError
 from featurestore.registry.database import Database, chunks
 from featurestore.registry.events import now
 from featurestore.registry.tables import builds, results, versions
 from featurestore.registry.versions import HASH_PREFIX
+
+log = logging.getLogger("featurestore")
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,17 @@ class Builds:
             connection.execute(insert(builds).values(version_id=version, **fields))
             connection.execute(insert(results), [{"key": key, "build_id": entry.id} for key in set(keys)])
 
+    def delete(self, id: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute(delete(builds).filter_by(id=id))
+
     def mark_used(self, entry: BuildEntry) -> None:
         """Make this the build that its set's name stands for. It writes only if another was."""
         if (last := self.last_used(entry.set)) and last.id != entry.id:
-            self._update(entry.id, used_at=now())
+            try:
+                self._update(entry.id, used_at=now())
+            except StoreError as error:  # a store that cannot be written to can still be read
+                log.warning("'%s' still stands for build %s, not %s: %s", entry.set.name, last.id, entry.id, error)
 
     def set_run(self, id: str, mlflow_run: str) -> None:
         self._update(id, mlflow_run=mlflow_run)

@@ -1,23 +1,21 @@
 """Connections to the registry's database, its one write lock, and its schema."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, NullPool, Row, create_engine, inspect, make_url
-from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy import URL, Connection, Row, inspect
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql import Executable
 
-from featurestore.errors import StoreError
+from featurestore.errors import StoreError, about
+from featurestore.registry.engines import Postgres, Sqlite, engine_for
 from featurestore.registry.tables import REVISION, VERSION_TABLE
 from featurestore.settings import Settings
 
 T = TypeVar("T")
-_LOCK_WAIT_SECONDS = 120
-_POSTGRES_LOCK = 0x66_65_61_74
 
 
 class Database:
@@ -29,84 +27,89 @@ class Database:
         self._is_current = False
 
     @cached_property
-    def url(self) -> URL:
-        if not self._settings.registry:
-            return URL.create("sqlite", database=str(self._settings.home / "registry.db"))
-        try:
-            return make_url(self._settings.registry)
-        except (SQLAlchemyError, ValueError):
-            raise StoreError("setting 'registry' is not a SQLAlchemy URL, such as postgresql://host/db.") from None
-
-    @cached_property
-    def _engine(self) -> Engine:
-        if self._is_sqlite:
-            return create_engine(self.url, poolclass=NullPool, connect_args={"timeout": _LOCK_WAIT_SECONDS})
-        return create_engine(self.url, pool_pre_ping=True)
+    def _engine(self) -> Sqlite | Postgres:
+        return engine_for(self._settings)
 
     @property
-    def _is_sqlite(self) -> bool:
-        return self.url.get_backend_name() == "sqlite"
+    def url(self) -> URL:
+        return self._engine.url
+
+    def exists(self) -> bool:
+        """Whether the registry has been created. An older one is upgraded, and a newer one refused."""
+        if self._is_current or not self._engine.exists():
+            return self._is_current
+        with self._translating(), self._engine.connect() as connection:
+            found = _revision(connection)
+        if found not in (None, REVISION):
+            self._refuse_if_newer(found)
+            with about(f"the store has schema {found}, and must be upgraded"), self._transaction(upgrading=True):
+                pass
+        self._is_current = found is not None
+        return self._is_current
 
     def rows(self, query: Executable) -> Sequence[Row[Any]]:
         """The result of a query, inside this thread's transaction if it has one."""
         if connection := getattr(self._local, "connection", None):
             return list(connection.execute(query))
-        with self._translating():
-            if not self._is_current and not self._open():
-                return []
-            with self._engine.connect() as connection:
-                return list(connection.execute(query))
+        if not self.exists():
+            return []
+        with self._translating(), self._engine.connect() as connection:
+            return list(connection.execute(query))
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """This thread's transaction, begun if need be. It holds the write lock from its start."""
+    def writing(self, undo: Callable[[], None] | None = None) -> Iterator[Connection]:
+        """This thread's transaction, begun if need be. It holds the write lock from its start.
+
+        `undo` is called, under the lock, if the commit itself is known to have failed.
+        """
         if connection := getattr(self._local, "connection", None):
             yield connection
             return
-        self._settings.home.mkdir(parents=True, exist_ok=True)
-        with self._translating(), self._engine.connect() as connection:
-            self._lock(connection)
-            if not self._is_current and (found := _revision(connection)) != REVISION:
-                from featurestore.registry.schema import upgrade
-
-                upgrade(connection, found, self._name)
+        self.exists()
+        with self._transaction(undo) as connection:
             self._local.connection = connection
             try:
                 yield connection
-                connection.commit()
-                self._is_current = True
             finally:
                 self._local.connection = None
 
-    def _open(self) -> bool:
-        """Whether the registry exists. An older one is upgraded."""
-        if self._is_sqlite and not Path(self.url.database or "").is_file():
-            return False
-        with self._engine.connect() as connection:
-            found = _revision(connection)
-        if found not in (None, REVISION):
-            with self.writing():
-                pass
-        self._is_current = found is not None
-        return self._is_current
+    @contextmanager
+    def _transaction(self, undo: Callable[[], None] | None = None, *, upgrading: bool = False) -> Iterator[Connection]:
+        engine = self._engine
+        with self._translating(), engine.locked(), engine.connect() as connection:
+            engine.begin(connection, upgrading=upgrading)
+            # Each write asks, since a newer release may have upgraded the store under a long-running process.
+            if (found := _revision(connection)) != REVISION:
+                from featurestore.registry.schema import upgrade
 
-    def _lock(self, connection: Connection) -> None:
-        if self._is_sqlite:
-            connection.exec_driver_sql("PRAGMA foreign_keys = ON")
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        else:
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRES_LOCK})")
+                self._refuse_if_newer(found)
+                upgrade(connection)
+            yield connection
+            try:
+                connection.commit()
+            except DBAPIError:
+                # A server may have committed and then lost its answer.
+                if undo and isinstance(engine, Sqlite):
+                    undo()
+                raise
+        self._is_current = True
 
-    @property
-    def _name(self) -> str:
-        return self.url.set(query={}).render_as_string() if self._settings.registry else str(self._settings.home)
+    def _refuse_if_newer(self, found: str | None) -> None:
+        from featurestore.registry.schema import revisions
+
+        if found and found not in revisions():
+            raise StoreError(
+                f"the store at {self._engine.name} has schema {found}, from a newer release than this one, which "
+                f"knows up to {REVISION}. Upgrade featurestore."
+            )
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
         try:
             yield
         except DBAPIError as error:
-            raise StoreError(f"cannot use the registry at {self._name}: {str(error.orig).strip()}") from None
+            reason = " ".join(str(error.orig).split())
+            raise StoreError(f"cannot use the registry at {self._engine.name}: {reason}") from None
 
 
 def _revision(connection: Connection) -> str | None:

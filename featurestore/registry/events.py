@@ -51,9 +51,18 @@ class Events:
         found = (Event(**row._asdict()) for query in queries for row in self._database.rows(query))
         return sorted(found, key=lambda event: event.sequence)
 
+    def of_action(self, action: str) -> list[Event]:
+        query = select(events).filter_by(action=action).order_by(events.c.sequence)
+        return [Event(**row._asdict()) for row in self._database.rows(query)]
+
     def last(self) -> Event | None:
         rows = self._database.rows(select(events).order_by(events.c.sequence.desc()).limit(1))
         return Event(**rows[0]._asdict()) if rows else None
+
+    def places(self, chains: Sequence[str]) -> dict[str, int]:
+        """The sequence number of each of `chains` that is in the log."""
+        queries = (select(events.c.chain, events.c.sequence).where(events.c.chain.in_(some)) for some in chunks(chains))
+        return {row.chain: row.sequence for query in queries for row in self._database.rows(query)}
 
     def append(self, new: Sequence[Event]) -> None:
         """Give each its time and its place in the chain."""

@@ -22,8 +22,9 @@ class Versions:
     def heads(self, kind: Kind | None = None, name: str | None = None) -> list[Head]:
         """Current definitions, archived ones included, by name."""
         query = select(versions, heads.c.settings, heads.c.about, heads.c.location, heads.c.archived).join(heads)
-        query = query.where(*_equal(kind=kind, name=name)).order_by(versions.c.name, versions.c.kind)
-        return [Head(_version(r), r.settings, r.about, r.location, r.archived) for r in self._database.rows(query)]
+        rows = self._database.rows(query.where(*_equal(kind=kind, name=name)))
+        rows = sorted(rows, key=lambda row: (row.name, row.kind))  # a server's order depends on its locale
+        return [Head(_version(row), row.settings, row.about, row.location, row.archived) for row in rows]
 
     def head(self, key: Key) -> Head:
         """Today's definition of the name that `key` is a version of."""

@@ -1,0 +1,1 @@
+"""Freeing what the store no longer needs."""

@@ -1,0 +1,74 @@
+"""Deleting builds from the registry. Their files are left for the sweep."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+from featurestore.backend import Backend
+from featurestore.backend.authorship import author, git_commit
+from featurestore.errors import NotFoundError, StoreError, listed
+from featurestore.registry.builds import BuildEntry
+from featurestore.registry.events import Event
+
+_USERS = {"models": "model", "runs": "run", "online": "the online values of"}
+
+log = logging.getLogger("featurestore")
+
+
+def find_builds(backend: Backend, references: Iterable[str]) -> list[BuildEntry]:
+    """Only an id will do: the build that a set's name stands for changes with use."""
+    found = {}
+    for reference in references:
+        if not (entry := backend.registry.builds.get(reference)):
+            raise NotFoundError(f"there is no build '{reference}'. Give an id from `featurestore list builds`.")
+        found[entry.id] = entry
+    return list(found.values())
+
+
+def delete_builds(backend: Backend, entries: Sequence[BuildEntry], message: str, *, force: bool, dry_run: bool) -> None:
+    """All or none."""
+    registry, who, commit = backend.registry, author(), git_commit()
+    models = {entry.id: _models(backend, entry) for entry in entries}  # MLflow can be slow: ask it outside the lock
+
+    def event(entry: BuildEntry) -> Event:
+        runs = [link.run_id for link in registry.runs.of_build(entry.id)]
+        uses = {"models": models[entry.id], "runs": runs, "online": _published_as(backend, entry)}
+        users = [f"{_USERS[use]} {name}" for use, names in uses.items() for name in names]
+        if users and not force:
+            raise StoreError(f"build {entry.id} is used by {listed(users)}. To delete it all the same, add --force.")
+        forced = {"forced": True, **{use: names for use, names in uses.items() if names}} if users else {}
+        return Event(
+            author=who,
+            action="deleted",
+            kind="build",
+            name=entry.id,
+            version=entry.version,
+            hash=entry.set.hash,
+            message=message,
+            git_commit=commit,
+            details={"set": entry.set.name, **forced},
+        )
+
+    if dry_run:
+        for entry in entries:
+            event(entry)
+        return
+    with registry.transaction():
+        registry.events.append([event(entry) for entry in find_builds(backend, models)])
+        for entry in entries:
+            registry.builds.delete(entry.id)
+    for entry in entries:
+        log.info("Deleted build %s of %s@%d.", entry.id, entry.set.name, entry.version)
+
+
+def _published_as(backend: Backend, entry: BuildEntry) -> list[str]:
+    latest = {event.details["set"]: event.name for event in backend.registry.events.of_action("published")}
+    return [name for name, build in latest.items() if build == entry.id]
+
+
+def _models(backend: Backend, entry: BuildEntry) -> list[str]:
+    """A model uses a build through a linked run."""
+    if not backend.registry.runs.of_build(entry.id):
+        return []
+    from featurestore.tracking.links import models_of
+
+    return models_of(backend, [entry.id])
