@@ -1,3 +1,3 @@
 from featurestore.cli import main
 
-main()
+main(prog_name="featurestore")

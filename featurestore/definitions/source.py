@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from featurestore.definitions.checks import Checks
 from featurestore.definitions.validation import Settings
 from featurestore.ingest.options import ReadOptions
+from featurestore.names import fold
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -46,4 +47,10 @@ class SourceSettings(ReadOptions):
         return self
 
     def read_options(self) -> ReadOptions:
-        return ReadOptions.model_construct(**{name: getattr(self, name) for name in ReadOptions.model_fields})
+        options = {name: getattr(self, name) for name in ReadOptions.model_fields}
+        if self.timezone != "UTC":
+            # A row's time that is only a date is midnight in the source's zone.
+            typed = set(map(fold, self.types))
+            untyped = [name for name in (self.time, self.available) if name and fold(name) not in typed]
+            options["types"] = dict.fromkeys(untyped, "timestamp") | self.types
+        return ReadOptions.model_construct(**options)
