@@ -20,6 +20,23 @@ def group_numbers(columns: Iterable[pa.ChunkedArray]) -> NDArray[np.int64]:
     return numbers
 
 
+def rank_words(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array]:
+    """Dictionary-encoded text as positions among its sorted words, and those words. NULL stays NULL."""
+    dictionaries = [pa.array([], pa.string())]
+    starts, end = [], 0
+    for chunk in column.chunks:
+        # The batches of one row group repeat its dictionary.
+        if not chunk.dictionary.equals(dictionaries[-1]):
+            dictionaries.append(chunk.dictionary)
+            end += len(chunk.dictionary)
+        starts.append(end - len(chunk.dictionary))
+    merged = pa.concat_arrays(dictionaries).dictionary_encode()
+    order = pc.sort_indices(merged.dictionary).cast(pa.int32())
+    ranks = pc.inverse_permutation(order).take(merged.indices)
+    chunks = [ranks.slice(start).take(chunk.indices) for start, chunk in zip(starts, column.chunks, strict=True)]
+    return pa.chunked_array(chunks, pa.int32()), merged.dictionary.take(order)
+
+
 def first_of_each(numbers: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Which rows are the first of their group."""
     return np.diff(np.maximum.accumulate(numbers), prepend=-1) > 0

@@ -53,9 +53,12 @@ class Resources:
         return cursor
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """`work` on each item, in threads, with the results in order. A failure cancels what has not started."""
+        """`work` on each item, in threads, with the results in order. A failure cancels what has not started.
+
+        Inside another `map` it starts no more threads.
+        """
         items = list(items)
-        if len(items) < 2 or self.threads == 1:
+        if len(items) < 2 or self.threads == 1 or hasattr(self._local, "is_worker"):
             return [work(item) for item in items]
-        with ThreadPoolExecutor(self.threads) as pool:
+        with ThreadPoolExecutor(self.threads, initializer=setattr, initargs=(self._local, "is_worker", True)) as pool:
             return list(pool.map(work, items))

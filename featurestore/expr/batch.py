@@ -77,8 +77,11 @@ class BatchProgram:
         for node in last_readers.keys() - graph.outputs.values():
             last_readers[node].spent.append(node)
 
-    def run(self, table: pa.Table, cursor: DuckDBPyConnection) -> pa.Table:
-        """The outputs for each row of `table`, whose columns are named by id. A flag comes out as int8."""
+    def run(self, table: pa.Table, cursor: DuckDBPyConnection, *, encoded: bool = False) -> pa.Table:
+        """The outputs for each row of `table`, whose columns are named by id. A flag comes out as int8.
+
+        With `encoded`, text that is passed through keeps its dictionary.
+        """
         if not self._outputs:
             return table.select([])
         if not table.num_rows:
@@ -92,7 +95,11 @@ class BatchProgram:
                 batch.values[node] = compute(batch)
             for node in step.spent:
                 batch.values.pop(node, None)
-        return pa.table({name: batch.column(node).cast(output_type(node)) for name, node in self._outputs.items()})
+        columns = {name: batch.column(node) for name, node in self._outputs.items()}
+        for name, node in self._outputs.items():
+            if not (encoded and node.type == "string"):
+                columns[name] = columns[name].cast(output_type(node))
+        return pa.table(columns)
 
     def _plan(self, graph: Graph) -> Iterator[_Step]:
         places = _place(graph.nodes)

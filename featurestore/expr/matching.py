@@ -1,5 +1,6 @@
 """Finding a batch's values in a table, in Arrow. A SQL join would lose the order of the rows."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,22 +21,32 @@ def _comparable(values: Any, type: Type) -> Any:
     return pc.add(values, 0.0) if type == "float" else values
 
 
-def _positions(column: pa.ChunkedArray, known: pa.Array, type: Type) -> pa.ChunkedArray:
-    """Where each value is in `known`, or NULL. NULL is a value like any other."""
-    if not pa.types.is_dictionary(column.type):
-        return pc.index_in(_comparable(column, type), known)
-    # Each search hashes all of `known`, so the chunks' dictionaries are searched together, with a NULL at the end.
-    words = pa.concat_arrays([*(chunk.dictionary for chunk in column.chunks), pa.nulls(1, pa.string())])
-    found, chunks, start = pc.index_in(words, known), [], 0
-    for chunk in column.chunks:
-        chunks.append(found.slice(start).take(chunk.indices.fill_null(len(words) - 1 - start)))
-        start += len(chunk.dictionary)
-    return pa.chunked_array(chunks, pa.int32())
+class _Finder:
+    """Finds where each value is in `known`, or NULL. NULL is a value like any other."""
+
+    def __init__(self, known: pa.Array, type: Type) -> None:
+        self._known = known
+        self._type = type
+        self._recent = threading.local()
+
+    def __call__(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        if not pa.types.is_dictionary(column.type):
+            return pc.index_in(_comparable(column, self._type), self._known)
+        return pa.chunked_array(map(self._through_dictionary, column.chunks), pa.int32())
+
+    def _through_dictionary(self, chunk: pa.DictionaryArray) -> pa.Array:
+        # Each search hashes all of `known`, and the batches of one row group repeat its dictionary.
+        words, found = getattr(self._recent, "search", (None, None))
+        if words is None or not words.equals(chunk.dictionary):
+            words = chunk.dictionary
+            found = pc.index_in(pa.concat_arrays([words, pa.nulls(1, pa.string())]), self._known)
+            self._recent.search = words, found
+        return found.take(chunk.indices.fill_null(len(words)) if chunk.indices.null_count else chunk.indices)
 
 
 def is_in(column: pa.ChunkedArray, members: Sequence[Any], type: Type) -> pa.ChunkedArray:
     """SQL's IN: NULL for a NULL, and for a value that is not found when one of the members is NULL."""
-    found = _positions(column, _comparable(pa.array(members, ARROW_TYPES[type]), type), type).is_valid()
+    found = _Finder(_comparable(pa.array(members, ARROW_TYPES[type]), type), type)(column).is_valid()
     return pc.if_else(pc.and_(found, column.is_valid()) if None in members else column.is_valid(), found, None)
 
 
@@ -50,6 +61,7 @@ class Index:
             _comparable(rows[name].combine_chunks(), type) for name, type in zip(node.keys, self._types, strict=True)
         ]
         self._known = keys if len(keys) == 1 else [key.unique() for key in keys]
+        self._finders = [*map(_Finder, self._known, self._types)]
         # A compound key is numbered one column at a time, by its first row, so the numbers stay small and distinct.
         self._pairs: list[pa.Array] = []
         if len(keys) > 1:
@@ -63,10 +75,10 @@ class Index:
 
     def find(self, keys: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
         """The row for each key. One that is not there gets the position after the last row."""
-        found, *others = map(_positions, keys, self._known, self._types)
+        found, *others = (find(key) for find, key in zip(self._finders, keys, strict=True))
         for codes, pairs in zip(others, self._pairs, strict=True):
             found = pc.index_in(self._pair(found, codes), pairs)
-        return found.fill_null(self._size)
+        return found.fill_null(self._size) if found.null_count else found
 
 
 class Answers:

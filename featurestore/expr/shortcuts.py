@@ -23,6 +23,10 @@ def shortcut(node: Call) -> Callable[..., pa.ChunkedArray] | None:
     match node.op, node.type, node.args:
         case op, "float", _ if op in _ARITHMETIC:
             return partial(_arithmetic, _ARITHMETIC[op])
+        case "mod", "int", [_, Constant(value=int(divisor))] if divisor > 0:
+            return pc.remainder
+        case "add", "int", [Call(op="mod", args=[_, Constant(value=int(divisor))]), Constant(value=1)] if divisor > 0:
+            return pc.add  # the number of a fold, which cannot overflow
         case "coalesce", "int" | "float", _:
             return lambda *values: pc.coalesce(*(value.cast(ARROW_TYPES[node.type]) for value in values))
         case "cast", "float", [arg] if arg.type == "int":

@@ -1,24 +1,22 @@
 """Answers transforms' needs from the train rows. Needs that read the same columns share one pass."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.errors import DataError
-from featurestore.expr.arrow import conform
 from featurestore.expr.nodes import DRAW, Column, Expr
-from featurestore.expr.types import Type
+from featurestore.offline.aggregates import Aggregator, Measure, result_type
 from featurestore.offline.rows import Rows, Train
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 
 __all__ = ["Train", "answer"]
 
-_SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}
+# The names of some key columns, and the most groups to return. Needs that agree in both share a query.
+_Grouping = tuple[tuple[str, ...], int | None]
 _VALUES_PER_PASS = 2_000_000
 
 
@@ -58,7 +56,8 @@ def _passes(needs: Sequence[Need], rows: int) -> list[list[int]]:
     by_column: dict[Hashable, list[int]] = defaultdict(list)
     for position, need in enumerate(needs):
         by_column[next(map(_identity, _reads(need)), None)].append(position)
-    shared = list(by_column.values())
+    # The widest go first, so that no thread is left with one at the end.
+    shared = sorted(by_column.values(), key=lambda group: -sum(len(_reads(needs[position])) for position in group))
     width = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 32)
     return [[p for group in shared[start : start + width] for p in group] for start in range(0, len(shared), width)]
 
@@ -71,24 +70,37 @@ class _Pass:
         self._needs = needs
         self._train = train
         self._names = {identity: f"c{number}" for number, identity in enumerate(reads)}
-        self._table = train.collect({self._name(expr): expr for expr in reads.values()}) if reads else None
+        outputs = {self._name(expr): expr for expr in reads.values()}
+        table = train.collect(outputs, encoded=True) if reads else pa.table({})
+        self._aggregator = Aggregator(table, {name: expr.type for name, expr in outputs.items()})
 
     def answers(self) -> list[Any]:
-        stats = [need for need in self._needs if isinstance(need, Stat) and need.of and not _is_plain_median(need)]
-        row = self._aggregate({}, {str(n): stat for n, stat in enumerate(stats)}).to_pylist()[0] if stats else {}
-        known = dict(zip(stats, row.values(), strict=True))
-        return [known[need] if isinstance(need, Stat) and need in known else self._answer(need) for need in self._needs]
+        measures: dict[_Grouping, dict[Measure, None]] = defaultdict(dict)
+        for need in self._needs:
+            if isinstance(need, Grouped):
+                measures[self._grouping(need)] |= dict.fromkeys(map(self._measure, need.stats.values()))
+            elif isinstance(need, Stat) and need.of and not _is_plain_median(need):
+                measures[(), None][self._measure(need)] = None
+        found = {}
+        for (keys, most), each in measures.items():
+            columns = self._aggregator.aggregate(keys, list(each), most, self._train.resources.cursor)
+            found[keys, most] = dict(zip([*keys, *each], columns, strict=True))
+        return [self._answer(need, found) for need in self._needs]
 
-    def _answer(self, need: Need) -> Any:
+    def _answer(self, need: Need, found: Mapping[_Grouping, Mapping[Any, pa.ChunkedArray]]) -> Any:
         match need:
             case Stat(of=None):
                 return len(self._train)
-            case Stat(of=Expr() as of):
-                return found[0] if (found := _quantiles(self._numbers(of), [0.5])) else None
+            case Stat(of=Expr() as of) if _is_plain_median(need):
+                return middle[0] if (middle := _quantiles(self._numbers(of), [0.5])) else None
+            case Stat():
+                return found[(), None][self._measure(need)][0].as_py()
             case Quantiles():
                 return _quantiles(self._numbers(need.of), need.at)
             case Grouped():
-                return self._aggregate(need.keys, need.stats, need.most)
+                columns = found[self._grouping(need)]
+                keys = {name: columns[self._name(key)] for name, key in need.keys.items()}
+                return pa.table(keys | {name: columns[self._measure(stat)] for name, stat in need.stats.items()})
             case Sample():
                 return _sample(self._select([*need.columns.values(), DRAW]), need)
             case Moments():
@@ -97,59 +109,24 @@ class _Pass:
     def _name(self, expr: Expr) -> str:
         return self._names[_identity(expr)]
 
+    def _measure(self, stat: Stat) -> Measure:
+        return Measure(stat.agg, self._name(stat.of) if stat.of else None)
+
+    def _grouping(self, need: Grouped) -> _Grouping:
+        return tuple(map(self._name, need.keys.values())), None if need.most is None else need.most + 1
+
     def _select(self, exprs: Iterable[Expr]) -> pa.Table:
-        assert self._table is not None
-        return self._table.select([self._name(expr) for expr in exprs])
+        names = [self._name(expr) for expr in exprs]
+        return pa.table([*map(self._aggregator.column, names)], names=names)
 
     def _numbers(self, expr: Expr) -> NDArray[np.float64]:
-        chunks = self._select([expr])[0].drop_null().chunks
+        chunks = self._aggregator.column(self._name(expr)).drop_null().chunks
         return np.concatenate([np.empty(0), *(chunk.to_numpy(zero_copy_only=False) for chunk in chunks)])
-
-    def _aggregate(self, keys: dict[str, Expr], stats: dict[str, Stat], most: int | None = None) -> pa.Table:
-        items = {self._name(key) for key in keys.values() if key.type == "list"}
-        unnested = ", ".join(f"unnest(list_distinct({name})) AS {name}" for name in items)
-        source = f"(SELECT * REPLACE ({unnested}) FROM train)" if items else "train"
-        groups = ", ".join(self._name(key) for key in keys.values())
-        query = f"SELECT {', '.join(filter(None, [groups, *map(self._sql, stats.values())]))} FROM {source}"
-        query += f" GROUP BY {groups} ORDER BY {groups}" if keys else ""
-        query += f" LIMIT {most + 1}" if most is not None else ""
-        cursor = self._train.resources.cursor
-        try:
-            result = cursor.register("train", self._table).sql(query).to_arrow_table()
-        except duckdb.OutOfRangeException:
-            raise DataError(
-                "the train values are too large for their variance to be a number. Take a log first."
-            ) from None
-        finally:
-            cursor.unregister("train")
-        types = [*("string" if key.type == "list" else key.type for key in keys.values()), *map(_type, stats.values())]
-        assert result is not None
-        columns = [conform(column, type) for column, type in zip(result.columns, types, strict=True)]
-        return pa.table(columns, names=[*keys, *stats])
-
-    def _sql(self, stat: Stat) -> str:
-        if stat.of is None:
-            return "count(*)"
-        value = self._name(stat.of)
-        if stat.of.type == "bool" and stat.agg not in ("min", "max"):
-            value += "::INTEGER"
-        sql = _SQL.get(stat.agg, stat.agg + "({})").format(value)
-        return f"TRY_CAST({sql} AS BIGINT)" if _type(stat) == "int" else sql
 
 
 def _is_plain_median(stat: Stat) -> bool:
     """NumPy selects a median of numbers several times faster than DuckDB."""
-    return stat.agg == "median" and _type(stat) == "float"
-
-
-def _type(stat: Stat) -> Type:
-    if stat.of is None or stat.agg in ("count", "count_distinct"):
-        return "int"
-    if stat.agg in ("min", "max"):
-        return stat.of.type
-    if stat.of.type in ("date", "timestamp"):
-        return "timestamp"
-    return "int" if stat.agg == "sum" and stat.of.type != "float" else "float"
+    return stat.agg == "median" and result_type(stat.agg, stat.of.type if stat.of else None) == "float"
 
 
 def _quantiles(values: NDArray[np.float64], at: Sequence[float]) -> list[float] | None:

@@ -16,7 +16,7 @@ from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import DRAW, Expr
 
 Mask = NDArray[np.bool_]
-_BYTES_PER_VALUE = 16  # a number, or a short text
+_BYTES_PER_VALUE = 12  # a number, or a short text
 
 
 @dataclass(frozen=True)
@@ -34,23 +34,30 @@ class Rows:
     def program(self, outputs: Mapping[str, Expr]) -> BatchProgram:
         return BatchProgram(outputs, self.definitions)
 
-    def batches(self, program: BatchProgram, part: Part | None = None) -> Iterator[pa.Table]:
+    def batches(self, program: BatchProgram, part: Part | None = None, *, encoded: bool = False) -> Iterator[pa.Table]:
         """The program's results for one part, or for all in order."""
         for start, batch in self.frame.scan([column.id for column in program.inputs], part):
             if self.mask is not None and not (chosen := self.mask[start : start + batch.num_rows]).all():
                 batch = batch.filter(chosen) if batch.num_columns else batch.slice(0, np.count_nonzero(chosen))
-            yield program.run(batch, self.resources.cursor)
+            yield program.run(batch, self.resources.cursor, encoded=encoded)
 
-    def collect(self, outputs: Mapping[str, Expr]) -> pa.Table:
-        """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory."""
+    def collect(self, outputs: Mapping[str, Expr], *, encoded: bool = False) -> pa.Table:
+        """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory.
+
+        With `encoded`, text may be dictionary-encoded.
+        """
         program = self.program(outputs)
         share = self.resources.memory_limit // (2 * self.resources.threads)
         hold = list if len(self) * len(outputs) * _BYTES_PER_VALUE <= share else self._spill
-        parts = self.resources.map(lambda part: hold(self.batches(program, part)), self.frame.parts)
-        return pa.concat_tables(chain.from_iterable(parts))
+        parts = self.resources.map(lambda part: hold(self.batches(program, part, encoded=encoded)), self.frame.parts)
+        batches = list(chain.from_iterable(parts))
+        return pa.concat_tables([batch for batch in batches if batch.num_rows] or batches[:1])
 
     def _spill(self, batches: Iterator[pa.Table]) -> list[pa.Table]:
-        path, first = str(self.resources.scratch / f"{uuid.uuid4().hex}.arrow"), next(batches)
+        batches = (batch for batch in batches if batch.num_rows)
+        if (first := next(batches, None)) is None:
+            return []
+        path = str(self.resources.scratch / f"{uuid.uuid4().hex}.arrow")
         with pa.ipc.new_stream(path, first.schema) as writer:
             for batch in chain([first], batches):
                 writer.write_table(batch)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from featurestore.artifacts.manifest import SPLITS
 from featurestore.compute.frame import BATCH_ROWS
-from featurestore.compute.groups import first_of_each, group_numbers
+from featurestore.compute.groups import first_of_each, group_numbers, rank_words
 from featurestore.definitions.training_set import Split
 from featurestore.durations import microseconds
 from featurestore.errors import DataError, counted, listed
@@ -80,9 +80,14 @@ class Splitter:
         return splits
 
     def by_column(self, column: Column) -> Splits:
-        (values,) = self._workspace.collect([column], self._members).columns
-        text = values.cast(pa.string()) if column.type != "list" else pc.binary_join(values, ",")
-        splits = pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), pa.array(SPLITS))
+        rows = self._workspace.rows([column], self._members)
+        (values,) = rows.collect({"": column}, encoded=True).columns
+        if column.type != "string":
+            values = pc.binary_join(values, ",") if column.type == "list" else values.cast(pa.string())
+        codes, words = rank_words(pc.dictionary_encode(values))
+        splits = (
+            pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(words)), pa.array(SPLITS)).cast(pa.int8()).take(codes)
+        )
         if splits.null_count:
             others = listed(
                 map(repr, values.filter(splits.is_null()).slice(0, 1000).cast(pa.string()).unique().to_pylist())
@@ -91,8 +96,8 @@ class Splitter:
                 f"the split's column '{self._split.column}' must hold train, validation or test, "
                 f"but has {others} in {counted(splits.null_count, 'row')}."
             )
-        codes: Splits = splits.to_numpy().astype(np.int8)
-        return codes
+        found: Splits = splits.to_numpy()
+        return found
 
     def _shares(self) -> tuple[float, float]:
         test, validation = self._split.test, self._split.validation

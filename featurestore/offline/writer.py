@@ -23,6 +23,7 @@ from featurestore.offline.rows import Rows
 from featurestore.offline.workspace import OUT, Workspace
 
 _COLUMNS_PER_GROUP = 16
+_ROWS_PER_PAGE = 2**16
 
 
 @dataclass
@@ -39,14 +40,19 @@ class Group:
 def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
     batches = iter(batches)
     first, path = next(batches), staging.new_path()
-    # Floats gain little from a dictionary or from compression, and writing them plain is several times faster.
-    packed = [field.name for field in first.schema if not pa.types.is_floating(field.type) and field.name != ROW]
+    # Numbers gain little from a dictionary or from compression, and both take several times longer than the writing.
+    whole = [
+        field.name for field in first.schema if pa.types.is_integer(field.type) or pa.types.is_temporal(field.type)
+    ]
+    text = [field.name for field in first.schema if not pa.types.is_primitive(field.type)]
     with pq.ParquetWriter(
         path,
         first.schema,
-        use_dictionary=packed,
-        compression=dict.fromkeys(packed, "snappy"),
-        column_encoding={ROW: "DELTA_BINARY_PACKED"} if ROW in first.column_names else None,
+        use_dictionary=text,
+        compression=dict.fromkeys(text, "snappy"),
+        column_encoding=dict.fromkeys(whole, "DELTA_BINARY_PACKED"),
+        write_batch_size=_ROWS_PER_PAGE,
+        max_rows_per_page=_ROWS_PER_PAGE,
         write_statistics=False,
         write_page_checksum=True,
     ) as writer:
