@@ -1,0 +1,1 @@
+"""Times featurestore beside its peers. Run `python -m benchmarks --help` from the top of the checkout."""

@@ -1,0 +1,1 @@
+"""A million rows against ten million events: point-in-time lookups and windows."""

@@ -1,0 +1,1 @@
+"""A wide table of numbers and categories, from Parquet to Parquet."""
