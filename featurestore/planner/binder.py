@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from featurestore.artifacts.plan import LABEL_ID, Output, RawColumn, upstream
 from featurestore.artifacts.snapshot import Snapshot
@@ -101,7 +101,13 @@ class Binder:
             setting: tuple(found for text in texts for found in self.columns(text, links[text]))
             for setting, texts in transform.references().items()
         }
-        return Inputs(settings, self.label if transform.uses_label else None)
+        return Inputs(
+            settings, self.label if transform.uses_label else None, self._time() if transform.uses_time else None
+        )
+
+    def _time(self) -> Input | None:
+        name = self.own and self.graph.source(self.own).time
+        return Input(name, name, self.source_column(self.own, name)) if self.own and name else None
 
     def runs(self, key: Key) -> list[Run]:
         transform, links = self.graph.feature(key).transform, self.graph[key].links
@@ -112,7 +118,7 @@ class Binder:
             return [Run(None, inputs)]
         names = _distinct([each.name for each in inputs["input"]])
         return [
-            Run(name, Inputs({**inputs.settings, "input": (each,)}, inputs.label))
+            Run(name, replace(inputs, settings={**inputs.settings, "input": (each,)}))
             for name, each in zip(names, inputs["input"], strict=True)
         ]
 

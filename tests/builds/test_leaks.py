@@ -117,3 +117,12 @@ def test_changing_held_out_rows_changes_no_parameter_and_no_train_value(store, d
         ).to_pydict()
 
     assert fitted(5, "a", 0) == fitted(10**6, "unseen", 1)
+
+
+def test_a_fill_never_carries_a_later_value_back_in_an_unsorted_file(fetch):
+    rows = "x,t\n9,2026-01-03\n,2026-01-02\n1,2026-01-01\n"
+    assert fetch(rows, {"f": {"transform": "fill", "input": "rows.x"}}, sources={"rows": {"time": "t"}})["f"] == [
+        9,
+        1,
+        1,
+    ]

@@ -32,9 +32,9 @@ def test_hashes_are_those_of_our_canonical_json(define):
     hashes = {change.name: change.hash for change in define(ROWS, features, label="y").changes}
     source = sha256('{"name":"rows","settings":{}}')
     settings = f'{{"input":["rows","{source}","x"],"offset":1}}'
-    logged = sha256(f'{{"revision":"1","settings":{settings},"transform":"log"}}')
+    logged = sha256(f'{{"revision":1,"settings":{settings},"transform":"log"}}')
     steps = f'[{{"read":["logged","{logged}",null]}},["2.5",0],["add",2]]'
-    total = sha256(f'{{"revision":"1","settings":{{"expr":{steps}}},"transform":"formula"}}')
+    total = sha256(f'{{"revision":1,"settings":{{"expr":{steps}}},"transform":"formula"}}')
     training_set = sha256(
         f'{{"features":[["logged","{logged}",null],["sum","{total}",null]],"label":["rows","{source}","y"],'
         f'"source":["rows","{source}",null],"split":{{"method":"none"}}}}'
