@@ -1,0 +1,1 @@
+"""Scoring feature columns, for a set's `select` and for `rank`. It reads no files."""

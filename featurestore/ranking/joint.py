@@ -1,0 +1,36 @@
+"""Scores that depend on the other columns. Each function gives its columns best first."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from featurestore.ranking.arrays import Floats, correlations, standardized
+from featurestore.ranking.evidence import Label, Score
+
+
+def logistic(names: Sequence[str], values: Floats, label: Label) -> list[Score]:
+    """The size of each standardized column's weight: with several classes, of its greatest."""
+    weights = LogisticRegression(max_iter=1000).fit(standardized(values), label.codes).coef_
+    greatest = weights[np.abs(weights).argmax(axis=0), np.arange(len(names))].tolist()
+    scores = [Score(name, abs(weight), {"weight": weight}) for name, weight in zip(names, greatest, strict=True)]
+    return sorted(scores, key=lambda score: -(score.value or 0))
+
+
+def redundancy(names: Sequence[str], values: Floats, threshold: float | None) -> list[Score]:
+    """Each column's greatest correlation with one ranked above it.
+
+    Next is always the least redundant or, given a `threshold`, the first listed that is within it.
+    """
+    sizes = np.nan_to_num(np.abs(correlations(values))).round(12)
+    left, scores = np.diag(sizes) > 0, []
+    constants = [Score(names[position], None) for position in np.flatnonzero(~left)]
+    greatest, partners = np.zeros(len(names)), np.full(len(names), -1)
+    while left.any():
+        chosen = int(np.argmin(np.where(left, np.maximum(greatest, threshold or 0), np.inf)))
+        partner = names[partners[chosen]] if partners[chosen] >= 0 else None
+        scores.append(Score(names[chosen], float(greatest[chosen]), {"most_like": partner}))
+        left[chosen] = False
+        partners[sizes[chosen] > greatest] = chosen
+        greatest = np.maximum(greatest, sizes[chosen])
+    return scores + constants

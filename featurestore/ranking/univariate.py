@@ -1,0 +1,106 @@
+"""Scores of one column at a time against the label. Each function gives its score first, then any details."""
+
+import numpy as np
+import pyarrow as pa
+from scipy import stats
+from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
+from sklearn.metrics import mutual_info_score
+from sklearn.metrics.cluster import contingency_matrix
+
+from featurestore.ranking.arrays import Codes, Floats, codes, floats, standardized
+from featurestore.ranking.evidence import Label
+from featurestore.ranking.kinds import MOST_CLASSES, is_number
+
+Found = dict[str, float]
+_BINS = 10
+
+
+def mutual_info(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
+    """In nats. By the chain rule, a column with gaps tells what its gaps do, and then what its known values do."""
+    y = label.codes if label.has_classes else label.numbers
+    if discrete:
+        return {"score": _information(codes(values), y)}
+    x = floats(values)
+    known = ~np.isnan(x)
+    return {"score": _information(known.astype(np.int64), y) + known.mean() * _information(x[known], y[known])}
+
+
+def _information(x: Codes | Floats, y: Codes | Floats) -> float:
+    """Integers are categories, and floats quantities."""
+    if len(x) < 2 or x.min() == x.max() or y.min() == y.max():
+        return 0.0
+    if x.dtype.kind == y.dtype.kind == "i":
+        return float(mutual_info_score(x, y))
+    if x.dtype.kind == "i":
+        x, y = y, x
+    # The estimators count neighbours, so they need a category with two rows, or four rows in all.
+    column = standardized(x.astype(float)[:, None])
+    if y.dtype.kind == "i":
+        return float(mutual_info_classif(column, y, random_state=0)[0]) if np.bincount(y).max() > 1 else 0.0
+    return float(mutual_info_regression(column, y, random_state=0)[0]) if len(x) > 3 else 0.0
+
+
+def anova(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
+    """F of the column between classes. Against a quantity, it is that of a straight line."""
+    x = floats(values)
+    known = ~np.isnan(x)
+    if label.has_classes:
+        groups = np.unique(label.codes[known], return_inverse=True)[1]
+        z, sizes = standardized(x[:, None])[known, 0], np.bincount(groups)
+        explained = np.sum(np.square(np.bincount(groups, z)) / sizes) / np.square(z).sum()
+        between, within = len(sizes) - 1, len(z) - len(sizes)
+    else:
+        explained, between, within = np.square(correlation(values, discrete, label)["score"]), 1, int(known.sum()) - 2
+    if between < 1 or within < 1:
+        return {"score": np.nan}
+    # A perfect fit has an infinite F, which JSON cannot hold.
+    f = explained / np.maximum(1 - explained, np.finfo(float).eps) * within / between
+    return {"score": f, "p_value": stats.f.sf(f, between, within)}
+
+
+def chi_square(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
+    """Numbers are counts, as to scikit-learn's `chi2`. Text gets the sum over its one-hot columns, Pearson's test."""
+    if not is_number(values):
+        statistic, p_value, _ = _independence(codes(values), label.codes)
+        return {"score": statistic, "p_value": p_value}
+    x = floats(values)
+    known = ~np.isnan(x)
+    sizes, sums = np.bincount(label.codes[known]), np.bincount(label.codes[known], x[known])
+    if np.count_nonzero(sizes) < 2:
+        return {"score": np.nan}
+    statistic, p_value = stats.chisquare(sums[sizes > 0], sums.sum() * sizes[sizes > 0] / sizes.sum(), sum_check=False)
+    return {"score": statistic, "p_value": p_value}
+
+
+def cramers_v(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
+    """A quantity with many values is first cut into tenths."""
+    y = label.codes if label.has_classes else _binned(label.values)
+    statistic, p_value, shorter_side = _independence(codes(values) if discrete else _binned(values), y)
+    return {"score": np.sqrt(statistic / (len(y) * (shorter_side - 1))), "chi_square": statistic, "p_value": p_value}
+
+
+def _binned(values: pa.ChunkedArray) -> Codes:
+    if (distinct := codes(values)).max() < MOST_CLASSES:
+        return distinct
+    x = floats(values)
+    return np.where(np.isnan(x), _BINS, np.searchsorted(np.nanquantile(x, np.arange(1, _BINS) / _BINS), x))
+
+
+def _independence(x: Codes, y: Codes) -> tuple[np.float64, float, int]:
+    """Pearson's statistic, its p-value, and the shorter side of the table, which is sparse as it may be vast."""
+    table = contingency_matrix(x, y, sparse=True).tocoo()
+    rows, columns = np.bincount(table.row, table.data), np.bincount(table.col, table.data)
+    if min(table.shape) < 2:
+        return np.float64("nan"), np.nan, 1
+    statistic = len(x) * np.maximum(np.sum(table.data / rows[table.row] * table.data / columns[table.col]) - 1, 0)
+    return statistic, stats.chi2.sf(statistic, (len(rows) - 1) * (len(columns) - 1)), min(table.shape)
+
+
+def correlation(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
+    """The size of Pearson's r. With two classes it is the point-biserial, and the later in sorted order is 1."""
+    x = floats(values)
+    known = ~np.isnan(x)
+    if known.sum() < 2:
+        return {"score": np.nan}
+    r, p_value = stats.pearsonr(x[known], label.numbers[known])
+    return {"score": abs(r), "r": r, "p_value": p_value}
