@@ -28,3 +28,5 @@ CORRELATED_COLUMNS = 3_000
 REQUEST_BYTES = 2_000_000
 # Rows in one HTTP request for features.
 REQUEST_ROWS = 1_000
+# Rows that `embed` lays out. A larger set is sampled.
+EMBEDDED_ROWS = 100_000
