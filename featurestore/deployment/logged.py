@@ -12,6 +12,7 @@ from typing import Any
 
 import mlflow
 import mlflow.sklearn
+import skops.io
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.models.model import ModelInfo
@@ -79,8 +80,9 @@ def _save(model: Any, folder: Path, flavor: ModuleType | None, options: Mapping[
             raise UnsuitableError(
                 f"a {type(model).__name__} is not a scikit-learn model. Name its `flavor`, such as mlflow.xgboost."
             )
-        defaults["serialization_format"] = "skops"
-        # A model that skops takes as it is needs only scikit-learn, which MLflow would spend seconds finding out.
+        if options.get("serialization_format", "skops") == "skops":
+            defaults = {"serialization_format": "skops", "skops_trusted_types": _stock_types(model)}
+        # A model made of stock parts needs only scikit-learn, which MLflow would spend seconds finding out.
         if options.keys() <= {"pyfunc_predict_fn"}:
             defaults["pip_requirements"] = mlflow.sklearn.get_default_pip_requirements(include_skops=True)
     where = {"path": str(folder), **defaults, **options}
@@ -93,6 +95,17 @@ def _save(model: Any, folder: Path, flavor: ModuleType | None, options: Mapping[
         raise UnsuitableError(f"{flavor.__name__} could not save the model: {error.message}") from None
     if mlflow.pyfunc.FLAVOR_NAME not in Model.load(str(folder)).flavors:
         raise UnsuitableError(f"a {type(model).__name__} cannot predict. Log a model that has a `predict` method.")
+
+
+def _stock_types(model: Any) -> list[str]:
+    """The model's parts, such as trees, that skops loads only by name but that come from scikit-learn itself."""
+    try:
+        found = skops.io.get_untrusted_types(data=skops.io.dumps(model))
+    except (TypeError, RecursionError) as error:
+        raise UnsuitableError(
+            f'skops could not save the model: {error} Pass serialization_format="cloudpickle" to pickle it.'
+        ) from None
+    return [name for name in found if name.startswith(("sklearn.", "numpy.", "scipy."))]
 
 
 def _write(bundle: Bundle, saved: Path, features: list[str], path: str, mlflow_model: Model) -> None:

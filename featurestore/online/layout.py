@@ -10,6 +10,7 @@ from typing import Any
 
 from featurestore.artifacts.files import Record
 from featurestore.expr.nodes import History
+from featurestore.expr.types import Type
 from featurestore.expr.values import EPOCH
 
 FORMAT = 1
@@ -30,6 +31,11 @@ class Header(Record):
 def ages(node: History) -> bool:
     """Whether a request's time changes the value, so that the time of the row behind it must be kept."""
     return node.agg == "time_since_last" or (node.agg == "lookup" and node.window is not None)
+
+
+def as_in_training(moment: datetime, times: Iterable[Type]) -> datetime:
+    """Rows that are timed by a date stand at midnight, and see none of that day's events."""
+    return moment.replace(hour=0, minute=0, second=0, microsecond=0) if "date" in times else moment
 
 
 def time_slot(id: str) -> str:

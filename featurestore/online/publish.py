@@ -16,7 +16,7 @@ from featurestore.definitions.version import Key
 from featurestore.deployment.bundling import bundle_of
 from featurestore.errors import DataError, about
 from featurestore.offline.preparation import events_of
-from featurestore.online.layout import HEADER, ID, Header, shown
+from featurestore.online.layout import HEADER, ID, Header, as_in_training, shown
 from featurestore.online.records import Table, tables_of
 from featurestore.online.stores import Records, open_store
 from featurestore.online.view import AT
@@ -44,7 +44,8 @@ def publish(backend: Backend, entry: BuildEntry, at: datetime | str | None) -> P
     # One publisher at a time, so that a slow one does not overwrite what a later one wrote.
     lock = FileLock(backend.settings.home / "online" / f"{entry.set.name}.lock")
     with closing(open_store(backend.settings, entry.set.name)) as store, lock, start_job(backend) as job:
-        moment = moment or datetime.now(UTC)
+        times = [node.args[-1].type for node in history.values() if node.time]
+        moment = as_in_training(moment or datetime.now(UTC), times)
         job.load([entry.set])
         sources = [Key("source", read.source.name, read.source.hash) for read in build.manifest.sources.values()]
         with about(f"publishing {build.manifest.set}"):

@@ -11,7 +11,17 @@ from featurestore.errors import StoreError
 from featurestore.expr.nodes import Column, History
 from featurestore.expr.values import EPOCH
 from featurestore.names import fold
-from featurestore.online.layout import ID, MICROSECOND, Header, ages, microseconds, record_key, shown, time_slot
+from featurestore.online.layout import (
+    ID,
+    MICROSECOND,
+    Header,
+    ages,
+    as_in_training,
+    microseconds,
+    record_key,
+    shown,
+    time_slot,
+)
 from featurestore.serving.fields import Field, FieldError, Fields, names_of
 from featurestore.serving.pipeline import Pipeline
 
@@ -57,7 +67,7 @@ class _Join:
 class View:
     def __init__(self, pipeline: Pipeline, header: Header | None, max_staleness: int | None) -> None:
         self.pipeline, self.build, self.name = pipeline, pipeline.build, pipeline.bundle.index.set.name
-        self.id, self.at = (header.id.encode(), header.at) if header else (None, None)
+        self.id, self.at = (header.id.encode(), header.at.astimezone(UTC)) if header else (None, None)
         inputs = pipeline.needs
         self._joins = self._plan_joins(inputs.history, header.tables if header else [])
         windows = [node.window for node in inputs.history.values() if node.window and node.agg != "lookup"]
@@ -68,6 +78,7 @@ class View:
         self.fields = Fields(inputs.field(id) for id in ids if id not in times)
         # The source's time column, once for each version of the source. A row may leave it out.
         self.times = [inputs.field(id) for id in sorted(times)]
+        self._time_types = {time.type for time in self.times}
         self._own_names = frozenset(self.fields.types)
 
     def ask(self, rows: Sequence[Mapping[str, Any]], at: Any, *, numbered: bool) -> Request:
@@ -100,7 +111,7 @@ class View:
 
     def now(self) -> datetime:
         """The publisher's clock may be a little ahead of this one."""
-        now = datetime.now(UTC)
+        now = as_in_training(datetime.now(UTC), self._time_types)
         return max(now, self.at) if self.at else now
 
     def check_fresh(self, moment: datetime) -> None:
@@ -132,7 +143,7 @@ class View:
     def _given_time(self, time: Field, given: Any) -> datetime:
         if (value := time.read(given)) is None:
             raise FieldError(f"field '{time.name}' has no value. Give a time, or leave it out to mean now.", time.name)
-        moment = EPOCH + microseconds(value) * MICROSECOND
+        moment = as_in_training(EPOCH + microseconds(value) * MICROSECOND, self._time_types)
         if self.at and self.times and moment < self.at:
             raise FieldError(
                 f"field '{time.name}' is {shown(moment)}, but the publication is as of {shown(self.at)}, so it holds "

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 # Up to so many rows, one at a time is quicker than setting up a query.
-_FEW_ROWS = 100
+_FEW_ROWS = 400
 _BATCH_ROWS = 2**18
 
 
