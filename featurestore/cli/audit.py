@@ -1,11 +1,19 @@
-"""`audit`."""
+"""`audit`, `diff`, `explain`, `verify`, `drift`, `archive` and `report`."""
+
+import sys
 
 import click
 
-from featurestore.cli.app import any_name, json_option, main, open_store
+from featurestore.cli.app import any_name, completing, json_option, main, open_store, set_or_build
+from featurestore.cli.differences import print_diff
+from featurestore.cli.explanations import print_explanation
+from featurestore.cli.findings import print_drift, print_verification
 from featurestore.cli.output import print_json, print_table, say
 from featurestore.cli.text import when
 from featurestore.errors import listed
+
+# What an event of a build holds that has a column of its own, or that only a program would read.
+_NOT_DETAILS = {"set", "allow_leak", "run", "manifest", "snapshots", "tracking"}
 
 
 @main.command()
@@ -30,9 +38,116 @@ def audit(reference: str | None, as_json: bool) -> None:
             event["hash"][:8],
             "allowed" if event["allow_leak"] else None,
             event["message"],
+            {name: value for name, value in event["details"].items() if name not in _NOT_DETAILS}
+            if event["kind"] == "build"
+            else None,
             (event["git_commit"] or "")[:8],
             event["name"] if event["kind"] == "build" else listed(event["builds"][::-1], most=2),
         )
         for event in events
     ]
-    return print_table(["at (UTC)", "author", "action", "what", "hash", "leak", "message", "commit", "builds"], rows)
+    return print_table(
+        ["at (UTC)", "author", "action", "what", "hash", "leak", "message", "details", "commit", "builds"], rows
+    )
+
+
+@main.command()
+@click.argument("a", shell_complete=any_name)
+@click.argument("b", shell_complete=any_name)
+@json_option
+def diff(a: str, b: str, as_json: bool) -> None:
+    """Show what differs between two features, sources, sets or builds, and why.
+
+    Where both have been built, their fitted parameters and values are compared too. A model's URI means its build.
+
+    Example: featurestore diff amount_z@1 amount_z@2
+    """
+    (print_json if as_json else print_diff)(open_store().diff(a, b))
+
+
+@main.command()
+@click.argument("build", shell_complete=set_or_build)
+@click.argument("feature", shell_complete=completing("features"))
+@click.option("--row", type=click.IntRange(min=0), required=True, help="A row of the fetched table, from 0.")
+@json_option
+def explain(build: str, feature: str, row: int, as_json: bool) -> None:
+    """Show how one value came about, from the raw cells through each step.
+
+    BUILD is a build's id, a set's name or a model's URI. FEATURE is a feature, or one column.
+
+    Example: featurestore explain fraud spend_share --row 41
+    """
+    found = open_store().explain(build, feature, row)
+    (print_json if as_json else print_explanation)(found)
+    if found["reproduced"] is False:
+        raise click.ClickException(
+            f"the steps do not give the stored value. Run `featurestore verify {found['build']}`."
+        )
+
+
+@main.command()
+@click.argument("build", required=False, shell_complete=set_or_build)
+@json_option
+def verify(build: str | None, as_json: bool) -> None:
+    """Prove a build, or all of them, and the audit log. Exit 1 if anything differs.
+
+    Every file is hashed, every value is computed again from the snapshots, and every feature is fitted again.
+
+    Example: featurestore verify models:/fraud/3
+    """
+    found = open_store().verify(build)
+    (print_json if as_json else print_verification)(found)
+    if not found["ok"]:
+        sys.exit(1)
+
+
+@main.command()
+@click.argument("build", shell_complete=set_or_build)
+@click.argument("other", metavar="[BUILD_OR_ROWS]", required=False)
+@click.option(
+    "--threshold", type=click.FloatRange(min=0), default=0.2, show_default=True, help="The highest PSI to pass."
+)
+@json_option
+def drift(build: str, other: str | None, threshold: float, as_json: bool) -> None:
+    """Compare a build's distributions with another's, or with new rows. Exit 1 on drift.
+
+    Given one build alone, it compares the train rows with the held-out ones.
+
+    Example: featurestore drift fraud today.csv --threshold 0.1
+    """
+    found = open_store().drift(build, other, threshold=threshold)
+    (print_json if as_json else print_drift)(found)
+    if not found["ok"]:
+        sys.exit(1)
+
+
+@main.command()
+@click.argument("name", shell_complete=completing("features", "sets", "sources"))
+@click.option("-m", "--message", default="", help="Why, for the audit trail.")
+@json_option
+def archive(name: str, message: str, as_json: bool) -> None:
+    """Retire a definition that nothing current needs, and keep its history.
+
+    Registering it again restores it.
+
+    Example: featurestore archive amount_z -m "Replaced by amount_rank"
+    """
+    done = open_store().archive(name, message=message)
+    what = f"{done['kind']} {done['name']}@{done['version']}"
+    say(f"Archived {what}." if done["action"] == "archived" else f"Nothing to do; {what} is already archived.")
+    if as_json:
+        print_json(done)
+
+
+@main.command()
+@click.option("-o", "--output", type=click.Path(dir_okay=False), required=True, help="The HTML file to write.")
+@json_option
+def report(output: str, as_json: bool) -> None:
+    """Write the store as one HTML page that works offline.
+
+    Example: featurestore report -o report.html
+    """
+    path = open_store().report(output)
+    say(f"Wrote {path}.")
+    if as_json:
+        print_json({"output": str(path)})

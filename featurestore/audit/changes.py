@@ -1,0 +1,116 @@
+"""What differs between two versions, or between two fits."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from featurestore.artifacts.plan import Step
+from featurestore.definitions.version import Key, Version
+from featurestore.errors import DefinitionError
+from featurestore.expr.nodes import Lookup, ParamTable
+from featurestore.expr.values import as_json
+from featurestore.transforms.catalogue import find_transform
+
+# Fits use iterative solvers and parallel sums, so two of the same rows agree only this closely.
+_RELATIVE, _ABSOLUTE = 1e-6, 1e-9
+
+
+def setting_changes(before: Version, after: Version) -> list[dict[str, Any]]:
+    """A setting that is absent is None. `revision` stands for the transform's code."""
+    old, new = before.settings, after.settings
+    if "transform" in old and old["transform"] == new["transform"]:
+        defaults = _defaults(old["transform"])
+        old, new = (defaults | each.settings | {"revision": each.body["revision"]} for each in (before, after))
+    return differences(old, new)
+
+
+def _defaults(transform: str) -> dict[str, Any]:
+    try:
+        fields = find_transform(transform).model_fields
+    except DefinitionError:  # its plugin is not installed
+        return {}
+    return {name: field.default for name, field in fields.items() if isinstance(field.default, str | int | float)}
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The entries that differ, with dots in the names of nested ones."""
+    old, new = dict(_leaves(before)), dict(_leaves(after))
+    pairs = ((name, old.get(name), new.get(name)) for name in old | new)
+    return [{"name": name, "before": a, "after": b} for name, a, b in pairs if a != b]
+
+
+def changed_inputs(before: Version, after: Version) -> list[tuple[Key, Key]]:
+    """The inputs that both read, in different versions."""
+    old, new = ({link.key: None for link in each.links.values()} for each in (before, after))
+    # Where two versions of one input were read, the one that is gone is the one that changed.
+    was = {key[:2]: key for key in sorted(old, key=lambda key: key not in new)}
+    return [(was[key[:2]], key) for key in new if key not in old and key[:2] in was]
+
+
+def inherited_changes(versions: Mapping[Key, Version], before: Version, after: Version) -> list[dict[str, Any]]:
+    """Each input, however indirect, that has another version. Those with `settings` are where a change began."""
+    pairs = changed_inputs(before, after)
+    seen = set(pairs)
+    for old, new in pairs:  # it grows as it is read
+        pairs += (fresh := [pair for pair in changed_inputs(versions[old], versions[new]) if pair not in seen])
+        seen.update(fresh)
+    return [
+        {
+            "kind": new.kind,
+            "name": new.name,
+            "before": versions[old].number,
+            "after": versions[new].number,
+            "settings": setting_changes(versions[old], versions[new]),
+        }
+        for old, new in pairs
+    ]
+
+
+def parameter_pairs(before: Step, after: Step) -> Iterator[dict[str, Any]]:
+    """Every fitted parameter side by side. Of a table, only the cells that changed are given."""
+    old, new = dict(_leaves(before.params)), dict(_leaves(after.params))
+    for name in old | new:
+        a, b = old.get(name), new.get(name)
+        if not isinstance(a, ParamTable) and not isinstance(b, ParamTable):
+            yield {"name": name, "before": a, "after": b, "changed": not close(a, b)}
+        elif not (isinstance(a, ParamTable) and isinstance(b, ParamTable) and a.rows.equals(b.rows)):
+            yield from _changed_cells(name, _rows_by_key(before, a), _rows_by_key(after, b))
+
+
+def close(a: Any, b: Any) -> bool:
+    """Whether two JSON values are the same, but for the last digits of their floats."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(close, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(close(a[name], b[name]) for name in a)
+    if float in (type(a), type(b)) and isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
+    return bool(a == b)
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _changed_cells(table: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for key in old | new:
+        a, b = old.get(key, {}), new.get(key, {})
+        for column in a | b:
+            if not close(a.get(column), b.get(column)):
+                cell = {"before": as_json(a.get(column)), "after": as_json(b.get(column))}
+                yield {"name": f"{table}[{key}].{column}", **cell, "changed": True}
+
+
+def _rows_by_key(step: Step, table: Any) -> dict[str, Any]:
+    if not isinstance(table, ParamTable):
+        return {}
+    nodes = (node for output in step.outputs for node in output.expr.walk())
+    keys = next((node.keys for node in nodes if isinstance(node, Lookup) and node.table is table), ())
+    return {
+        ", ".join(repr(as_json(row.pop(key))) for key in keys) or str(position): row
+        for position, row in enumerate(table.rows.to_pylist())
+    }

@@ -1,0 +1,46 @@
+"""Comparing streams of rows, a batch at a time."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.compute.resources import Resources
+from featurestore.compute.tables import write_file
+from featurestore.expr.arrow import ARROW_TYPES, conform, type_from_arrow
+from featurestore.offline.rows import Mask
+
+# Sums taken in another order differ in their last digits. So little is no change.
+_RELATIVE, _ABSOLUTE = 1e-9, 1e-12
+
+
+def in_step(left: Iterable[pa.Table], right: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """Pieces of equal length from both, until either ends."""
+    streams = [(table for table in stream if table.num_rows) for stream in (left, right)]
+    a, b = (next(stream, None) for stream in streams)
+    while a is not None and b is not None:
+        count = min(a.num_rows, b.num_rows)
+        yield a.slice(0, count), b.slice(0, count)
+        a, b = (t.slice(count) if t.num_rows > count else next(s, None) for t, s in zip((a, b), streams, strict=True))
+
+
+def differing(a: pa.ChunkedArray, b: pa.ChunkedArray) -> Mask:
+    """Where two columns disagree. NULL equals NULL, and numbers are compared by value whatever their types."""
+    types = {type_from_arrow(a.type), type_from_arrow(b.type)}
+    if "float" in types and types <= {"float", "int", "bool"}:
+        x, y = (conform(values, "float").to_numpy() for values in (a, b))
+        return ~np.isclose(x, y, _RELATIVE, _ABSOLUTE, equal_nan=True)
+    if "list" in types:
+        return np.array([x != y for x, y in zip(a.to_pylist(), b.to_pylist(), strict=True)], bool)
+    common = ARROW_TYPES["int" if types == {"int", "bool"} else types.pop() if len(types) == 1 else "string"]
+    found: Mask = pc.coalesce(pc.not_equal(a.cast(common), b.cast(common)), pc.xor(a.is_null(), b.is_null())).to_numpy()
+    return found
+
+
+def spool(tables: Iterable[pa.Table], resources: Resources) -> Path:
+    """The rows as a scratch file, which DuckDB can join or sort in bounded memory."""
+    write_file(tables, path := resources.scratch / f"{uuid.uuid4().hex}.parquet")
+    return path

@@ -1,0 +1,92 @@
+"""Proving that a store holds what it says: its log, its definitions, its files, and each build's values and fits."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from typing import Any
+
+from featurestore.artifacts.files import StoredFile
+from featurestore.artifacts.stamps import sha256_of
+from featurestore.audit import logbook
+from featurestore.audit.logbook import Finding
+from featurestore.audit.rebuild import check_fits, check_values
+from featurestore.audit.rehash import check_hashes
+from featurestore.audit.replay import replaying
+from featurestore.backend import Backend
+from featurestore.errors import DefinitionError, FeatureStoreError
+from featurestore.registry.builds import BuildEntry
+
+Fault = Callable[[StoredFile], str | None]
+
+
+def verify(backend: Backend, entry: BuildEntry | None = None) -> dict[str, Any]:
+    """Of one build and the definitions behind it, or of all. The log is always checked whole."""
+    registry = backend.registry
+    # A writer that commits between two of these reads would look like a log that lost its end.
+    while True:
+        events = registry.events.all()
+        versions, heads, entries = registry.versions.history(), registry.versions.heads(), registry.builds.all()
+        if registry.events.last() == (events[-1] if events else None):
+            break
+    used = registry.versions.upstream([entry.set]) if entry else versions
+    findings = [
+        *logbook.check_chain(events),
+        *logbook.check_versions(events, versions),
+        *logbook.check_heads(events, heads),
+        *logbook.check_builds(events, entries),
+        *check_hashes(backend, used),
+    ]
+    altered = {finding.subject for finding in findings if finding.check == "definition" and finding.damage}
+    fault, chosen = cache(partial(_fault, backend)), [entry] if entry else entries
+    for done, each in enumerate(chosen):
+        backend.progress(f"Verifying {each.id}", done, len(chosen))
+        is_defined = not altered or altered.isdisjoint(
+            f"{v.key.kind} {v}" for v in registry.versions.upstream([each.set])
+        )
+        findings += _check_build(backend, each, fault, is_defined=is_defined)
+    problems = [finding for finding in findings if finding.damage]
+    return {
+        "ok": not problems,
+        "problems": _plain(problems),
+        "not_checked": _plain(finding for finding in findings if not finding.damage),
+        "builds": [{"build": each.id, "set": each.set.name, "version": each.version} for each in chosen],
+        "files": fault.cache_info().currsize,
+        "versions": len(used),
+        "events": len(events),
+        "chain": events[-1].chain if events else None,
+    }
+
+
+def _check_build(backend: Backend, entry: BuildEntry, fault: Fault, *, is_defined: bool) -> Iterator[Finding]:
+    build, finding = backend.open(entry), partial(Finding, f"build {entry.id}")
+    files = [build.manifest_file] if fault(build.manifest_file) else build.manifest.files()
+    faults = [finding("files", f"the file {file.path} is {fault(file)}.") for file in files if fault(file)]
+    yield from faults
+    if faults or not is_defined:
+        yield finding(
+            "values", "they cannot be computed again until its files and definitions are whole.", damage=False
+        )
+        return
+    manifest = build.manifest
+    if (manifest.id, manifest.set.hash, manifest.rows) != (entry.id, entry.set.hash, entry.rows):
+        yield finding("files", "the registry and its manifest disagree about its id, its set or its rows.")
+    with replaying(backend, build) as replay:
+        for name, check in (("values", check_values), ("fits", check_fits)):
+            try:
+                yield from (finding(name, message) for message in check(replay))
+            except FeatureStoreError as error:
+                # Code that has changed, or gone, says nothing against what it once computed.
+                yield finding(name, str(error), damage=not isinstance(error, DefinitionError))
+
+
+def _fault(backend: Backend, file: StoredFile) -> str | None:
+    """The file is read in full, whatever this machine remembers of it."""
+    if backend.files.bucket:
+        fault = backend.files.download(file)
+        return fault and f"{fault} in the bucket"
+    if fault := backend.files.fault(file):
+        return fault
+    return None if sha256_of(backend.files.path(file)) == file.sha256 else "damaged"
+
+
+def _plain(findings: Iterable[Finding]) -> list[dict[str, str]]:
+    return [{"subject": each.subject, "check": each.check, "message": each.message} for each in findings]

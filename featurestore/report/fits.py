@@ -1,0 +1,103 @@
+"""Each feature's fitted parameters and histograms, in the last-used build of each set that holds it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from featurestore.artifacts.plan import Step
+from featurestore.audit.details import parameters
+from featurestore.audit.distributions import as_number, as_text, is_categorical
+from featurestore.audit.replay import COLUMNS_AT_ONCE, Replay, replaying
+from featurestore.backend import Backend
+from featurestore.definitions.version import Key
+from featurestore.errors import DefinitionError, FeatureStoreError
+from featurestore.expr.nodes import Column
+from featurestore.expr.types import TEMPORAL
+from featurestore.registry.builds import BuildEntry
+from featurestore.registry.database import chunks
+
+log = logging.getLogger("featurestore")
+
+# These keep the page of a large store small enough to send.
+_SAMPLE_ROWS, _TABLE_ROWS, _CHARTS, _BINS, _CATEGORIES = 50_000, 50, 12, 24, 8
+
+
+def fits(backend: Backend, using: Mapping[Key, Sequence[BuildEntry]]) -> dict[Key, list[dict[str, Any]]]:
+    wanted, entries = defaultdict(set), {}
+    for key, builds in using.items():
+        latest = {entry.set.name: entry for entry in sorted(builds, key=lambda entry: entry.used_at)}
+        for entry in latest.values() if key.kind == "feature" else ():
+            wanted[entry.id].add(key)
+            entries[entry.id] = entry
+    found = defaultdict(list)
+    for done, (id, keys) in enumerate(wanted.items()):
+        backend.progress("Drawing histograms", done, len(wanted))
+        try:
+            with replaying(backend, backend.open(entries[id])) as replay:
+                for key, fit in _of_build(replay, keys):
+                    found[key].append(fit)
+        except FeatureStoreError as error:
+            log.warning("The fits of build %s are left out: %s", id, error)
+    return found
+
+
+def _of_build(replay: Replay, keys: Collection[Key]) -> Iterator[tuple[Key, dict[str, Any]]]:
+    steps: dict[Key, Step] = {key: s for s in replay.plan.steps if (key := Key(s.kind, s.name, s.hash)) in keys}
+    columns = [output.column for step in steps.values() for output in step.outputs[:_CHARTS]]
+    charts = _histograms(replay, [each for each in columns if replay.has([each])])
+    for key, step in steps.items():
+        yield (
+            key,
+            {
+                "build": replay.build.id,
+                "set": str(replay.manifest.set),
+                "parameters": parameters(step, _TABLE_ROWS),
+                "columns": len(step.outputs),
+                "histograms": [{"name": out.name, **charts[out.id]} for out in step.outputs if out.id in charts],
+            },
+        )
+
+
+def _histograms(replay: Replay, columns: list[Column]) -> dict[str, dict[str, Any]]:
+    found = {}
+    for _, alike in groupby(sorted(columns, key=replay.is_stored), replay.is_stored):
+        for some in chunks(list(alike), COLUMNS_AT_ONCE):
+            try:
+                sample = replay.sample({each.id: each for each in some}, _SAMPLE_ROWS)
+            except DefinitionError as error:  # a user's function has changed
+                log.warning("Some histograms of build %s are left out: %s", replay.build.id, error)
+            else:
+                found |= {each.id: histogram(sample[each.id], each) for each in some}
+    return found
+
+
+def histogram(values: pa.ChunkedArray, column: Column) -> dict[str, Any]:
+    """The `counts` of values between `edges` or, for text and for a few whole numbers, of those with `labels`."""
+    known = values.drop_null()
+    found = {"rows": len(values), "missing": values.null_count}
+    if is_categorical(column):
+        tally = pa.table(pc.value_counts(as_text(known))).sort_by([("counts", "descending"), ("values", "ascending")])
+    elif len(distinct := pc.value_counts(known)) <= (1 if column.type == "float" else _CATEGORIES):
+        tally = pa.table(distinct).sort_by("values")
+    else:
+        edges = _edges(numbers := as_number(known).to_numpy(), whole=column.type == "int")
+        counts = np.bincount(np.searchsorted(edges[1:-1], numbers, side="right"), minlength=len(edges) - 1)
+        return found | {"edges": edges.tolist(), "counts": counts.tolist(), "is_time": column.type in TEMPORAL}
+    shown = tally.slice(0, _CATEGORIES)
+    return found | {"labels": as_text(shown["values"]).to_pylist(), "counts": shown["counts"].to_pylist()}
+
+
+def _edges(numbers: NDArray[np.float64], *, whole: bool) -> NDArray[np.float64]:
+    low, high = float(numbers.min()), float(numbers.max())
+    if whole and high - low < _BINS**2:  # or some bins would hold one value more than their neighbours
+        width = (high - low) // _BINS + 1
+        return low + width * np.arange((high - low) // width + 2)
+    along = np.linspace(0, 1, _BINS + 1)
+    return low * (1 - along) + high * along  # `high - low` could overflow
