@@ -1,0 +1,134 @@
+"""`profile`, `rank`, `compare` and `embed`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from featurestore.cli.app import completing, json_option, main, open_store, set_or_build
+from featurestore.cli.output import print_fields, print_heading, print_json, print_line, print_table, say
+from featurestore.errors import counted
+
+if TYPE_CHECKING:
+    from featurestore.analysis.result import Analysis
+
+# Spelled out so that `--help` imports nothing. A test holds them to the code's own.
+VIEWS = ("distributions", "transforms", "boxes", "qq", "missing", "classes", "correlation", "loadings")
+METHODS = (
+    "mutual_info", "anova", "chi_square", "cramers_v", "point_biserial", "correlation", "logistic", "redundancy",
+    "forward", "backward",
+)  # fmt: skip
+MODELS = ("linear", "knn", "tree", "forest", "boosting")
+_PREVIEW_ROWS = 10
+
+plot_option = click.option("--plot", type=click.Path(dir_okay=False), help="Draw a figure: a .png, .svg or .pdf file.")
+seed_option = click.option("--seed", default=0, show_default=True, help="The seed of every random choice.")
+
+
+def _choice(name: str, options: tuple[str, ...], help: str) -> Any:
+    return click.option(name, type=click.Choice(options), default=options[0], show_default=True, help=help)
+
+
+@main.command()
+@click.argument("reference", metavar="SET_BUILD_OR_SOURCE", shell_complete=completing("sets", "builds", "sources"))
+@_choice("--view", VIEWS, "What to show.")
+@click.option("-c", "--column", "columns", multiple=True, help="Only this column. Repeat it for several.")
+@click.option("--label", help="The column of classes to count and to group by. By default, the set's label.")
+@plot_option
+@json_option
+def profile(as_json: bool, **options: Any) -> None:
+    """Describe the columns of a set's train rows, or of a source.
+
+    Outliers lie over 1.5 interquartile ranges beyond a quartile. Kurtosis is 0 for a normal distribution.
+
+    Example: featurestore profile fraud --view boxes --plot boxes.png
+    """
+    analysis = open_store().profile(**options)
+    _show(analysis, as_json, options, fields={name: analysis.summary[name] for name in ("duplicates", "classes")})
+
+
+@main.command()
+@click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
+@_choice("--method", METHODS, "How to score.")
+@plot_option
+@json_option
+def rank(as_json: bool, **options: Any) -> None:
+    """Score each feature column on the train rows, best first.
+
+    A set's `select` takes the same methods.
+
+    Example: featurestore rank fraud --method anova --plot rank.png
+    """
+    _show(open_store().rank(**options), as_json, options)
+
+
+@main.command()
+@click.argument("references", metavar="SET_OR_BUILD...", nargs=-1, required=True, shell_complete=set_or_build)
+@_choice("--model", MODELS, "For classes, linear is logistic regression.")
+@click.option(
+    "-k", "--k", type=int, multiple=True, help="The neighbours of knn: 5 by default. Repeat it to try several."
+)
+@click.option("--folds", default=5, show_default=True, help="How many folds.")
+@click.option("--shuffle/--no-shuffle", default=True, show_default=True, help="Folds by time are never shuffled.")
+@click.option("--metric", help="A scikit-learn scorer, such as roc_auc. By default accuracy, or r2 for a quantity.")
+@click.option("--sample", default=100_000, show_default=True, help="The most train rows to use from each set.")
+@seed_option
+@plot_option
+@json_option
+def compare(references: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Cross-validate one model on several sets or versions.
+
+    Features are refitted inside each fold, and folds follow a set's split by time or by group.
+
+    Example: featurestore compare fraud@1 fraud@2 --model forest --metric roc_auc
+    """
+    _show(open_store().compare(*references, **options), as_json, options, hide="folds")
+
+
+@main.command()
+@click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
+@_choice("--method", ("tsne", "umap"), "umap needs the package umap-learn.")
+@click.option("--perplexity", type=float, help="For tsne: 30 by default, or less for a small set.")
+@click.option("--neighbors", type=int, help="For umap: 15 by default, or less for a small set.")
+@click.option("--standardize/--no-standardize", default=True, show_default=True, help="Give columns equal weight.")
+@click.option("--sample", default=5_000, show_default=True, help="The most train rows to use.")
+@seed_option
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="A .parquet file for the coordinates.")
+@plot_option
+@json_option
+def embed(as_json: bool, **options: Any) -> None:
+    """Lay the train rows out on a plane, by t-SNE or UMAP.
+
+    The coordinates cannot be computed for new rows, so they are not model inputs.
+
+    Example: featurestore embed fraud --perplexity 50 -o points.parquet --plot points.png
+    """
+    analysis = open_store().embed(**options)
+    _show(analysis, as_json, options, most=_PREVIEW_ROWS)
+    if options["output"]:
+        say(f"Wrote {counted(len(analysis.arrow), 'row')} to {options['output']}.")
+
+
+def _show(
+    analysis: Analysis,
+    as_json: bool,
+    options: dict[str, Any],
+    *,
+    fields: dict[str, Any] | None = None,
+    hide: str | None = None,
+    most: int | None = None,
+) -> None:
+    if as_json:
+        print_json(analysis.to_json())
+    else:
+        table = analysis.arrow[:most].drop_columns([hide] if hide else [])
+        print_heading(analysis.title)
+        print_table(table.column_names, zip(*(column.to_pylist() for column in table.columns), strict=True))
+        if fields:
+            print_line()
+            print_fields(fields)
+    for note in analysis.notes:
+        say(note)
+    if options["plot"]:
+        say(f"Drew {options['plot']}.")

@@ -1,0 +1,1 @@
+"""Looking at a build's train rows, and refitting a set's features on other rows."""

@@ -1,0 +1,168 @@
+"""`compare`: one model's cross-validated score on several sets, with the features refitted in each fold."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.metrics import get_scorer, get_scorer_names
+
+from featurestore.analysis import models
+from featurestore.analysis.examples import Examples
+from featurestore.analysis.folds import Fold, cut_folds
+from featurestore.analysis.recipe import Recipe
+from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
+from featurestore.analysis.transformer import SetTransformer
+from featurestore.backend import Backend
+from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
+from featurestore.offline.dataset import TrainingData
+from featurestore.planner.layout import SetLayout
+from featurestore.ranking.arrays import codes, sample
+from featurestore.ranking.kinds import label_holds_classes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_FOLDS = 1_000
+_MOST_LINES = 60
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How each set is to be scored."""
+
+    model: Any
+    k: Sequence[int]
+    folds: int
+    shuffle: bool
+    metric: str | None
+    sample: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, str) or not hasattr(self.model, "get_params"):
+            one_of("model", self.model, models.NAMES)
+        if self.metric:
+            one_of("metric", self.metric, get_scorer_names())
+        if self.k and self.model != "knn":
+            raise DefinitionError("`k` applies only to the model knn.")
+        within("folds", self.folds, 2, _MOST_FOLDS)
+        within("sample", self.sample, self.folds, 10**9)
+        within("seed", self.seed, 0, 2**32 - 1)
+        for k in self.k:
+            within("k", k, 1, self.sample)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One set's train rows, cut into folds."""
+
+    data: TrainingData
+    features: SetTransformer
+    X: Any
+    y: Any
+    has_classes: bool
+    folding: str
+    folds: list[Fold]
+    notes: list[str]
+
+
+def compare(backend: Backend, sets: Sequence[TrainingData], trial: Trial) -> Analysis:
+    if not sets:
+        raise DefinitionError("name at least one set to compare.")
+    tasks = [_prepare(backend, data, trial) for data in sets]
+    if len({task.has_classes for task in tasks}) > 1:
+        raise UnsuitableError("some of these sets have classes for a label and others a quantity. Compare them apart.")
+    trial = replace(trial, metric=trial.metric or ("accuracy" if tasks[0].has_classes else "r2"))
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as warned:
+        rows = [row for task in tasks for row in _score(backend, task, trial)]
+    notes = [note for task in tasks for note in task.notes]
+    notes += [f"Folds are {folding}." for folding in dict.fromkeys(task.folding for task in tasks)]
+    if not all(task.y.equals(tasks[0].y) for task in tasks):
+        notes.append("The sets differ in their train rows or labels, so they are not scored on the same folds.")
+    notes += dict.fromkeys(f"The model warned: {str(w.message).strip().partition(chr(10))[0]}" for w in warned or ())
+    return Analysis(
+        name="compare",
+        title=f"Cross-validated {trial.metric} in {trial.folds} folds",
+        arrow=table_of(rows),
+        settings=vars(trial) | {"model": models.describe(trial.model), "k": list(trial.k)},
+        summary={"metric": trial.metric},
+        builds=[data.build for data in sets],
+        draw=partial(_draw, rows, str(trial.metric)),
+        notes=notes,
+    )
+
+
+def _prepare(backend: Backend, data: TrainingData, trial: Trial) -> _Task:
+    recipe, version = Recipe.of_build(backend, data.stored.manifest), data.stored.manifest.set
+    with recipe.job() as job:
+        if len(data.labels) != 1:
+            raise UnsuitableError(f"a model needs a `label` of one column, but it has {len(data.labels) or 'none'}.")
+        # Outliers stay, to be dropped from each fold's train rows alone: a model is scored on them, as in test.
+        layout = SetLayout(job.graph, recipe.key)
+        drop = layout.settings.drop.model_copy(update={"outliers": None})
+        layout.settings = layout.settings.model_copy(update={"drop": drop})
+        whole = Examples.of(job, layout)
+        rows = sample(train := whole.split("train"), trial.sample, len(data.features), trial.seed)
+        label = whole.values(whole.label, rows)[0]
+        has_classes = _classifies(trial.model, label_holds_classes(data.stored.plan, label))
+        seed = trial.seed if trial.shuffle else None
+        folding, folds = cut_folds(whole, rows, codes(label) if has_classes else None, trial.folds, seed)
+        X, y = whole.xy(rows)
+    notes = sample_note(len(X), int(train.sum()), f"{version} is scored", trial.seed)
+    return _Task(data, SetTransformer(recipe), X, y, has_classes, folding, folds, notes)
+
+
+def _classifies(model: Any, label_has_classes: bool) -> bool:
+    """An estimator says what it is. A name takes after the label."""
+    if hasattr(model, "__sklearn_tags__") and (is_classifier(model) or is_regressor(model)):
+        return bool(is_classifier(model))
+    return label_has_classes
+
+
+def _score(backend: Backend, task: _Task, trial: Trial) -> list[dict[str, Any]]:
+    version, scores = str(task.data.stored.manifest.set), defaultdict(list)
+    estimators = models.candidates(trial.model, trial.k or [5], task.has_classes, trial.seed)
+    for done, (fit, scored) in enumerate(task.folds):
+        backend.progress(f"Scoring {version}", done, len(task.folds))
+        with about(f"fold {done + 1}"):
+            X, y = task.features.fit_train(task.X.iloc[fit], task.y.iloc[fit])
+            held_X, held_y = task.features.transform(task.X.iloc[scored]), task.y.iloc[scored]
+        with about(f"set {version}"):
+            models.check_input(trial.model, X)
+            models.check_input(trial.model, held_X)
+            for name, estimator in estimators.items():
+                try:
+                    score = float(get_scorer(trial.metric)(clone(estimator).fit(X, y), held_X, held_y))
+                except (ValueError, TypeError, AttributeError) as error:
+                    raise DataError(f"{name} cannot be scored by {trial.metric} on fold {done + 1}: {error}") from error
+                if not math.isfinite(score):
+                    raise DataError(f"{trial.metric} is undefined on fold {done + 1}. Lower `folds`, or set `metric`.")
+                scores[name].append(score)
+    return [
+        {"set": version, "build": task.data.build, "model": name, "rows": len(task.X)}
+        | {"score": float(np.mean(each)), "std": float(np.std(each)), "folds": each}
+        for name, each in scores.items()
+    ]
+
+
+def _draw(rows: list[dict[str, Any]], metric: str, figure: Figure) -> None:
+    from featurestore.analysis.drawing import BLUE, GREY, ORANGE, first, named_rows, short
+
+    best, shown = max(row["score"] for row in rows), first(figure, rows, _MOST_LINES, "scores")
+    several = len({row["model"] for row in rows}) > 1
+    axes = named_rows(figure, [f"{row['set']}, {row['model']}" if several else row["set"] for row in shown])
+    for line, row in enumerate(shown):
+        axes.plot(row["folds"], [line] * len(row["folds"]), "|", color=GREY, markersize=7)
+        colour = ORANGE if row["score"] == best else BLUE
+        axes.errorbar(row["score"], line, xerr=row["std"], fmt="o", color=colour)
+        axes.text(1.01, line, f"{row['score']:.4g}", transform=axes.get_yaxis_transform(), va="center")
+    model = "" if several else f" of {short(rows[0]['model'], 40)}"
+    axes.set_xlabel(f"{metric}{model}: each fold, and their mean ± one standard deviation")

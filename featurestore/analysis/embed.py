@@ -1,0 +1,174 @@
+"""`embed`: each train row as a point on a plane, near the rows that it is like."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from featurestore import limits
+from featurestore.analysis.reading import Stream
+from featurestore.analysis.result import Analysis, FilePath, one_of, sample_note, within
+from featurestore.artifacts.manifest import ROW, Manifest
+from featurestore.compute.tables import output_path, write_file
+from featurestore.errors import DataError, DefinitionError, StoreError, UnsuitableError, about, counted, listed
+from featurestore.offline.dataset import TrainingData
+from featurestore.ranking.arrays import Floats, codes, floats, matrix, plain, standardized
+from featurestore.ranking.kinds import is_number, label_holds_classes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_NAMES = {"tsne": "t-SNE", "umap": "UMAP"}
+_LIBRARIES = {"tsne": "scikit-learn", "umap": "umap-learn"}
+_FEWEST_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Embedding:
+    method: str
+    perplexity: float | None
+    neighbors: int | None
+    standardize: bool
+    sample: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, _NAMES)
+        if (self.neighbors if self.method == "tsne" else self.perplexity) is not None:
+            raise DefinitionError("`perplexity` applies to the method tsne, and `neighbors` to umap.")
+        within("sample", self.sample, _FEWEST_ROWS, limits.EMBEDDED_ROWS)
+        within("seed", self.seed, 0, 2**32 - 1)
+        if self.method == "umap" and not find_spec("umap"):
+            raise StoreError("UMAP is optional, and is not installed. Run `pip install umap-learn`, or use tsne.")
+
+    def reach(self, rows: int) -> dict[str, Any]:
+        """The setting that says how many rows count as near. Its default shrinks to suit a small set."""
+        name, given, least, usual = (
+            ("perplexity", self.perplexity, 1, min(30, (rows - 1) / 3))
+            if self.method == "tsne"
+            else ("neighbors", self.neighbors, 2, min(15, rows - 1))
+        )
+        with about(f"with {counted(rows, 'row')}"):
+            within(name, value := usual if given is None else given, least, rows - 1)
+        return {name: value}
+
+
+def embed(data: TrainingData, embedding: Embedding, output: FilePath | None) -> Analysis:
+    if output and Path(output).suffix.lower() != ".parquet":
+        raise DataError(f"end the name '{Path(output).name}' with .parquet: no other format can hold the lineage.")
+    target, manifest, method = output and output_path(output), data.stored.manifest, embedding.method
+    axes, train = [f"{method}_1", f"{method}_2"], Stream.of_train(data)
+    before = [ROW, *manifest.names("keep")]
+    rows = train.sample([*before, *data.features, *data.labels], embedding.sample, embedding.seed)
+    notes = sample_note(len(rows), train.count, seed=embedding.seed)
+    with about(f"set {manifest.set}"):
+        if clash := set(axes) & {*before, *data.labels}:
+            raise DefinitionError(f"its column '{min(clash)}' has the name of a coordinate. Give it another.")
+        rows, columns = _usable(rows, data.features, notes)
+        settings = {name: value for name, value in vars(embedding).items() if value is not None}
+        settings |= embedding.reach(len(rows))
+    values = matrix(rows.select(columns))
+    points = _place(standardized(values) if embedding.standardize else values, settings)
+    table = pa.table(
+        {name: rows[name] for name in before}
+        | dict(zip(axes, points.T, strict=True))
+        | {name: rows[name] for name in data.labels},
+        metadata={"featurestore": json.dumps(_lineage(manifest, columns, settings))},
+    )
+    if target:
+        write_file([table], target)
+    label = data.labels[0] if len(data.labels) == 1 else None
+    has_classes = label is not None and label_holds_classes(data.stored.plan, rows[label])
+    return Analysis(
+        name=f"embed_{method}",
+        title=f"{_NAMES[method]} of {manifest.set}: {len(rows):,} train rows, {counted(len(columns), 'column')}",
+        arrow=table,
+        settings=settings,
+        summary={"rows": len(rows), "columns": columns},
+        builds=[data.build],
+        draw=partial(_draw, table, axes, label, has_classes),
+        notes=notes,
+    )
+
+
+def _usable(rows: pa.Table, features: list[str], notes: list[str]) -> tuple[pa.Table, list[str]]:
+    """The rows and columns that have distances. What is left out is added to `notes`."""
+    columns = [name for name in features if is_number(rows[name])]
+    if not columns:
+        raise UnsuitableError("none of its features holds numbers. Encode them, with one_hot for example.")
+    if others := [name for name in features if name not in columns]:
+        notes.append(f"Columns that hold no numbers are left out: {listed(others)}.")
+    complete = rows.filter(~np.isnan(matrix(rows.select(columns))).any(axis=1))
+    if gapped := [name for name in columns if rows[name].null_count]:
+        notes.append(f"Left out for a NULL in {listed(gapped)}: {counted(len(rows) - len(complete), 'row')}.")
+    if len(complete) < _FEWEST_ROWS:
+        raise DataError(f"train has {counted(len(complete), 'row')} with no NULL, but {_FEWEST_ROWS} are needed.")
+    if not np.ptp(matrix(complete.select(columns)), axis=0).any():
+        raise DataError("every train row has the same features, so there is nothing to lay out.")
+    return complete, columns
+
+
+def _place(values: Floats, settings: dict[str, Any]) -> Floats:
+    with warnings.catch_warnings(action="ignore"):
+        if settings["method"] == "umap":
+            from umap import UMAP
+
+            estimator = UMAP(n_neighbors=settings["neighbors"], random_state=settings["seed"], n_jobs=1)
+        else:
+            from sklearn.manifold import TSNE
+
+            start = "pca" if values.shape[1] > 1 else "random"
+            estimator = TSNE(perplexity=settings["perplexity"], init=start, random_state=settings["seed"])
+        return np.asarray(estimator.fit_transform(values), np.float64)
+
+
+def _lineage(manifest: Manifest, columns: list[str], settings: dict[str, Any]) -> dict[str, Any]:
+    library = _LIBRARIES[settings["method"]]
+    return {
+        "build": manifest.id,
+        "set": manifest.set.model_dump(),
+        "features": [pin.model_dump() for pin in manifest.features],
+        "sources": [read.source.model_dump() | {"snapshot": read.snapshot.id} for read in manifest.sources.values()],
+        "columns": columns,
+        "settings": settings,
+        "libraries": {library: version(library)},
+    }
+
+
+def _draw(table: pa.Table, names: list[str], label: str | None, has_classes: bool, figure: Figure) -> None:
+    from matplotlib.lines import Line2D
+
+    from featurestore.analysis.drawing import BLUE, COLOURS, first, short
+
+    figure.set_size_inches(7.5, 6)
+    axes, (x, y) = figure.add_subplot(xlabel=names[0], ylabel=names[1]), matrix(table.select(names)).T
+    dots: dict[str, Any] = {"s": np.clip(12_000 / len(x), 3, 36), "linewidths": 0, "alpha": 0.85}
+    if label and has_classes:
+        classes, values = codes(table[label]), plain(table[label])
+        # The commonest are drawn first, so that the rare lie on top.
+        by_size = np.argsort(-np.bincount(classes), kind="stable").tolist()
+        named = first(figure, by_size, 3 * len(COLOURS), "classes")
+        rest = ~np.isin(classes, named)
+        axes.scatter(x[rest], y[rest], color="#DDDDDD", **dots)
+        keys = {}
+        for place, code in enumerate(named):
+            look: dict[str, Any] = {"color": COLOURS[place % len(COLOURS)], "marker": "o^s"[place // len(COLOURS)]}
+            axes.scatter(x[classes == code], y[classes == code], **look, **dots)
+            keys[code] = Line2D([], [], linestyle="", **look)
+        texts = [short(values[int(np.argmax(classes == code))].as_py(), 24) for code in sorted(keys)]
+        handles = [keys[code] for code in sorted(keys)]
+        axes.legend(handles, texts, title=short(label), loc="center left", bbox_to_anchor=(1, 0.5))
+    elif label and is_number(table[label]):
+        figure.colorbar(axes.scatter(x, y, c=floats(table[label]), **dots), label=short(label), shrink=0.8)
+    else:
+        axes.scatter(x, y, color=BLUE, **dots)
+    axes.set_aspect("equal", "datalim")

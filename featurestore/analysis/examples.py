@@ -1,0 +1,88 @@
+"""A set's rows as they are before any feature is computed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from featurestore.artifacts.manifest import ROW, SPLITS
+from featurestore.artifacts.plan import RawColumn
+from featurestore.backend.job import Job
+from featurestore.compute.tables import to_pandas
+from featurestore.errors import NotFoundError, suggest
+from featurestore.expr.nodes import Column
+from featurestore.offline.earlier import Earlier
+from featurestore.offline.preparation import Preparation
+from featurestore.offline.rows import Mask
+from featurestore.offline.workspace import OUT
+from featurestore.planner.binder import Binder
+from featurestore.planner.joins import look_up_other_sources
+from featurestore.planner.layout import SetLayout
+from featurestore.planner.sketch import sketch_all
+from featurestore.ranking.arrays import plain
+
+
+def fit_references(layout: SetLayout, *, outliers: bool = True) -> list[str]:
+    """What a fit must compute: the features, what folds are grouped by, and perhaps where outliers are looked for."""
+    rule = layout.settings.drop.outliers
+    return [*layout.settings.features, *layout.split.by, *(rule.columns if rule and outliers else ())]
+
+
+def raw_inputs(binder: Binder, layout: SetLayout, references: Iterable[str]) -> dict[str, RawColumn]:
+    """The columns of the set's own rows that some references read, by id. `binder` is used up."""
+    references = list(references)
+    sketch_all(binder, layout.keys(references))
+    columns = [column for _, column in layout.columns(binder, references)]
+    look_up_other_sources(binder, columns)
+    return {id: binder.raw[id] for id in binder.upstream(columns) if binder.is_own(id)}
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The rows of a set, chosen and split as a build does it."""
+
+    job: Job
+    layout: SetLayout
+    prepared: Preparation
+    label: dict[str, Column]
+
+    @classmethod
+    def of(cls, job: Job, layout: SetLayout) -> "Examples":
+        prepared = Preparation(job, layout, Earlier(job.backend).steps)
+        prepared.choose_rows()
+        return cls(job, layout, prepared, prepared.fit().label)
+
+    def split(self, name: str | None) -> Mask:
+        splits = self.prepared.workspace.splits
+        found = {each: mask for code, each in enumerate(SPLITS) if (mask := splits == code).any()}
+        if name is not None and name not in found:
+            raise NotFoundError(f"it has no {name} rows.{suggest(name, found)}")
+        return splits != OUT if name is None else found[name]
+
+    def values(self, columns: dict[str, Column], rows: Mask) -> pa.Table:
+        return self.prepared.workspace.rows(columns.values(), rows).collect(columns)
+
+    def xy(self, rows: Mask) -> tuple[pd.DataFrame, Any]:
+        """The raw columns that the features read, and the label. The index is each row's position in its source."""
+        source = self.layout.source
+        binder = Binder(self.job.graph, self.job.snapshot_of, source)
+        inputs = raw_inputs(binder, self.layout, fit_references(SetLayout(self.job.graph, self.layout.key)))
+        by_name = {raw.name: raw.column for raw in inputs.values()}
+        # In the source's order, and then any that only a pinned version of it has.
+        ordered = {name: by_name[name] for name in self.job.snapshot_of(source).columns if name in by_name} | by_name
+        index = pd.Index(np.flatnonzero(rows), name=ROW)
+        X = _frame(self.values(ordered, rows), index)
+        return X, _frame(self.values(self.label, rows), index).squeeze(axis="columns") if self.label else None
+
+
+def _frame(table: pa.Table, index: pd.Index) -> pd.DataFrame:
+    return to_pandas(undictionary(table)).set_axis(index)
+
+
+def undictionary(table: pa.Table) -> pa.Table:
+    """With text as plain text, which pandas would otherwise make categorical."""
+    columns = [plain(each) if pa.types.is_dictionary(each.type) else each for each in table.columns]
+    return pa.table(columns, names=table.column_names)

@@ -1,0 +1,53 @@
+"""The models that `compare` knows by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from sklearn import ensemble, linear_model, neighbors, tree
+from sklearn.base import clone
+
+from featurestore.errors import DataError, UnsuitableError, counted
+
+NAMES = ("linear", "knn", "tree", "forest", "boosting")
+_TAKE_NULLS = ("tree", "forest", "boosting")
+
+
+def candidates(model: Any, ks: Sequence[int], has_classes: bool, seed: int) -> dict[str, Any]:
+    """The estimators to score, by what the table calls them. k-NN has one for each k."""
+
+    def either(classifier: Any, regressor: Any, **settings: Any) -> Any:
+        return (classifier if has_classes else regressor)(**settings)
+
+    match model:
+        case "linear":
+            found = linear_model.LogisticRegression(max_iter=1000) if has_classes else linear_model.LinearRegression()
+        case "knn":
+            kinds = neighbors.KNeighborsClassifier, neighbors.KNeighborsRegressor
+            return {f"knn, k={k}": either(*kinds, n_neighbors=k) for k in ks}
+        case "tree":
+            found = either(tree.DecisionTreeClassifier, tree.DecisionTreeRegressor, random_state=seed)
+        case "forest":
+            found = either(ensemble.RandomForestClassifier, ensemble.RandomForestRegressor, random_state=seed)
+        case "boosting":
+            kinds = ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor
+            found = either(*kinds, random_state=seed)
+        case _:
+            return {describe(model): clone(model)}
+    return {model: found}
+
+
+def describe(model: Any) -> str:
+    return model if isinstance(model, str) else " ".join(repr(model).split())
+
+
+def check_input(model: Any, X: pd.DataFrame) -> None:
+    """Refuse what a named model cannot take. An estimator of the caller's may take anything."""
+    for name, values in X.items() if isinstance(model, str) else ():
+        if not pd.api.types.is_numeric_dtype(values):
+            raise UnsuitableError(f"{model} needs numbers, but '{name}' holds none. Encode it, or move it to `keep`.")
+        if model not in _TAKE_NULLS and (count := int(values.isna().sum())):
+            raise DataError(
+                f"{model} cannot take NULLs, but '{name}' has them in {counted(count, 'row')} of a fold. "
+                "Impute it, or use the model forest or boosting."
+            )

@@ -1,0 +1,65 @@
+"""`rank`: how much each feature column says about the label."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, get_args
+
+from featurestore.analysis.reading import Stream
+from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
+from featurestore.definitions.training_set import RankMethod
+from featurestore.errors import about
+from featurestore.offline.dataset import TrainingData
+from featurestore.ranking.evidence import Score
+from featurestore.ranking.methods import most_rows, rank_columns
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MEANINGS = {
+    "mutual_info": "mutual information with the label (nats)",
+    "anova": "ANOVA F",
+    "chi_square": "chi-square",
+    "cramers_v": "Cramér's V",
+    "point_biserial": "size of the point-biserial correlation",
+    "correlation": "size of the correlation with the label",
+    "logistic": "size of the standardized logistic-regression weight",
+    "redundancy": "greatest correlation with a column ranked higher",
+    "forward": "cross-validated R² gained when added",
+    "backward": "cross-validated R² lost when removed",
+}
+_MOST_BARS = 40
+
+
+def rank(data: TrainingData, method: str) -> Analysis:
+    one_of("method", method, get_args(RankMethod))
+    train, version = Stream.of_train(data), data.stored.manifest.set
+    rows = train.sample([*data.features, *data.labels], most_rows(method))
+    with about(f"set {version}"):
+        scores = rank_columns(method, data.stored.plan, rows)
+    table = table_of(
+        {"rank": None if score.value is None else place, "column": score.column, "score": score.value}
+        | score.details
+        | ({"note": score.unsuited or "too few distinct values"} if score.value is None else {})
+        for place, score in enumerate(scores, 1)
+    )
+    return Analysis(
+        name=f"rank_{method}",
+        title=f"Features of {version} by {_MEANINGS[method]}",
+        arrow=table,
+        settings={"method": method},
+        summary={"rows": len(rows)},
+        builds=[data.build],
+        draw=partial(_draw, [score for score in scores if score.value is not None], _MEANINGS[method]),
+        notes=sample_note(len(rows), train.count),
+    )
+
+
+def _draw(scores: list[Score], meaning: str, figure: Figure) -> None:
+    from featurestore.analysis.drawing import BLUE, first, named_rows
+
+    shown = first(figure, scores, _MOST_BARS)
+    axes, values = named_rows(figure, [score.column for score in shown]), [score.value for score in shown]
+    bars = axes.barh(range(len(shown)), values, color=BLUE, height=0.7)
+    axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3, size=8)
+    axes.set_xlabel(meaning)

@@ -1,0 +1,117 @@
+"""A set's definitions, apart from any fit."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from featurestore.artifacts.manifest import Manifest
+from featurestore.artifacts.snapshot import Snapshot
+from featurestore.backend import Backend
+from featurestore.backend.job import Job, start_job
+from featurestore.definitions.feature import FeatureSettings
+from featurestore.definitions.graph import Graph
+from featurestore.definitions.training_set import Select
+from featurestore.definitions.validation import dump, validate
+from featurestore.definitions.version import Key, Version
+from featurestore.errors import DefinitionError, about
+from featurestore.planner.layout import SetLayout
+from featurestore.settings import Settings
+
+# What parameters call the set's own step.
+_SELECT = "select"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recipe:
+    """It can be sent to another process, which opens the store again."""
+
+    store: Settings
+    key: Key
+    versions: Mapping[Key, Version]
+    # They say how each source's columns are typed and read.
+    snapshots: Mapping[Key, Snapshot] = field(default_factory=dict)
+    # Whether the sources' rows are those of `snapshots` too, rather than today's.
+    frozen: bool = False
+
+    @classmethod
+    def find(cls, backend: Backend, reference: str) -> Self:
+        """Of a set on today's data, or of a build on its own."""
+        if entry := backend.registry.builds.get(reference):
+            return cls.of_build(backend, backend.open(entry).manifest)
+        recipe = cls._of(backend, backend.registry.versions.find(reference, "set").key)
+        with recipe.job() as job:
+            return replace(recipe, snapshots={key: job.snapshot_of(key) for key in recipe.sources})
+
+    @classmethod
+    def of_build(cls, backend: Backend, manifest: Manifest) -> Self:
+        recipe = cls._of(backend, Key("set", manifest.set.name, manifest.set.hash))
+        snapshots = {key: manifest.sources[key.short].snapshot for key in recipe.sources}
+        return replace(recipe, snapshots=snapshots, frozen=True)
+
+    @classmethod
+    def _of(cls, backend: Backend, key: Key) -> Self:
+        return cls(backend.settings, key, {each.key: each for each in backend.registry.versions.upstream([key])})
+
+    def __repr__(self) -> str:
+        return f"<{self.versions[self.key]}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_backend"}
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return Backend(self.store)
+
+    @property
+    def sources(self) -> list[Key]:
+        return [key for key in self.versions if key.kind == "source"]
+
+    def layout(self) -> SetLayout:
+        return SetLayout(Graph(self.versions.values()), self.key)
+
+    @contextmanager
+    def job(self, changes: Mapping[str, Any] | None = None) -> Iterator[Job]:
+        """A job that knows the definitions, with `changes` to some of their `parameters`."""
+        with start_job(self._backend) as job, about(f"set {self.versions[self.key]}"):
+            # A changed version keeps its key, so it must never meet the store's earlier fits.
+            for version in self._changed(changes or {}):
+                job.graph.add(version)
+            job.load([self.key])
+            job.snapshots |= self.snapshots if self.frozen else {}
+            yield job
+            job.keep_ingests()
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        """Each setting that can be tuned, as `feature__setting` or `select__setting`."""
+        found = {}
+        for key in (key for key in self.versions if key.kind == "feature"):
+            transform = FeatureSettings.parse(self.versions[key].settings).transform
+            settings = transform.model_dump(by_alias=True, exclude=set(transform.reference_settings))
+            found |= {f"{key.name}__{name}": value for name, value in settings.items()}
+        select = self.layout().settings.select
+        return found | {f"{_SELECT}__{name}": value for name, value in select or ()}
+
+    def _changed(self, changes: Mapping[str, Any]) -> Iterator[Version]:
+        for key, version in self.versions.items():
+            owner = _SELECT if key.kind == "set" else key.name
+            parts = ((*name.rpartition("__"), value) for name, value in changes.items())
+            own = {setting: value for name, _, setting, value in parts if name == owner}
+            if own and key.kind == "feature":
+                with about(f"feature '{key.name}'"):
+                    yield replace(version, body=version.body | {"settings": _with_changes(version.settings, own)})
+            elif own and key.kind == "set" and (select := version.settings.get(_SELECT)):
+                settings = version.settings | {_SELECT: dump(validate(Select, select | own))}
+                yield replace(version, body=version.body | {"settings": settings})
+
+
+def _with_changes(settings: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    before, after = FeatureSettings.parse(settings), FeatureSettings.parse({**settings, **changes})
+    if after.transform.references() != before.transform.references():
+        raise DefinitionError("a parameter cannot change what a feature reads. Register another version instead.")
+    return after.dump()

@@ -1,0 +1,164 @@
+"""Fitting a set's features on the caller's rows, and applying that fit."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from featurestore.analysis.examples import fit_references, raw_inputs
+from featurestore.analysis.recipe import Recipe
+from featurestore.artifacts.manifest import ROW, SPLIT
+from featurestore.artifacts.plan import Plan, RawColumn, upstream
+from featurestore.backend.job import Job
+from featurestore.compute.frame import Frame
+from featurestore.errors import DataError, about, counted
+from featurestore.expr.arrow import conform, type_from_arrow
+from featurestore.expr.nodes import DRAW, Column, Expr, column
+from featurestore.ingest.new_rows import read_new_rows
+from featurestore.offline import drops
+from featurestore.offline.fitter import Fitter
+from featurestore.offline.preparation import events_of
+from featurestore.offline.rows import Mask, Rows
+from featurestore.offline.splits import Splitter
+from featurestore.offline.workspace import OUT, Workspace
+from featurestore.planner.binder import Binder
+from featurestore.planner.layout import SetLayout
+from featurestore.planner.review import review_set
+from featurestore.planner.steps import Steps
+
+# The label as the caller gives it, rather than as the set computes it.
+_GIVEN = "#y"
+
+
+class Refit:
+    """Every row of `X` is a train row, and `y` stands for the label. `plan` is the result.
+
+    With `row_steps`, outliers are dropped first if the set says so, and `balanced` can be called.
+    """
+
+    def __init__(self, recipe: Recipe, job: Job, X: Any, y: Any, *, row_steps: bool = False) -> None:
+        snapshot_of, layout = recipe.snapshots.__getitem__, SetLayout(job.graph, recipe.key)
+        review_set(job.graph, layout, snapshot_of)
+        references = fit_references(layout, outliers=row_steps)
+        frame = _read(recipe, job, X, raw_inputs(Binder(job.graph, snapshot_of, layout.source), layout, references))
+        if not len(frame):
+            raise DataError("X has no rows to fit on.")
+        self._layout, self._settings = layout, layout.settings
+        self._binder = Binder(job.graph, snapshot_of, layout.source)
+        self._steps = Steps(self._binder, job.backend.settings.engine)
+        self._workspace = Workspace(frame, self._binder.definitions, events_of(job, recipe.sources), job.resources)
+        self._fitter = Fitter(self._steps, self._workspace)
+        needs_label = self._uses_label(references) or (row_steps and layout.settings.resample)
+        self._label = self._take_label(y) if needs_label else {}
+        self._cut_folds()
+        if row_steps:
+            self._drop_outliers()
+        self.plan = self._fit()
+
+    @property
+    def stays(self) -> Mask:
+        """The rows that are not outliers."""
+        return self._workspace.splits != OUT
+
+    def values(self) -> pa.Table:
+        """The features of the train rows, cross-fitted where they learn from the label."""
+        return self._workspace.train(self.plan.features.values()).collect(self.plan.features)
+
+    def balanced(self) -> pa.Table:
+        """The features and the label of the train rows, after the set's `resample`."""
+        columns = {**self.plan.features, **self.plan.label}
+        table = self._workspace.train(columns.values()).collect(columns)
+        if not self._settings.resample:
+            return table
+        from featurestore.offline.resampling import resample
+
+        table = table.append_column(SPLIT, pa.repeat("train", len(table))).append_column(ROW, [np.arange(len(table))])
+        return resample(self._settings.resample, self.plan, table).select(list(columns))
+
+    def _uses_label(self, references: list[str]) -> bool:
+        graph, select = self._binder.graph, self._settings.select
+        features = [key for key in graph.closure(self._layout.keys(references)) if key.kind == "feature"]
+        learns = any(graph.feature(key).transform.uses_label for key in features)
+        return learns or bool(select and select.method != "redundancy")
+
+    def _take_label(self, y: Any) -> dict[str, Column]:
+        assert self._settings.label
+        values = _label_values(y, len(self._workspace.frame))
+        label = column(_GIVEN, type_from_arrow(values.type))
+        self._workspace.frame = self._workspace.frame.attach(pa.table({_GIVEN: conform(values, label.type)}))
+        self._binder.origin[_GIVEN] = self._layout.source
+        self._binder.set_label(self._settings.label, label)
+        return {self._settings.label: label}
+
+    def _columns(self, references: tuple[str, ...]) -> list[tuple[str, Column]]:
+        self._fitter.fit(self._layout.keys(references))
+        named = self._layout.columns(self._binder, references)
+        self._steps.look_up_other_sources([each for _, each in named])
+        return named
+
+    def _cut_folds(self) -> None:
+        split, workspace = self._layout.split, self._workspace
+        by = [each for _, each in self._columns(split.by)]
+        self._draws = Splitter(split, by, workspace, np.ones(len(workspace.frame), bool)).draws
+        workspace.divide(workspace.splits, self._draws)
+
+    def _drop_outliers(self) -> None:
+        if not (rule := self._settings.drop.outliers):
+            return
+        workspace, columns = self._workspace, self._columns(rule.columns or self._settings.features)
+        is_outlier, _ = drops.find_outliers(rule, columns, self._steps, workspace)
+        if (leaves := workspace.collect([is_outlier])[0].fill_null(False).to_numpy()).all():
+            raise DataError("`drop.outliers` removes every row.")
+        workspace.divide(np.where(leaves, np.int8(OUT), workspace.splits), self._draws)
+        self._steps.forget_fits("without outliers")
+
+    def _fit(self) -> Plan:
+        self._columns(self._settings.features)
+        self._layout.settings = self._settings.model_copy(update={"keep": (), "label": None})
+        plan = replace(self._steps.plan(self._layout), label=self._label)
+        if not self._settings.select:
+            return plan
+        from featurestore.offline.selection import choose_features
+
+        train = self._workspace.train([DRAW, *plan.features.values()])
+        chosen = choose_features(self._settings.select, plan, train)["columns"]
+        return replace(plan, features={name: plan.features[name] for name in chosen})
+
+
+def apply(recipe: Recipe, job: Job, plan: Plan, X: Any) -> pa.Table:
+    """The features of rows that are new to the plan."""
+    definitions: Mapping[str, Expr] = plan.definitions(new_rows=True)
+    inputs = {id: plan.raw[id] for id in upstream(plan.features.values(), definitions) if id not in definitions}
+    workspace = Workspace(_read(recipe, job, X, inputs), definitions, events_of(job, recipe.sources), job.resources)
+    return workspace.rows(plan.features.values()).collect(plan.features)
+
+
+def _read(recipe: Recipe, job: Job, X: Any, inputs: Mapping[str, RawColumn]) -> Frame:
+    """`X` as each version of the set's source would have read it."""
+    own, frame = recipe.layout().source.name, None
+    for key in (key for key in recipe.sources if key.name == own):
+        snapshot, wanted = recipe.snapshots[key], {id: raw for id, raw in inputs.items() if raw.source == key.short}
+        names = {id: raw.name for id, raw in wanted.items()}
+        with about("X"):
+            read = read_new_rows(X, snapshot.columns, snapshot.reading, names, (), job.staging, job.resources)
+        columns = {id: raw.column for id, raw in wanted.items()}
+        frame = read if frame is None else frame.attach(Rows(read, {}, job.resources).collect(columns))
+    assert frame is not None
+    return frame
+
+
+def _label_values(y: Any, rows: int) -> pa.ChunkedArray:
+    if y is None:
+        raise DataError("it learns from the label, so it needs `y` to be fitted.")
+    if (array := np.asarray(y)).shape not in ((rows,), (rows, 1)):
+        raise DataError(f"y must have one value for each of {counted(rows, 'row')}, but its shape is {array.shape}.")
+    try:
+        values = pa.chunked_array([pa.array(pd.Series(array.ravel()), from_pandas=True)])
+    except pa.ArrowException:
+        raise DataError("y mixes values of different types. Give it one type.") from None
+    if missing := conform(values, type_from_arrow(values.type)).null_count:
+        raise DataError(f"y is missing in {counted(missing, 'row')}. Leave those rows out.")
+    return values

@@ -1,0 +1,110 @@
+"""A training set's features as a scikit-learn transformer."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from featurestore.analysis.examples import Examples, undictionary
+from featurestore.analysis.recipe import Recipe
+from featurestore.analysis.refit import Refit, apply
+from featurestore.artifacts.plan import Plan
+from featurestore.backend.job import Job
+from featurestore.compute.tables import to_pandas
+from featurestore.errors import DefinitionError, suggest
+from featurestore.expr.nodes import ParamTable
+from featurestore.planner.layout import SetLayout
+
+
+class UnknownParameterError(DefinitionError, ValueError):
+    """scikit-learn's callers expect a ValueError."""
+
+
+class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Fits a set's features, and its `select`, on whatever rows it is given. Get one from `store.transformer`.
+
+    X is a frame of the source's raw columns, such as `xy` gives, and the result is a pandas frame. A feature's settings
+    are parameters, named like `age_filled__strategy`. Changing one registers nothing.
+    """
+
+    def __init__(self, recipe: Recipe, changes: dict[str, Any] | None = None) -> None:
+        self.recipe = recipe
+        self.changes = changes
+
+    def xy(self, split: str | None = "train") -> tuple[pd.DataFrame, pd.Series | pd.DataFrame | None]:
+        """The raw columns that the features read, and the label, of the set's rows in one split or in all."""
+        with self.recipe.job() as job:
+            examples = Examples.of(job, SetLayout(job.graph, self.recipe.key))
+            return examples.xy(examples.split(split))
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        with self.recipe.job(self.changes) as job:
+            self._refit(job, X, y)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> pd.DataFrame:
+        """Unlike `fit` and then `transform`, it gives cross-fitted values, as a build does to its train rows."""
+        with self.recipe.job(self.changes) as job:
+            return _indexed_like(X, self._refit(job, X, y).values())
+
+    def fit_train(self, X: Any, y: Any) -> tuple[pd.DataFrame, Any]:
+        """As `fit_transform`, with the steps that change train rows: `drop.outliers` and `resample`. Gives X and y."""
+        with self.recipe.job(self.changes) as job:
+            refit = self._refit(job, X, y, row_steps=True)
+            frame = to_pandas(undictionary(refit.balanced()))
+        if refit.plan.label:
+            return frame[list(refit.plan.features)], frame[next(iter(refit.plan.label))]
+        return frame, None if y is None else pd.DataFrame(y)[refit.stays].reset_index(drop=True).squeeze(axis="columns")
+
+    def transform(self, X: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        with self.recipe.job() as job:
+            return _indexed_like(X, apply(self.recipe, job, self.plan_, X))
+
+    def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
+        check_is_fitted(self)
+        return np.array(list(self.plan_.features), dtype=object)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        tunable = self.recipe.parameters | (self.changes or {}) if deep else {}
+        return {"recipe": self.recipe, "changes": self.changes, **tunable}
+
+    def set_params(self, **params: Any) -> Self:
+        self.recipe, self.changes = params.pop("recipe", self.recipe), params.pop("changes", self.changes)
+        known = self.recipe.parameters
+        for name, value in params.items():
+            if name not in known:
+                raise UnknownParameterError(f"set {self.recipe} has no parameter '{name}'.{suggest(name, known)}")
+            # A grid of NumPy's gives its own scalars.
+            self.changes = (self.changes or {}) | {name: value.item() if isinstance(value, np.generic) else value}
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A fit goes to another process as plain data."""
+        state = dict(super().__getstate__())
+        return state | ({"plan_": self.plan_.to_json(lambda table: table.rows)} if "plan_" in state else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fitted = {"plan_": Plan.from_json(state["plan_"], ParamTable.of)} if "plan_" in state else {}
+        super().__setstate__(state | fitted)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        return tags
+
+    def _refit(self, job: Job, X: Any, y: Any, *, row_steps: bool = False) -> Refit:
+        refit = Refit(self.recipe, job, X, y, row_steps=row_steps)
+        self.plan_ = refit.plan
+        if isinstance(X, pd.DataFrame):
+            self.feature_names_in_, self.n_features_in_ = X.columns.to_numpy(object), X.shape[1]
+        return refit
+
+
+def _indexed_like(X: Any, table: pa.Table) -> pd.DataFrame:
+    frame = to_pandas(undictionary(table))
+    return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame
