@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from featurestore.errors import NotFoundError
 from featurestore.registry import Registry
@@ -14,16 +14,29 @@ from featurestore.settings import Settings
 if TYPE_CHECKING:
     from featurestore.artifacts.build import Build
     from featurestore.artifacts.files import Files
+    from featurestore.backend.job import Job
+    from featurestore.ingest.origins import UserFile
 
+T = TypeVar("T")
 # Told what is being done, how many pieces of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
+
+
+class Cluster(Protocol):
+    """The other machines, on which a job works when its engine is not the local one."""
+
+    def each_file(self, job: Job, work: Callable[[UserFile], T], files: Sequence[UserFile]) -> list[T]: ...
+
+    def open(self, job: Job, own: Any, definitions: Any, sources: Any) -> Any:
+        """A source's rows, as an `OpenEngine` gives them."""
 
 
 class Backend:
     """Listing needs only the registry, so what reads files is imported when it is first used."""
 
-    def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
+    def __init__(self, settings: Settings, progress: Progress | None = None, cluster: Cluster | None = None) -> None:
         self.settings = settings
+        self.cluster = cluster
         self.registry = Registry(settings)
         self.progress: Progress = progress or (lambda *_: None)
         # By URI, when each service that the store can do without last failed.

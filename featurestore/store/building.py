@@ -41,7 +41,7 @@ class Building(Area):
             from featurestore.tracking.links import link_active_run
 
             link_active_run(self._backend, result.build)
-        return TrainingData(stored, result)
+        return TrainingData(stored, result, self._spark.read)
 
     def transform(
         self, reference: str, rows: Any, output: str | os.PathLike[str] | None = None, *, label: bool = False
@@ -51,7 +51,9 @@ class Building(Area):
         `rows` is a pandas, Polars or Arrow frame, which gives one of the same kind, or a file, which gives pandas.
         The result has the features, any `keep` columns that the rows hold and, with `label`, the label.
         With `output`, it is streamed to that Parquet or CSV file, and the number of rows is returned.
+        A Spark DataFrame gives one too, which is computed on the executors when it is used.
         """
         from featurestore.offline.new_rows import transform
 
-        return transform(self._backend, self._backend.find_build(self._resolve(reference)), rows, output, label=label)
+        run = self._spark.transform if self._spark.takes(rows) else transform
+        return run(self._backend, self._backend.find_build(self._resolve(reference)), rows, output, label=label)

@@ -13,6 +13,7 @@ from featurestore.registry.builds import BuildEntry
 from featurestore.tracking import address, contents
 from featurestore.tracking.connection import Connection, MlflowError, connect, copying, is_resting
 from featurestore.tracking.database import ARTIFACTS
+from featurestore.tracking.manners import collector_paused
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -27,7 +28,11 @@ _MANIFEST_TAG = "featurestore.manifest"
 def log_new_build(backend: Backend, build_id: str) -> str | None:
     """The id of the build's run, or None with one warning."""
     if not is_resting(backend):
-        with copying(backend, "The build is safe; `featurestore sync` will log it."), connect(backend) as mlflow:
+        with (
+            copying(backend, "The build is safe; `featurestore sync` will log it."),
+            collector_paused(),
+            connect(backend) as mlflow,
+        ):
             return str(Experiment(backend, mlflow).run_of(backend.find_build(build_id)).info.run_id)
     return None
 

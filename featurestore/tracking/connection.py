@@ -1,4 +1,4 @@
-"""Calling MLflow so that it is quiet, sends no telemetry, and cannot keep anyone waiting."""
+"""Calling MLflow so that it cannot keep anyone waiting, and its failures are ours."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +17,9 @@ from sqlalchemy import NullPool, create_engine
 
 from featurestore.backend import Backend
 from featurestore.errors import FeatureStoreError, StoreError
+from featurestore.registry.database import chunks
 from featurestore.tracking import address, database
+from featurestore.tracking.manners import quiet_mlflow
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -29,10 +31,10 @@ T = TypeVar("T")
 ANSWER_SECONDS = 5
 # Work on this machine cannot be down, but a busy machine is slow to create MLflow's tables.
 _LOCAL_SECONDS = 300
+_UPLOADS_AT_ONCE = 8
 _SLOWEST_UPLOAD = 10**6  # bytes a second
 # After a failure, so that a command that has several things to log waits and warns once.
 _REST_SECONDS = 60
-_ONE_AT_A_TIME = threading.RLock()
 
 
 class MlflowError(StoreError):
@@ -50,16 +52,15 @@ class AbsentError(MlflowError):
 class Connection:
     """An `MlflowClient` whose calls end in time, and fail only with `MlflowError`."""
 
-    def __init__(self, uri: str, home: Path, models: str | None) -> None:
+    def __init__(self, uri: str, home: Path) -> None:
         self.uri = uri
         self._home = home
-        self._uris = {uri, models or uri}
-        is_local = all(map(address.sqlite_file, self._uris))
+        is_local = address.sqlite_file(uri)
         timeout = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", "")
         self._patience = _LOCAL_SECONDS if is_local else int(timeout) if timeout.isdecimal() else ANSWER_SECONDS
-        if address.is_database(uri) and not address.sqlite_file(uri):
+        if address.is_database(uri) and not is_local:  # opening it may take long, so first see that it answers
             self._run(lambda: create_engine(uri, poolclass=NullPool).connect().close(), self._patience)
-        self._client = self._run(partial(self._open, models or uri), _LOCAL_SECONDS)
+        self._client = self._run(self._open, _LOCAL_SECONDS)
 
     def call(self, method: str, *args: Any, **options: Any) -> Any:
         return self._run(partial(getattr(self._client, method), *args, **options), self._patience)
@@ -78,60 +79,52 @@ class Connection:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
         repository = self._run(partial(get_artifact_repository, run.info.artifact_uri, self.uri), self._patience)
-        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-            inside = "/".join(path.relative_to(folder).parent.parts) or None
-            seconds = self._patience + path.stat().st_size // _SLOWEST_UPLOAD
-            self._run(partial(repository.log_artifact, str(path), inside), seconds)
+        if run.info.artifact_uri.startswith("file:"):
+            return self._run(partial(repository.log_artifacts, str(folder)), _LOCAL_SECONDS)
+        for paths in chunks(sorted(path for path in folder.rglob("*") if path.is_file()), _UPLOADS_AT_ONCE):
+            seconds = self._patience + sum(path.stat().st_size for path in paths) // _SLOWEST_UPLOAD
+            places = ("/".join(path.relative_to(folder).parent.parts) or None for path in paths)
+            uploads = [partial(repository.log_artifact, str(p), place) for p, place in zip(paths, places, strict=True)]
+            self._run_all(uploads, seconds)
+        return None
 
-    def _open(self, models: str) -> Any:
+    def _open(self) -> Any:
         from mlflow import MlflowClient
 
         if address.record(self.uri, self._home) == address.OWN:
             database.prepare(self._home)
         elif address.is_database(self.uri) and os.access(self._home, os.W_OK):
             with database.creation_lock(self._home):
-                return MlflowClient(self.uri, models)
-        return MlflowClient(self.uri, models)
+                return MlflowClient(self.uri, self.uri)
+        return MlflowClient(self.uri, self.uri)
 
     def _run(self, work: Callable[[], T], seconds: int) -> T:
-        """In a thread that can be left behind: no one timeout covers HTTP, database drivers and object storage."""
-        outcome: Future[T] = Future()
+        return self._run_all([work], seconds)[0]
 
-        def attempt() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=attempt, daemon=True).start()
-        place = f"MLflow at {address.public(self.uri)}"
-        if not wait([outcome], seconds).done:
+    def _run_all(self, works: Sequence[Callable[[], T]], seconds: int) -> list[T]:
+        outcomes, place = [_start(work) for work in works], f"MLflow at {address.public(self.uri)}"
+        if wait(outcomes, seconds).not_done:
             raise MlflowError(f"{place} gave no answer in {seconds} s.")
-        if error := outcome.exception():
+        for error in filter(None, (outcome.exception() for outcome in outcomes)):
             code = getattr(error, "error_code", None)
             kind = AbsentError if code == "RESOURCE_DOES_NOT_EXIST" else MlflowError
             raise kind(f"{place} failed: {self._reason(error)}.", code)
-        return outcome.result()
+        return [outcome.result() for outcome in outcomes]
 
     def _reason(self, error: BaseException) -> str:
         while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
             error = cause
-        text = str(error).strip() or type(error).__name__
-        for uri in self._uris:
-            text = address.without_secrets(text, uri)
+        text = address.without_secrets(str(error).strip() or type(error).__name__, self.uri)
         return text.splitlines()[0][:200].rstrip(".")
 
 
 @contextmanager
-def connect(backend: Backend, uri: str | None = None, models: str | None = None) -> Iterator[Connection]:
+def connect(backend: Backend, uri: str | None = None) -> Iterator[Connection]:
     """A connection to the tracking store at `uri`, by default the one that builds are logged to."""
     home = backend.settings.home
     uri = uri or address.tracking_uri(home)
-    with _ONE_AT_A_TIME, _environment(_settings_for(uri)):
-        import mlflow  # noqa: F401  It sets its logger's level, so it comes first.
-
-        with _silenced("mlflow"), _silenced("urllib3"):
-            yield Connection(uri, home, models)
+    with quiet_mlflow(uri):
+        yield Connection(uri, home)
 
 
 def ready_uri(backend: Backend) -> str:
@@ -162,42 +155,15 @@ def is_resting(backend: Backend, uri: str | None = None) -> bool:
     return failed_at is not None and time.monotonic() - failed_at < _REST_SECONDS
 
 
-def _settings_for(uri: str) -> dict[str, str]:
-    """MLflow takes these from the environment alone."""
-    settings = {
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-        "MLFLOW_DISABLE_AGENT_HINT": "true",
-        "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-        "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    }
-    if address.sqlite_file(uri):
-        # A pool would hold on to the old file if the store were deleted and made again.
-        settings["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"
-    if uri not in address.configured():
-        # A server that only the registry names must not be sent the credentials for another.
-        settings |= dict.fromkeys(address.CREDENTIALS, "")
-    return settings
+def _start(work: Callable[[], T]) -> Future[T]:
+    """In a thread that can be left behind: no one timeout covers HTTP, database drivers and object storage."""
+    outcome: Future[T] = Future()
 
+    def attempt() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
 
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-@contextmanager
-def _silenced(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    threading.Thread(target=attempt, daemon=True).start()
+    return outcome
