@@ -87,14 +87,15 @@ def compare(backend: Backend, sets: Sequence[TrainingData], trial: Trial) -> Ana
     notes += [f"Folds are {folding}." for folding in dict.fromkeys(task.folding for task in tasks)]
     if not all(task.y.equals(tasks[0].y) for task in tasks):
         notes.append("The sets differ in their train rows or labels, so they are not scored on the same folds.")
-    notes += dict.fromkeys(f"The model warned: {str(w.message).strip().partition(chr(10))[0]}" for w in warned or ())
+    notes += dict.fromkeys("The model warned: " + str(each.message).strip().split("\n")[0] for each in warned or ())
+    builds = [data.build for data in sets]
     return Analysis(
         name="compare",
         title=f"Cross-validated {trial.metric} in {trial.folds} folds",
         arrow=table_of(rows),
-        settings=vars(trial) | {"model": models.describe(trial.model), "k": list(trial.k)},
+        settings=vars(trial) | {"model": models.describe(trial.model), "builds": builds},
         summary={"metric": trial.metric},
-        builds=[data.build for data in sets],
+        builds=builds,
         draw=partial(_draw, rows, str(trial.metric)),
         notes=notes,
     )

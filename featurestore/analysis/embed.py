@@ -6,6 +6,7 @@ import json
 import warnings
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -120,9 +121,9 @@ def _usable(rows: pa.Table, features: list[str], notes: list[str]) -> tuple[pa.T
 def _place(values: Floats, settings: dict[str, Any]) -> Floats:
     with warnings.catch_warnings(action="ignore"):
         if settings["method"] == "umap":
-            from umap import UMAP
-
-            estimator = UMAP(n_neighbors=settings["neighbors"], random_state=settings["seed"], n_jobs=1)
+            estimator = import_module("umap").UMAP(
+                n_neighbors=settings["neighbors"], random_state=settings["seed"], n_jobs=1
+            )
         else:
             from sklearn.manifold import TSNE
 

@@ -60,7 +60,7 @@ class Examples:
         found = {each: mask for code, each in enumerate(SPLITS) if (mask := splits == code).any()}
         if name is not None and name not in found:
             raise NotFoundError(f"it has no {name} rows.{suggest(name, found)}")
-        return splits != OUT if name is None else found[name]
+        return np.asarray(splits != OUT if name is None else found[name])
 
     def values(self, columns: dict[str, Column], rows: Mask) -> pa.Table:
         return self.prepared.workspace.rows(columns.values(), rows).collect(columns)

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pyarrow as pa
-from sklearn import model_selection
+from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 from featurestore.analysis.examples import Examples
 from featurestore.compute.groups import group_numbers
@@ -24,7 +24,8 @@ def cut_folds(
 ) -> tuple[str, list[Fold]]:
     """How the folds were cut, and the folds. With no `seed`, rows are not shuffled."""
     layout, binder = examples.layout, examples.prepared.binder
-    if layout.split.method == "time" and (time := time_column(binder, layout.source)):
+    # An unsplit set may hold history of its label, which is safe only if every fold is fitted on the past.
+    if layout.split.method in ("time", "none") and (time := time_column(binder, layout.source)):
         times = conform(examples.values({"time": time}, rows)[0], "timestamp").cast(pa.int64()).to_numpy()
         return "by time", _by_time(times, count, microseconds(layout.split.gap) if layout.split.gap else 0)
     by = {reference: layout.single(binder, reference) for reference in layout.split.by}
@@ -34,8 +35,8 @@ def cut_folds(
         raise DataError(f"train has {counted(units, 'group' if by else 'row')}, too few for {count} folds.")
     if classes is not None and (largest := np.bincount(classes).max()) < count:
         raise DataError(f"the largest class has {counted(largest, 'train row')}, too few for {count} folds.")
-    kinds = ["Stratified" * (classes is not None), "Group" * bool(by)]
-    splitter = getattr(model_selection, f"{''.join(kinds)}KFold")(count, shuffle=seed is not None, random_state=seed)
+    plain, stratified = (GroupKFold, StratifiedGroupKFold) if by else (KFold, StratifiedKFold)
+    splitter = (plain if classes is None else stratified)(count, shuffle=seed is not None, random_state=seed)
     with warnings.catch_warnings(action="ignore"):  # of a class that is too rare to be in every fold
         folds = list(splitter.split(np.zeros(size), classes, groups))
     words = ["stratified" * (classes is not None), f"by {', '.join(by)}" * bool(by), "shuffled" * (seed is not None)]

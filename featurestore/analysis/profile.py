@@ -82,10 +82,11 @@ def profile(
 
         draw(pictures, figure)
 
+    noun = "row" if not data else "train row" if stream.count == data.rows["train"] else "real train row"
     sampled = "Medians, the bounds of outliers, correlations and pictures of values rest"
     return Analysis(
         name=f"profile_{view}",
-        title=f"{VIEWS[view]}: {what}, {counted(stream.count, 'train row' if data else 'row')}",
+        title=f"{VIEWS[view]}: {what}, {counted(stream.count, noun)}",
         arrow=table,
         settings={"view": view, "columns": list(columns), "label": label},
         summary=summary,
@@ -107,7 +108,7 @@ class _Profile:
 
     @cached_property
     def sample(self) -> pa.Table:
-        extra = filter(None, [self.label, self.data and ROW])
+        extra = [*([self.label] if self.label else []), *([ROW] if self.data else [])]
         return self.stream.sample(list(dict.fromkeys([*self.names, *extra])), _SAMPLE_ROWS)
 
     def summary(self) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class Recipe:
     @cached_property
     def parameters(self) -> dict[str, Any]:
         """Each setting that can be tuned, as `feature__setting` or `select__setting`."""
-        found = {}
+        found: dict[str, Any] = {}
         for key in (key for key in self.versions if key.kind == "feature"):
             transform = FeatureSettings.parse(self.versions[key].settings).transform
             settings = transform.model_dump(by_alias=True, exclude=set(transform.reference_settings))

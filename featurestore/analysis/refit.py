@@ -61,7 +61,7 @@ class Refit:
     @property
     def stays(self) -> Mask:
         """The rows that are not outliers."""
-        return self._workspace.splits != OUT
+        return np.asarray(self._workspace.splits != OUT)
 
     def values(self) -> pa.Table:
         """The features of the train rows, cross-fitted where they learn from the label."""

@@ -77,6 +77,7 @@ def describe(stream: Stream, sample: pa.Table, names: Sequence[str], resources: 
         for field, known, distinct in zip(some.schema, found[::2], found[1::2], strict=True):
             counted = {"missing": stream.count - known, "distinct": distinct}
             measures = dict.fromkeys(_MEASURES) | (numbers[field.name].measures() if field.name in numbers else {})
+            measures |= {"outliers": None} if distinct <= 2 else {}  # a flag's rarer value is no outlier
             rows.append({"column": field.name, "type": type_from_arrow(field.type)} | counted | measures)
     return rows
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,12 +22,13 @@ METHODS = (
 )  # fmt: skip
 MODELS = ("linear", "knn", "tree", "forest", "boosting")
 _PREVIEW_ROWS = 10
+Command = Callable[..., None]
 
 plot_option = click.option("--plot", type=click.Path(dir_okay=False), help="Draw a figure: a .png, .svg or .pdf file.")
 seed_option = click.option("--seed", default=0, show_default=True, help="The seed of every random choice.")
 
 
-def _choice(name: str, options: tuple[str, ...], help: str) -> Any:
+def _choice(name: str, options: tuple[str, ...], help: str) -> Callable[[Command], Command]:
     return click.option(name, type=click.Choice(options), default=options[0], show_default=True, help=help)
 
 

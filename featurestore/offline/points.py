@@ -39,7 +39,7 @@ class Points:
             if each.dtype.kind == "f":
                 self.coordinates[:, start] = each
             else:
-                self.coordinates[np.arange(len(each)), start + each] = 1
+                self.coordinates[np.arange(len(each)), start + each.astype(np.intp)] = 1
 
     def rows_at(self, points: Floats, among: Codes) -> pa.Table:
         """A row for each point. All but its quantities come from one real row, the nearest of those at `among`.

@@ -24,7 +24,7 @@ def redundancy(names: Sequence[str], values: Floats, threshold: float | None) ->
     """
     sizes = np.nan_to_num(np.abs(correlations(values))).round(12)
     left, scores = np.diag(sizes) > 0, []
-    constants = [Score(names[position], None) for position in np.flatnonzero(~left)]
+    constants = [Score(name, None) for name, varies in zip(names, left, strict=True) if not varies]
     greatest, partners = np.zeros(len(names)), np.full(len(names), -1)
     while left.any():
         chosen = int(np.argmin(np.where(left, np.maximum(greatest, threshold or 0), np.inf)))
