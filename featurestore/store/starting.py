@@ -3,13 +3,21 @@
 import os
 from pathlib import Path
 
+from featurestore.starter import Project, start
 from featurestore.store.area import Area
 
 
 class Starting(Area):
-    def init(self, folder: str | os.PathLike[str] = ".") -> list[Path]:
-        """Write a starter project that runs offline, and return its files. It replaces nothing."""
-        from featurestore.starter import write_project
-        from featurestore.starter.sample import sample_project
+    def init(
+        self,
+        folder: str | os.PathLike[str] = ".",
+        *,
+        data: str | os.PathLike[str] | None = None,
+        label: str | None = None,
+    ) -> Project:
+        """Write a starter project that runs offline. It replaces nothing, and creates no store.
 
-        return write_project(Path(folder), sample_project())
+        With `data` (a file, a folder or a glob), write definitions that turn its columns into numbers with no gaps.
+        `label` is the column to predict.
+        """
+        return start(Path(folder), None if data is None else Path(data), label, self._backend.settings)
