@@ -39,4 +39,4 @@ def _scheduled_arrival(flights: pd.DataFrame) -> pd.Series:
         settled = {"ambiguous": False, "nonexistent": "shift_forward"}
         return clock.groupby(zones).transform(lambda t: t.dt.tz_localize(t.name, **settled).dt.tz_convert("UTC"))
 
-    return in_utc(local + DAY * (in_utc(local) < flights.departs_at))
+    return in_utc(local.where(in_utc(local) > flights.departs_at, local + DAY))

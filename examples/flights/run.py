@@ -23,8 +23,8 @@ def train():
 featurestore(folder, "register", "features.yaml", "-m", "First try")
 train()
 
-edit(folder / "features.yaml", "window: 24h", "window: 5h")
-featurestore(folder, "register", "features.yaml", "-m", "Delays at an airport pass within hours")
+edit(folder / "features.yaml", "count], window: 24h", "count], window: [3h, 24h]")
+featurestore(folder, "register", "features.yaml", "-m", "Add the last few hours at the airport")
 train()
 
 featurestore(folder, "audit", "origin_delay")

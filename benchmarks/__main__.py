@@ -1,0 +1,66 @@
+"""The command that runs the workloads and writes the performance page."""
+
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import click
+
+from benchmarks import commands, ingest, page, serving, shapes
+from benchmarks.harness import Options
+from benchmarks.history import workloads as history
+from benchmarks.spark import workloads as spark
+from benchmarks.table import workloads as table
+from benchmarks.transforms import workloads as transforms
+
+RESULTS = Path(__file__).with_name("results.json")
+WORKLOADS = {
+    "table": table.table,
+    "small-table": lambda options: table.table(replace(options, scale=1_000 / table.ROWS)),
+    "ten-times": table.ten_times,
+    "fetch": table.fetch,
+    "tracking": table.tracking,
+    "lookup": history.lookup,
+    "lookup-text": partial(history.lookup, skewed_text=True),
+    "windows": history.windows,
+    "windows-text": partial(history.windows, skewed_text=True),
+    "one-row": serving.one_row,
+    "online": serving.online_read,
+    "http": serving.http,
+    "start-up": commands.start_up,
+    "large-registry": commands.large_registry,
+    "csv": ingest.ingest,
+    "wide-500": partial(shapes.shape, name="wide", rows=20_000, columns=500),
+    "wide-2000": partial(shapes.shape, name="wide", rows=20_000, columns=2_000),
+    "deep": partial(shapes.shape, name="deep", rows=2_000_000),
+    "million": partial(shapes.shape, name="million", rows=5_000_000, words=1_000_000),
+    "transforms": transforms.transforms,
+    "spark-table": spark.table,
+    "spark-windows": spark.windows,
+}
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)), metavar="[WORKLOAD]...")
+@click.option("--repeats", default=3, show_default=True, help="Runs of each contender.")
+@click.option("--scale", default=1.0, help="A share of the rows, for a trial. The results are printed, not kept.")
+@click.option("--page-only", is_flag=True, help="Write the page from the results that are kept.")
+def main(names: tuple[str, ...], repeats: int, scale: float, page_only: bool) -> None:
+    """Time some workloads, or all, beside their peers, and rewrite docs/performance.md."""
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    for name in () if page_only else names or WORKLOADS:
+        print(name, file=sys.stderr)
+        results[name] = WORKLOADS[name](Options(repeats, scale))
+        if scale != 1:
+            print(json.dumps(results[name], indent=1))
+            continue
+        results["machine"] = page.describe_machine()
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    if scale == 1:
+        page.write(results)
+
+
+if __name__ == "__main__":
+    main()

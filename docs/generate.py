@@ -1,0 +1,155 @@
+"""Writes docs/reference/ from the code. Run `python -m docs.generate` after changing a command, a setting or a limit."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic import BaseModel
+
+from featurestore import FeatureStore, Pipeline, TrainingData, check_transform, limits
+from featurestore.cli import main
+from featurestore.definitions import checks, feature, objects, source, training_set
+from featurestore.expr.formula import ALIASES, FUNCTIONS
+from featurestore.transforms.catalogue import all_transforms
+
+FOLDER = Path(__file__).with_name("reference")
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def settings_table(*models: type[BaseModel]) -> str:
+    def row(name: str, field: Any) -> tuple[str, str, str]:
+        empty = field.default_factory or field.default in (None, (), {}, "")
+        default = (
+            "required" if field.is_required() else "" if empty else f"`{json.dumps(field.default).strip(chr(34))}`"
+        )
+        choices = ", ".join(f"`{choice}`" for choice in dict.fromkeys(_choices(field.annotation)))
+        one_of = f" One of {choices}." if "," in choices and choices not in field.description else ""
+        return f"`{field.alias or name}`", default, field.description + one_of
+
+    return table(["Setting", "Default", "Meaning"], [row(*item) for m in models for item in m.model_fields.items()])
+
+
+def _choices(annotation: Any) -> list[str]:
+    inner = get_args(annotation)
+    return list(inner) if get_origin(annotation) is Literal else [choice for each in inner for choice in _choices(each)]
+
+
+def commands() -> list[str]:
+    def help_of(command: click.Command, name: str) -> str:
+        return f"```text\n{command.get_help(click.Context(command, info_name=name, terminal_width=110))}\n```"
+
+    parts = [
+        "# Commands",
+        "Results go to stdout, and progress and messages to stderr. The exit code is 0 on success, 1 on a refusal or a "
+        "failed check, and 2 on wrong usage.",
+        help_of(main, "featurestore"),
+        "For shell completion, which includes the names in the store, add this to `~/.bashrc`. For zsh, write "
+        "`zsh_source`.",
+        '```sh norun\neval "$(_FEATURESTORE_COMPLETE=bash_source featurestore)"\n```',
+    ]
+    for name, command in sorted(main.commands.items()):
+        parts += [f"## {name}", help_of(command, f"featurestore {name}")]
+    return parts
+
+
+def definitions() -> list[str]:
+    sections = {
+        "Any definition": [objects.About],
+        "Sources": [source.SourceSettings, source.Location],
+        "Features": [feature.Guards],
+        "Checks": [checks.Checks],
+        "Training sets": [training_set.SetSettings],
+        "`split`": [training_set.Split],
+        "`drop`": [training_set.Drop],
+        "`drop.outliers`": [training_set.Outliers],
+        "`select`": [training_set.Select],
+        "`resample`": [training_set.Resample],
+    }
+    parts = [
+        "# Definitions",
+        "A file is YAML 1.2 with up to three sections, `sources`, `features` and `training_sets`, each a map from names "
+        "to settings. A feature also has a `transform` and [its settings](transforms.md).",
+    ]
+    for title, models in sections.items():
+        parts += [f"## {title}", inspect.getdoc(models[0]), settings_table(*models)]
+    return parts
+
+
+def transforms() -> list[str]:
+    every = all_transforms()
+    parts = ["# Transforms", "NULL in gives NULL out, unless a transform says otherwise. Fits see train rows only."]
+    parts.append(", ".join(f"[{name}](#{name})" for name in every))
+    for name, transform in every.items():
+        inverse = " It has an inverse." if "Transform.invert" not in transform.invert.__qualname__ else ""
+        parts += [f"## {name}", inspect.getdoc(transform) + inverse, settings_table(transform)]
+    return parts
+
+
+def formulas() -> list[str]:
+    def spellings(name: str) -> str:
+        others = ", ".join(f"`{alias}`" for alias, target in ALIASES.items() if target == name)
+        return f" Also {others}." if others else ""
+
+    return [
+        "# Formulas",
+        "A formula is one SQL expression. It has `+ - * / % ^ ||`, comparisons, `AND`, `OR`, `NOT`, `BETWEEN`, `IN`, "
+        "`IS NULL`, `LIKE`, `CASE`, `CAST`, `INTERVAL` and the functions below. A result outside a function's domain, "
+        "a failed cast and an integer overflow are NULL. Patterns are RE2's.",
+        "What SQL and Python would read differently is refused, such as `log(x)`, `-x^2` and `a < b < c`.",
+        table(
+            ["Function", "Gives"],
+            [(f"`{name}({each.parameters})`", each.doc + spellings(name)) for name, each in sorted(FUNCTIONS.items())],
+        ),
+    ]
+
+
+def python() -> list[str]:
+    def describe(name: str, member: Any) -> list[str]:
+        if not callable(member):
+            return [f"### {name}", inspect.getdoc(member)]
+        given = [
+            p.replace(annotation=p.empty) for p in inspect.signature(member).parameters.values() if p.name != "self"
+        ]
+        return [f"### {name}", f"`{name}{inspect.Signature(given)}`", inspect.getdoc(member)]
+
+    parts = [
+        "# Python",
+        "Every refusal is a `featurestore.FeatureStoreError`. Messages go to the logger `featurestore`.",
+    ]
+    for kind in (FeatureStore, TrainingData, Pipeline):
+        parts += [f"## {kind.__name__}", inspect.getdoc(kind)]
+        for name, member in inspect.getmembers(kind):
+            parts += describe(name, member) if not name.startswith("_") else []
+    return [*parts, "## Functions", *describe("check_transform", check_transform)]
+
+
+def limits_page() -> list[str]:
+    found = re.findall(r"((?:^#.*\n)+)(\w+) =", inspect.getsource(limits), re.MULTILINE)
+    rows = [(" ".join(comment.replace("# ", "").split()), f"{getattr(limits, name):,}") for comment, name in found]
+    return [
+        "# Limits",
+        "Input past one of these is refused at once, unless its row says otherwise.",
+        table(["What", "Most"], rows),
+    ]
+
+
+def pages() -> dict[Path, str]:
+    makers = {"commands": commands, "definitions": definitions, "transforms": transforms, "formulas": formulas}
+    note = "<!-- Written by `python -m docs.generate`. -->"
+    return {
+        FOLDER / f"{name}.md": "\n\n".join([note, *make()]) + "\n"
+        for name, make in (makers | {"python": python, "limits": limits_page}).items()
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
