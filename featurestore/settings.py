@@ -22,6 +22,7 @@ class Settings:
     registry: str | None = field(default=None, repr=False)  # a URL may hold a password
     storage: str | None = None
     engine: str = "duckdb"
+    spark_master: str | None = None
     memory_limit: int = 4 * 10**9
     threads: int = os.cpu_count() or 1
     tracking: bool = True
@@ -82,8 +83,8 @@ def _switch(text: str) -> bool:
 
 
 def _engine(text: str) -> str:
-    if text != "duckdb":
-        raise StoreError(f"'{text}' is not an engine of this release, which has only duckdb.")
+    if text not in ("duckdb", "spark"):
+        raise StoreError(f"'{text}' is not an engine. Choose duckdb or spark.")
     return text
 
 

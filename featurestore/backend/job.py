@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import duckdb
@@ -20,6 +20,7 @@ from featurestore.definitions.graph import Graph
 from featurestore.definitions.version import Key
 from featurestore.errors import StoreError, about
 from featurestore.ingest.options import Query
+from featurestore.ingest.origins import in_turn
 from featurestore.ingest.snapshots import take_snapshot
 from featurestore.registry.ingests import Ingest, Ingests
 
@@ -48,6 +49,7 @@ class Job:
 
     def __init__(self, backend: Backend, staging: Staging, resources: Resources) -> None:
         self.backend = backend
+        self.cluster = backend.cluster
         self.staging = staging
         self.resources = resources
         self.graph = Graph()
@@ -119,8 +121,9 @@ class Job:
         else:
             origin = location["data"]
         memo = _Memo(self._ingests, self.backend.registry.ingests)
+        each_file = partial(self.cluster.each_file, self) if self.cluster else in_turn
         with about(f"source '{source.name}'"):
-            snapshot = take_snapshot(origin, settings.read_options(), self.staging, memo, self.resources)
+            snapshot = take_snapshot(origin, settings.read_options(), self.staging, memo, self.resources, each_file)
         self._ingests |= {key: Ingest(learned=each, file=snapshot.files[-1].file.path) for key, each in memo.items()}
         return snapshot
 

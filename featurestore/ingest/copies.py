@@ -17,6 +17,8 @@ from featurestore.ingest.rules import Verdict
 from featurestore.ingest.survey import typed_facts
 from featurestore.ingest.tables import RawTable
 
+_Draft = tuple[Plan | None, Path]
+
 
 class Copier:
     """Surveys files, and then copies them. What was written during a survey is kept if its plan holds."""
@@ -25,7 +27,6 @@ class Copier:
         self._options = options
         self._staging = staging
         self._threads = threads
-        self._drafts: dict[str, tuple[Plan | None, Path]] = {}
 
     def survey(self, file: UserFile) -> Survey:
         with self._open(file) as rows:
@@ -33,10 +34,11 @@ class Copier:
             if isinstance(table, Parquet) and table.is_plain() and not (rows.partition or self._reads_values):
                 columns = {field.name: typed_facts(field.type) for field in table.schema}
                 return Survey(columns, table.layout, rows=table.rows)
-            return self._survey(file.name, rows)
+            survey, file.draft = self._survey(rows)
+            return survey
 
     def copy(self, file: UserFile, plan: Plan) -> StoredFile:
-        if draft := self._draft(file.name, plan):
+        if draft := _if_it_follows(file.draft, plan):
             return self._staging.add("snapshots", draft)
         with self._open(file) as rows:
             if not self._is_ready(file, rows, plan):
@@ -50,9 +52,9 @@ class Copier:
         """The copy of a frame or a query's result. It has no bytes of its own, so its values identify it."""
         table = open_rows(origin, self._staging)
         rows, name = Rows(table, {}, self._threads), table.layout["format"]
-        survey = self._survey(name, rows)
+        survey, draft = self._survey(rows)
         verdict, plans = plan_source({name: survey}, self._options)
-        path = self._draft(name, plans[name]) or self._write(rows, plans[name])
+        path = _if_it_follows(draft, plans[name]) or self._write(rows, plans[name])
         stored = self._staging.add("snapshots", path)
         return (
             survey,
@@ -77,24 +79,24 @@ class Copier:
             return False
         return table.is_plain() and table.follows({name: rule for name, (_, rule) in plan.items()})
 
-    def _survey(self, name: str, rows: Rows) -> Survey:
+    def _survey(self, rows: Rows) -> tuple[Survey, _Draft]:
         path = self._staging.new_path()
         survey, guess = survey_and_write(rows, self._options, path)
-        self._drafts[name] = guess, path
-        return survey
-
-    def _draft(self, name: str, plan: Plan) -> Path | None:
-        guess, path = self._drafts.pop(name, (None, None))
-        if guess == plan:
-            return path
-        if path:
-            path.unlink(missing_ok=True)
-        return None
+        return survey, (guess, path)
 
     def _write(self, rows: Rows, plan: Plan) -> Path:
         path = self._staging.new_path()
         write(rows, plan, path)
         return path
+
+
+def _if_it_follows(draft: _Draft | None, plan: Plan) -> Path | None:
+    guess, path = draft or (None, None)
+    if guess == plan:
+        return path
+    if path:
+        path.unlink(missing_ok=True)
+    return None
 
 
 def open_rows(origin: object, staging: Staging) -> RawTable:

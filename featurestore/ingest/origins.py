@@ -4,11 +4,13 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePath
+from typing import Any
 from urllib.parse import unquote
 
 from featurestore.artifacts.files import Staging
@@ -26,6 +28,15 @@ class UserFile:
     sha256: str = ""
     copy: Path | None = None  # in staging, if one was made while hashing
     was_read: bool = False
+    draft: tuple[Any, Path] | None = None  # the plan that its survey guessed, and a copy that follows it
+
+
+# Does some work on each file, somewhere. What the work notes on a file is there afterwards.
+EachFile = Callable[[Callable[[UserFile], Any], Sequence[UserFile]], list[Any]]
+
+
+def in_turn(work: Callable[[UserFile], Any], files: Sequence[UserFile]) -> list[Any]:
+    return [work(file) for file in files]
 
 
 def find_files(origin: Path) -> list[UserFile]:
@@ -91,29 +102,29 @@ def _readable(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def holding_still(files: Sequence[UserFile], staging: Staging) -> Iterator[None]:
+def holding_still(files: Sequence[UserFile], staging: Staging, each_file: EachFile = in_turn) -> Iterator[None]:
     """Give each file its `sha256`, and refuse at the end if one has changed since."""
-    checksums, before = staging.files.checksums, []
+    checksums, stamps, young = staging.files.checksums, {}, set()
     for file in files:
         with _readable(file.path):
-            before.append((stamp(file.path), settled := is_settled(file.path)))
-            if known := checksums.known(file.path):
-                file.sha256 = known
-                continue
-            if is_parquet(file.path):
-                file.copy = staging.new_path()
-            file.sha256 = copy_and_hash(file.path, file.copy) if file.copy else sha256_of(file.path)
-            if settled and stamp(file.path) == before[-1][0]:
-                checksums.note(before[-1][0], file.sha256)
+            stamps[file.name], file.sha256 = stamp(file.path), checksums.known(file.path) or ""
+            if not is_settled(file.path):
+                young.add(file.name)
+    each_file(partial(_hash, staging), unknown := [file for file in files if not file.sha256])
+    for file in unknown:
+        with _readable(file.path):
+            if file.name not in young and stamp(file.path) == stamps[file.name]:
+                checksums.note(stamps[file.name], file.sha256)
 
     def check() -> None:
-        for file, (first, settled) in zip(files, before, strict=True):
-            changed = not file.path.exists() or stamp(file.path) != first
-            # A young file can be written again without a new stamp, so only its bytes can vouch for it.
-            if changed or (file.was_read and not settled and sha256_of(file.path) != file.sha256):
-                raise DataError(
-                    f"{file.name} changed while it was being read. Try again once it is complete."
-                ) from None
+        changed = [file for file in files if not file.path.exists() or stamp(file.path) != stamps[file.name]]
+        # A young file can be written again without a new stamp, so only its bytes can vouch for it.
+        doubted = [] if changed else [file for file in files if file.was_read and file.name in young]
+        digests = each_file(lambda file: sha256_of(file.path), doubted)
+        if changed := changed or [file for file, now in zip(doubted, digests, strict=True) if now != file.sha256]:
+            raise DataError(
+                f"{changed[0].name} changed while it was being read. Try again once it is complete."
+            ) from None
 
     try:
         yield
@@ -121,6 +132,13 @@ def holding_still(files: Sequence[UserFile], staging: Staging) -> Iterator[None]
         check()  # half a file gives misleading errors
         raise
     check()
+
+
+def _hash(staging: Staging, file: UserFile) -> None:
+    with _readable(file.path):
+        if is_parquet(file.path):
+            file.copy = staging.new_path()
+        file.sha256 = copy_and_hash(file.path, file.copy) if file.copy else sha256_of(file.path)
 
 
 def copy_and_hash(source: Path, target: Path) -> str:

@@ -1,8 +1,7 @@
 """Takes the snapshot of a source. Files that the memo knows are not opened, and no reader is imported for them."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -11,7 +10,7 @@ from featurestore.artifacts.snapshot import Snapshot, SnapshotFile
 from featurestore.errors import DataError, counted
 from featurestore.hashing import content_hash
 from featurestore.ingest.options import ReadOptions
-from featurestore.ingest.origins import find_files, holding_still
+from featurestore.ingest.origins import EachFile, UserFile, find_files, holding_still, in_turn
 from featurestore.ingest.plans import Survey, plan_source
 from featurestore.ingest.rules import Verdict
 
@@ -34,11 +33,15 @@ class Memo(Protocol):
 
 
 def take_snapshot(
-    origin: object, options: ReadOptions, staging: Staging, memo: Memo, resources: "Resources"
+    origin: object,
+    options: ReadOptions,
+    staging: Staging,
+    memo: Memo,
+    resources: "Resources",
+    each_file: EachFile = in_turn,
 ) -> Snapshot:
     """Stage the rows of a `Path` (a file, a folder or a glob), a `Query`, or a pandas, Polars or Arrow frame."""
 
-    @cache
     def copier() -> "Copier":
         from featurestore.ingest.copies import Copier
 
@@ -52,31 +55,46 @@ def take_snapshot(
 
     files = find_files(origin)
     learned: dict[str, Any] = {}  # kept from the memo until the files are known to have held still
-    with holding_still(files, staging):
-        keys, surveys, copies = {}, {}, []
+
+    def recall(keys: Mapping[str, str], work: Callable[[UserFile], Any], holds: Callable[[Any], Any]) -> dict[str, Any]:
+        """By the name of each file, what the memo has under its key or else what the work gives."""
+        found = {name: known for name, key in keys.items() if (known := memo.get(key)) and holds(known)}
+        unknown = [file for file in files if file.name not in found]
+        for file, result in zip(unknown, each_file(work, unknown), strict=True):
+            found[file.name] = learned[keys[file.name]] = result
+        return {name: found[name] for name in keys}
+
+    with holding_still(files, staging, each_file):
+        keys = {}
         for file in files:
             suffixes = [suffix.lower() for suffix in file.path.suffixes[-2:]]
-            key = keys[file.name] = content_hash([REVISION, file.sha256, suffixes, [*file.partition.items()], settings])
-            if not (known := memo.get(key)):
-                known = learned[key] = copier().survey(file).to_json()
-            surveys[file.name] = Survey.from_json(known)
+            keys[file.name] = content_hash([REVISION, file.sha256, suffixes, [*file.partition.items()], settings])
+        surveyed = recall(keys, lambda file: copier().survey(file).to_json(), bool)
+        surveys = {name: Survey.from_json(known) for name, known in surveyed.items()}
         verdict, plans = plan_source(surveys, options)
-        for file in files:
-            plan, survey = plans[file.name], surveys[file.name]
-            key = content_hash([keys[file.name], [[name, own, rule.to_json()] for name, (own, rule) in plan.items()]])
-            if not ((known := memo.get(key)) and staging.has(stored := StoredFile(**known))):
-                stored = copier().copy(file, plan)
-                learned[key] = stored.model_dump()
-                _tell_of_skipped_rows(file.name, survey)
-            copies.append(
-                SnapshotFile(
-                    file=stored,
-                    rows=survey.rows,
-                    origin=file.name,
-                    origin_sha256=file.sha256,
-                    empty_rows=survey.empty_rows,
-                )
+        keys = {
+            file: content_hash([key, [[name, own, rule.to_json()] for name, (own, rule) in plans[file].items()]])
+            for file, key in keys.items()
+        }
+        stored = recall(
+            keys,
+            lambda file: copier().copy(file, plans[file.name]).model_dump(),
+            lambda known: staging.has(StoredFile(**known)),
+        )
+    copies = []
+    for file in files:
+        survey = surveys[file.name]
+        if keys[file.name] in learned:
+            _tell_of_skipped_rows(file.name, survey)
+        copies.append(
+            SnapshotFile(
+                file=StoredFile(**stored[file.name]),
+                rows=survey.rows,
+                origin=file.name,
+                origin_sha256=file.sha256,
+                empty_rows=survey.empty_rows,
             )
+        )
     for key, value in learned.items():
         memo[key] = value
     return _snapshot(copies, [file.partition for file in files], surveys, verdict, settings)

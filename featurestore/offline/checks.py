@@ -1,6 +1,8 @@
 """Running the checks of sources and features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,28 +12,33 @@ from featurestore.definitions.checks import Checks
 from featurestore.errors import about, counted, listed
 from featurestore.expr import call
 from featurestore.expr.nodes import Column, Expr
-from featurestore.offline.rows import Mask, Rows
+from featurestore.offline.engine import Engine
+from featurestore.offline.workspace import OUT, Workspace
+
+_SHOWN = 3
+# How many rows are at fault, and the positions and values of the first.
+_Faults = tuple[int, list[tuple[int, Any]]]
 
 
-def failures(name: str, column: Column, checks: Checks, rows: Rows) -> Iterator[str]:
+def failures(name: str, column: Column, checks: Checks, engine: Engine) -> Iterator[str]:
     """A sentence for each check that the column fails, with the count and the first rows at fault, from 0."""
     with about(f"the checks on {name}"):
         conditions = _conditions(column, checks)
-    table = rows.collect({"value": column, **conditions})
-    values = table["value"]
-    faults: dict[str, Mask] = {what: table[what].fill_null(False).to_numpy() for what in conditions}
-    missing = values.is_null().to_numpy()
+    if not (total := sum(engine.sizes)):
+        return
+    tolerated = {}
     if checks.not_null:
-        faults["is missing"] = missing
-    elif checks.max_missing is not None and missing.sum() > checks.max_missing * len(values):
-        faults[f"may lack {checks.max_missing:.1%} of its values, but is missing"] = missing
+        conditions["is missing"] = call("is_null", column)
+    elif checks.max_missing is not None:
+        what = f"may lack {checks.max_missing:.1%} of its values, but is missing"
+        conditions[what], tolerated[what] = call("is_null", column), checks.max_missing * total
     if checks.unique:
-        numbers = group_numbers([values])
-        faults["is not unique"] = (np.bincount(numbers)[numbers] > 1) & ~missing
-    for what, is_fault in faults.items():
-        if count := int(np.count_nonzero(is_fault)):
-            share = f"{counted(count, 'row')} of {len(values):,} ({count / len(values):.1%})"
-            yield f"{name} {what} in {share}: {_samples(values, np.flatnonzero(is_fault)[:3], rows.mask)}."
+        conditions["is not unique"] = engine.together([column], partial(_is_repeated, column), "bool")
+    found = engine.each(partial(_find, column, conditions), [column, *conditions.values()])
+    for what in conditions:
+        if (count := sum(each[what][0] for each in found)) > tolerated.get(what, 0):
+            first = [_shown(*row) for each in found for row in each[what][1]][:_SHOWN]
+            yield f"{name} {what} in {counted(count, 'row')} of {total:,} ({count / total:.1%}): {listed(first)}."
 
 
 def _conditions(column: Column, checks: Checks) -> dict[str, Expr]:
@@ -46,9 +53,22 @@ def _conditions(column: Column, checks: Checks) -> dict[str, Expr]:
     return conditions
 
 
-def _samples(values: pa.ChunkedArray, at: np.ndarray, mask: Mask | None) -> str:
-    positions = at if mask is None else np.flatnonzero(mask)[at]
-    shown = [repr(value) if isinstance(value, str) else value for value in values.take(at).to_pylist()]
-    return listed(
-        f"row {row}" if value is None else f"row {row} has {value}" for row, value in zip(positions, shown, strict=True)
-    )
+def _is_repeated(column: Column, workspace: Workspace) -> pa.Array:
+    (values,) = workspace.collect([column]).columns
+    numbers = group_numbers([values])
+    return pa.array((np.bincount(numbers, workspace.splits != OUT)[numbers] > 1) & values.is_valid().to_numpy())
+
+
+def _find(column: Column, conditions: Mapping[str, Expr], workspace: Workspace) -> dict[str, _Faults]:
+    (positions,) = np.nonzero(members := workspace.splits != OUT)
+    values, *tests = workspace.collect([column, *conditions.values()], members).columns
+    found = {}
+    for what, test in zip(conditions, tests, strict=True):
+        (at,) = np.nonzero(test.fill_null(False).to_numpy())
+        rows = (positions[at[:_SHOWN]] + workspace.start).tolist()
+        found[what] = len(at), list(zip(rows, values.take(at[:_SHOWN]).to_pylist(), strict=True))
+    return found
+
+
+def _shown(row: int, value: Any) -> str:
+    return f"row {row}" if value is None else f"row {row} has {repr(value) if isinstance(value, str) else value}"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,10 +28,28 @@ Groups = Sequence[Sequence[StoredFile]]
 _VALUES_PER_BATCH = 8_000_000
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Some of a table: `wanted` is what must be read to give the columns `names` of the rows in `split`."""
+
+    groups: Groups
+    locate: Locate
+    wanted: list[BuildColumn]
+    names: list[str]
+    split: str | None
+
+    def stream(self, size: int | None = None) -> Iterator[pa.Table]:
+        size = size or max(_VALUES_PER_BATCH // len(self.wanted), 1024)
+        by_group = _by_group(self.wanted).items()
+        streams = [_stream_group(self.groups[group], held, self.locate, size) for group, held in by_group]
+        return (_choose(table, self.split, self.names) for table in _side_by_side(streams))
+
+
 class TrainingData:
     """A build's table: `_split`, the `keep` columns, the features, then the label. It is read on demand."""
 
-    def __init__(self, stored: Build, result: BuildResult) -> None:
+    def __init__(self, stored: Build, result: BuildResult, on_spark: Callable[[Selection], Any] | None = None) -> None:
+        self._on_spark = on_spark
         self.stored = stored
         self.result = result
 
@@ -67,6 +86,11 @@ class TrainingData:
         """As `to_arrow`. Integers and booleans that have NULLs get pandas' nullable types."""
         return to_pandas(self.to_arrow(split, columns))
 
+    def to_spark(self, split: str | None = None, columns: Sequence[str] | None = None) -> Any:
+        """As `to_arrow`, but a Spark DataFrame that the executors read. Its partitions hold the rows in order."""
+        assert self._on_spark
+        return self._on_spark(self._select(split, columns))
+
     def xy(self, split: str | None = "train") -> tuple[pd.DataFrame, pd.Series | pd.DataFrame | None]:
         """The features and the label of one split, ready for scikit-learn."""
         frame, labels = self.to_pandas(split, [*self.features, *self.labels]), self.labels
@@ -76,19 +100,15 @@ class TrainingData:
         self, split: str | None = None, columns: Sequence[str] | None = None, size: int | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The table in order, in bounded memory, at most `size` rows at a time."""
-        for table in self._stream(split, columns, size):
+        for table in self._select(split, columns).stream(size):
             yield from table.combine_chunks().to_batches() if table.num_rows else ()
 
     def write(self, path: str | os.PathLike[str], split: str | None = None) -> None:
         """Save the table as Parquet or CSV, by the file's extension."""
-        write_file(self._stream(split, None, None), path)
+        write_file(self._select(split, None).stream(), path)
 
-    def _stream(self, split: str | None, columns: Sequence[str] | None, size: int | None) -> Iterator[pa.Table]:
-        wanted, names = self._wanted(split, columns)
-        size = size or max(_VALUES_PER_BATCH // len(wanted), 1024)
-        groups, locate = self.stored.manifest.groups, self.stored.locate
-        streams = [_stream_group(groups[group], held, locate, size) for group, held in _by_group(wanted).items()]
-        return (_choose(table, split, names) for table in _side_by_side(streams))
+    def _select(self, split: str | None, columns: Sequence[str] | None) -> Selection:
+        return Selection(self.stored.manifest.groups, self.stored.locate, *self._wanted(split, columns), split)
 
     def _wanted(self, split: str | None, names: Sequence[str] | None) -> tuple[list[BuildColumn], list[str]]:
         """The columns to read, and the names of those to give."""

@@ -1,6 +1,7 @@
 """Fitting features on the train rows, one depth of the graph at a time."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -9,8 +10,8 @@ from featurestore.artifacts.plan import Step
 from featurestore.definitions.version import Key
 from featurestore.errors import about
 from featurestore.expr.batch import BatchProgram
-from featurestore.expr.nodes import DRAW, Expr
-from featurestore.offline.answers import answer
+from featurestore.expr.nodes import Expr
+from featurestore.offline.engine import Engine
 from featurestore.offline.workspace import Workspace
 from featurestore.planner.steps import Request, Steps
 
@@ -20,12 +21,19 @@ EarlierSteps = Callable[[Sequence[str]], Mapping[str, Step]]
 
 
 class Fitter:
-    """Adds to `steps`, whose definitions the workspace must share."""
+    """Adds to `steps`, whose definitions the engine must share. `settle` is called before train rows are read."""
 
-    def __init__(self, steps: Steps, workspace: Workspace, earlier: EarlierSteps = lambda _: {}) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        engine: Engine,
+        earlier: EarlierSteps = lambda _: {},
+        settle: Callable[[], None] = lambda: None,
+    ) -> None:
         self.steps = steps
-        self.workspace = workspace
+        self._engine = engine
         self._earlier = earlier
+        self._settle = settle
 
     def fit(self, keys: Iterable[Key]) -> None:
         """Plan `keys` and all that they read. Features that learn wait for each other, so that they share passes."""
@@ -61,8 +69,9 @@ class Fitter:
         self.steps.look_up_other_sources(reads)
         new = [request for request, key in zip(requests, keys, strict=True) if key not in earlier]
         needs = [need for request in new for by_name in request.needs for need in by_name.values()]
-        train = self.workspace.train([DRAW, *(expr for request in new for expr in request.reads)]) if new else None
-        answers = iter(answer(needs, train) if train else ())
+        if new:
+            self._settle()
+        answers = iter(self._engine.answer(needs, [expr for request in new for expr in request.reads]) if new else ())
         for request, key in zip(requests, keys, strict=True):
             with about(f"feature '{request.feature.name}'"):
                 if key in earlier:
@@ -76,11 +85,17 @@ class Fitter:
         def run(expr: Expr, positions: Sequence[int] | None) -> list[Any]:
             if not samples:
                 self.steps.look_up_other_sources(inputs)
-                rows = self.workspace.train(inputs)
-                batches = rows.batches(rows.program({read.id: read for each in inputs for read in each.columns()}))
-                samples.append(next(batch for batch in batches if batch.num_rows).slice(0, _PROBE_ROWS))
+                self._settle()
+                heads = self._engine.each(partial(_first_train_rows, inputs), inputs)
+                samples.append(next(head for head in heads if head is not None))
             chosen = samples[0] if positions is None else samples[0].take(pa.array(positions, pa.int64()))
-            values: list[Any] = BatchProgram({"": expr}).run(chosen, self.workspace.resources.cursor)[0].to_pylist()
+            values: list[Any] = BatchProgram({"": expr}).run(chosen, self._engine.resources.cursor)[0].to_pylist()
             return values
 
         return run
+
+
+def _first_train_rows(inputs: list[Expr], workspace: Workspace) -> pa.Table | None:
+    rows = workspace.train(inputs)
+    batches = rows.batches(rows.program({read.id: read for each in inputs for read in each.columns()}))
+    return next((batch.take(list(range(min(len(batch), _PROBE_ROWS)))) for batch in batches if batch.num_rows), None)

@@ -1,18 +1,15 @@
 """Making a new build's files and its manifest."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
-
-import numpy as np
 
 from featurestore.artifacts.build import save_plan
 from featurestore.artifacts.files import StoredFile
 from featurestore.artifacts.manifest import (
     ROW,
     SPLIT,
-    SPLITS,
     SYNTHETIC,
     BuildColumn,
     Gaps,
@@ -26,15 +23,14 @@ from featurestore.backend.authorship import author
 from featurestore.backend.job import Job
 from featurestore.definitions.version import Key
 from featurestore.errors import DataError
-from featurestore.expr.nodes import DRAW, Column, column
+from featurestore.expr.nodes import Column, column
 from featurestore.hashing import content_hash
 from featurestore.offline.checks import failures
 from featurestore.offline.dataset import read_columns
 from featurestore.offline.earlier import Earlier
-from featurestore.offline.preparation import Preparation, null_refusal
-from featurestore.offline.rows import Rows
-from featurestore.offline.workspace import OUT
-from featurestore.offline.writer import write_columns, write_parquet, write_splits
+from featurestore.offline.preparation import OpenEngine, Preparation, null_refusal, open_locally
+from featurestore.offline.writer import write_parquet
+from featurestore.offline.written import Written, write_rows
 from featurestore.planner.layout import SetLayout
 from featurestore.registry.events import now
 
@@ -82,7 +78,10 @@ class Materializer:
         self._layout = SetLayout(job.graph, key)
         self._keys = job.graph.closure([key])
         self._earlier = Earlier(job.backend)
-        self._prepared = Preparation(job, self._layout, self._earlier.steps)
+        self._open: OpenEngine = job.cluster.open if job.cluster else open_locally
+        self._prepared = Preparation(
+            job, self._layout, self._earlier.steps, open_engine=self._open, holding=self._holding
+        )
         self._table = _Table()
         self._gaps: dict[str, Gaps] = {}
         self.columns_reused = 0
@@ -98,21 +97,25 @@ class Materializer:
         if settings.select:
             plan = self._select(plan)
         slots = self._slots(plan)
+        if settings.resample:
+            prepared.engine.admit("`resample`", sum(prepared.rows.values()) * len(slots))
         self._write(self._reuse(slots), plan)
         for name in plan.label:
             if count := self._table.columns[name].nulls:
                 raise null_refusal("label", name, count, settings.where)
-        sizes = np.bincount(prepared.workspace.splits + 1, minlength=len(SPLITS) + 1)[1:]
-        rows = {name: int(size) for name, size in zip(SPLITS, sizes, strict=True) if size}
+        rows = prepared.rows
         if settings.resample:
             progress("Resampling", 0, 0)
             slots = self._resample(slots, plan, rows)
         return self._manifest(plan, slots, rows), plan
 
+    def _holding(self, key: str) -> Manifest | None:
+        return next((manifest for manifest, _ in self._earlier.columns([key]).values()), None)
+
     def _check_sources(self) -> Iterator[str]:
         for key in (key for key in self._keys if key.kind == "source"):
             for name, checks in self._job.graph.source(key).checks.items():
-                rows = Rows(self._job.frame_of(key), {}, self._job.resources)
+                rows = self._open(self._job, [key], {}, [])
                 yield from failures(f"{key.name}.{name}", self._prepared.binder.source_column(key, name), checks, rows)
 
     def _check_features(self) -> Iterator[str]:
@@ -120,23 +123,23 @@ class Materializer:
         for key, outputs in prepared.binder.outputs.items():
             if checks := self._job.graph.feature(key).guards.checks:
                 for output in outputs.values():
-                    prepared.steps.look_up_other_sources([output.column])
-                    yield from failures(output.name, output.column, checks, prepared.workspace.members([output.column]))
+                    prepared.make_ready([output.column])
+                    yield from failures(output.name, output.column, checks, prepared.engine)
 
     def _select(self, plan: Plan) -> Plan:
         from featurestore.offline.selection import choose_features
 
         assert self._layout.settings.select
-        train = self._prepared.workspace.train([DRAW, *plan.features.values(), *plan.label.values()])
+        self._prepared.settle()
+        train = self._prepared.engine.gather("`select`", [*plan.features.values(), *plan.label.values()])
         choice = self._prepared.choices["select"] = choose_features(self._layout.settings.select, plan, train)
         return replace(plan, features={name: each for name, each in plan.features.items() if name in choice["columns"]})
 
     def _slots(self, plan: Plan) -> list[_Slot]:
-        steps = self._prepared.steps
-        members = hashlib.sha256(np.packbits(self._prepared.workspace.splits != OUT).data).hexdigest()
+        steps, members = self._prepared.steps, self._prepared.members_key
         roles: Mapping[Role, dict[str, Column]] = {"keep": plan.keep, "feature": plan.features, "label": plan.label}
         return [
-            _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), content_hash([SPLIT, steps.train_key])),
+            _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), self._prepared.split_key),
             _Slot(ROW, "bookkeeping", column(ROW, "int"), content_hash([ROW, steps.train_key])),
             *(
                 _Slot(name, role, each, content_hash([steps.column_key(each), members]))
@@ -157,20 +160,22 @@ class Materializer:
         return [slot for slot in slots if slot.key not in found]
 
     def _write(self, slots: list[_Slot], plan: Plan) -> None:
-        workspace, staging = self._prepared.workspace, self._job.staging
-        if bookkeeping := [slot for slot in slots if slot.role == "bookkeeping"]:
-            files = tuple(write_splits(workspace, staging))
-            for slot in bookkeeping:
-                self._table.add(slot, files, slot.name, 0)
+        prepared, job = self._prepared, self._job
+        bookkeeping = [slot for slot in slots if slot.role == "bookkeeping"]
         by_name = {slot.name: slot for slot in slots if slot.role != "bookkeeping"}
         columns = {name: slot.column for name, slot in by_name.items()}
-        for group in write_columns(columns, workspace, staging, self._job.backend.progress):
+        prepared.make_ready(list(columns.values()))
+        if bookkeeping:
+            prepared.settle()
+        write = partial(write_rows, columns, bool(bookkeeping), job.staging, job.backend.progress)
+        written = Written.joined(prepared.engine.each(write, columns.values()))
+        for slot in bookkeeping:
+            self._table.add(slot, tuple(written.splits), slot.name, 0)
+        for group in written.groups:
             for name in group.columns:
                 self._table.add(by_name[name], tuple(group.files), name, group.nulls[name])
             self._gaps |= {id: Gaps(name=plan.name_of(id), introduced=n) for id, n in group.introduced.items() if n}
-        for id, empty in workspace.found_nothing.items():
-            count = int(np.count_nonzero(empty & (workspace.splits != OUT)))
-            self._gaps[id] = Gaps(name=plan.name_of(id), found_nothing=count)
+        self._gaps |= {id: Gaps(name=plan.name_of(id), found_nothing=n) for id, n in written.found_nothing.items()}
 
     def _resample(self, slots: list[_Slot], plan: Plan, rows: dict[str, int]) -> list[_Slot]:
         """Resampled rows belong to this build alone, so its table is written again whole, under keys of its own."""
@@ -208,7 +213,7 @@ class Materializer:
             sources={key.short: SourceRead(source=pin(key), snapshot=job.snapshot_of(key)) for key in sources},
             features=tuple(map(pin, features)),
             allow_leak=tuple(key.name for key in features if graph.feature(key).guards.allow_leak),
-            source_rows=len(self._prepared.workspace.frame),
+            source_rows=len(self._prepared.engine),
             row_changes=self._prepared.row_changes,
             rows=rows,
             choices=self._prepared.choices,
@@ -217,7 +222,7 @@ class Materializer:
             groups=tuple(self._table.groups),
             columns=tuple(self._table.columns[slot.name] for slot in slots),
             gaps=self._gaps,
-            libraries={name: version(name) for name in _LIBRARIES},
+            libraries={name: version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))},
         )
 
 

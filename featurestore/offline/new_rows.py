@@ -1,18 +1,22 @@
 """Applying a build's fitted plan to rows that it has never seen."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from featurestore.artifacts.build import Build
-from featurestore.artifacts.plan import upstream
+from featurestore.artifacts.files import Staging
+from featurestore.artifacts.plan import RawColumn, upstream
+from featurestore.artifacts.snapshot import Snapshot
 from featurestore.backend import Backend
 from featurestore.backend.job import Job, start_job
 from featurestore.compute.frame import Frame
+from featurestore.compute.resources import Resources
 from featurestore.compute.tables import like, output_path, write_file
 from featurestore.definitions.version import Key
 from featurestore.errors import about
@@ -20,7 +24,7 @@ from featurestore.expr.nodes import Column, Expr
 from featurestore.ingest.new_rows import read_new_rows
 from featurestore.offline.preparation import events_of
 from featurestore.offline.rows import Rows
-from featurestore.offline.workspace import Workspace
+from featurestore.offline.workspace import EventsOf, Workspace
 from featurestore.registry.builds import BuildEntry
 
 
@@ -39,40 +43,63 @@ def transform_rows(backend: Backend, build: Build, given: Any, *, label: bool = 
 
     History is looked up in today's sources, as of each row's time.
     """
-    plan, manifest = build.plan, build.manifest
-    definitions = plan.definitions(new_rows=True)
-    required = {**plan.features, **(plan.label if label else {})}
+    reader = RowReader.of(build, label=label)
     with start_job(backend) as job:
-        job.load([Key("set", manifest.set.name, manifest.set.hash)])
-        with about("the new rows"):
-            frame = _read(job, build, given, _raw(required, definitions), _raw(plan.keep, definitions))
-        keep = {
-            name: each for name, each in plan.keep.items() if all(id in frame for id in _raw({name: each}, definitions))
-        }
-        outputs = {**keep, **required}
-        sources = [Key("source", read.source.name, read.source.hash) for read in manifest.sources.values()]
-        rows = Workspace(frame, definitions, events_of(job, sources), job.resources).rows(outputs.values())
+        events = history_of(job, build)
+        frame = reader.read(given, job.staging, job.resources)
+        outputs = reader.outputs(frame)
+        rows = Workspace(frame, reader.definitions, events, job.resources).rows(outputs.values())
         yield rows.batches(rows.program(outputs))
         job.keep_ingests()
 
 
-def _raw(columns: Mapping[str, Column], definitions: Mapping[str, Expr]) -> set[str]:
-    return upstream(columns.values(), definitions).keys() - definitions.keys()
+def history_of(job: Job, build: Build) -> EventsOf:
+    """Today's data of the sources that the build read."""
+    manifest = build.manifest
+    job.load([Key("set", manifest.set.name, manifest.set.hash)])
+    return events_of(job, [Key("source", read.source.name, read.source.hash) for read in manifest.sources.values()])
 
 
-def _read(job: Job, build: Build, given: Any, required: set[str], optional: set[str]) -> Frame:
-    """The rows, as each version of the source that the plan reads would have read them."""
-    origin = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else given
-    frames = []
-    for source, read in build.manifest.sources.items():
-        if read.source.name == build.plan.source:
+@dataclass(frozen=True)
+class RowReader:
+    """Reads the columns that a plan needs from new rows."""
+
+    definitions: Mapping[str, Expr]
+    required: Mapping[str, Column]
+    keep: Mapping[str, Column]
+    raw: Mapping[str, RawColumn]
+    # Those of each version of the rows' own source.
+    snapshots: Mapping[str, Snapshot]
+
+    @classmethod
+    def of(cls, build: Build, *, label: bool) -> Self:
+        plan, sources = build.plan, build.manifest.sources
+        own = {source: read.snapshot for source, read in sources.items() if read.source.name == plan.source}
+        required = {**plan.features, **(plan.label if label else {})}
+        return cls(plan.definitions(new_rows=True), required, plan.keep, plan.raw, own)
+
+    def read(self, given: Any, staging: Staging, resources: Resources) -> Frame:
+        """The rows, as each version of the source that the plan reads would have read them."""
+        origin = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else given
+        required = self._behind(self.required.values())
+        optional = self._behind(self.keep.values()) - required
+        frames = []
+        for source, snapshot in self.snapshots.items():
             wanted = {
-                id: raw.name for id, raw in build.plan.raw.items() if raw.source == source and id in required | optional
+                id: raw.name for id, raw in self.raw.items() if raw.source == source and id in required | optional
             }
-            columns, reading = read.snapshot.columns, read.snapshot.reading
-            frame = read_new_rows(origin, columns, reading, wanted, optional - required, job.staging, job.resources)
-            frames.append((frame, {id: build.plan.raw[id].column for id in wanted if id in frame}))
-    frame = frames[0][0]
-    for other, ids in frames[1:]:
-        frame = frame.attach(Rows(other, {}, job.resources).collect(ids))
-    return frame
+            with about("the new rows"):
+                frame = read_new_rows(origin, snapshot.columns, snapshot.reading, wanted, optional, staging, resources)
+            frames.append((frame, {id: self.raw[id].column for id in wanted if id in frame}))
+        frame = frames[0][0]
+        for other, ids in frames[1:]:
+            frame = frame.attach(Rows(other, {}, resources).collect(ids))
+        return frame
+
+    def outputs(self, frame: Frame) -> dict[str, Column]:
+        """The `keep` columns that the rows can supply, then those that are required."""
+        keep = {name: each for name, each in self.keep.items() if all(id in frame for id in self._behind([each]))}
+        return {**keep, **self.required}
+
+    def _behind(self, columns: Iterable[Column]) -> set[str]:
+        return upstream(columns, self.definitions).keys() - self.definitions.keys()

@@ -1,28 +1,28 @@
 """From a source's rows to a set's: which rows are in it, on which side, and every feature fitted on them."""
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from featurestore.artifacts.manifest import SPLITS
+from featurestore.artifacts.manifest import SPLIT, SPLITS, Manifest
 from featurestore.artifacts.plan import Plan
 from featurestore.backend.job import Job
 from featurestore.compute.frame import Frame
-from featurestore.compute.groups import first_of_each, group_numbers
 from featurestore.definitions.version import Key
 from featurestore.errors import DataError, LeakError, counted, listed
 from featurestore.expr import call
 from featurestore.expr.nodes import Column, Expr, column
+from featurestore.expr.serial import to_json
 from featurestore.hashing import content_hash
 from featurestore.history.read import SortCache
 from featurestore.offline import drops
+from featurestore.offline.division import Division
+from featurestore.offline.engine import Engine
 from featurestore.offline.fitter import EarlierSteps, Fitter
-from featurestore.offline.rows import Mask, Rows
-from featurestore.offline.splits import Splitter
-from featurestore.offline.workspace import OUT, TRAIN, EventsOf, Splits, Workspace
+from featurestore.offline.rows import Rows
+from featurestore.offline.workspace import EventsOf, Workspace, resting_on_splits
 from featurestore.planner.binder import Binder
 from featurestore.planner.joins import time_column
 from featurestore.planner.layout import SetLayout
@@ -30,47 +30,81 @@ from featurestore.planner.review import review_set
 from featurestore.planner.steps import Steps
 from featurestore.transforms.base import Input
 
+# Opens the rows of the first of some versions of one source, given the definitions and the sources of their history.
+OpenEngine = Callable[[Job, Sequence[Key], Mapping[str, Expr], Sequence[Key]], Engine]
+
+
+def open_locally(job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> Workspace:
+    return Workspace(own_frame(job, own), definitions, events_of(job, sources), job.resources, must_match=True)
+
 
 class Preparation:
-    """Call `choose_rows`, then `fit`."""
+    """Call `choose_rows`, then `fit`.
 
-    def __init__(self, job: Job, layout: SetLayout, earlier: EarlierSteps = lambda _: {}) -> None:
+    If `holding` finds a build with the column of a key, and that has this split, the rows are not split until needed.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        layout: SetLayout,
+        earlier: EarlierSteps = lambda _: {},
+        *,
+        open_engine: OpenEngine = open_locally,
+        holding: Callable[[str], Manifest | None] = lambda _: None,
+    ) -> None:
         self._job = job
         self._layout = layout
+        self._holding = holding
         self._review = review_set(job.graph, layout, job.snapshot_of)
         self.binder = Binder(job.graph, job.snapshot_of, layout.source)
         self.steps = Steps(self.binder, job.backend.settings.engine)
         sources = [key for key in job.graph.closure([layout.key]) if key.kind == "source"]
-        frame = own_frame(job, [layout.source, *(key for key in sources if key.name == layout.source.name)])
-        self.workspace = Workspace(
-            frame, self.binder.definitions, events_of(job, sources), job.resources, must_match=True
+        own = [layout.source, *(key for key in sources if key.name == layout.source.name)]
+        self.engine = open_engine(job, own, self.binder.definitions, sources)
+        self._fitter = Fitter(self.steps, self.engine, earlier, self.settle)
+        self._postponed: Callable[[], None] | None = None
+        # The hash of all that decides which rows are in the set.
+        self.members_key = content_hash(
+            [job.backend.settings.engine, layout.source.hash, job.snapshot_of(layout.source).id]
         )
-        self._fitter = Fitter(self.steps, self.workspace, earlier)
+        self.rows: dict[str, int] = {}
         self.row_changes: dict[str, int] = {}
         self.choices: dict[str, Any] = {}
 
+    @property
+    def workspace(self) -> Workspace:
+        """The engine, for those who opened it locally."""
+        assert isinstance(self.engine, Workspace)
+        return self.engine
+
+    @property
+    def split_key(self) -> str:
+        """The key of a build's column of splits."""
+        return content_hash([SPLIT, self.steps.train_key])
+
     def choose_rows(self) -> None:
         settings = self._layout.settings
-        if not len(self.workspace.frame):
+        if not len(self.engine):
             raise DataError(f"source '{self._layout.source.name}' has no rows.")
         self._fitter.fit(
             [*self._layout.keys(self._layout.row_references), *(link.key for link in self._review.plain_label)]
         )
-        members = np.ones(len(self.workspace.frame), bool)
         if where := self._layout.where(self.binder):
-            members = self._narrow("where", members, self._holds(where))
+            self._narrow("where", [where], partial(drops.keep_where, where))
         if settings.drop.duplicates:
-            firsts = first_of_each(group_numbers(self._values([key], members)[0] for key in self._duplicate_keys()))
-            members = self._narrow("duplicates", members, firsts)
-        self._split(members)
+            self._narrow("duplicates", keys := self._duplicate_keys(), partial(drops.keep_firsts, keys))
+        self._split()
         if settings.drop.missing:
-            self._drop("missing", self._holds(drops.has_missing(self._named(settings.drop.missing, label=True))))
+            is_missing = drops.has_missing(self._named(settings.drop.missing, label=True))
+            self._drop("missing", is_missing, only_train=False)
         for label in self._plain_label():
-            self._refuse_nulls("label", label.name, label.expr, self.workspace.splits != OUT)
+            self._refuse_nulls("label", label.name, label.expr)
         if outliers := settings.drop.outliers:
             columns = self._named(outliers.columns or True, label=False)
-            is_outlier, self.choices["outliers"] = drops.find_outliers(outliers, columns, self.steps, self.workspace)
-            self._drop("outliers", self._holds(is_outlier) & (self.workspace.splits == TRAIN))
+            self.settle()
+            is_outlier, self.choices["outliers"] = drops.find_outliers(outliers, columns, self.steps, self.engine)
+            self._drop("outliers", is_outlier, only_train=True)
 
     def fit(self) -> Plan:
         self._fit([self._layout.key])
@@ -78,6 +112,18 @@ class Preparation:
             self._fitter.probe(key)
         self._refuse_own_label_lookups()
         return self.steps.plan(self._layout)
+
+    def settle(self) -> None:
+        """Split the rows, if that was put off."""
+        if split := self._postponed:
+            self._postponed = None
+            split()
+
+    def make_ready(self, exprs: Sequence[Expr]) -> None:
+        """Let the engine compute `exprs` for the rows of the set."""
+        self.steps.look_up_other_sources(exprs)
+        if not resting_on_splits(self.binder.definitions).isdisjoint(self.binder.upstream(exprs)):
+            self.settle()
 
     def _fit(self, keys: Sequence[Key]) -> None:
         layout, graph = self._layout, self._job.graph
@@ -87,20 +133,20 @@ class Preparation:
             self.binder.set_label(label, layout.single(self.binder, label))
         self._fitter.fit(keys)
 
-    def _values(self, exprs: Sequence[Expr], mask: Mask | None = None) -> pa.Table:
-        self.steps.look_up_other_sources(exprs)
-        return self.workspace.collect(exprs, mask)
+    def _key(self, *parts: object, reads: Sequence[Expr]) -> str:
+        """The hash of some settings, and of all that decides the values of some expressions."""
+        self.steps.look_up_other_sources(reads)
+        forms = [to_json(expr, lambda _: None) for expr in reads]  # fitted tables are behind columns, never in these
+        return content_hash([*parts, forms, [self.steps.column_key(read) for expr in reads for read in expr.columns()]])
 
-    def _holds(self, condition: Expr) -> Mask:
-        holds: Mask = self._values([condition])[0].fill_null(False).to_numpy()
-        return holds
-
-    def _narrow(self, step: str, members: Mask, stays: Mask) -> Mask:
-        """`stays` has an entry for each member."""
-        self.row_changes[step] = int(np.count_nonzero(stays)) - len(stays)
-        narrowed = members.copy()
-        narrowed[members] = stays
-        return narrowed
+    def _narrow(self, step: str, reads: Sequence[Expr], narrow: Callable[[Engine], None], after: str = "") -> bool:
+        """Take a step, and tell whether it left any row out. One that did not changes no key."""
+        before, key = sum(self.engine.sizes), self._key(self.members_key, step, after, reads=reads)
+        narrow(self.engine)
+        self.row_changes[step] = sum(self.engine.sizes) - before
+        if self.row_changes[step]:
+            self.members_key = key
+        return bool(self.row_changes[step])
 
     def _duplicate_keys(self) -> list[Column]:
         listed_, source = self._layout.settings.drop.duplicates, self._layout.source
@@ -108,39 +154,38 @@ class Preparation:
             return [self._layout.single(self.binder, reference) for reference in listed_]
         return [self.binder.raw_column(source, name) for name in self._job.snapshot_of(source).columns]
 
-    def _split(self, members: Mask) -> None:
+    def _split(self) -> None:
         layout, split = self._layout, self._layout.split
-        if time := time_column(self.binder, layout.source):
-            self._refuse_nulls("time", self._job.graph.source(layout.source).time, time, members)
         by = [layout.single(self.binder, reference) for reference in split.by]
-        column = [layout.single(self.binder, split.column)] if split.column else []
-        label = [each.expr for each in self._plain_label()]
-        self.steps.look_up_other_sources([*by, *column, *label])
-        splitter = Splitter(split, by, self.workspace, members)
-        splits = np.full(len(members), OUT, np.int8)
-        if column:
-            splits[members] = splitter.by_column(column[0])
-        elif split.method == "time" and time:
-            splits[members] = splitter.by_time(time)
-        elif split.method == "random":
-            splits[members] = splitter.stratified(label[0]) if split.stratify else splitter.at_random()
-        else:
-            splits[members] = TRAIN
-        if split.gap:
-            self.row_changes["gap"] = -int(np.count_nonzero(members & (splits == OUT)))
-        self.choices["split"] = splitter.choices
-        self._draws: Callable[[], Any] = splitter.draws
-        self._folds_key = [split.seed, [self.steps.column_key(column) for column in by]]
-        self._divide(splits)
+        time = time_column(self.binder, layout.source)
+        decider: Expr | None = time if split.method == "time" else None
+        if split.column:
+            decider = layout.single(self.binder, split.column)
+        elif split.stratify:
+            decider = self._plain_label()[0].expr
+        key = self._key(self.members_key, split.model_dump(mode="json"), reads=[*by, *([decider] if decider else [])])
+        self.steps.forget_fits(key)
 
-    def _divide(self, splits: Splits) -> None:
-        if not (splits == TRAIN).any():
-            sizes = {name: int(np.count_nonzero(splits == code)) for code, name in enumerate(SPLITS) if code}
-            went = [f"{count:,} are in {name}" for name, count in sizes.items() if count]
+        def divide() -> None:
+            if time:
+                self._refuse_nulls("time", self._job.graph.source(layout.source).time, time)
+            self.choices["split"] = Division(split, by, self.engine).run(decider)
+
+        if split.gap:
+            self._narrow("gap", [], lambda _: divide(), key)
+        elif earlier := self._holding(self.split_key):
+            self._postponed, self.rows, self.choices["split"] = divide, dict(earlier.rows), earlier.choices["split"]
+            return
+        else:
+            divide()
+        self._count()
+
+    def _count(self) -> None:
+        self.rows = {name: size for name, size in zip(SPLITS, self.engine.sizes, strict=True) if size}
+        if "train" not in self.rows:
+            went = [f"{count:,} are in {name}" for name, count in self.rows.items()]
             went += [f"`{step}` removed {-count:,}" for step, count in self.row_changes.items() if count]
-            raise DataError(f"the train split is empty: of {counted(len(splits), 'row')}, {listed(went)}.")
-        self.workspace.divide(splits, self._draws)
-        self.steps.forget_fits(content_hash([hashlib.sha256(splits.data).hexdigest(), self._folds_key]))
+            raise DataError(f"the train split is empty: of {counted(len(self.engine), 'row')}, {listed(went)}.")
 
     def _named(self, references: Sequence[str] | bool, *, label: bool) -> list[tuple[str, Column]]:
         """Some columns, or all the set's, fitted if need be on the train rows as they now stand."""
@@ -150,27 +195,38 @@ class Preparation:
         self._fit(self._layout.keys(chosen))
         return self._layout.columns(self.binder, chosen)
 
-    def _drop(self, step: str, leaves: Mask) -> None:
-        splits = self.workspace.splits
-        self.row_changes[step] = -int(np.count_nonzero(leaves & (splits != OUT)))
-        self._divide(np.where(leaves, np.int8(OUT), splits))
+    def _drop(self, step: str, leaves: Expr, *, only_train: bool) -> None:
+        self.settle()
+        # Which rows leave depends on the split only through fits, whose keys say so, or by sparing held-out rows.
+        after, leave = self.steps.train_key if only_train else "", partial(drops.leave_out, leaves, only_train)
+        if self._narrow(step, [leaves], leave, after):
+            self._count()
+            self.steps.forget_fits(content_hash([self.steps.train_key, self.members_key]))
 
     def _plain_label(self) -> list[Input]:
         return [each for link in self._review.plain_label for each in self.binder.columns("", link)]
 
-    def _refuse_nulls(self, what: str, name: str | None, column: Expr, members: Mask) -> None:
-        if count := int(np.count_nonzero(self._holds(call("is_null", column)) & members)):
+    def _refuse_nulls(self, what: str, name: str | None, column: Expr) -> None:
+        self.make_ready([column])
+        if count := sum(self.engine.each(partial(_count_members, call("is_null", column)), [column])):
             raise null_refusal(what, name or "", count, self._layout.settings.where)
 
     def _refuse_own_label_lookups(self) -> None:
         for join in self._review.own_label_lookups:
-            early = {"early": call("le", join.available, join.time)}
-            found = Rows(self.workspace.frame, {}, self.workspace.resources).collect(early)[0].fill_null(False)
-            if count := int(np.count_nonzero(found.to_numpy())):
+            is_early = call("le", join.available, join.time)
+            if count := sum(self.engine.each(partial(_count_all, is_early), [is_early])):
                 raise LeakError(
                     f"the label of {counted(count, 'row')} is `available` by the row's own time, so a lookup of it "
                     "would find the row itself. Use `aggregate` with `agg: last`."
                 )
+
+
+def _count_members(condition: Expr, workspace: Workspace) -> int:
+    return int(np.count_nonzero(workspace.holds(condition)))
+
+
+def _count_all(condition: Expr, workspace: Workspace) -> int:
+    return int(np.count_nonzero(workspace.collect([condition])[0].fill_null(False).to_numpy()))
 
 
 def null_refusal(what: str, name: str, count: int, where: str | None) -> DataError:
@@ -181,15 +237,22 @@ def null_refusal(what: str, name: str, count: int, where: str | None) -> DataErr
     )
 
 
-def own_frame(job: Job, sources: Sequence[Key]) -> Frame:
-    """The rows of the first of some versions of one source. A pinned feature may read them through another."""
-    frame = job.frame_of(sources[0])
-    for other in dict.fromkeys(key for key in sources if key != sources[0]):
-        if len(older := job.frame_of(other)) != len(frame):
+def older_frames(job: Job, sources: Sequence[Key]) -> list[Frame]:
+    """The same rows as the first of some versions of one source has, as the others read them for pinned features."""
+    rows, others = job.snapshot_of(sources[0]).rows, dict.fromkeys(key for key in sources if key != sources[0])
+    for other in others:
+        if (count := job.snapshot_of(other).rows) != rows:
             raise DataError(
-                f"a pinned feature reads {job.graph[other]}, which has {len(older):,} rows, not the {len(frame):,} of "
+                f"a pinned feature reads {job.graph[other]}, which has {count:,} rows, not the {rows:,} of "
                 f"{job.graph[sources[0]]}. Pin a later version."
             )
+    return [job.frame_of(other) for other in others]
+
+
+def own_frame(job: Job, sources: Sequence[Key]) -> Frame:
+    """The rows of the first of some versions of one source, with the columns of them all."""
+    frame = job.frame_of(sources[0])
+    for older in older_frames(job, sources):
         columns = {id: column(id, type) for id, (_, type) in older.stored.items()}
         frame = frame.attach(Rows(older, {}, job.resources).collect(columns))
     return frame

@@ -68,7 +68,7 @@ def write_splits(workspace: Workspace, staging: Staging) -> list[StoredFile]:
         splits = workspace.splits[part.start : part.stop]
         (members,) = np.nonzero(splits != OUT)
         names = pa.DictionaryArray.from_arrays(splits[members], pa.array(SPLITS))
-        return write_parquet([pa.table({SPLIT: names, ROW: members + part.start})], staging)
+        return write_parquet([pa.table({SPLIT: names, ROW: members + (workspace.start + part.start)})], staging)
 
     return workspace.resources.map(write, workspace.frame.parts)
 

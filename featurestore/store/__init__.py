@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from featurestore.backend import Backend, Progress
 from featurestore.settings import Settings
+from featurestore.spark import Spark
 from featurestore.store.analysis import Analysing
 from featurestore.store.audit import Auditing
 from featurestore.store.building import Building
@@ -23,12 +25,20 @@ class FeatureStore(Starting, Defining, Building, Auditing, Tracking, Analysing, 
     It is at `path`, else at `FEATURESTORE_HOME`, else the nearest `.featurestore/` at or above the working folder, else
     a new one there on the first write. Keyword arguments override settings, such as `tracking="off"`.
     `progress` is called with what is being done, the pieces finished, and their total (0 if unknown).
+    `spark` is a SparkSession to build on. Giving one sets `engine="spark"`.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None = None, *, progress: Progress | None = None, **settings: object
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        progress: Progress | None = None,
+        spark: Any = None,
+        **settings: object,
     ) -> None:
-        self._backend = Backend(Settings.load(path, **settings), progress)
+        loaded = Settings.load(path, **(settings if spark is None else {"engine": "spark", **settings}))
+        self._spark = Spark(loaded, spark)
+        self._backend = Backend(loaded, progress, self._spark if loaded.engine == "spark" else None)
 
     def __repr__(self) -> str:
         return f"FeatureStore({str(self.path)!r})"

@@ -1,6 +1,7 @@
 """What the parts of `FeatureStore` share."""
 
 from featurestore.backend import Backend
+from featurestore.spark import Spark
 from featurestore.tracking import is_model_uri
 
 
@@ -8,6 +9,7 @@ class Area:
     """The methods for one kind of work."""
 
     _backend: Backend
+    _spark: Spark
 
     def _resolve(self, reference: str) -> str:
         """The id of the build behind `runs:/ID` or `models:/NAME/VERSION`. Any other reference stays as it is."""
