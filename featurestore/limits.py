@@ -30,3 +30,7 @@ REQUEST_BYTES = 2_000_000
 REQUEST_ROWS = 1_000
 # Rows that `embed` lays out. A larger set is sampled.
 EMBEDDED_ROWS = 100_000
+# Values in the rows that `select` or `resample` brings to the driver of a build on Spark.
+SPARK_DRIVER_VALUES = 200_000_000
+# Rows that must meet in one Spark task: a group of `fill`, of a median or of a distinct count, or one value's repeats.
+SPARK_TASK_ROWS = 100_000_000
