@@ -11,7 +11,7 @@ from filelock import FileLock
 from featurestore.artifacts.build import Build
 from featurestore.backend import Backend
 from featurestore.backend.authorship import author, git_commit
-from featurestore.backend.job import Job, start_job
+from featurestore.backend.job import Job, start_job, surviving_gc
 from featurestore.definitions.version import Key
 from featurestore.deployment.bundling import bundle_of
 from featurestore.errors import DataError, about
@@ -36,6 +36,7 @@ class Publication:
     store: str
 
 
+@surviving_gc
 def publish(backend: Backend, entry: BuildEntry, at: datetime | str | None) -> Publication:
     build, moment = backend.open(entry), AT.read(at)
     if at is not None and not (moment and moment <= datetime.now(UTC)):

@@ -67,7 +67,8 @@ class _Join:
 class View:
     def __init__(self, pipeline: Pipeline, header: Header | None, max_staleness: int | None) -> None:
         self.pipeline, self.build, self.name = pipeline, pipeline.build, pipeline.bundle.index.set.name
-        self.id, self.at = (header.id.encode(), header.at.astimezone(UTC)) if header else (None, None)
+        self.id = header.id.encode() if header else None
+        self.at = header.at.astimezone(UTC) if header else None
         inputs = pipeline.needs
         self._joins = self._plan_joins(inputs.history, header.tables if header else [])
         windows = [node.window for node in inputs.history.values() if node.window and node.agg != "lookup"]
