@@ -108,6 +108,7 @@ def test_a_name_follows_new_builds_and_a_build_keeps_to_itself(shop, each_store)
         pinned.get(A, AT)
 
 
+@pytest.mark.slow
 def test_readers_never_see_a_mixture_while_publishers_race(shop, each_store):
     shop()
     spent = {datetime(2024, 1, 7, tzinfo=UTC): [10.0, 0.0], AT: [5.0, 5.0]}
@@ -131,6 +132,7 @@ def test_readers_never_see_a_mixture_while_publishers_race(shop, each_store):
     assert set().union(*(reader.result() for reader in readers)) == spent.keys()
 
 
+@pytest.mark.slow
 def test_a_publisher_that_is_killed_leaves_the_last_publication_whole(shop, each_store):
     shop()
     each_store.publish("t", AT)
