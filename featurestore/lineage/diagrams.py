@@ -17,7 +17,7 @@ def tree(graph: Graph) -> str:
         # A column's line already names its source.
         following = [] if node["kind"] == "column" and graph.direction == "upstream" else steps.get(id, [])
         is_repeat = bool(following) and id in shown
-        notes = ", ".join(filter(None, [_note(node), role and f"as {role}", is_repeat and "see above"]))
+        notes = ", ".join(filter(None, [_note(node), role and f"as {role}", "see above" if is_repeat else None]))
         lines.append(f"{branch}{_one_line(node['label'])}  ({notes})")
         shown.add(id)
         for position, step in enumerate([] if is_repeat else following, 1):

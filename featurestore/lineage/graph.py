@@ -16,6 +16,8 @@ from featurestore.registry.versions import split_reference
 Direction = Literal["upstream", "downstream"]
 # Each has `id`, `kind`, `name` and `label`. The kinds are source, column, feature, set, build, run and model.
 Node = dict[str, Any]
+# Past this many starting points, loading every version is quicker than walking from each.
+_MOST_WALKED = 5_000
 
 
 @dataclass
@@ -131,6 +133,8 @@ def _around(backend: Backend, keys: Sequence[Key]) -> list[Version]:
     """All that reads `keys`, after its other inputs: they decide which columns it joins by."""
     below = backend.registry.versions.downstream(keys)
     others = {link.key for version in below for link in version.links.values()} - {version.key for version in below}
+    if len(others) > _MOST_WALKED:
+        return backend.registry.versions.history()
     return backend.registry.versions.upstream(others) + below
 
 

@@ -12,13 +12,12 @@ from featurestore.backend import Backend
 from featurestore.registry.builds import BuildEntry
 from featurestore.tracking import address, contents
 from featurestore.tracking.connection import Connection, MlflowError, connect, copying, is_resting
-from featurestore.tracking.database import ARTIFACTS
+from featurestore.tracking.database import ARTIFACTS, EXPERIMENT
 from featurestore.tracking.manners import collector_paused
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-EXPERIMENT = "featurestore"
 BUILD_TAG = "featurestore.build"
 SET_TAG = "featurestore.set"
 # Two stores that share a server can make builds with one id. Their manifests tell them apart.

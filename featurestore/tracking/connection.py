@@ -80,13 +80,13 @@ class Connection:
 
         repository = self._run(partial(get_artifact_repository, run.info.artifact_uri, self.uri), self._patience)
         if run.info.artifact_uri.startswith("file:"):
-            return self._run(partial(repository.log_artifacts, str(folder)), _LOCAL_SECONDS)
+            self._run(partial(repository.log_artifacts, str(folder)), _LOCAL_SECONDS)
+            return
         for paths in chunks(sorted(path for path in folder.rglob("*") if path.is_file()), _UPLOADS_AT_ONCE):
             seconds = self._patience + sum(path.stat().st_size for path in paths) // _SLOWEST_UPLOAD
             places = ("/".join(path.relative_to(folder).parent.parts) or None for path in paths)
             uploads = [partial(repository.log_artifact, str(p), place) for p, place in zip(paths, places, strict=True)]
             self._run_all(uploads, seconds)
-        return None
 
     def _open(self) -> Any:
         from mlflow import MlflowClient

@@ -11,6 +11,7 @@ from filelock import FileLock
 from featurestore.tracking.address import DATABASE, sqlite_uri
 
 ARTIFACTS = "mlartifacts"
+EXPERIMENT = "featurestore"
 _LOCK_WAIT_SECONDS = 120
 # MLflow keeps absolute paths in these.
 _LOCATIONS = (
@@ -47,17 +48,18 @@ def _create(home: Path) -> None:
 
 
 def _follow_move(home: Path) -> None:
-    """MLflow's default experiment cannot be deleted, so its location tells where the store last was."""
+    """The locations of MLflow's default experiment and of ours tell where the store last was."""
+    new = _artifacts_uri(home)
     with closing(sqlite3.connect(home / DATABASE, timeout=20)) as connection, connection:
-        found = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchall()
-        old, new = found[0][0].removesuffix("0"), _artifacts_uri(home)
-        if old != new and old.endswith(f"/{ARTIFACTS}/"):
-            for table, column in _LOCATIONS:
-                connection.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE instr({column}, :old) = 1",
-                    {"old": old, "new": new},
-                )
+        query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0 OR name = ?"
+        folders = {location.rpartition("/")[0] + "/" for (location,) in connection.execute(query, [EXPERIMENT])}
+        moves = [{"old": old, "new": new} for old in folders - {new} if old.endswith(f"/{ARTIFACTS}/")]
+        for table, column in _LOCATIONS if moves else ():
+            connection.executemany(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE instr({column}, :old) = 1",
+                moves,
+            )
 
 
 def _artifacts_uri(home: Path) -> str:

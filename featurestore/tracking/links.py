@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from featurestore.backend import Backend
@@ -65,11 +64,12 @@ def copy_link(backend: Backend, mlflow: Connection, linked: LinkedRun) -> None:
 
 def models_of(backend: Backend, build_ids: Collection[str]) -> dict[str, list[str]]:
     """For each build, the registered model versions that its linked runs made. An outage gives a warning and fewer."""
-    links, found = backend.registry.runs.of_builds(build_ids), defaultdict(list)
+    links = backend.registry.runs.of_builds(build_ids)
     by_run = models_by_run(backend, links)
+    found: dict[str, list[str]] = {id: [] for id in build_ids}
     for each in links:
         found[each.build_id] += by_run.get(each.run_id, [])
-    return {id: found[id] for id in build_ids}
+    return found
 
 
 def models_replaced(backend: Backend, changes: Iterable[Change]) -> list[str]:

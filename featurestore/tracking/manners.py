@@ -24,7 +24,7 @@ def quiet_mlflow(uri: str) -> Iterator[None]:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Loading MLflow and a wide plan makes many objects and little garbage. Looking for it adds a third to the time."""
+    """Loading MLflow or a large graph makes many objects and little garbage. Seeking it adds a third to the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

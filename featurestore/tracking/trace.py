@@ -8,6 +8,7 @@ from featurestore.lineage import diagrams
 from featurestore.lineage import graph as graphs
 from featurestore.lineage.graph import Graph
 from featurestore.tracking import is_model_uri
+from featurestore.tracking.manners import collector_paused
 from featurestore.tracking.models import models_by_run, origin
 
 _FORMATS = {"json": Graph.to_json, "tree": diagrams.tree, "mermaid": diagrams.mermaid, "dot": diagrams.dot}
@@ -18,7 +19,8 @@ def lineage(backend: Backend, reference: str | None, format: str, *, downstream:
         return _events(backend, reference)
     if format not in _FORMATS:
         raise NotFoundError(f"lineage has no format '{format}'.{suggest(format, [*_FORMATS, 'openlineage'])}")
-    return _FORMATS[format](trace(backend, reference, downstream=downstream))
+    with collector_paused():
+        return _FORMATS[format](trace(backend, reference, downstream=downstream))
 
 
 def trace(backend: Backend, reference: str | None = None, *, downstream: bool = False) -> Graph:
