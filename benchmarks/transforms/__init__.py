@@ -1,0 +1,1 @@
+"""Every transform's fit and apply, beside the library call that it replaces."""
