@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.metrics import get_scorer, get_scorer_names
 
@@ -20,18 +22,20 @@ from featurestore.analysis.folds import Fold, cut_folds
 from featurestore.analysis.recipe import Recipe
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
 from featurestore.analysis.transformer import SetTransformer
+from featurestore.artifacts.plan import Plan
 from featurestore.backend import Backend
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
 from featurestore.offline.dataset import TrainingData
 from featurestore.planner.layout import SetLayout
-from featurestore.ranking.arrays import codes, sample
-from featurestore.ranking.kinds import label_holds_classes
+from featurestore.ranking.arrays import codes, floats, sample
+from featurestore.ranking.kinds import is_number, label_holds_classes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_FOLDS = 1_000
 _MOST_LINES = 60
+_METRIC_OF_QUANTITY = re.compile("r2|variance|error|deviance")
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ def _prepare(backend: Backend, data: TrainingData, trial: Trial) -> _Task:
         whole = Examples.of(job, layout)
         rows = sample(train := whole.split("train"), trial.sample, len(data.features), trial.seed)
         label = whole.values(whole.label, rows)[0]
-        has_classes = _classifies(trial.model, label_holds_classes(data.stored.plan, label))
+        has_classes = _classifies(trial, data.stored.plan, label)
         seed = trial.seed if trial.shuffle else None
         folding, folds = cut_folds(whole, rows, codes(label) if has_classes else None, trial.folds, seed)
         X, y = whole.xy(rows)
@@ -121,11 +125,17 @@ def _prepare(backend: Backend, data: TrainingData, trial: Trial) -> _Task:
     return _Task(data, SetTransformer(recipe), X, y, has_classes, folding, folds, notes)
 
 
-def _classifies(model: Any, label_has_classes: bool) -> bool:
-    """An estimator says what it is. A name takes after the label."""
-    if hasattr(model, "__sklearn_tags__") and (is_classifier(model) or is_regressor(model)):
-        return bool(is_classifier(model))
-    return label_has_classes
+def _classifies(trial: Trial, plan: Plan, label: pa.ChunkedArray) -> bool:
+    """Whole numbers, such as ratings, can be classes or a quantity. The estimator or the metric may say which."""
+    if pa.types.is_temporal(label.type) or pa.types.is_list(label.type):
+        raise UnsuitableError("its label holds times or lists. Make a number or a class of it with a formula.")
+    if hasattr(trial.model, "__sklearn_tags__") and (is_classifier(trial.model) or is_regressor(trial.model)):
+        return bool(is_classifier(trial.model))
+    if not is_number(label):
+        return True
+    if (floats(label) % 1).any():
+        return False
+    return not _METRIC_OF_QUANTITY.search(trial.metric) if trial.metric else label_holds_classes(plan, label)
 
 
 def _score(backend: Backend, task: _Task, trial: Trial) -> list[dict[str, Any]]:

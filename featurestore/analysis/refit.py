@@ -117,6 +117,8 @@ class Refit:
 
     def _fit(self) -> Plan:
         self._columns(self._settings.features)
+        for key in self._binder.outputs:
+            self._fitter.probe(key)
         self._layout.settings = self._settings.model_copy(update={"keep": (), "label": None})
         plan = replace(self._steps.plan(self._layout), label=self._label)
         if not self._settings.select:

@@ -37,7 +37,8 @@ def holds_classes(values: pa.ChunkedArray, *, discrete: bool = False) -> bool:
     if discrete or not is_number(values) or pa.types.is_boolean(values.type):
         return discrete or not pa.types.is_temporal(values.type)
     distinct = values.unique().drop_null().to_numpy()
-    return len(distinct) <= 2 or (len(distinct) <= MOST_CLASSES and not (distinct % 1).any())
+    are_few = len(distinct) <= min(MOST_CLASSES, len(values) - 1)
+    return len(distinct) <= 2 or (are_few and not (distinct % 1).any())
 
 
 def label_holds_classes(plan: Plan, values: pa.ChunkedArray) -> bool:

@@ -12,7 +12,7 @@ from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.ranking import joint, univariate
 from featurestore.ranking.arrays import matrix, plain
 from featurestore.ranking.evidence import Label, Score
-from featurestore.ranking.kinds import is_discrete, is_flag, is_number, label_holds_classes
+from featurestore.ranking.kinds import MOST_CLASSES, is_discrete, is_flag, is_number, label_holds_classes
 from featurestore.ranking.stepwise import stepwise
 
 _UNIVARIATE = {
@@ -72,6 +72,9 @@ def _unsuited(method: str, values: pa.ChunkedArray) -> str | None:
     if pa.types.is_temporal(values.type):
         return "holds times: take numbers from it with date_parts"
     if not is_number(values):
+        # Any label can be read off a column that differs in every row, so it would always come first.
+        if pc.count_distinct(plain(values)).as_py() > max(len(values) / 2, MOST_CLASSES):
+            return "is text that seldom repeats, as an identifier is: move it to `keep`, or use rare on it"
         return None if method in _TAKE_TEXT else "holds text: encode it, or use mutual_info or cramers_v"
     if method == "chi_square" and (pc.min(values).as_py() or 0) < 0:
         return "has negative values, which are not counts: use min_max on it, or anova or cramers_v"

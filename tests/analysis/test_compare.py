@@ -119,3 +119,10 @@ def test_what_cannot_be_scored_is_refused(store, define, signal, raw, column, op
     assert commands.MODELS == models.NAMES
     with pytest.raises(FeatureStoreError, match=message):
         store.compare("t", **options)
+
+
+def test_the_metric_says_whether_whole_numbers_are_a_quantity(store, define, signal):
+    signal["stars"] = signal.strong.round().astype(int)
+    define(signal, features=["rows.strong"], label="stars")
+    expected = cross_val_score(LinearRegression(), signal[["strong"]], signal.stars, cv=KFold(2)).mean()
+    assert store.compare("t", metric="r2", folds=2, shuffle=False).table.score[0] == pytest.approx(expected)

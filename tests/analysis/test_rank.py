@@ -123,3 +123,8 @@ def test_a_wrong_method_or_a_missing_label_is_refused(store, define, signal):
         store.rank("t", "anove")
     with pytest.raises(FeatureStoreError, match="has no `label`"):
         store.rank("t")
+
+
+def test_an_identifier_is_not_taken_for_the_best_column(ranked, signal):
+    table = ranked(signal.assign(id=[f"u{n}" for n in range(200)]), ["id", "weak"], "y", "mutual_info")
+    assert list(table.index) == ["weak", "id"] and "identifier" in table.note["id"]
