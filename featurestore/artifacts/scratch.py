@@ -22,12 +22,12 @@ def scratch_folder(home: Path) -> Iterator[Path]:
     if not os.access(place, os.W_OK):
         place = Path(tempfile.gettempdir())
     folder = place / f"{_prefix(home, place)}{uuid.uuid4().hex}"
-    with FileLock(_lock_of(folder)):
-        try:
+    try:
+        with FileLock(_lock_of(folder)):
             folder.mkdir()
             yield folder
-        finally:
-            remove_scratch(folder)
+    finally:
+        remove_scratch(folder)
 
 
 def abandoned(home: Path) -> Iterator[Path]:

@@ -60,7 +60,7 @@ class Database:
     def writing(self, undo: Callable[[], None] | None = None) -> Iterator[Connection]:
         """This thread's transaction, begun if need be. It holds the write lock from its start.
 
-        `undo` is called, under the lock, if the commit itself is known to have failed.
+        `undo` is called, under the lock, if the transaction is known to have failed.
         """
         if connection := getattr(self._local, "connection", None):
             yield connection
@@ -84,12 +84,11 @@ class Database:
 
                 self._refuse_if_newer(found)
                 upgrade(connection)
-            yield connection
             try:
+                yield connection
                 connection.commit()
-            except DBAPIError:
-                # A server may have committed and then lost its answer.
-                if undo and isinstance(engine, Sqlite):
+            except BaseException as error:
+                if undo and engine.can_undo(connection, error):
                     undo()
                 raise
         self._is_current = True

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from sqlalchemy import URL, Connection, NullPool, create_engine, make_url
-from sqlalchemy.exc import NoSuchModuleError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
 
 from featurestore.errors import StoreError
 from featurestore.settings import Settings
@@ -21,6 +21,7 @@ class Sqlite:
         self.name = name
         self.url = URL.create("sqlite", database=str(path))
         self._path = path
+        self._lock_file = path.with_suffix(".lock")
         self._engine = create_engine(self.url, poolclass=NullPool, connect_args={"timeout": _LOCK_WAIT_SECONDS})
 
     def exists(self) -> bool:
@@ -38,30 +39,47 @@ class Sqlite:
         connection.exec_driver_sql(f"PRAGMA foreign_keys = {'OFF' if upgrading else 'ON'}")
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
+    def can_undo(self, connection: Connection, error: BaseException) -> bool:
+        """Whether nothing was committed, and the lock is still held. Ctrl-C may come just after the commit."""
+        if isinstance(error, DBAPIError):
+            return True
+        return not connection.invalidated and bool(connection.connection.in_transaction)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Unlike SQLite's own, this lock outlasts a failed commit, and Ctrl-C can end the wait for it."""
+        new_folders = [folder for folder in self._path.parents if not folder.exists()]
+        try:
+            with self._lock(_LOCK_WAIT_SECONDS):
+                yield
+        finally:
+            if not self.exists():
+                self._remove_if_empty(new_folders)
+
+    def _lock(self, wait: float) -> AbstractContextManager[object]:
         from filelock import FileLock
 
-        lock = self._path.with_suffix(".lock")
-        new_folders = [folder for folder in self._path.parents if not folder.exists()]
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(FileLock(lock, timeout=_LOCK_WAIT_SECONDS, poll_interval=0.01))
-            except TimeoutError:
-                raise StoreError(f"another process has held {lock} for ten minutes. Wait for it, or end it.") from None
-            except OSError as error:
-                raise StoreError(f"cannot write to the store at {self.name}: {error.strerror}.") from None
-            try:
-                yield
-            finally:
-                if not self.exists():  # the first write failed, and must not leave an empty store
-                    _remove([self._path, lock], new_folders)
+        try:
+            return FileLock(self._lock_file, poll_interval=0.01).acquire(wait)
+        except TimeoutError:
+            raise StoreError(f"another process is holding {self._lock_file}. Wait for it, or end it.") from None
+        except OSError as error:
+            raise StoreError(f"cannot write to the store at {self.name}: {error.strerror}.") from None
+
+    def _remove_if_empty(self, folders: list[Path]) -> None:
+        """A first write that fails must not leave a store, unless another process is making one there."""
+        with suppress(OSError, StoreError), self._lock(0):
+            if not self.exists():
+                self._path.unlink(missing_ok=True)
+                self._lock_file.unlink()
+        with suppress(OSError):
+            for folder in folders:
+                folder.rmdir()
 
 
 class Postgres:
     def __init__(self, url: URL) -> None:
-        self.name = url.set(query={}).render_as_string()
+        self.name = url.set(drivername="postgresql", query={}).render_as_string()
         self.url = url
         self._process = os.getpid()
         try:
@@ -89,6 +107,10 @@ class Postgres:
     def begin(self, connection: Connection, *, upgrading: bool) -> None:
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
 
+    def can_undo(self, connection: Connection, error: BaseException) -> bool:
+        """A failure releases the lock, and a server may have committed and then lost its answer."""
+        return False
+
     def locked(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -108,11 +130,3 @@ def engine_for(settings: Settings) -> Sqlite | Postgres:
     if settings.registry.count("@") > 1:
         raise StoreError("setting 'registry' has more than one @. In a user's name or a password, write it as %40.")
     return Postgres(url if "+" in url.drivername else url.set(drivername="postgresql+psycopg"))
-
-
-def _remove(files: list[Path], folders: list[Path]) -> None:
-    with suppress(OSError):
-        for file in files:
-            file.unlink(missing_ok=True)
-        for folder in folders:
-            folder.rmdir()

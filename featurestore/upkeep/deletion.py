@@ -8,6 +8,7 @@ from featurestore.backend.authorship import author, git_commit
 from featurestore.errors import NotFoundError, StoreError, listed
 from featurestore.registry.builds import BuildEntry
 from featurestore.registry.events import Event
+from featurestore.tracking.links import models_of
 
 _USERS = {"models": "model", "runs": "run", "online": "the online values of"}
 
@@ -27,7 +28,8 @@ def find_builds(backend: Backend, references: Iterable[str]) -> list[BuildEntry]
 def delete_builds(backend: Backend, entries: Sequence[BuildEntry], message: str, *, force: bool, dry_run: bool) -> None:
     """All or none."""
     registry, who, commit = backend.registry, author(), git_commit()
-    models = {entry.id: _models(backend, entry) for entry in entries}  # MLflow can be slow: ask it outside the lock
+    ids = [entry.id for entry in entries]
+    models = models_of(backend, ids)  # MLflow can be slow, so it is asked outside the lock
 
     def event(entry: BuildEntry) -> Event:
         runs = [link.run_id for link in registry.runs.of_build(entry.id)]
@@ -53,7 +55,7 @@ def delete_builds(backend: Backend, entries: Sequence[BuildEntry], message: str,
             event(entry)
         return
     with registry.transaction():
-        registry.events.append([event(entry) for entry in find_builds(backend, models)])
+        registry.events.append([event(entry) for entry in find_builds(backend, ids)])
         for entry in entries:
             registry.builds.delete(entry.id)
     for entry in entries:
@@ -63,12 +65,3 @@ def delete_builds(backend: Backend, entries: Sequence[BuildEntry], message: str,
 def _published_as(backend: Backend, entry: BuildEntry) -> list[str]:
     latest = {event.details["set"]: event.name for event in backend.registry.events.of_action("published")}
     return [name for name, build in latest.items() if build == entry.id]
-
-
-def _models(backend: Backend, entry: BuildEntry) -> list[str]:
-    """A model uses a build through a linked run."""
-    if not backend.registry.runs.of_build(entry.id):
-        return []
-    from featurestore.tracking.links import models_of
-
-    return models_of(backend, [entry.id])

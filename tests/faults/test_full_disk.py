@@ -1,0 +1,41 @@
+"""Each library that writes meets a real limit on the size of a file."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.storage.project import write_project
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import resource
+from featurestore import FeatureStore, FeatureStoreError
+from featurestore.backend.job import start_job
+
+store = FeatureStore(memory_limit="100MB", threads=1)
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+try:
+    with start_job(store._backend) as job:
+        {work}
+except FeatureStoreError as error:
+    print(error)
+"""
+SPILL = "job.resources.cursor.execute('CREATE TEMP TABLE t AS SELECT hash(i) FROM range(50000000) t(i)')"
+REGISTER = "store.register('features.yaml')"
+
+
+@pytest.mark.parametrize(
+    ("work", "rows", "reason"),
+    [(SPILL, 1, "File too large"), (REGISTER, 50_000, "File too large"), (REGISTER, 1, "cannot use the registry")],
+    ids=["duckdb", "arrow", "sqlite"],
+)
+def test_a_full_disk_is_one_of_our_errors_and_leaves_nothing(work, rows, reason, tmp_path):
+    write_project(tmp_path)
+    (tmp_path / "rows.csv").write_text("id,at,x,city\n" + "".join(f"{n},2024-01-10,{n},a\n" for n in range(rows)))
+    before = set(tmp_path.iterdir())
+    done = subprocess.run([sys.executable, "-c", SCRIPT.format(work=work)], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert reason in done.stdout and str(tmp_path / ".featurestore") in done.stdout
+    assert set(tmp_path.iterdir()) == before
