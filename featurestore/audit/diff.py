@@ -62,8 +62,9 @@ def _nearest_builds(backend: Backend, before: Key, after: Key) -> Sequence[Build
 def _of_builds(old: Replay, new: Replay, before: Version, after: Version, sources: set[str]) -> dict[str, Any]:
     a, b = old.manifest, new.manifest
     data = [change for change in _changed_data(a, b) if change["source"] in {*sources, new.plan.source}]
-    steps, columns = zip(_scope(old, before.key, after.key), _scope(new, after.key, after.key), strict=True)
-    pairs = {name: (columns[0][name], each) for name, each in columns[1].items() if name in columns[0]}
+    old_steps, old_columns = _scope(old, before.key, after.key)
+    new_steps, new_columns = _scope(new, after.key, after.key)
+    pairs = {name: (old_columns[name], each) for name, each in new_columns.items() if name in old_columns}
     holds = {
         "definition": _is_redefined(old, new) or (after.key.kind != "set" and before.key.hash != after.key.hash),
         "data": data,
@@ -76,9 +77,9 @@ def _of_builds(old: Replay, new: Replay, before: Version, after: Version, source
         "data": data,
         "choices": differences(a.choices, b.choices),
         "environment": differences({"engine": a.engine, **a.libraries}, {"engine": b.engine, **b.libraries}),
-        "parameters": list(_parameters(*steps)),
-        "columns_added": [name for name in columns[1] if name not in pairs],
-        "columns_removed": [name for name in columns[0] if name not in pairs],
+        "parameters": list(_parameters(old_steps, new_steps)),
+        "columns_added": [name for name in new_columns if name not in pairs],
+        "columns_removed": [name for name in old_columns if name not in pairs],
         "values": _values(old, new, pairs),
     }
 

@@ -32,7 +32,7 @@ def differing(a: pa.ChunkedArray, b: pa.ChunkedArray) -> Mask:
     types = {type_from_arrow(a.type), type_from_arrow(b.type)}
     if "float" in types and types <= {"float", "int", "bool"}:
         x, y = (conform(values, "float").to_numpy() for values in (a, b))
-        return ~np.isclose(x, y, _RELATIVE, _ABSOLUTE, equal_nan=True)
+        return np.asarray(~np.isclose(x, y, _RELATIVE, _ABSOLUTE, equal_nan=True))
     if "list" in types:
         return np.array([x != y for x, y in zip(a.to_pylist(), b.to_pylist(), strict=True)], bool)
     common = ARROW_TYPES["int" if types == {"int", "bool"} else types.pop() if len(types) == 1 else "string"]

@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import Any
 
 from featurestore.artifacts.files import StoredFile
-from featurestore.artifacts.stamps import sha256_of
 from featurestore.audit import logbook
 from featurestore.audit.logbook import Finding
 from featurestore.audit.rebuild import check_fits, check_values
@@ -36,7 +35,7 @@ def verify(backend: Backend, entry: BuildEntry | None = None) -> dict[str, Any]:
         *check_hashes(backend, used),
     ]
     altered = {finding.subject for finding in findings if finding.check == "definition" and finding.damage}
-    fault, chosen = cache(partial(_fault, backend)), [entry] if entry else entries
+    fault, chosen = cache(backend.files.inspect), [entry] if entry else entries
     for done, each in enumerate(chosen):
         backend.progress(f"Verifying {each.id}", done, len(chosen))
         is_defined = not altered or altered.isdisjoint(
@@ -76,16 +75,6 @@ def _check_build(backend: Backend, entry: BuildEntry, fault: Fault, *, is_define
             except FeatureStoreError as error:
                 # Code that has changed, or gone, says nothing against what it once computed.
                 yield finding(name, str(error), damage=not isinstance(error, DefinitionError))
-
-
-def _fault(backend: Backend, file: StoredFile) -> str | None:
-    """The file is read in full, whatever this machine remembers of it."""
-    if backend.files.bucket:
-        fault = backend.files.download(file)
-        return fault and f"{fault} in the bucket"
-    if fault := backend.files.fault(file):
-        return fault
-    return None if sha256_of(backend.files.path(file)) == file.sha256 else "damaged"
 
 
 def _plain(findings: Iterable[Finding]) -> list[dict[str, str]]:

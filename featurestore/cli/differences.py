@@ -9,7 +9,8 @@ from featurestore.cli.text import cell, safe, sizes, when
 from featurestore.errors import counted, listed
 
 Found = Mapping[str, Any]
-_MOST = 12  # parameters of one feature, or items of a list
+_MOST = 12  # items of a list
+_MOST_PARAMETERS = 6  # of one feature
 
 
 def print_diff(found: Found) -> None:
@@ -88,7 +89,7 @@ def _print_parameters(fits: Sequence[Found]) -> None:
     print_section("Fitted parameters")
     rows: list[Sequence[str]] = []
     for fit in (fit for fit in fits if fit["changed"]):
-        shown = fit["parameters"][:_MOST]
+        shown = sorted(fit["parameters"], key=lambda pair: not pair["changed"])[:_MOST_PARAMETERS]
         for position, pair in enumerate(shown):
             before, after = _sides(pair, "none")
             rows.append(

@@ -1,5 +1,6 @@
 """How `verify` and `drift` lay out what they found."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,13 +66,19 @@ def print_distributions(columns: Sequence[Found], indent: str = "") -> None:
             f"{each['psi']:.3f}",
             f"{_TESTS[each['test']]} {each['statistic']:.3g}",
             "<0.001" if each["p_value"] < 0.001 else f"{each['p_value']:.3f}",
-            each["mean"] and " → ".join(f"{mean:.4g}" for mean in each["mean"].values()),
+            each["mean"] and _describe_means(*each["mean"].values()),
             " → ".join(f"{share:.1%}" for share in each["missing"].values()) if any(each["missing"].values()) else None,
             _describe_unseen(each),
         )
         for each in columns
     ]
     print_table(["column", "role", "verdict", "PSI", "test", "p", "mean", "missing", "unseen"], rows, indent)
+
+
+def _describe_means(before: float, after: float) -> str:
+    """Both to the same decimal place, so that a mean of 1e-17 shows as the 0 that it is."""
+    places = 3 - math.floor(math.log10(max(abs(before), abs(after), 1e-9)))
+    return " → ".join(f"{round(mean, places) + 0:.10g}" for mean in (before, after))
 
 
 def _describe_rows(side: Found) -> str:

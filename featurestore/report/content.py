@@ -71,7 +71,7 @@ def _history(key: Key, events: Sequence[Event], versions: Mapping[Key, Version])
     """Each event, with how its version differs from the one that was current until then."""
     before = None
     for event in events:
-        after, changes = versions.get(key._replace(hash=event.hash)), []
+        after, changes = versions.get(key._replace(hash=event.hash)), list[dict[str, Any]]()
         if before and after:
             inputs = ((versions[old], versions[new]) for old, new in changed_inputs(before, after))
             changes = setting_changes(before, after)

@@ -1,6 +1,7 @@
 """Each feature's fitted parameters and histograms, in the last-used build of each set that holds it."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -27,6 +28,8 @@ log = logging.getLogger("featurestore")
 
 # These keep the page of a large store small enough to send.
 _SAMPLE_ROWS, _TABLE_ROWS, _CHARTS, _BINS, _CATEGORIES = 50_000, 50, 12, 24, 8
+# The share of values at each end that can be outliers.
+_TAIL = 0.005
 
 
 def fits(backend: Backend, using: Mapping[Key, Sequence[BuildEntry]]) -> dict[Key, list[dict[str, Any]]]:
@@ -60,13 +63,14 @@ def _of_build(replay: Replay, keys: Collection[Key]) -> Iterator[tuple[Key, dict
                 "set": str(replay.manifest.set),
                 "parameters": parameters(step, _TABLE_ROWS),
                 "columns": len(step.outputs),
+                "sampled": sum(replay.manifest.rows.values()) > _SAMPLE_ROWS,
                 "histograms": [{"name": out.name, **charts[out.id]} for out in step.outputs if out.id in charts],
             },
         )
 
 
 def _histograms(replay: Replay, columns: list[Column]) -> dict[str, dict[str, Any]]:
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for _, alike in groupby(sorted(columns, key=replay.is_stored), replay.is_stored):
         for some in chunks(list(alike), COLUMNS_AT_ONCE):
             try:
@@ -87,17 +91,27 @@ def histogram(values: pa.ChunkedArray, column: Column) -> dict[str, Any]:
     elif len(distinct := pc.value_counts(known)) <= (1 if column.type == "float" else _CATEGORIES):
         tally = pa.table(distinct).sort_by("values")
     else:
-        edges = _edges(numbers := as_number(known).to_numpy(), whole=column.type == "int")
-        counts = np.bincount(np.searchsorted(edges[1:-1], numbers, side="right"), minlength=len(edges) - 1)
-        return found | {"edges": edges.tolist(), "counts": counts.tolist(), "is_time": column.type in TEMPORAL}
+        return found | _binned(as_number(known).to_numpy(), column)
     shown = tally.slice(0, _CATEGORIES)
     return found | {"labels": as_text(shown["values"]).to_pylist(), "counts": shown["counts"].to_pylist()}
 
 
-def _edges(numbers: NDArray[np.float64], *, whole: bool) -> NDArray[np.float64]:
-    low, high = float(numbers.min()), float(numbers.max())
-    if whole and high - low < _BINS**2:  # or some bins would hold one value more than their neighbours
+def _binned(numbers: NDArray[np.float64], column: Column) -> dict[str, Any]:
+    """Far outliers are counted apart, or they would squeeze all the rest into one bin."""
+    least, low, high, most = np.quantile(numbers, [0, _TAIL, 1 - _TAIL, 1], method="nearest").tolist()
+    reach = (high - low) / 2 or math.inf
+    low, high = least if least >= low - reach else low, most if most <= high + reach else high
+    if column.type == "int" and high - low < _BINS**2:  # or some bins would span one more value than their neighbours
         width = (high - low) // _BINS + 1
-        return low + width * np.arange((high - low) // width + 2)
-    along = np.linspace(0, 1, _BINS + 1)
-    return low * (1 - along) + high * along  # `high - low` could overflow
+        edges = low + width * np.arange((high - low) // width + 2)
+    else:
+        along = np.linspace(0, 1, _BINS + 1)
+        edges = low * (1 - along) + high * along  # `high - low` could overflow
+    inside = numbers[(numbers >= low) & (numbers <= high)]
+    return {
+        "edges": edges.tolist(),
+        "counts": np.bincount(np.searchsorted(edges[1:-1], inside, side="right"), minlength=len(edges) - 1).tolist(),
+        "outliers": len(numbers) - len(inside),
+        "range": [least, most],
+        "is_time": column.type in TEMPORAL,
+    }

@@ -61,6 +61,7 @@ def test_a_missing_folder_is_refused(store):
         ([1, 0, 1], "int", {"labels": ["0", "1"], "counts": [1, 2]}),
         (list(range(30)), "int", {"edges": list(range(0, 31, 2)), "counts": [2] * 15}),
         ([-1e308, 1e308], "float", {"counts": [1, *[0] * 22, 1]}),
+        ([*map(float, range(240)), 1e6], "float", {"outliers": 1, "range": [0, 1e6], "counts": [10] * 24}),
         ([None, None], "float", {"counts": [], "missing": 2}),
     ],
 )
@@ -159,8 +160,8 @@ def test_a_thousand_features_stay_searchable(built, open_report):
     page.get_by_role("searchbox").fill("f99 tag7")
     assert page.locator(".results b").all_text_contents() == ["f997"]
     page.get_by_role("navigation").get_by_text("Lineage").click()
-    page.locator(".graph a", has_text="990 more").click()
-    assert page.locator(".graph a.feature").count() == 110
+    page.locator(".graph a", has_text="985 more").click()
+    assert page.locator(".graph a.feature").count() == 115
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import json
+import struct
 from dataclasses import replace
 
 import pyarrow as pa
@@ -149,3 +150,19 @@ def test_a_manifest_must_be_the_one_that_the_log_records(store, build, built, sq
     other = built(ROWS, FEATURES, label="y")
     sql("UPDATE fs_builds SET manifest = (SELECT manifest FROM fs_builds WHERE id = ?) WHERE id = ?", build, other)
     assert f"build {other}: its manifest or its set is not the one that event" in problems(store)
+
+
+def test_fetch_finds_a_flipped_value_that_left_the_files_times_alone(store, built):
+    build = built({"x": [1.25, 2.25]}, features=["rows.x"])
+    value = struct.pack("<d", 2.25)
+    (path,) = (path for path in (store.path / "columns").iterdir() if value in path.read_bytes())
+    path.write_bytes(path.read_bytes().replace(value, struct.pack("<d", 9.25)))
+    (store.path / "cache/checksums" / stamp(path)).write_text(path.stem)
+    with pytest.raises(StoreError, match="is damaged"):
+        store.fetch(build).to_arrow()
+
+
+def test_a_deleted_build_is_shown_by_audit_and_is_no_gap(store, build, cli):
+    cli("gc", "--delete", build)
+    assert cli("audit").stdout.splitlines()[-1].split()[3:6] == ["deleted", "build", "t@1"]
+    assert problems(store) == ""

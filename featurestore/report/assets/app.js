@@ -12,7 +12,8 @@ function show() {
   if (!lists.has(name)) lists.set(name, searchList(view.items(), view.placeholder));
   const list = lists.get(name);
   const parts = given.length || !list.first ? given : partsOf(list.first).slice(1);
-  const page = view.page(...parts) ?? lead(list.first ? "This report holds no such thing." : "There is nothing here yet.");
+  const absent = list.first ? "This report holds no such thing." : "There is nothing here yet.";
+  const page = view.page(...parts) ?? lead(absent);
 
   list.select(view.selected(...parts));
   const main = document.querySelector("main");

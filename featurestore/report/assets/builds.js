@@ -12,7 +12,7 @@ function buildFacts(build) {
     ["split", build.split],
     ["allowed to leak", build.allow_leak],
     ["engine", build.engine],
-    ["libraries", build.libraries],
+    ["libraries", quiet(Object.entries(build.libraries ?? {}).map((pair) => pair.join("\u00a0")).join(", "))],
     ["logged as", build.mlflow_run && `runs:/${build.mlflow_run}`],
   ]);
 }

@@ -4,34 +4,37 @@ const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
 function fitSection(fit) {
   const learned = Object.keys(fit.parameters).length > 0;
-  const heading = [`${learned ? "Fitted" : "Computed"} for ${fit.set}`, link(`build ${fit.build}`, "builds", fit.build)];
-  const charts = el("div", { class: "charts" }, fit.histograms.map(chart));
+  const heading = `${learned ? "Fitted" : "Computed"} for ${fit.set}`;
+  const charts = el("div", { class: "charts" }, fit.histograms.map((each) => chart(each, fit.sampled)));
   const hidden = fit.columns - fit.histograms.length;
   return section(
-    heading,
+    [heading, link(`build ${fit.build}`, "builds", fit.build)],
     el("div", { class: "fit" }, charts, learned && parameters(fit.parameters)),
     hidden > 0 && lead(`No histogram for ${counted(hidden, "column")}.`),
   );
 }
 
-function chart(histogram) {
+function chart(histogram, sampled) {
   const { name, rows, missing } = histogram;
-  const note = ` · ${counted(rows, "row")}${missing ? `, ${percent(missing / rows)} missing` : ""}`;
+  const gaps = missing ? `, ${percent(missing / rows)} missing` : "";
+  const note = ` · ${counted(rows, sampled ? "sampled row" : "row")}${gaps}`;
   const caption = el("figcaption", {}, el("b", {}, name), quiet(note));
   return el("figure", {}, caption, histogram.edges ? bins(histogram) : bars(histogram));
 }
 
-function bins({ edges, counts, is_time: isTime }) {
+function bins({ edges, counts, outliers, range, is_time: isTime }) {
   const most = Math.max(...counts);
   const digits = shown(edges[0], 4) === shown(edges[1], 4) ? 12 : 4;
-  const edge = (at) => (isTime ? when(new Date(edges[at] * 1000).toISOString()) : shown(edges[at], digits));
+  const value = (number) => (isTime ? when(new Date(number * 1000).toISOString()) : shown(number, digits));
+  const edge = (at) => value(edges[at]);
   const bin = (count, at) =>
     el("i", {
       style: { height: count ? `max(1px, ${percent(count / most)})` : 0 },
       title: `${edge(at)} to ${edge(at + 1)}: ${counted(count, "row")}`,
     });
   const axis = [0, counts.length].map((at) => el("span", {}, edge(at)));
-  return [el("div", { class: "bins" }, counts.map(bin)), el("div", { class: "axis" }, axis)];
+  const note = `Not drawn: ${counted(outliers, "outlier")}. The range is ${range.map(value).join(" to ")}.`;
+  return [el("div", { class: "bins" }, counts.map(bin)), el("div", { class: "axis" }, axis), outliers > 0 && quiet(note)];
 }
 
 function bars({ labels, counts, rows, missing }) {

@@ -1,7 +1,7 @@
 // The graph around one node, in layers from the sources on the left to the models on the right.
 
-const BOX = { width: 150, height: 40, gapX: 36, gapY: 12, characters: 19 };
-const LAYER_SIZE = 10; // nodes of one layer, before the rest are folded into one
+const BOX = { width: 150, height: 40, gapX: 36, gapY: 12, characters: 18 };
+const LAYER_SIZE = 15; // nodes of one layer, before the rest are folded into one
 
 const nodes = new Map(store.nodes.map((node) => [node.id, { ...node, inputs: [], readers: [] }]));
 for (const [from, to, role] of store.edges) {
@@ -64,7 +64,7 @@ function arrange(layers, focus, sizes) {
 }
 
 function box({ x, y }, attributes, label, note) {
-  const half = BOX.characters >> 1;
+  const half = BOX.characters / 2 - 1;
   const text = label.length > BOX.characters ? `${label.slice(0, half)}…${label.slice(-half)}` : label;
   return svg(
     "a",
@@ -90,7 +90,7 @@ function curve(from, to, role) {
 
 /** `hrefOf` says where a click on a node leads. */
 function graph(focus, reach, hrefOf, size = LAYER_SIZE) {
-  const layers = layersOf(new Set([...walk(focus, "inputs", reach), ...walk(focus, "readers", reach)]));
+  const layers = layersOf(new Set([...walk(focus, "inputs", reach.inputs), ...walk(focus, "readers", reach.readers)]));
   const sizes = layers.map(() => size);
   const holder = el("div", { class: "scroll" });
 
@@ -120,13 +120,17 @@ function graph(focus, reach, hrefOf, size = LAYER_SIZE) {
     };
     const width = layers.length * (BOX.width + BOX.gapX) - BOX.gapX + 4;
     const viewBox = `-2 -8 ${width} ${height * (BOX.height + BOX.gapY) + 4}`;
-    const style = { maxWidth: `${width}px`, minWidth: `${width * 0.7}px` };
+    const style = { maxWidth: `${width}px`, minWidth: `${width * 0.8}px` };
     const paths = [...edges.values()].map((edge) => edge.path);
     const boxes = [...places].filter(([, place]) => !folds.includes(place)).map(nodeBox);
     holder.replaceChildren(svg("svg", { class: "graph", viewBox, style }, paths, boxes, folds.map(foldBox)));
   }
 
   draw();
+  requestAnimationFrame(() => {
+    const { left, width } = holder.querySelector(".focus").getBoundingClientRect();
+    holder.scrollLeft = left - holder.getBoundingClientRect().left - (holder.clientWidth - width) / 2;
+  });
   return holder;
 }
 
@@ -138,7 +142,10 @@ function pageOf(node) {
 
 function nearbyLineage(id) {
   if (!nodes.has(id)) return null;
-  return section(["Lineage", link("Whole graph", "lineage", id)], graph(nodes.get(id), 2, pageOf, 4));
+  const node = nodes.get(id);
+  // A build has one input, its set, and the set's own page shows the rest.
+  const reach = { inputs: node.kind === "build" ? 1 : 2, readers: 2 };
+  return section(["Lineage", link("Whole graph", "lineage", id)], graph(node, reach, pageOf, 4));
 }
 
 const KIND_ORDER = ["model", "build", "set", "feature", "source", "column", "run"];
@@ -161,12 +168,14 @@ const lineageView = {
   page(id) {
     const node = nodes.get(id);
     if (!node) return null;
-    const details = pageOf(node) !== address("lineage", id) && el("a", { class: "aside", href: pageOf(node) }, "Details");
+    const href = pageOf(node);
+    const details = href !== address("lineage", id) && el("a", { class: "aside", href }, "Details");
     const [inputs, readers] = ["inputs", "readers"].map((way) => walk(node, way, Infinity).length - 1);
     return [
       title(node.label, badge(node.kind, node.kind), details),
-      lead(`${inputs} upstream, ${readers} downstream. Click a node to follow it. A dashed line is a key, a time or a label.`),
-      el("section", {}, graph(node, Infinity, (each) => address("lineage", each.id))),
+      lead(`${inputs} upstream, ${readers} downstream. Click a node to follow it.`),
+      el("section", {}, graph(node, { inputs: Infinity, readers: Infinity }, (each) => address("lineage", each.id))),
+      lead("A dashed line is not a plain input, but a key, a time or a label. Point at it to see which."),
     ];
   },
 };
