@@ -8,11 +8,14 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from featurestore.errors import DataError
 from featurestore.expr.arrow import conform
 from featurestore.expr.types import Type
 
 PART_ROWS = 1_000_000
 BATCH_ROWS = 2**18
+_BATCH_VALUES = 2**22
+_BUFFER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Part:
     path: Path | None = None
     metadata: pq.FileMetaData | None = None
     row_groups: tuple[int, ...] = ()
+    leaves: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,12 @@ class Frame:
         parts: list[Part] = []
         start = stop = 0
         for path in paths:
-            metadata, groups = pq.read_metadata(path), []
+            (metadata, leaves), groups = _describe(path), []
             for group in range(metadata.num_row_groups):
                 groups.append(group)
                 stop += metadata.row_group(group).num_rows
                 if stop > start and (stop - start >= PART_ROWS or group == metadata.num_row_groups - 1):
-                    parts.append(Part(start, stop, path, metadata, tuple(groups)))
+                    parts.append(Part(start, stop, path, metadata, tuple(groups), leaves))
                     start, groups = stop, []
         return cls(tuple(parts), stored) if parts else cls.of_table(_empty(stored))
 
@@ -87,13 +91,27 @@ class Frame:
                 yield blank(min(BATCH_ROWS, part.stop - start))
             return
         columns = {id: self.stored[id] for id in ids}
-        names = [name for name, _ in columns.values()]
-        text = [name for name, type in columns.values() if type == "string"]
-        with pq.ParquetFile(part.path, metadata=part.metadata, read_dictionary=text, memory_map=True) as file:
-            for batch in file.iter_batches(BATCH_ROWS, part.row_groups, names, use_threads=False):
+        wanted = sorted({part.leaves[name] for name, _ in columns.values()})
+        text = [part.leaves[name] for name, type in columns.values() if type == "string"]
+        size = min(BATCH_ROWS, max(_BATCH_VALUES // len(wanted), 1024))
+        # Unlike `ParquetFile`, this does no work in Python for each of the file's columns.
+        reader = pq.ParquetReader()
+        reader.open(str(part.path), metadata=part.metadata, read_dictionary=text, buffer_size=_BUFFER_BYTES)
+        try:
+            for batch in reader.iter_batches(size, part.row_groups, wanted, use_threads=False):
                 yield pa.table(
                     {id: conform(pa.chunked_array([batch[name]]), type) for id, (name, type) in columns.items()}
                 )
+        except (pa.ArrowInvalid, OSError) as error:
+            raise DataError(f"the Parquet data is damaged, and cannot be read: {error}") from None
+        finally:
+            reader.close()
+
+
+def _describe(path: Path) -> tuple[pq.FileMetaData, dict[str, int]]:
+    """A file's metadata, and each column's position among its leaves. A snapshot's columns have one leaf each."""
+    with pq.ParquetFile(path) as file:
+        return file.metadata, {names[0]: leaf for leaf, names in enumerate(file.reader.column_paths)}
 
 
 def blank(rows: int) -> pa.Table:

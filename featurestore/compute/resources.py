@@ -1,12 +1,15 @@
 """The threads, memory and DuckDB database that one piece of work may use."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import duckdb
+if TYPE_CHECKING:
+    import duckdb
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,28 +22,37 @@ class Resources:
         self.scratch = scratch
         self.threads = threads
         self.memory_limit = memory_limit
-        self._database = duckdb.connect(
-            config={
-                "TimeZone": "UTC",
-                "threads": threads,
-                # The other half is for the Arrow batches and NumPy arrays that we hold ourselves.
-                "memory_limit": f"{memory_limit // 2}B",
-                "temp_directory": str(scratch / "spill"),
-                "autoinstall_known_extensions": False,
-                "python_enable_replacements": False,
-            }
-        )
+        self._database: duckdb.DuckDBPyConnection | None = None
+        self._opening = threading.Lock()
         self._local = threading.local()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._database.close()
+        if self._database:
+            self._database.close()
+
+    def _open(self) -> duckdb.DuckDBPyConnection:
+        """Much work needs no SQL at all, and a database takes as long to open as a small build takes to run."""
+        import duckdb
+
+        config: dict[str, Any] = {
+            "TimeZone": "UTC",
+            "threads": self.threads,
+            # The other half is for the Arrow batches and NumPy arrays that we hold ourselves.
+            "memory_limit": f"{self.memory_limit // 2}B",
+            "temp_directory": str(self.scratch / "spill"),
+            "autoinstall_known_extensions": False,
+            "python_enable_replacements": False,
+        }
+        with self._opening:
+            self._database = self._database or duckdb.connect(config=config)
+            return self._database
 
     def new_cursor(self) -> duckdb.DuckDBPyConnection:
         """A cursor of the caller's own, for a query that stays open while others run."""
-        cursor = self._database.cursor()
+        cursor = self._open().cursor()
         cursor.execute("SET enable_progress_bar = false")
         return cursor
 

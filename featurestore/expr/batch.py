@@ -73,11 +73,13 @@ class BatchProgram:
         self._outputs = graph.outputs
         self._indexes: dict[Hashable, Callable[[], Index]] = {}
         self._steps = list(self._plan(graph))
+        # If not, `run` needs no cursor.
+        self.uses_sql = any(isinstance(step.work, Query) for step in self._steps)
         last_readers = {node: step for step in self._steps for node in step.reads}
         for node in last_readers.keys() - graph.outputs.values():
             last_readers[node].spent.append(node)
 
-    def run(self, table: pa.Table, cursor: DuckDBPyConnection, *, encoded: bool = False) -> pa.Table:
+    def run(self, table: pa.Table, cursor: DuckDBPyConnection | None, *, encoded: bool = False) -> pa.Table:
         """The outputs for each row of `table`, whose columns are named by id. A flag comes out as int8.
 
         With `encoded`, text that is passed through keeps its dictionary.
@@ -89,6 +91,7 @@ class BatchProgram:
         batch = _Batch(table.num_rows, {node: table[node.id] for node in self.inputs})
         for step in self._steps:
             if isinstance(step.work, Query):
+                assert cursor
                 batch.values |= step.work.run(batch.values, batch.rows, cursor)
             else:
                 node, compute = step.work

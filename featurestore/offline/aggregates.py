@@ -1,18 +1,31 @@
-"""Aggregating a table in DuckDB."""
+"""Aggregating a table."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featurestore.compute.groups import rank_words
+from featurestore.compute.resources import Resources
 from featurestore.errors import DataError
 from featurestore.expr.arrow import conform
 from featurestore.expr.types import TEMPORAL, Type
 from featurestore.transforms.needs import Aggregate
 
 _SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}
+# For one whole column of numbers, these take half of DuckDB's time, and none to start.
+_ARROW = {
+    "count": pc.count,
+    "min": pc.min,
+    "max": pc.max,
+    "mean": pc.mean,
+    "var": partial(pc.variance, ddof=1),
+    "var_pop": pc.variance,
+}
+_TOO_LARGE = "the train values are too large for their mean or variance to be found. Take a log first."
 
 
 class Measure(NamedTuple):
@@ -48,9 +61,14 @@ class Aggregator:
         return self._as_text(name, self._table[name])
 
     def aggregate(
-        self, keys: Sequence[str], measures: Sequence[Measure], most: int | None, cursor: duckdb.DuckDBPyConnection
+        self, keys: Sequence[str], measures: Sequence[Measure], most: int | None, resources: Resources
     ) -> list[pa.ChunkedArray]:
         """A column for each key and then for each measure, in the order of the keys. A list's items are keys."""
+        if not keys and all(map(self._is_plain, measures)):
+            return [self._in_arrow(measure) for measure in measures]
+        import duckdb
+
+        cursor = resources.cursor
         items = ", ".join(f"unnest(list_distinct({key})) AS {key}" for key in {*keys} if self._types[key] == "list")
         source = f"(SELECT * REPLACE ({items}) FROM train)" if items else "train"
         query = f"SELECT {', '.join([*keys, *map(self._sql, measures)])} FROM {source}"
@@ -59,7 +77,7 @@ class Aggregator:
         try:
             result = cursor.register("train", self._table).sql(query).to_arrow_table()
         except duckdb.OutOfRangeException:
-            raise DataError("the train values are too large for a variance to be found. Take a log first.") from None
+            raise DataError(_TOO_LARGE) from None
         finally:
             cursor.unregister("train")
         assert result is not None
@@ -72,6 +90,17 @@ class Aggregator:
             conform(self._as_text(name, column), type)
             for name, column, type in zip(sources, result.columns, types, strict=True)
         ]
+
+    def _is_plain(self, measure: Measure) -> bool:
+        return measure.agg in _ARROW and self._types.get(measure.column or "") in ("int", "float")
+
+    def _in_arrow(self, measure: Measure) -> pa.ChunkedArray:
+        values = self._table[measure.column]
+        # Arrow's mean of integers could wrap on the way.
+        found = _ARROW[measure.agg](values if self._type(measure) == "int" else values.cast("double", safe=False))
+        if found.is_valid and not math.isfinite(found.as_py()):
+            raise DataError(_TOO_LARGE)
+        return conform(pa.chunked_array([pa.repeat(found, 1)]), self._type(measure))
 
     def _as_text(self, name: str | None, values: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.chunked_array([self._words[name]]).take(values) if name in self._words else values

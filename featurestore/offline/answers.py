@@ -58,7 +58,7 @@ def _passes(needs: Sequence[Need], rows: int) -> list[list[int]]:
         by_column[next(map(_identity, _reads(need)), None)].append(position)
     # The widest go first, so that no thread is left with one at the end.
     shared = sorted(by_column.values(), key=lambda group: -sum(len(_reads(needs[position])) for position in group))
-    width = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 32)
+    width = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 128)
     return [[p for group in shared[start : start + width] for p in group] for start in range(0, len(shared), width)]
 
 
@@ -83,7 +83,7 @@ class _Pass:
                 measures[(), None][self._measure(need)] = None
         found = {}
         for (keys, most), each in measures.items():
-            columns = self._aggregator.aggregate(keys, list(each), most, self._train.resources.cursor)
+            columns = self._aggregator.aggregate(keys, list(each), most, self._train.resources)
             found[keys, most] = dict(zip([*keys, *each], columns, strict=True))
         return [self._answer(need, found) for need in self._needs]
 

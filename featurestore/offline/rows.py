@@ -39,7 +39,7 @@ class Rows:
         for start, batch in self.frame.scan([column.id for column in program.inputs], part):
             if self.mask is not None and not (chosen := self.mask[start : start + batch.num_rows]).all():
                 batch = batch.filter(chosen) if batch.num_columns else batch.slice(0, np.count_nonzero(chosen))
-            yield program.run(batch, self.resources.cursor, encoded=encoded)
+            yield program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
 
     def collect(self, outputs: Mapping[str, Expr], *, encoded: bool = False) -> pa.Table:
         """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory.
@@ -51,7 +51,10 @@ class Rows:
         hold = list if len(self) * len(outputs) * _BYTES_PER_VALUE <= share else self._spill
         parts = self.resources.map(lambda part: hold(self.batches(program, part, encoded=encoded)), self.frame.parts)
         batches = list(chain.from_iterable(parts))
-        return pa.concat_tables([batch for batch in batches if batch.num_rows] or batches[:1])
+        batches = [batch for batch in batches if batch.num_rows] or batches[:1]
+        if encoded and any(batch.schema != batches[0].schema for batch in batches):  # a folder's files may differ
+            return self.collect(outputs)
+        return pa.concat_tables(batches)
 
     def _spill(self, batches: Iterator[pa.Table]) -> list[pa.Table]:
         batches = (batch for batch in batches if batch.num_rows)

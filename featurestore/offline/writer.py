@@ -77,7 +77,9 @@ def write_columns(
     columns: Mapping[str, Column], workspace: Workspace, staging: Staging, progress: Progress
 ) -> list[Group]:
     rows, names = workspace.members(columns.values()), list(columns)
-    some = (names[start : start + _COLUMNS_PER_GROUP] for start in range(0, len(names), _COLUMNS_PER_GROUP))
+    # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
+    width = max(_COLUMNS_PER_GROUP, len(names) // 32)
+    some = (names[start : start + width] for start in range(0, len(names), width))
     writers = [
         _GroupWriter(Group({name: columns[name] for name in group}), rows, workspace.definitions) for group in some
     ]

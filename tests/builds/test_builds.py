@@ -206,3 +206,12 @@ def test_a_python_function_beside_the_definitions_is_versioned_by_its_text(store
     module.write_text("def f(x): return x - x.mean()")
     with pytest.raises(FeatureStoreError, match="its own row alone"):
         fetch(ROWS, own)
+
+
+def test_a_folders_files_may_hold_one_column_in_different_types(store, tmp_path):
+    (tmp_path / "rows").mkdir()
+    for number, words in enumerate([pa.array(["a", "b"]), pa.nulls(1), pa.array(["a"], pa.large_string())]):
+        pq.write_table(pa.table({"word": words}), tmp_path / f"rows/{number}.parquet")
+    features, t = {"seen": {"transform": "count_encode", "input": "rows.word"}}, {"source": "rows", "features": "seen"}
+    store.register({"sources": {"rows": {"path": "rows"}}, "features": features, "training_sets": {"t": t}})
+    assert store.fetch("t").to_arrow()["seen"].to_pylist() == [2, 1, 1, 2]
