@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from sqlalchemy import URL, make_url
@@ -14,9 +16,14 @@ OWN = ""
 CREDENTIALS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 
+def loaded_mlflow() -> Any:
+    """The module, if this process uses it. Another thread's import of it is waited for."""
+    return import_module("mlflow") if "mlflow" in sys.modules else None
+
+
 def chosen_uri() -> str | None:
     """The tracking URI that the user has set, in this process or in its environment."""
-    mlflow = sys.modules.get("mlflow")
+    mlflow = loaded_mlflow()
     if mlflow and mlflow.is_tracking_uri_set():
         return str(mlflow.get_tracking_uri())
     return os.environ.get("MLFLOW_TRACKING_URI") or None
@@ -29,16 +36,14 @@ def tracking_uri(home: Path) -> str:
 
 def users_uri() -> str:
     """Where the user's own MLflow calls go. Left to itself, MLflow keeps a database in the working folder."""
-    if mlflow := sys.modules.get("mlflow"):
+    if mlflow := loaded_mlflow():
         return str(mlflow.get_tracking_uri())
     return chosen_uri() or sqlite_uri(Path.cwd() / DATABASE)
 
 
 def models_uri(tracking: str) -> str:
     """Where the user registers the models of the runs in `tracking`."""
-    mlflow = sys.modules.get("mlflow")
-    if mlflow and tracking == mlflow.get_tracking_uri():
-        return str(mlflow.get_registry_uri())
+    # `mlflow.set_registry_uri` sets the variable too, and asking MLflow would import Spark.
     return os.environ.get("MLFLOW_REGISTRY_URI") or tracking
 
 

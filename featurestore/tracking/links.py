@@ -1,7 +1,6 @@
 """Links from users' runs to the builds that they trained on. The registry records each; MLflow gets a copy."""
 
 import re
-import sys
 from collections.abc import Collection, Iterable
 
 from featurestore.backend import Backend
@@ -91,7 +90,7 @@ def models_replaced(backend: Backend, changes: Iterable[Change]) -> list[str]:
 
 def _active_run() -> str | None:
     """A process that has not imported MLflow has no run."""
-    mlflow = sys.modules.get("mlflow")
+    mlflow = address.loaded_mlflow()
     return str(run.info.run_id) if mlflow and (run := mlflow.active_run()) else None
 
 

@@ -114,6 +114,14 @@ def test_an_unknown_run_or_model_is_refused(trained, cli, tmp_path):
     assert not (tmp_path / "mlflow.db").exists()
 
 
+def test_a_model_still_has_a_history_once_its_build_is_deleted(store, trained, cli):
+    build, _ = trained
+    cli("gc", "--delete", build, "--force")
+    assert [event["action"] for event in store.audit("models:/m/1")][-3:] == ["built", "linked", "deleted"]
+    assert f"{build}  (deleted build)" in store.lineage("models:/m/1", format="tree")
+    assert "which was deleted" in cli("fetch", "models:/m/1", code=1).stderr
+
+
 def test_linking_needs_a_run(store, defined):
     defined()
     with pytest.raises(NotFoundError, match="no active MLflow run"):
