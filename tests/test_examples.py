@@ -46,3 +46,35 @@ def test_flights_beats_chance_with_only_what_was_known(run, tmp_path):
         seen = (flights.carrier == row.carrier) & (flights.departs_at >= start) & (flights.known_at <= row.departs_at)
         late = ~(flights.arr_delay[seen] <= 15)
         np.testing.assert_allclose(table.carrier_late_mean_7d[position], late.mean())
+
+
+@pytest.mark.slow
+def test_penguins_are_told_apart_and_a_half_measured_one_is_classified(run, tmp_path):
+    printed = run("penguins")
+    assert numbers("Test accuracy:", printed)[0] > 0.95
+    assert "nobody weighed: Chinstrap" in printed
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"missing", "boxes", "rank"}
+
+
+@pytest.mark.slow
+def test_mtcars_finds_its_published_components_and_maps_every_car(run, tmp_path):
+    printed = run("mtcars")
+    assert "2 components explain 84.1% of the variance" in printed
+    assert abs(numbers("with mpg:", printed)[0]) > 0.85
+    family = next(line for line in printed.splitlines() if "Honda Civic" in line)
+    assert "Toyota Corolla" in family and "Cadillac Fleetwood" not in family
+    assert len(pd.read_parquet(tmp_path / "map.parquet")) == 32
+
+
+@pytest.mark.slow
+def test_pima_gains_from_scaling_and_recalls_more_once_balanced(run):
+    printed = run("pima")
+    assert re.findall(r"(\w+)@1 +\d+ .* (0\.\d{4})", printed) == [
+        ("median_scaled", "0.7474"),
+        ("dropped", "0.7449"),
+        ("median", "0.7357"),
+        ("mean", "0.7318"),
+        ("zero", "0.7305"),
+    ]
+    unbalanced, *balanced = numbers("recall", printed)
+    assert len(balanced) == 2 and min(balanced) > unbalanced
