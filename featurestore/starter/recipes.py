@@ -118,7 +118,11 @@ def has_classes(label: Measures) -> bool:
 
 
 def _is_amount(label: Measures) -> bool:
-    return label.type in ("int", "float") and not traits.is_category(label)
+    return label.type in ("int", "float") and not traits.is_category(label) and _has_variance(label)
+
+
+def _has_variance(column: Measures) -> bool:
+    return bool(max(-column.least, column.greatest) < _HUGE)
 
 
 def _target_settings(label: Measures) -> dict[str, bool]:
@@ -154,7 +158,7 @@ def _reshaped(recipe: Recipe, values: str) -> str:
         offset = {"offset": 1} if column.least == 0 else {}
         if column.least >= 0 and abs(traits.skew(np.log(sample + offset.get("offset", 0)))) <= _SKEWED:
             return recipe.add("z", "standardize", recipe.add("log", "log", values, **offset))
-    elif max(-column.least, column.greatest) < _HUGE:
+    elif _has_variance(column):
         return recipe.add("z", "standardize", values)
     return recipe.add("normal", "quantile_scale", values, output="normal")
 

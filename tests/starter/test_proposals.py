@@ -75,11 +75,18 @@ def test_skewed_numbers_come_out_even_whatever_their_sign(random):
 
 @pytest.mark.parametrize(
     ("label", "encoded"),
-    [(None, ["share"]), ("amount", ["target"]), ("kind", ["target_a", "target_b", "target_c"]), ("day", ["share"])],
+    [
+        (None, ["share"]),
+        ("amount", ["target"]),
+        ("kind", ["target_a", "target_b", "target_c"]),
+        ("day", ["share"]),
+        ("vast", ["share"]),
+    ],
 )
 def test_categories_are_encoded_by_their_number_and_the_label(random, label, encoded):
     labels = {
         "amount": random.normal(size=ROWS),
+        "vast": random.normal(size=ROWS) * 1e200,
         "kind": random.choice(["a", "b", "c"], ROWS),
         "day": [date(2026, 1, 1) + timedelta(int(days)) for days in random.integers(99, size=ROWS)],
     }
