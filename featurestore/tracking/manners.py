@@ -14,11 +14,11 @@ _ONE_AT_A_TIME = threading.RLock()
 
 @contextmanager
 def quiet_mlflow(uri: str) -> Iterator[None]:
-    """MLflow imported, with no telemetry, no messages of its own and no long retries."""
+    """MLflow imported, with no telemetry, no messages of its own and no retries."""
     with _ONE_AT_A_TIME, _environment(_settings_for(uri)):
         import mlflow  # noqa: F401  It sets its logger's level, so it comes first.
 
-        with _silenced("mlflow"), _silenced("urllib3"):
+        with _silenced("mlflow"):
             yield
 
 
@@ -41,7 +41,7 @@ def _settings_for(uri: str) -> dict[str, str]:
         "MLFLOW_DISABLE_AGENT_HINT": "true",
         "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # or a call that was given up on would be sent again later
     }
     if address.sqlite_file(uri):
         # A pool would hold on to the old file if the store were deleted and made again.
