@@ -38,6 +38,6 @@ class ColumnNames:
             raise DataError(f"'{name}' could be any of the columns {found} of {self._table}. Spell one exactly.")
         raise DataError(f"{self._table} has no column '{name}'.{suggest(name, self)}")
 
-    def identity(self, name: str) -> str:
-        """The least that tells this column from the others, for use in a hash."""
-        return fold(name) if len(self._spellings[fold(name)]) == 1 else self.find(name)
+    def has_twin(self, name: str) -> bool:
+        """Whether several columns differ from `name` only by case or spaces."""
+        return len(self._spellings.get(fold(name), ())) > 1

@@ -50,6 +50,7 @@ def record_url(text: str, folder: Path) -> dict[str, Any]:
 
 def make_importable(location: dict[str, Any], home: Path) -> None:
     """Let a feature's Python module be found beside its definition file."""
-    if location and (folder := str(find_path(location, home))) not in sys.path:
-        sys.path.insert(0, folder)
+    if location:
+        folder = str(find_path(location, home))
+        sys.path[:] = [folder, *(other for other in sys.path if other != folder)]
     importlib.invalidate_caches()

@@ -94,6 +94,10 @@ def _import(name: str, source: str) -> ModuleType:
     """A module run from `source` itself: neither an earlier import nor cached bytecode is sure to match the file."""
     spec = cast(ModuleSpec, importlib.util.find_spec(name))
     module = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(name, module)  # A dataclass looks its module up by name.
-    exec(compile(source, spec.origin or name, "exec", dont_inherit=True), vars(module))
+    is_borrowed = sys.modules.setdefault(name, module) is module  # A dataclass looks its module up by name.
+    try:
+        exec(compile(source, spec.origin or name, "exec", dont_inherit=True), vars(module))
+    finally:
+        if is_borrowed:  # Another project in this process may have a module of the same name.
+            del sys.modules[name]
     return module

@@ -1,35 +1,40 @@
-"""What the hash of a feature or a set covers. Stored versions are named by these, so their form must never change."""
+"""The hash of a version. Stored versions are named by it, so its form must never change."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.training_set import SetSettings
-from featurestore.definitions.validation import dump
-from featurestore.definitions.version import Link
+from featurestore.definitions.validation import dump, validate
+from featurestore.definitions.version import Kind
 from featurestore.expr.formula import Formula
+from featurestore.hashing import content_hash
 from featurestore.names import fold
-from featurestore.planner.binder import Binder
 from featurestore.planner.layout import SOURCE
 from featurestore.transforms.base import canonical
 
+Body = Mapping[str, Any]
+_REFERENCE_SETTINGS = {"features", "label", "keep", "column", "by", "duplicates", "missing", "columns"}
 
-def feature_identity(binder: Binder, settings: FeatureSettings, links: Mapping[str, Link]) -> dict[str, Any]:
+
+def version_hash(kind: Kind, name: str, body: Body) -> str:
+    """It depends on the body alone, so anyone can check it without the data."""
+    if kind == "source":
+        return content_hash({"name": name, "settings": body["settings"]})
+    return content_hash(_of_feature(body) if kind == "feature" else _of_set(body))
+
+
+def _of_feature(body: Body) -> dict[str, Any]:
+    settings = FeatureSettings.parse(body["settings"])
     transform = settings.transform
     # The names of a list's columns become suffixes, so there their spelling counts.
     as_written = isinstance(getattr(transform, "input", None), tuple)
-    references = {text: _stand_in(binder, link, as_written=as_written) for text, link in links.items()}
-    own = transform.identity(references, binder.inputs(transform, links))
-    if where := getattr(transform, "where", None):
-        own["where"] = Formula(where).identity(fold)
-    if transform.name == "formula":
-        own["expr"] = Formula(getattr(transform, "expr", "")).identity(references.get)
-    guards = canonical(dump(settings.guards))
-    return {"transform": transform.name, "revision": transform.fingerprint(), "settings": own | guards}
+    own = transform.identity(_stand_ins(body, as_written=as_written)) | canonical(dump(settings.guards))
+    return {"transform": transform.name, "revision": body["revision"], "settings": own}
 
 
-def set_identity(binder: Binder, settings: SetSettings, links: Mapping[str, Link]) -> dict[str, Any]:
-    references = {text: _stand_in(binder, link, as_written=True) for text, link in links.items()}
+def _of_set(body: Body) -> dict[str, Any]:
+    settings, references = validate(SetSettings, body["settings"]), _stand_ins(body, as_written=True)
 
     def linked(value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
@@ -40,15 +45,17 @@ def set_identity(binder: Binder, settings: SetSettings, links: Mapping[str, Link
 
     identity: dict[str, Any] = linked(canonical(dump(settings))) | {"source": references[SOURCE]}
     if settings.where:
-        identity["where"] = Formula(settings.where).identity(lambda text: _stand_in(binder, links[text]))
+        identity["where"] = Formula(settings.where).identity(_stand_ins(body, as_written=False).get)
     return identity
 
 
-_REFERENCE_SETTINGS = {"features", "label", "keep", "column", "by", "duplicates", "missing", "columns"}
+def _stand_ins(body: Body, *, as_written: bool) -> dict[str, list[Any]]:
+    """What each reference is hashed as. A column's letter case counts only if its source had a twin of it."""
 
+    def stand_in(link: Body) -> list[Any]:
+        if link.get("twinned"):
+            return [link["name"], link["hash"], link["part"], "exactly"]
+        is_folded = link["kind"] == "source" and link["part"] and not as_written
+        return [link["name"], link["hash"], fold(link["part"]) if is_folded else link["part"]]
 
-def _stand_in(binder: Binder, link: Link, *, as_written: bool = False) -> list[str | None]:
-    key, part = link
-    if key.kind == "source" and part is not None and not as_written:
-        part = binder.names(key).identity(part)
-    return [key.name, key.hash, part]
+    return {text: stand_in(link) for text, link in body["inputs"].items()}

@@ -15,9 +15,8 @@ from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import KINDS, Key, Kind, Link, Version
 from featurestore.errors import DefinitionError, about, suggest
 from featurestore.expr.formula import Formula
-from featurestore.hashing import content_hash
 from featurestore.planner.binder import Binder
-from featurestore.planner.identity import feature_identity, set_identity
+from featurestore.planner.identity import version_hash
 from featurestore.planner.layout import SOURCE, SetLayout
 from featurestore.planner.references import Namespace, Reference
 from featurestore.planner.review import review_set, review_source
@@ -86,18 +85,15 @@ class Linker:
         return self._linked
 
     def _link_source(self, name: str, settings: dict[str, Any]) -> Key:
-        key = Key("source", name, content_hash({"name": name, "settings": settings}))
-        self._graph.add(Version(key, {"settings": settings}))
+        key = self._add("source", name, {"settings": settings})
         review_source(self._binder, key)
         return key
 
     def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
         parsed = FeatureSettings.parse(settings)
         links = {text: self._link(text, reference) for text, reference in self._references(parsed).items()}
-        body = {"settings": settings, "revision": parsed.transform.fingerprint(), "inputs": _to_json(links)}
-        with self._binder.explaining_types(links):
-            key = Key("feature", name, content_hash(feature_identity(self._binder, parsed, links)))
-        self._graph.add(Version(key, body))
+        body = {"settings": settings, "revision": parsed.transform.fingerprint(), "inputs": self._to_json(links)}
+        key = self._add("feature", name, body)
         if self._depth(key) > limits.GRAPH_DEPTH:
             raise DefinitionError(f"it ends a chain of more than {limits.GRAPH_DEPTH} features, which is the limit.")
         sketch(self._binder, key)
@@ -118,11 +114,18 @@ class Linker:
                 raise DefinitionError(f"'{text}' is a column. Among `features`, write it {source.name}.{text}.")
             references[text] = self._namespace.read(text)
         links = {SOURCE: Link(source)} | {text: self._link(text, reference) for text, reference in references.items()}
-        body = {"settings": dump(settings), "inputs": _to_json(links)}
-        key = Key("set", name, content_hash(set_identity(self._binder, settings, links)))
-        self._graph.add(Version(key, body))
+        key = self._add("set", name, {"settings": dump(settings), "inputs": self._to_json(links)})
         review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
         return key
+
+    def _add(self, kind: Kind, name: str, body: dict[str, Any]) -> Key:
+        return self._graph.add(Version(Key(kind, name, version_hash(kind, name, body)), body)).key
+
+    def _to_json(self, links: Mapping[str, Link]) -> dict[str, Any]:
+        def twinned(link: Link) -> bool:
+            return link.key.kind == "source" and bool(link.part and self._binder.names(link.key).has_twin(link.part))
+
+        return {text: link.to_json() | ({"twinned": True} if twinned(link) else {}) for text, link in links.items()}
 
     def _references(self, settings: FeatureSettings) -> dict[str, Reference]:
         texts = [text for texts in settings.transform.references().values() for text in texts]
@@ -164,7 +167,3 @@ class Linker:
             cycle = error.args[1][::-1]
             subject = self._drafts["feature", cycle[0]].subject
             raise DefinitionError(f"{subject} reads itself: {' -> '.join(cycle)}.") from None
-
-
-def _to_json(links: Mapping[str, Link]) -> dict[str, Any]:
-    return {text: link.to_json() for text, link in links.items()}

@@ -40,7 +40,7 @@ class Serving(Area):
         The logged model's `predict` takes raw rows, and gives labels in their original form.
         `flavor` is the MLflow module that saves `model`, by default `mlflow.sklearn`. It receives the `options`.
         """
-        from featurestore.deployment.logged import log_model
+        from featurestore.tracking.logged import log_model
 
         entry = self._backend.find_build(self._resolve(reference))
         return log_model(self._backend, entry, model, name, flavor, registered_model_name, options)

@@ -49,9 +49,7 @@ def _check_settings(trial: Trial) -> None:
     transform = trial.transform
     stored = json.dumps(transform.model_dump(mode="json", by_alias=True, exclude_defaults=True))
     references = {text: text for texts in transform.references().values() for text in texts}
-    identities = [
-        each.identity(references, trial.inputs) for each in (transform, transform.model_validate_json(stored))
-    ]
+    identities = [each.identity(references) for each in (transform, transform.model_validate_json(stored))]
     _expect(identities[0] == identities[1], "its settings change when they are stored as JSON")
 
 

@@ -104,7 +104,7 @@ class Transform(BaseModel):
         texts = {setting: (value,) if isinstance(value, str) else value for setting, value in given.items()}
         return {setting: value for setting, value in texts.items() if value}
 
-    def identity(self, references: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
+    def identity(self, references: Mapping[str, Any]) -> dict[str, Any]:
         """The JSON that is hashed: each setting that is not at its default, with `references` standing in for each."""
         implied = self.implied()
         dumped = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)

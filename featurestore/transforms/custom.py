@@ -1,7 +1,6 @@
 """A user's own function."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -33,9 +32,6 @@ class Python(RowTransform):
         if not all(part.isidentifier() for part in (*module.split("."), name)):
             raise ValueError("expected `module:name`, such as `my_features:risk`.")
         return function
-
-    def identity(self, references: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
-        return {**super().identity(references, inputs), "module_digest": module_digest(self.function)}
 
     def fingerprint(self) -> str:
         return f"{self.revision}:{module_digest(self.function)}"

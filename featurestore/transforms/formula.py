@@ -6,9 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from featurestore.errors import UnsuitableError, listed
-from featurestore.expr import Expr, column, formula
-from featurestore.expr.serial import to_json
-from featurestore.hashing import canonical_json
+from featurestore.expr import Expr, formula
 from featurestore.transforms.base import Inputs, Outputs, Params, Transform
 
 
@@ -27,12 +25,8 @@ class Formula(Transform):
     def references(self) -> dict[str, tuple[str, ...]]:
         return {"expr": formula.Formula(self.expr).references}
 
-    def identity(self, references: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
-        def stand_in(reference: str) -> Expr:
-            return column(canonical_json(references[reference]), _resolve(reference, inputs).type)
-
-        # A formula holds no fitted table to save.
-        return {"expr": to_json(formula.Formula(self.expr).bind(stand_in), save=repr)}
+    def identity(self, references: Mapping[str, Any]) -> dict[str, Any]:
+        return {"expr": formula.Formula(self.expr).identity(references.get)}
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return formula.Formula(self.expr).bind(lambda reference: _resolve(reference, inputs))

@@ -1,13 +1,14 @@
 """What a source held for a row's key, as of the row's time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from featurestore.durations import microseconds
 from featurestore.errors import DefinitionError
+from featurestore.expr.formula import Formula
 from featurestore.expr.nodes import History
 from featurestore.expr.types import NUMERIC, TEMPORAL, Type
 from featurestore.transforms.base import Input, Inputs, Outputs, References, Several, Transform
@@ -30,7 +31,7 @@ _ON_ANY_TYPE = ("count", "count_distinct", "first", "last", "time_since_last")
 
 
 class HistoryTransform(Transform):
-    """Its input is evaluated on the rows of another source. The planner makes the join, and `read` says what to take."""
+    """Its input is evaluated on another source's rows. The planner makes the join, and `read` says what to take."""
 
     input: References = Field(description="A column of the source, or a feature that is a formula of its columns.")
     by: str | tuple[str, ...] | dict[str, str] | None = Field(
@@ -39,6 +40,9 @@ class HistoryTransform(Transform):
         "A map gives the row's column for each, where the names differ.",
     )
     where: str | None = Field(None, description="A condition on the source's columns. Other rows are ignored.")
+
+    def identity(self, references: Mapping[str, Any]) -> dict[str, Any]:
+        return super().identity(references) | ({"where": Formula(self.where).identity(str)} if self.where else {})
 
     def key_pairs(self, source_key: Sequence[str]) -> dict[str, str]:
         """The row's column for each of the source's."""

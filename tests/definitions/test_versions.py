@@ -220,3 +220,8 @@ def test_a_password_in_a_url_is_refused_without_being_shown(store):
     with pytest.raises(FeatureStoreError, match="holds a password") as caught:
         store.register(Source("db", url="postgresql://me:hunter2@localhost/db", query="select 1"))
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_column_that_gains_a_twin_is_not_taken_for_it(fetch):
+    assert fetch({"Rate": [1]}, {"f": {"transform": "formula", "expr": "rows.Rate"}})["f"] == [1]
+    assert fetch({"Rate": [1], "rate": [2]}, {"f": {"transform": "formula", "expr": "rows.rate"}})["f"] == [2]

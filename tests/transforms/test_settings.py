@@ -107,8 +107,7 @@ def test_too_many_polynomial_terms_are_refused_before_they_are_made(run):
 
 def identity(transform):
     given = transform.references()
-    inputs = Inputs({key: tuple(Input(text, text, column(text, "float")) for text in given[key]) for key in given})
-    return repr(transform.identity({text: text.lower() for texts in given.values() for text in texts}, inputs))
+    return repr(transform.identity({text: text.lower() for texts in given.values() for text in texts}))
 
 
 @pytest.mark.parametrize(
@@ -133,12 +132,11 @@ def test_only_a_change_of_meaning_changes_the_identity(name, first, second, othe
     assert first == second != other
 
 
-def test_editing_a_functions_module_changes_its_identity_and_fingerprint(make, module):
+def test_editing_a_functions_module_changes_its_fingerprint(make, module):
     transform = make("python", "x", function=module("x + 1"))
-    before = identity(transform), transform.fingerprint()
+    before = transform.fingerprint()
     module("x + 2")
-    assert identity(transform) != before[0]
-    assert transform.fingerprint() != before[1]
+    assert transform.fingerprint() != before
 
 
 def test_a_formula_refuses_a_feature_with_several_columns(make):
