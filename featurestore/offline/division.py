@@ -85,7 +85,7 @@ class Division:
             is_out, fractions = workspace.splits == OUT, splitter(workspace).fractions().astype(np.int64)
             return pa.table({"out": is_out.view(np.int8), "class": _labels(kind, workspace), "fraction": fractions})
 
-        place = engine.line_up(order, [kind, *by])
+        place = engine.line_up(order, ["int", "string" if kind.type == "list" else kind.type, "int"], [kind, *by])
         if by:
             place = engine.together(by, partial(_of_first, by, place), "int", [place])
         engine.assign(partial(_every_nth, place, *shares(self._split)), [place])

@@ -57,7 +57,7 @@ class Engine(Protocol):
     ) -> Column:
         """A new column, from work that sees at once, and in order, all the rows that agree in `keys`."""
 
-    def line_up(self, work: Work[pa.Table], reads: Iterable[Expr]) -> Column:
+    def line_up(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
         """A new column: each row's place when sorted by the work's columns, with NULL last, and then by position."""
 
     def nth(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:

@@ -110,7 +110,7 @@ class Workspace:
     ) -> Column:
         return self._attach(work(self), type)
 
-    def line_up(self, work: Work[pa.Table], reads: Iterable[Expr]) -> Column:
+    def line_up(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
         order = stable_order(*map(_in_order, work(self).columns))
         return self._attach(pc.inverse_permutation(order), "int")
 

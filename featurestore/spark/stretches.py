@@ -1,0 +1,50 @@
+"""A frame, cut into the stretches of rows that tasks read for themselves."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from featurestore.artifacts.manifest import ROW
+from featurestore.compute.frame import Frame
+from featurestore.expr.nodes import Column
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One part of a frame, as a frame of its own. `start` is the position of its first row in the whole."""
+
+    frame: Frame
+    start: int
+
+    def read(self, columns: Iterable[Column]) -> pa.Table:
+        """Stored columns, by id."""
+        ids = list(dict.fromkeys(column.id for column in columns))
+        return pa.concat_tables(batch for _, batch in self.frame.scan(ids))
+
+
+def stretches_of(frame: Frame) -> list[Stretch]:
+    return [
+        Stretch(replace(frame, parts=(replace(part, start=0, stop=part.stop - part.start, metadata=None),)), part.start)
+        for part in frame.parts
+    ]
+
+
+def numbered(table: pa.Table, start: int) -> pa.Table:
+    """With each row's position."""
+    return table.append_column(ROW, [np.arange(start, start + len(table))])
+
+
+def save(table: pa.Table, folder: Path) -> Path:
+    """Under a new name, so that only an attempt that finished is ever read."""
+    with pa.ipc.new_stream(str(path := folder / f"{uuid.uuid4().hex}.arrow"), table.schema) as writer:
+        writer.write_table(table)
+    return path
+
+
+def load(path: Path) -> pa.Table:
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_stream(file).read_all()
