@@ -1,0 +1,1 @@
+"""Table and Windows on two Spark executors, beside hand-written PySpark."""

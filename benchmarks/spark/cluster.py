@@ -1,0 +1,47 @@
+"""The session that every contender gets, and its driver's memory."""
+
+import os
+from pathlib import Path
+
+from benchmarks.entrant import peak_gb
+
+MASTER, EXECUTORS = "local-cluster[2,1,2048]", 2
+
+
+def start():
+    """A session whose executors are up, and have done their imports."""
+    import pyspark
+
+    from featurestore.spark.session import open_session
+
+    def imports(batches):
+        import pyarrow.dataset  # noqa: F401
+
+        import featurestore.ingest.copies
+        import featurestore.spark.engine  # noqa: F401
+
+        return batches
+
+    os.environ["SPARK_HOME"] = pyspark.__path__[0]
+    os.environ["PYSPARK_SUBMIT_ARGS"] = " ".join(
+        [
+            "--executor-memory 2g",
+            "--conf spark.scheduler.minRegisteredResourcesRatio=1",
+            f"--conf spark.cores.max={EXECUTORS}",
+            "pyspark-shell",
+        ]
+    )
+    spark = open_session(None, MASTER)
+    spark.range(4 * EXECUTORS, numPartitions=4 * EXECUTORS).mapInArrow(imports, "id long").distinct().count()
+    return spark
+
+
+def measured(spark, work):
+    """The work, made to report the highest memory of the driver: this process and its JVM."""
+
+    def run():
+        work()
+        status = Path(f"/proc/{spark.sparkContext._gateway.proc.pid}/status").read_text()
+        return {"driver_gb": peak_gb() + int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9}
+
+    return run
