@@ -51,6 +51,7 @@ class Pipeline:
 
     @property
     def build(self) -> str:
+        """The id of the build whose plan this is."""
         return self.bundle.index.build
 
     @property

@@ -197,7 +197,7 @@ def _knots(quantiles: Floats) -> tuple[Floats, Floats]:
     middle = (foot + top) / 2
     middle[-1], middle[0] = 1, 0
     # The floor keeps the slope of a jump at zero finite.
-    step = np.maximum(np.spacing(np.abs(values)), 1e-300)
+    step = np.spacing(np.clip(np.abs(values), 1e-284, 1e308))
     xs = np.concatenate([values, (values - step)[repeats > 1], (values + step)[repeats > 1]])
     ys = np.concatenate([middle, foot[repeats > 1], top[repeats > 1]])
     xs, kept = np.unique(xs, return_index=True)

@@ -1,0 +1,124 @@
+"""Writes docs/performance.md, and its chart, from the results."""
+
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from benchmarks.targets import TARGETS
+from docs.generate import table
+
+DOCS = Path(__file__).parents[1] / "docs"
+_LIBRARIES = ("duckdb", "pyarrow", "polars", "pandas", "scikit-learn", "mlflow", "pyspark")
+
+
+def describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    chip = cpuinfo.read_text().partition("model name")[2].splitlines()[0].strip("\t :") if cpuinfo.exists() else ""
+    libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
+    return (
+        f"{os.cpu_count()} virtual cores of {chip or platform.machine()}, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
+        f"{platform.system()}; Python {platform.python_version()}, {libraries}, Feast 0.69"
+    )
+
+
+def write(results: dict) -> None:
+    """`page.md` is the text. Each `{{name}}` in it becomes a table."""
+    text = Path(__file__).with_name("page.md").read_text(encoding="utf-8")
+    parts = {name: _times(measured) for name, measured in results.items() if name not in ("machine", "transforms")}
+    parts |= {"machine": results["machine"], "targets": _targets(results), "transforms": _transforms(results)}
+    for name, part in parts.items():
+        text = text.replace(f"{{{{{name}}}}}", part)
+    (DOCS / "performance.md").write_text(f"<!-- Written by `python -m benchmarks`. -->\n\n{text}", encoding="utf-8")
+    _draw(results, DOCS / "images" / "performance.png")
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = next((each for each in (("s", 1), ("ms", 1e3)) if seconds * each[1] >= 1), ("µs", 1e6))
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def _ratio(times: float) -> str:
+    return f"{times:,.0f}x" if times >= 20 else f"{times:.{1 if times >= 3 else 2}f}".rstrip("0").rstrip(".") + "x"
+
+
+_MEASURES = {
+    "per_second": ("Requests a second", "{:,.0f}".format),
+    "p50": ("p50", _duration),
+    "p99": ("p99", _duration),
+    "seconds": ("Time", _duration),
+    "peak_gb": ("Peak memory", "{:.2f} GB".format),
+    "driver_gb": ("Driver's peak memory", "{:.2f} GB".format),
+}
+
+
+def _times(measured: dict) -> str:
+    shown = [key for key in _MEASURES if key in next(iter(measured.values()))]
+    rows = [[name, *(_MEASURES[key][1](each[key]) for key in shown)] for name, each in measured.items()]
+    return table(["", *(_MEASURES[key][0] for key in shown)], rows)
+
+
+def _verdict(target, ratio: float) -> str:
+    if ratio >= target.goal and ratio >= (target.must or 0):
+        return "goal met"
+    if target.must:
+        return "met" if ratio >= target.must else "**missed**"
+    return "ahead" if ratio >= 1 else "**behind**"
+
+
+def _targets(results: dict) -> str:
+    def row(target):
+        ratio, must = target.ratio(results), _ratio(target.must) if target.must else ""
+        return [
+            target.title,
+            target.best_peer(results),
+            _ratio(ratio),
+            must,
+            _ratio(target.goal),
+            _verdict(target, ratio),
+        ]
+
+    return table(["Workload", "Fastest peer", "Our speed", "Target", "Goal", ""], [*map(row, _measured(results))])
+
+
+def _measured(results: dict) -> list:
+    return [target for target in TARGETS if target.workload in results]
+
+
+def _transforms(results: dict) -> str:
+    sizes = results.get("transforms", {"": {}})
+
+    def row(name, case):
+        times = [size[name] for size in sizes.values()]
+        cells = [f"{_duration(each['ours'])}, {_ratio(each['reference'] / each['ours'])}" for each in times]
+        return [f"`{name}`{' †' if case['delegated'] else ''}", case["reference_name"], *cells]
+
+    return table(["Transform", "Reference", *sizes], [row(*item) for item in next(iter(sizes.values())).items()])
+
+
+def _draw(results: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    targets = _measured(results)[::-1]
+    ratios, titles = [target.ratio(results) for target in targets], [target.title for target in targets]
+    figure = Figure(figsize=(8, 1 + 0.26 * len(targets)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#c8553d" if "*" in _verdict(*each) else "#2a7f9e" for each in zip(targets, ratios, strict=True)]
+    axes.barh(titles, [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
+    for place, (target, ratio) in enumerate(zip(targets, ratios, strict=True)):
+        axes.annotate(
+            _ratio(ratio), (max(ratio, target.must or 1, 1), place), (6, 0), textcoords="offset points", va="center"
+        )
+    musts = [(target.must, place) for place, target in enumerate(targets) if target.must]
+    axes.scatter(*zip(*musts, strict=True), marker="|", s=160, color="black", label="target", zorder=3)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(
+        xscale="log", xlabel="Our speed, as a multiple of the peer's", xlim=(min(*ratios, 1) / 1.5, max(ratios) * 4)
+    )
+    axes.xaxis.set_major_formatter(lambda value, _: f"{value:,g}x")
+    axes.margins(y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper right")
+    figure.savefig(path, dpi=100)

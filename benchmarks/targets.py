@@ -1,0 +1,65 @@
+"""What each workload must reach, and its goal."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.common import OURS
+from benchmarks.history.workloads import COLD, WARM
+from benchmarks.table.workloads import EDIT
+
+BY_HAND = ("DuckDB by hand", "Polars by hand")
+
+
+@dataclass(frozen=True)
+class Target:
+    """`must` and `goal` are how many times as fast as the fastest of `peers`, by default of all the others."""
+
+    title: str
+    workload: str
+    must: float | None = None
+    goal: float = 2
+    ours: str = OURS
+    peers: tuple[str, ...] = ()
+
+    def best_peer(self, results: dict[str, Any]) -> str:
+        times = results[self.workload]
+        peers = self.peers or [name for name in times if not name.startswith(OURS)]
+        return min(peers, key=lambda name: times[name]["seconds"])
+
+    def ratio(self, results: dict[str, Any]) -> float:
+        times = results[self.workload]
+        return times[self.best_peer(results)]["seconds"] / times[self.ours]["seconds"]
+
+
+def _history(workload: str, keys: str) -> list[Target]:
+    if workload.startswith("lookup"):
+        return [
+            Target(f"Lookup, {keys}", workload, 2, 4, WARM),
+            Target(f"Lookup, {keys}, empty store", workload, 2, 4, COLD, ("Feast on DuckDB",)),
+        ]
+    return [
+        Target(f"Windows, {keys}", workload, 3, 8, WARM),
+        Target(f"Windows, {keys}, empty store", workload, 1, 2, COLD),
+    ]
+
+
+TARGETS = [
+    Target("Table", "table", 1.3, peers=BY_HAND),
+    Target("Table, against scikit-learn", "table", 9, 14, peers=("scikit-learn and pandas",)),
+    Target("Edit", "table", 10, 20, EDIT, BY_HAND),
+    *_history("lookup", "integer keys"),
+    *_history("lookup-text", "text keys"),
+    *_history("windows", "integer keys"),
+    *_history("windows-text", "text keys"),
+    Target("One row", "one-row", 1_000, 3_000),
+    Target("Online read", "online", 2, 5),
+    Target("HTTP", "http", 2),
+    Target("--help", "start-up", 10, 20, "featurestore --help"),
+    Target("list features", "start-up", 4, 8, "featurestore list features"),
+    Target("Fetch", "fetch", 1 / 1.2, 1),
+    Target("CSV", "csv", 1 / 1.5, 1),
+    Target("Table, 1,000 rows", "small-table"),
+    Target("2,000 features", "wide-2000"),
+    Target("A chain 30 deep", "deep"),
+    Target("A million categories", "million"),
+]
