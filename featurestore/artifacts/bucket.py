@@ -41,9 +41,17 @@ class Bucket:
         """None if there is no such object. A listing tells that from a missing bucket, which HEAD does not."""
         return self.sizes(path).get(path)
 
-    def download(self, path: str, target: Path) -> None:
+    def download(self, path: str, target: Path) -> bool:
+        """False if there is no such object, which gc can bring about at any moment."""
         with target.open("wb") as file, self._translating():
-            self._client.download_fileobj(self._name, self._prefix + path, file)
+            try:
+                self._client.download_fileobj(self._name, self._prefix + path, file)
+            except exceptions.ClientError as error:
+                if error.response["Error"].get("Code") not in ("404", "NoSuchKey"):
+                    raise
+                self.size(path)  # refuses a missing bucket
+                return False
+        return True
 
     def upload(self, source: Path, path: str) -> None:
         """The object appears whole, or not at all."""
@@ -77,8 +85,8 @@ def _explain(error: Exception) -> str:
             return f"there are no credentials. {_CHECK_CREDENTIALS}"
         case exceptions.ConnectionError() | exceptions.ReadTimeoutError():
             return "the server cannot be reached. Check the network, and AWS_ENDPOINT_URL."
-        case exceptions.ClientError() if (code := error.response["Error"].get("Code")) == "NoSuchBucket":
+        case exceptions.ClientError() if error.response["Error"].get("Code") == "NoSuchBucket":
             return "there is no such bucket. Create it, or correct the setting 'storage'."
         case exceptions.ClientError():
-            return f"the server answered {code}. {_CHECK_CREDENTIALS}"
+            return f"the server answered {error.response['Error'].get('Code')}. {_CHECK_CREDENTIALS}"
     return f"its client failed with {type(error).__name__}. Check the AWS_ variables, and the bucket's name."

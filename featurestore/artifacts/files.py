@@ -51,8 +51,9 @@ class StoredFile(Record):
 class CollectedError(StoreError):
     """A stored file was freed while a job was using it. The job can be done again without it."""
 
-    def __init__(self, file: StoredFile) -> None:
-        super().__init__(f"the store's file {file.path} was removed while it was in use. Run the command again.")
+    @classmethod
+    def of(cls, file: StoredFile) -> CollectedError:
+        return cls(f"the store's file {file.path} was removed while it was in use. Run the command again.")
 
 
 class Files:
@@ -76,10 +77,17 @@ class Files:
 
         return Bucket(self._storage)
 
+    def reach(self) -> None:
+        """Refuse storage that cannot be used, before work that may take minutes."""
+        if self.bucket:
+            self.bucket.size("reach")
+
     def path(self, file: StoredFile) -> Path:
         """Where the file can be read, once it is known to be whole."""
         if fault := self.fault(file):
-            raise StoreError(f"the store's file {file.path} is {fault}. {RECOVERY}")
+            elsewhere = fault == "missing" and not (self.home / "registry.db").exists()
+            hint = " Check that the setting 'storage' is as it was for the build." if elsewhere else ""
+            raise StoreError(f"the store's file {file.path} is {fault}.{hint} {RECOVERY}")
         return self.home / file.path
 
     def fault(self, file: StoredFile) -> Fault | None:
@@ -101,11 +109,10 @@ class Files:
 
     def _download(self, file: StoredFile, bucket: Bucket) -> Fault | None:
         """Check the bucket's file and, if it is whole, make it this machine's copy."""
-        if bucket.size(file.path) is None:
-            return "missing"
         try:
             with self.staging() as staging:
-                bucket.download(file.path, path := staging.new_path())
+                if not bucket.download(file.path, path := staging.new_path()):
+                    return "missing"
                 if sha256_of(path) != file.sha256:
                     return "damaged"
                 _sync(path)
@@ -243,7 +250,7 @@ class Staging:
         if bucket and bucket.size(file.path) == file.size:
             return
         if not path.exists():
-            raise CollectedError(file)
+            raise CollectedError.of(file)
         if bucket:  # another machine's gc took it, but this one has a copy
             bucket.upload(self.path(file), file.path)
 

@@ -131,6 +131,7 @@ class Job:
 @contextmanager
 def start_job(backend: Backend) -> Iterator[Job]:
     settings, started = backend.settings, time.monotonic()
+    backend.files.reach()
     try:
         with (
             backend.files.staging() as staging,
@@ -163,7 +164,7 @@ def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseExcep
     if isinstance(error, RuntimeError) and reason == "Query interrupted":  # all that DuckDB leaves of Ctrl-C
         return KeyboardInterrupt()
     if file := backend.files.vanished(started):
-        return CollectedError(file)
+        return CollectedError.of(file)
     if isinstance(error, OSError):
         return StoreError(f"cannot use {error.filename or settings.home}: {error.strerror or error}.")
     if isinstance(error, duckdb.IOException):

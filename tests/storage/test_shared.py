@@ -69,6 +69,13 @@ def test_a_machine_that_forgot_the_registry_cannot_empty_the_bucket(machines, tm
     assert table(second, build) == LARGE
 
 
+def test_a_machine_that_forgot_the_storage_is_told_so(machines, tmp_path, monkeypatch):
+    build = machines[0].build("small").build
+    monkeypatch.delenv("FEATURESTORE_STORAGE")
+    with pytest.raises(StoreError, match=r"is missing\. Check that the setting 'storage'"):
+        FeatureStore(tmp_path / "stray").fetch(build)
+
+
 def test_credentials_are_stored_and_shown_nowhere(machines, bucket):
     first, _ = machines
     build = first.build("large").build
@@ -80,9 +87,9 @@ def test_credentials_are_stored_and_shown_nowhere(machines, bucket):
 
 
 def refusal(storage, tmp_path):
-    """The whole traceback of a first register, which must leave no store."""
+    """The whole traceback of a first register, which must read no source and leave no store."""
     with pytest.raises(StoreError) as caught:
-        FeatureStore(storage=storage).register(write_project(tmp_path))
+        FeatureStore(storage=storage, progress=pytest.fail).register(write_project(tmp_path))
     assert not (tmp_path / ".featurestore").exists()
     text = "".join(traceback.format_exception(caught.value))
     assert SECRET_KEY not in text
