@@ -17,11 +17,11 @@ from featurestore.compute.frame import Frame
 from featurestore.errors import DataError, about, counted
 from featurestore.expr.arrow import conform, type_from_arrow
 from featurestore.expr.nodes import DRAW, Column, Expr, column
-from featurestore.ingest.new_rows import read_new_rows
 from featurestore.offline import drops
 from featurestore.offline.fitter import Fitter
+from featurestore.offline.new_rows import read_as_trained
 from featurestore.offline.preparation import events_of
-from featurestore.offline.rows import Mask, Rows
+from featurestore.offline.rows import Mask
 from featurestore.offline.splits import Splitter
 from featurestore.offline.workspace import OUT, Workspace
 from featurestore.planner.binder import Binder
@@ -139,17 +139,10 @@ def apply(recipe: Recipe, job: Job, plan: Plan, X: Any) -> pa.Table:
 
 
 def _read(recipe: Recipe, job: Job, X: Any, inputs: Mapping[str, RawColumn]) -> Frame:
-    """`X` as each version of the set's source would have read it."""
-    own, frame = recipe.layout().source.name, None
-    for key in (key for key in recipe.sources if key.name == own):
-        snapshot, wanted = recipe.snapshots[key], {id: raw for id, raw in inputs.items() if raw.source == key.short}
-        names = {id: raw.name for id, raw in wanted.items()}
-        with about("X"):
-            read = read_new_rows(X, snapshot.columns, snapshot.reading, names, (), job.staging, job.resources)
-        columns = {id: raw.column for id, raw in wanted.items()}
-        frame = read if frame is None else frame.attach(Rows(read, {}, job.resources).collect(columns))
-    assert frame is not None
-    return frame
+    own = recipe.layout().source.name
+    snapshots = {key.short: recipe.snapshots[key] for key in recipe.sources if key.name == own}
+    with about("X"):
+        return read_as_trained(X, snapshots, inputs, (), job.staging, job.resources)
 
 
 def _label_values(y: Any, rows: int) -> pa.ChunkedArray:

@@ -92,8 +92,9 @@ def _report(result: BuildResult) -> None:
     if result.nulls_introduced:
         say(f"  new NULLs: {listed((f'{name} {count:,}' for name, count in result.nulls_introduced.items()), most=10)}")
     if result.found_nothing:
-        shares = (f"{name} {share:.1%}" for name, share in result.found_nothing.items())
-        say(f"  found nothing: {listed(shares, most=20)}")
+        worst_first = sorted(result.found_nothing.items(), key=lambda item: (-item[1], item[0]))
+        shares = (f"{name} {'<0.1%' if 0 < share < 0.001 else f'{share:.1%}'}" for name, share in worst_first)
+        say(f"  found nothing: {listed(shares, most=8)}")
 
 
 def _first_rows(data: TrainingData, split: str | None) -> list[dict[str, object]]:

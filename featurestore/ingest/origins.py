@@ -144,10 +144,14 @@ def _hash(staging: Staging, file: UserFile) -> None:
 def copy_and_hash(source: Path, target: Path) -> str:
     """Copy a file, and return the SHA-256 of the copy. Each chunk is hashed while it is written."""
     digest = hashlib.sha256()
-    with source.open("rb") as reader, target.open("wb") as writer, ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(digest.update, b"")
+    with source.open("rb") as reader, target.open("wb") as writer, ThreadPoolExecutor(2) as pool:
+        hashing, syncing = pool.submit(digest.update, b""), pool.submit(lambda: None)
         while chunk := reader.read(_CHUNK_BYTES):
             hashing.result()
             hashing = pool.submit(digest.update, chunk)
             writer.write(chunk)
+            if syncing.done() and len(chunk) == _CHUNK_BYTES:  # so that the disk works while we do, not afterwards
+                syncing.result()
+                syncing = pool.submit(os.fsync, writer.fileno())
+        syncing.result()
     return digest.hexdigest()

@@ -1,7 +1,7 @@
 """Applying a build's fitted plan to rows that it has never seen."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +60,26 @@ def history_of(job: Job, build: Build) -> EventsOf:
     return events_of(job, [Key("source", read.source.name, read.source.hash) for read in manifest.sources.values()])
 
 
+def read_as_trained(
+    given: Any,
+    snapshots: Mapping[str, Snapshot],
+    wanted: Mapping[str, RawColumn],
+    optional: Collection[str],
+    staging: Staging,
+    resources: Resources,
+) -> Frame:
+    """A file or a frame, as each version of the rows' source would have read it. `snapshots` are by `name@hash`."""
+    origin = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else given
+    frame = None
+    for source, snapshot in snapshots.items():
+        names = {id: raw.name for id, raw in wanted.items() if raw.source == source}
+        read = read_new_rows(origin, snapshot.columns, snapshot.reading, names, optional, staging, resources)
+        columns = {id: wanted[id].column for id in names if id in read}
+        frame = read if frame is None else frame.attach(Rows(read, {}, resources).collect(columns))
+    assert frame is not None
+    return frame
+
+
 @dataclass(frozen=True)
 class RowReader:
     """Reads the columns that a plan needs from new rows."""
@@ -79,22 +99,11 @@ class RowReader:
         return cls(plan.definitions(new_rows=True), required, plan.keep, plan.raw, own)
 
     def read(self, given: Any, staging: Staging, resources: Resources) -> Frame:
-        """The rows, as each version of the source that the plan reads would have read them."""
-        origin = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else given
         required = self._behind(self.required.values())
         optional = self._behind(self.keep.values()) - required
-        frames = []
-        for source, snapshot in self.snapshots.items():
-            wanted = {
-                id: raw.name for id, raw in self.raw.items() if raw.source == source and id in required | optional
-            }
-            with about("the new rows"):
-                frame = read_new_rows(origin, snapshot.columns, snapshot.reading, wanted, optional, staging, resources)
-            frames.append((frame, {id: self.raw[id].column for id in wanted if id in frame}))
-        frame = frames[0][0]
-        for other, ids in frames[1:]:
-            frame = frame.attach(Rows(other, {}, resources).collect(ids))
-        return frame
+        wanted = {id: raw for id, raw in self.raw.items() if id in required | optional}
+        with about("the new rows"):
+            return read_as_trained(given, self.snapshots, wanted, optional, staging, resources)
 
     def outputs(self, frame: Frame) -> dict[str, Column]:
         """The `keep` columns that the rows can supply, then those that are required."""
