@@ -150,8 +150,8 @@ def explaining() -> Iterator[None]:
 def _folder_of(function: str) -> str | None:
     """The entry of `sys.path` in which a user's module is found."""
     spec = importlib.util.find_spec(re.split("[.:]", function)[0])
-    places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
-    return str(Path(places[0]).parent) if places and places[0] else None
+    place = next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else None
+    return str(Path(place).parent) if place else None
 
 
 def _importable(folder: str | None, fields: dict[str, Any]) -> Invoke:
