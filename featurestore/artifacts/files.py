@@ -82,12 +82,12 @@ class Files:
         if self.bucket:
             self.bucket.size("reach")
 
-    def path(self, file: StoredFile) -> Path:
-        """Where the file can be read, once it is known to be whole."""
+    def path(self, file: StoredFile, build: str = "BUILD") -> Path:
+        """Where the file can be read, once it is known to be whole. A refusal names `build` in its advice."""
         if fault := self.fault(file):
             elsewhere = fault == "missing" and not (self.home / "registry.db").exists()
             hint = " Check that the setting 'storage' is as it was for the build." if elsewhere else ""
-            raise StoreError(f"the store's file {file.path} is {fault}.{hint} {RECOVERY}")
+            raise StoreError(f"the store's file {file.path} is {fault}.{hint} {RECOVERY.replace('BUILD', build)}")
         return self.home / file.path
 
     def fault(self, file: StoredFile) -> Fault | None:

@@ -52,7 +52,7 @@ class Backend:
         from featurestore.artifacts.build import Build
         from featurestore.artifacts.files import StoredFile
 
-        return Build(StoredFile(**entry.manifest), self.files.path)
+        return Build(StoredFile(**entry.manifest), lambda file: self.files.path(file, entry.id))
 
     def find_build(self, reference: str) -> BuildEntry:
         """A build by its id. A set's name, or `name@2`, means the last-used build of that version."""

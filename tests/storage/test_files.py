@@ -90,7 +90,7 @@ def test_a_damaged_build_is_recovered_as_its_error_says(area, tmp_path):
     opened = store.fetch(build).stored
     damaged = next(file for file in [opened.manifest_file, *opened.manifest.files()] if file.path.startswith(area))
     (store.path / damaged.path).write_bytes(b"not what it was")
-    with pytest.raises(StoreError, match=r"is damaged.*gc --delete BUILD` and build its set again"):
+    with pytest.raises(StoreError, match=f"is damaged.*gc --delete {build}` and build its set again"):
         opened.locate(damaged)
     store.gc(delete=build)
     assert store.build("large").build == build
