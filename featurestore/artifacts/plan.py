@@ -74,7 +74,7 @@ class Step:
     def to_json(self, save: SaveTable) -> dict[str, Any]:
         return vars(self) | {
             "outputs": [vars(output) | {"expr": to_json(output.expr, save)} for output in self.outputs],
-            "params": map_tables(self.params, lambda table: {"$table": save(table)}),
+            "params": map_tables(self.params, lambda table: {"kind": "table", "file": save(table)}),
             "inverse": {id: to_json(expr, save) for id, expr in self.inverse.items()},
         }
 
@@ -83,7 +83,7 @@ class Step:
         def params(value: Any) -> Any:
             if not isinstance(value, dict):
                 return value
-            return load(value["$table"]) if value.keys() == {"$table"} else {k: params(v) for k, v in value.items()}
+            return load(value["file"]) if value.get("kind") == "table" else {k: params(v) for k, v in value.items()}
 
         parsed = {
             "outputs": tuple(Output(out["id"], out["name"], from_json(out["expr"], load)) for out in data["outputs"]),

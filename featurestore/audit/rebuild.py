@@ -13,8 +13,6 @@ from featurestore.audit.changes import close, differences, parameter_pairs
 from featurestore.audit.replay import POSITION, SIDE, Replay
 from featurestore.audit.streams import differing, in_step
 from featurestore.errors import counted, listed
-from featurestore.expr.nodes import DRAW
-from featurestore.offline.preparation import Preparation
 
 
 def check_values(replay: Replay) -> Iterator[str]:
@@ -45,7 +43,7 @@ def check_fits(replay: Replay) -> Iterator[str]:
     for step in replay.plan.steps:
         if step.kind == "feature" and (difference := _step_difference(step, refitted.get((step.name, step.hash)))):
             yield f"feature {step.name}@{step.version} {difference}."
-    for change in differences(replay.manifest.choices, prepared.choices | _selection(replay, prepared, plan)):
+    for change in differences(replay.manifest.choices, prepared.choices):
         if not close(change["before"], change["after"]):
             yield f"its {change['name']} is stored as {change['before']!r:.80}, but is now {change['after']!r:.80}."
 
@@ -67,12 +65,3 @@ def _step_difference(stored: Step, fresh: Step | None) -> str | None:
         return f"gets other parameters from a new fit: {listed(first)}"
     names = [[output.name for output in step.outputs] for step in (stored, fresh)]
     return None if names[0] == names[1] else f"gets other columns from a new fit: {listed(names[1])}"
-
-
-def _selection(replay: Replay, prepared: Preparation, plan: Plan) -> dict[str, object]:
-    if not (settings := replay.layout.settings.select):
-        return {}
-    from featurestore.offline.selection import choose_features
-
-    train = prepared.workspace.train([DRAW, *plan.features.values(), *plan.label.values()])
-    return {"select": choose_features(settings, plan, train)}

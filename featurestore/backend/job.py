@@ -17,8 +17,9 @@ from featurestore.backend.locations import find_path, make_importable
 from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
 from featurestore.definitions.graph import Graph
+from featurestore.definitions.validation import dump
 from featurestore.definitions.version import Key
-from featurestore.errors import StoreError, about
+from featurestore.errors import DataError, StoreError, about
 from featurestore.ingest.options import Query
 from featurestore.ingest.origins import in_turn
 from featurestore.ingest.snapshots import take_snapshot
@@ -112,7 +113,13 @@ class Job:
         settings = self.graph.source(source)
         location = self.locations.get(source.name) or self.backend.registry.versions.head(source).location
         if "snapshot" in location:
-            return Snapshot.model_validate(location["snapshot"])
+            kept = Snapshot.model_validate(location["snapshot"])
+            if kept.reading["settings"] != dump(settings.read_options()):
+                raise DataError(
+                    f"{self.graph[source]} reads its frame with other settings than the frame was last registered "
+                    "with. Fetch one of its builds by id, or register the frame with those settings again."
+                )
+            return kept
         origin: object
         if "path" in location:
             origin = find_path(location, self.backend.settings.home)

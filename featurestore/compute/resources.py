@@ -5,8 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
+from weakref import WeakSet
 
 if TYPE_CHECKING:
     import duckdb
@@ -23,6 +25,7 @@ class Resources:
         self.threads = threads
         self.memory_limit = memory_limit
         self._database: duckdb.DuckDBPyConnection | None = None
+        self._cursors: WeakSet[duckdb.DuckDBPyConnection] = WeakSet()
         self._opening = threading.Lock()
         self._local = threading.local()
 
@@ -54,6 +57,7 @@ class Resources:
         """A cursor of the caller's own, for a query that stays open while others run."""
         cursor = self._open().cursor()
         cursor.execute("SET enable_progress_bar = false")
+        self._cursors.add(cursor)
         return cursor
 
     @property
@@ -73,4 +77,10 @@ class Resources:
         if len(items) < 2 or self.threads == 1 or hasattr(self._local, "is_worker"):
             return [work(item) for item in items]
         with ThreadPoolExecutor(self.threads, initializer=setattr, initargs=(self._local, "is_worker", True)) as pool:
-            return list(pool.map(work, items))
+            try:
+                return list(pool.map(work, items))
+            except KeyboardInterrupt:  # only this thread hears Ctrl-C, and the pool would wait for the others' queries
+                for cursor in list(self._cursors):
+                    with suppress(Exception):  # it may have been closed
+                        cursor.interrupt()
+                raise

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from featurestore.definitions.checks import Checks
 from featurestore.definitions.validation import SettingError, Settings, dump, validate
@@ -19,7 +19,9 @@ class Guards(Settings):
     allow_leak: bool = Field(
         False, description="Accept that the feature leaks the label or the future. Audits show it."
     )
-    checks: Checks | None = Field(None, description="Checks on each of the feature's columns, over the set's rows.")
+    checks: Annotated[Checks | None, AfterValidator(lambda checks: checks if checks and dump(checks) else None)] = (
+        Field(None, description="Checks on each of the feature's columns, over the set's rows.")
+    )
 
 
 @dataclass(frozen=True)

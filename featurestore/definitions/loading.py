@@ -19,7 +19,7 @@ def load(given: Definitions) -> list[Definition]:
     found: dict[tuple[str, str], Definition] = {}
     for definition in _gather(given):
         first = found.setdefault((definition.kind, definition.name), definition)
-        if first is not definition and first.subject + repr(first) != definition.subject + repr(definition):
+        if first is not definition and not (first.place and first.place == definition.place):
             also = f", first at {first.place.removesuffix(': ')}" if first.place else ""
             raise DefinitionError(f"{definition.subject} is defined twice{also}.")
     if not found:

@@ -2,8 +2,9 @@
 
 from datetime import UTC, date, datetime
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from featurestore.definitions.source import Names, SourceSettings
 from featurestore.definitions.validation import Settings
@@ -11,17 +12,18 @@ from featurestore.transforms.history import Duration
 
 
 def _boundary(value: Any) -> float | datetime:
-    """A share of the rows, or a time in UTC."""
+    """A share of the rows, or a time."""
     if isinstance(value, int | float) and 0 <= value < 1:
         return float(value)
     try:
         time = datetime.fromisoformat(value.isoformat() if isinstance(value, date) else value)
-        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+        return time.astimezone(UTC) if time.tzinfo else time
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{value!r} is neither a share below 1, such as 0.2, nor a time, such as 2026-11-01") from None
 
 
 Boundary = Annotated[float | datetime, BeforeValidator(_boundary)]
+AllOrSome = Annotated[bool | Names, AfterValidator(lambda given: given or False)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -60,9 +62,16 @@ class Split(Settings):
             raise ValueError("a random split takes shares, such as 0.2. To split at a time, use `method: time`")
         if sum(shares) >= 1:
             raise ValueError("`test` and `validation` leave no rows for train")
-        if isinstance(self.test, datetime) and isinstance(self.validation, datetime) and self.validation >= self.test:
+        times = [bound.replace(tzinfo=None) for bound in (self.validation, self.test) if isinstance(bound, datetime)]
+        if len(times) == 2 and times[0] >= times[1]:
             raise ValueError("`validation` must start before `test`")
         return self
+
+    def in_zone(self, zone: str) -> Self:
+        """With each boundary that has no offset placed in `zone`."""
+        bounds = {"test": self.test, "validation": self.validation}
+        naive = {name: bound for name, bound in bounds.items() if isinstance(bound, datetime) and not bound.tzinfo}
+        return self.model_copy(update={name: bound.replace(tzinfo=ZoneInfo(zone)) for name, bound in naive.items()})
 
 
 class Outliers(Settings):
@@ -74,6 +83,11 @@ class Outliers(Settings):
     lower: float | None = Field(None, description="As for `outlier_flag`.")
     upper: float | None = Field(None, description="As for `outlier_flag`.")
 
+    @field_validator("factor")
+    @classmethod
+    def _none_if_default(cls, factor: float | None, info: ValidationInfo) -> float | None:
+        return None if (info.data.get("method"), factor) in (("iqr", 1.5), ("std", 3)) else factor
+
 
 def _outliers(given: Any) -> Any:
     if isinstance(given, bool):
@@ -84,10 +98,10 @@ def _outliers(given: Any) -> Any:
 class Drop(Settings):
     """Rows to leave out. The features are fitted on the train rows that remain."""
 
-    duplicates: bool | Names = Field(
+    duplicates: AllOrSome = Field(
         False, description="Before the split, keep only the first of rows that are equal: wholly, or in these columns."
     )
-    missing: bool | Names = Field(
+    missing: AllOrSome = Field(
         False, description="Leave out rows with a NULL: in any feature or the label, or in these columns or features."
     )
     outliers: Annotated[Outliers | None, BeforeValidator(_outliers)] = Field(

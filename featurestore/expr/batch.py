@@ -17,7 +17,6 @@ import pyarrow as pa
 from featurestore.expr import invoke
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.graph import Graph
-from featurestore.expr.invoke import module_digest
 from featurestore.expr.matching import Answers, Index
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup
 from featurestore.expr.ops import OPS
@@ -27,8 +26,6 @@ from featurestore.expr.shortcuts import shortcut
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
-
-__all__ = ["BatchProgram", "module_digest"]
 
 # Calls nested in one query. DuckDB limits depth, and takes more than linear time to plan it.
 _QUERY_DEPTH = 16

@@ -1,8 +1,12 @@
 """The one Python form of each type, and its JSON form."""
 
 import math
-from datetime import UTC, date, datetime, time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, date, datetime, time, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.types import Type
@@ -21,6 +25,17 @@ _CLASSES: dict[type, Type] = {
     list: "list",
     tuple: "list",
 }
+_ZONE: ContextVar[tzinfo] = ContextVar("zone", default=UTC)
+
+
+@contextmanager
+def local_times(zone: str) -> Iterator[None]:
+    """Inside, a time that is written with no offset is in `zone`, not in UTC."""
+    token = _ZONE.set(ZoneInfo(zone))
+    try:
+        yield
+    finally:
+        _ZONE.reset(token)
 
 
 def plain(value: Any) -> Any:
@@ -62,12 +77,12 @@ def _convert(value: Any, type: Type) -> Any:
         case "date" | "timestamp", str():
             return _convert(datetime.fromisoformat(value), type)
         case "timestamp", datetime():
-            moment = value.astimezone(UTC) if value.tzinfo else value
+            moment = (value if value.tzinfo else value.replace(tzinfo=_ZONE.get())).astimezone(UTC)
             return datetime.combine(moment.date(), moment.time(), UTC)
         case "timestamp", date():
-            return datetime.combine(value, time(), UTC)
+            return _convert(datetime.combine(value, time()), type)
         case "date", datetime():
-            if (moment := _convert(value, "timestamp")).time() == time():
+            if (moment := value.astimezone(UTC) if value.tzinfo else value).time() == time():
                 return moment.date()
         case "date", date():
             return value

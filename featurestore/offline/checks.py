@@ -12,6 +12,7 @@ from featurestore.definitions.checks import Checks
 from featurestore.errors import about, counted, listed
 from featurestore.expr import call
 from featurestore.expr.nodes import Column, Expr
+from featurestore.expr.values import local_times
 from featurestore.offline.engine import Engine
 from featurestore.offline.workspace import OUT, Workspace
 
@@ -20,9 +21,9 @@ _SHOWN = 3
 _Faults = tuple[int, list[tuple[int, Any]]]
 
 
-def failures(name: str, column: Column, checks: Checks, engine: Engine) -> Iterator[str]:
+def failures(name: str, column: Column, checks: Checks, engine: Engine, zone: str) -> Iterator[str]:
     """A sentence for each check that the column fails, with the count and the first rows at fault, from 0."""
-    with about(f"the checks on {name}"):
+    with about(f"the checks on {name}"), local_times(zone):
         conditions = _conditions(column, checks)
     if not (total := sum(engine.sizes)):
         return

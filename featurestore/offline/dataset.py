@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from featurestore.artifacts.build import Build, Locate
-from featurestore.artifacts.files import StoredFile
+from featurestore.artifacts.files import RECOVERY, StoredFile
 from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS, BuildColumn
 from featurestore.compute.tables import to_pandas, write_file
 from featurestore.errors import NotFoundError, StoreError, listed, suggest
@@ -39,7 +39,7 @@ class Selection:
     split: str | None
 
     def stream(self, size: int | None = None) -> Iterator[pa.Table]:
-        size = size or max(_VALUES_PER_BATCH // len(self.wanted), 1024)
+        size = max(size, 1) if size else max(_VALUES_PER_BATCH // len(self.wanted), 1024)
         by_group = _by_group(self.wanted).items()
         streams = [_stream_group(self.groups[group], held, self.locate, size) for group, held in by_group]
         return (_choose(table, self.split, self.names) for table in _side_by_side(streams))
@@ -116,7 +116,9 @@ class TrainingData:
         if split is not None and split not in self.rows:
             hint = f" It has {listed(self.rows)}." if split in SPLITS else suggest(split, self.rows)
             raise NotFoundError(f"build {self.build} has no {split} rows.{hint}")
-        names = [name for name in by_name if name != ROW] if names is None else list(names)
+        names = [name for name in by_name if name != ROW] if names is None else list(dict.fromkeys(names))
+        if not names:
+            raise NotFoundError("`columns` is empty. Name some, or leave it out to get them all.")
         for name in names:
             if name not in by_name:
                 raise NotFoundError(f"build {self.build} has no column '{name}'.{suggest(name, by_name)}")
@@ -147,7 +149,7 @@ def _opened(file: StoredFile, locate: Locate) -> Iterator[pq.ParquetFile]:
         with pq.ParquetFile(locate(file), memory_map=True, page_checksum_verification=True) as parquet:
             yield parquet
     except (OSError, pa.ArrowInvalid) as error:
-        raise StoreError(f"the store's file {file.path} is damaged ({error}). Restore it from a backup.") from None
+        raise StoreError(f"the store's file {file.path} is damaged ({error}). {RECOVERY}") from None
 
 
 def _stream_group(

@@ -18,6 +18,7 @@ from featurestore.offline.workspace import OUT, TRAIN, Splits, Workspace
 from featurestore.planner.steps import Steps
 from featurestore.transforms.base import Input, Inputs
 from featurestore.transforms.catalogue import find_transform
+from featurestore.transforms.needs import Quantiles
 
 Named = Sequence[tuple[str, Column]]
 
@@ -39,7 +40,7 @@ def leave_out(condition: Expr, only_train: bool, engine: Engine) -> None:
     engine.assign(remaining, [condition])
 
 
-def has_missing(columns: Named) -> Expr:
+def has_missing(columns: Sequence[tuple[str, Expr]]) -> Expr:
     return _any([call("is_null", column) for _, column in columns])
 
 
@@ -48,6 +49,11 @@ def find_outliers(settings: Outliers, columns: Named, steps: Steps, engine: Engi
     if not settings.columns:
         codes = {output.id for step in steps.steps if step.discrete for output in step.outputs}
         columns = [(name, each) for name, each in columns if each.type in ("int", "float") and each.id not in codes]
+        steps.look_up_other_sources([column for _, column in columns])
+        # Where the middle half of the rows agree, as with a rare flag, every other value would be an outlier.
+        reads = [column for _, column in columns]
+        quartiles = engine.answer([Quantiles(column, (0.25, 0.75)) for column in reads], reads)
+        columns = [each for each, found in zip(columns, quartiles, strict=True) if found and found[0] < found[1]]
     if not columns:
         raise DefinitionError("`drop.outliers` finds no continuous feature to look at. Name its `columns`.")
     rule = {name: value for name, value in dump(settings).items() if name != "columns"}

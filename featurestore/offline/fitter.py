@@ -53,14 +53,15 @@ class Fitter:
             self._learn(learning)
             pending = waiting
 
-    def probe(self, key: Key) -> None:
-        """Let a transform try itself on some train rows."""
+    def probe(self, key: Key, engine: Engine | None = None) -> None:
+        """Let a transform try itself on some train rows, by default the set's."""
         binder = self.steps.binder
         for run in binder.runs(key):
+            sampler = self._sampler(
+                [each.expr for each in run.inputs["input"]], self._engine if engine is None else engine
+            )
             with about(f"feature '{key.name}'"):
-                binder.graph.feature(key).transform.probe(
-                    run.inputs, self._sampler([i.expr for i in run.inputs["input"]])
-                )
+                binder.graph.feature(key).transform.probe(run.inputs, sampler)
 
     def _learn(self, requests: list[Request]) -> None:
         keys = [self.steps.step_key(request, fitted=True) for request in requests]
@@ -79,14 +80,15 @@ class Fitter:
                 else:
                     self.steps.finish(request, [{name: next(answers) for name in each} for each in request.needs])
 
-    def _sampler(self, inputs: list[Expr]) -> Callable[[Expr, Sequence[int] | None], list[Any]]:
+    def _sampler(self, inputs: list[Expr], engine: Engine) -> Callable[[Expr, Sequence[int] | None], list[Any]]:
         samples: list[pa.Table] = []
 
         def run(expr: Expr, positions: Sequence[int] | None) -> list[Any]:
             if not samples:
-                self.steps.look_up_other_sources(inputs)
-                self._settle()
-                heads = self._engine.each(partial(_first_train_rows, inputs), inputs)
+                if engine is self._engine:
+                    self.steps.look_up_other_sources(inputs)
+                    self._settle()
+                heads = engine.each(partial(_first_train_rows, inputs), inputs)
                 samples.append(next(head for head in heads if head is not None))
             chosen = samples[0] if positions is None else samples[0].take(pa.array(positions, pa.int64()))
             values: list[Any] = BatchProgram({"": expr}).run(chosen, self._engine.resources.cursor)[0].to_pylist()

@@ -1,8 +1,9 @@
 """Making a new build's files and its manifest."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 
 from featurestore.artifacts.build import save_plan
@@ -36,6 +37,9 @@ from featurestore.registry.events import now
 
 _LIBRARIES = ("featurestore", "duckdb", "pyarrow", "numpy", "pandas", "scipy", "scikit-learn", "imbalanced-learn")
 Files = tuple[StoredFile, ...]
+
+log = logging.getLogger("featurestore")
+_version = cache(version)
 
 
 @dataclass
@@ -94,8 +98,6 @@ class Materializer:
         progress("Fitting features", 0, 0)
         plan = prepared.fit()
         _refuse(list(self._check_features()))
-        if settings.select:
-            plan = self._select(plan)
         slots = self._slots(plan)
         if settings.resample:
             prepared.engine.admit("`resample`", sum(prepared.rows.values()) * len(slots))
@@ -103,7 +105,10 @@ class Materializer:
         for name in plan.label:
             if count := self._table.columns[name].nulls:
                 raise null_refusal("label", name, count, settings.where)
-        rows = prepared.rows
+        rows, split = prepared.rows, self._layout.split
+        for name, bound in (("test", split.test), ("validation", split.validation)):
+            if bound and name not in rows and split.method in ("random", "time"):
+                log.warning("%s has no %s rows. Check its `split`.", self._job.graph[self._layout.key], name)
         if settings.resample:
             progress("Resampling", 0, 0)
             slots = self._resample(slots, plan, rows)
@@ -116,24 +121,17 @@ class Materializer:
         for key in (key for key in self._keys if key.kind == "source"):
             for name, checks in self._job.graph.source(key).checks.items():
                 rows = self._open(self._job, [key], {}, [])
-                yield from failures(f"{key.name}.{name}", self._prepared.binder.source_column(key, name), checks, rows)
+                column, zone = self._prepared.binder.source_column(key, name), self._prepared.binder.zone(key)
+                yield from failures(f"{key.name}.{name}", column, checks, rows, zone)
 
     def _check_features(self) -> Iterator[str]:
         prepared = self._prepared
         for key, outputs in prepared.binder.outputs.items():
             if checks := self._job.graph.feature(key).guards.checks:
+                engine = prepared.engine_for(key)
                 for output in outputs.values():
-                    prepared.make_ready([output.column])
-                    yield from failures(output.name, output.column, checks, prepared.engine)
-
-    def _select(self, plan: Plan) -> Plan:
-        from featurestore.offline.selection import choose_features
-
-        assert self._layout.settings.select
-        self._prepared.settle()
-        train = self._prepared.engine.gather("`select`", [*plan.features.values(), *plan.label.values()])
-        choice = self._prepared.choices["select"] = choose_features(self._layout.settings.select, plan, train)
-        return replace(plan, features={name: each for name, each in plan.features.items() if name in choice["columns"]})
+                    prepared.make_ready([output.column] if engine is prepared.engine else [])
+                    yield from failures(output.name, output.column, checks, engine, prepared.binder.zone(key))
 
     def _slots(self, plan: Plan) -> list[_Slot]:
         steps, members = self._prepared.steps, self._prepared.members_key
@@ -222,7 +220,7 @@ class Materializer:
             groups=tuple(self._table.groups),
             columns=tuple(self._table.columns[slot.name] for slot in slots),
             gaps=self._gaps,
-            libraries={name: version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))},
+            libraries={name: _version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))},
         )
 
 

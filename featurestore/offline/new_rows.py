@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,20 +14,23 @@ from featurestore.artifacts.files import Staging
 from featurestore.artifacts.plan import RawColumn, upstream
 from featurestore.artifacts.snapshot import Snapshot
 from featurestore.backend import Backend
-from featurestore.backend.job import Job, start_job
+from featurestore.backend.job import Job, start_job, surviving_gc
 from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
 from featurestore.compute.tables import like, output_path, write_file
 from featurestore.definitions.version import Key
-from featurestore.errors import about
-from featurestore.expr.nodes import Column, Expr
+from featurestore.errors import DataError, about, counted
+from featurestore.expr.nodes import Column, Expr, History
+from featurestore.history.read import SortCache
 from featurestore.ingest.new_rows import read_new_rows
+from featurestore.names import ColumnNames
 from featurestore.offline.preparation import events_of
 from featurestore.offline.rows import Rows
 from featurestore.offline.workspace import EventsOf, Workspace
 from featurestore.registry.builds import BuildEntry
 
 
+@surviving_gc
 def transform(
     backend: Backend, entry: BuildEntry, given: Any, output: str | os.PathLike[str] | None, *, label: bool
 ) -> Any:
@@ -54,10 +57,33 @@ def transform_rows(backend: Backend, build: Build, given: Any, *, label: bool = 
 
 
 def history_of(job: Job, build: Build) -> EventsOf:
-    """Today's data of the sources that the build read."""
-    manifest = build.manifest
+    """Today's data of the sources that the build read, in the columns and types that its plan expects."""
+    manifest, plan = build.manifest, build.plan
     job.load([Key("set", manifest.set.name, manifest.set.hash)])
-    return events_of(job, [Key("source", read.source.name, read.source.hash) for read in manifest.sources.values()])
+    sources = {short: Key("source", read.source.name, read.source.hash) for short, read in manifest.sources.items()}
+    today = events_of(job, list(sources.values()))
+    joins = [output.expr for _, output in plan.outputs.values() if isinstance(output.expr, History)]
+    parts = [expr for join in joins for expr in (join.value, join.where, join.time, join.available, *join.keys) if expr]
+    needed = {plan.raw[read.id] for expr in parts for read in expr.columns()}
+
+    def events(source: str) -> tuple[Frame, SortCache]:
+        (frame, cache), snapshot = today(source), job.snapshot_of(sources[source])
+        stored = {raw.id: (_find_today(raw, snapshot), raw.type) for raw in needed if raw.source == source}
+        return replace(frame, stored=stored), cache
+
+    return events
+
+
+def _find_today(raw: RawColumn, snapshot: Snapshot) -> str:
+    name = ColumnNames(snapshot.columns, f"today's data of source '{raw.source_name}'").find(raw.name)
+    found = snapshot.columns[name]
+    if found != raw.type and (found, raw.type) not in (("int", "float"), ("date", "timestamp")):
+        why = snapshot.reading.get("doubts", {}).get(name) or snapshot.reading.get("notes", {}).get(name, "")
+        raise DataError(
+            f"{raw.source_name}.{name} is now of type {found}, and the build was fitted on {raw.type}. "
+            f"Correct the data, or build the set again. {why}".rstrip()
+        )
+    return name
 
 
 def read_as_trained(
@@ -103,7 +129,18 @@ class RowReader:
         optional = self._behind(self.keep.values()) - required
         wanted = {id: raw for id, raw in self.raw.items() if id in required | optional}
         with about("the new rows"):
-            return read_as_trained(given, self.snapshots, wanted, optional, staging, resources)
+            frame = read_as_trained(given, self.snapshots, wanted, optional, staging, resources)
+            self._refuse_null_times(frame)
+        return frame
+
+    def _refuse_null_times(self, frame: Frame) -> None:
+        nodes = (self.definitions.get(id) for id in upstream(self.required.values(), self.definitions))
+        times = (node.args[-1] for node in nodes if isinstance(node, History) and node.time)
+        for id in {read.id for time in times for read in time.columns()}:
+            if count := sum(batch[id].null_count for _, batch in frame.scan([id])):
+                raise DataError(
+                    f"the time '{self.raw[id].name}' is NULL in {counted(count, 'row')}. History needs one."
+                )
 
     def outputs(self, frame: Frame) -> dict[str, Column]:
         """The `keep` columns that the rows can supply, then those that are required."""

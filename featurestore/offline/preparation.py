@@ -1,6 +1,7 @@
 """From a source's rows to a set's: which rows are in it, on which side, and every feature fitted on them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -56,6 +57,7 @@ class Preparation:
         self._job = job
         self._layout = layout
         self._holding = holding
+        self._open_engine = open_engine
         self._review = review_set(job.graph, layout, job.snapshot_of)
         self.binder = Binder(job.graph, job.snapshot_of, layout.source)
         self.steps = Steps(self.binder, job.backend.settings.engine)
@@ -95,23 +97,42 @@ class Preparation:
         if settings.drop.duplicates:
             self._narrow("duplicates", keys := self._duplicate_keys(), partial(drops.keep_firsts, keys))
         self._split()
-        if settings.drop.missing:
-            is_missing = drops.has_missing(self._named(settings.drop.missing, label=True))
-            self._drop("missing", is_missing, only_train=False)
+        self._drop_missing()
         for label in self._plain_label():
             self._refuse_nulls("label", label.name, label.expr)
         if outliers := settings.drop.outliers:
             columns = self._named(outliers.columns or True, label=False)
             self.settle()
             is_outlier, self.choices["outliers"] = drops.find_outliers(outliers, columns, self.steps, self.engine)
-            self._drop("outliers", is_outlier, only_train=True)
+            if self._drop("outliers", is_outlier, only_train=True):
+                self._drop_missing()
 
     def fit(self) -> Plan:
         self._fit([self._layout.key])
         for key in self.binder.outputs:
-            self._fitter.probe(key)
+            self._fitter.probe(key, self.engine_for(key))
         self._refuse_own_label_lookups()
-        return self.steps.plan(self._layout)
+        plan = self.steps.plan(self._layout)
+        if self._layout.settings.select:
+            plan = self._select(plan)
+        return plan
+
+    def engine_for(self, feature: Key) -> Engine:
+        """The rows that a feature is computed on: the set's or, if it only feeds history, those of its source."""
+        if not (source := self._review.feeding_history.get(feature)):
+            return self.engine
+        formulas = {id: expr for id, expr in self.binder.definitions.items() if id not in self.binder.raw}
+        return self._open_engine(self._job, [source], formulas, [])
+
+    def _select(self, plan: Plan) -> Plan:
+        from featurestore.offline.selection import choose_features
+
+        assert self._layout.settings.select
+        self._job.backend.progress("Selecting features", 0, 0)
+        self.settle()
+        train = self.engine.gather("`select`", [*plan.features.values(), *plan.label.values()])
+        choice = self.choices["select"] = choose_features(self._layout.settings.select, plan, train)
+        return replace(plan, features={name: each for name, each in plan.features.items() if name in choice["columns"]})
 
     def settle(self) -> None:
         """Split the rows, if that was put off."""
@@ -143,10 +164,10 @@ class Preparation:
         """Take a step, and tell whether it left any row out. One that did not changes no key."""
         before, key = sum(self.engine.sizes), self._key(self.members_key, step, after, reads=reads)
         narrow(self.engine)
-        self.row_changes[step] = sum(self.engine.sizes) - before
-        if self.row_changes[step]:
+        if change := sum(self.engine.sizes) - before:
             self.members_key = key
-        return bool(self.row_changes[step])
+        self.row_changes[step] = self.row_changes.get(step, 0) + change
+        return bool(change)
 
     def _duplicate_keys(self) -> list[Column]:
         listed_, source = self._layout.settings.drop.duplicates, self._layout.source
@@ -195,13 +216,25 @@ class Preparation:
         self._fit(self._layout.keys(chosen))
         return self._layout.columns(self.binder, chosen)
 
-    def _drop(self, step: str, leaves: Expr, *, only_train: bool) -> None:
+    def _drop_missing(self) -> None:
+        """A refit on fewer rows can leave new gaps, such as the spread of a group that is down to one."""
+        while missing := self._layout.settings.drop.missing:
+            label = [(each.name, each.expr) for each in self._plain_label()] if missing is True else []
+            columns = [*self._named(missing, label=True), *label]
+            behind = {self.binder.origin.get(id) for id in self.binder.upstream(each for _, each in columns)}
+            if not self._drop("missing", drops.has_missing(columns), only_train=False) or behind.isdisjoint(
+                self.binder.fitted
+            ):
+                break
+
+    def _drop(self, step: str, leaves: Expr, *, only_train: bool) -> bool:
         self.settle()
         # Which rows leave depends on the split only through fits, whose keys say so, or by sparing held-out rows.
         after, leave = self.steps.train_key if only_train else "", partial(drops.leave_out, leaves, only_train)
-        if self._narrow(step, [leaves], leave, after):
+        if dropped := self._narrow(step, [leaves], leave, after):
             self._count()
             self.steps.forget_fits(content_hash([self.steps.train_key, self.members_key]))
+        return dropped
 
     def _plain_label(self) -> list[Input]:
         return [each for link in self._review.plain_label for each in self.binder.columns("", link)]

@@ -15,7 +15,7 @@ from featurestore.artifacts.plan import upstream
 from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
 from featurestore.errors import DataError
-from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, column
+from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, Invoke, column
 from featurestore.expr.types import Type
 from featurestore.history.order import stable_order
 from featurestore.history.read import SortCache, read_history, sample_keys
@@ -31,6 +31,7 @@ Splits = NDArray[np.int8]
 OUT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 # The snapshot of a source, by its `name@hash`.
 EventsOf = Callable[[str], tuple[Frame, SortCache]]
+_LONG_CHAIN = 4  # columns behind one
 
 
 class Workspace:
@@ -56,6 +57,7 @@ class Workspace:
         self.start = 0
         # For each column of history that has been computed, the rows that found nothing.
         self.found_nothing: dict[str, Mask] = {}
+        self._resting: set[str] = set()
         self._events_of = events_of
         self._must_match = must_match
         self._draws: Callable[[], NDArray[np.int32]] | None = None
@@ -69,7 +71,7 @@ class Workspace:
 
     def divide(self, splits: Splits, draws: Callable[[], NDArray[np.int32]] | None) -> None:
         """Set each row's split. Columns that depended on the last division are forgotten."""
-        self.frame = self.frame.without(resting_on_splits(self.definitions))
+        self.frame = self.frame.without(resting_on_splits(self.definitions) | self._resting)
         self.splits, self._draws = splits, draws
 
     def rows(self, exprs: Iterable[Expr], mask: Mask | None = None) -> Rows:
@@ -118,6 +120,7 @@ class Workspace:
         return int(np.partition(work(self), rank)[rank])
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
+        self._rest(reads := list(reads))
         return answer(needs, self.train([DRAW, *reads]))
 
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
@@ -125,6 +128,21 @@ class Workspace:
 
     def admit(self, step: str, values: int) -> None:
         """Every step runs here, within limits of its own."""
+
+    def _rest(self, reads: list[Expr]) -> None:
+        """Keep the ends of long chains, or each depth of fits would compute its chain again from the start."""
+        computed = {id: expr for id, expr in self.definitions.items() if id not in self.frame}
+
+        def ends_long_chain(read: Column) -> bool:
+            chain = upstream([read], computed)
+            # It would be computed for every row, and a user's function need only accept the set's.
+            return len(chain) > _LONG_CHAIN and not any(isinstance(computed.get(id), Invoke) for id in chain)
+
+        ends = {read.id: read for expr in reads for read in expr.columns() if ends_long_chain(read)}
+        if ends and len(ends) * len(self) * 8 <= self.resources.memory_limit // 8:
+            values = self.rows(ends.values()).collect(ends)
+            self.frame = self.frame.without(self._resting).attach(values)
+            self._resting = set(ends)
 
     def _attach(self, values: pa.Array, type: Type) -> Column:
         new = nameless(type)

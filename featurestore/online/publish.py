@@ -12,10 +12,9 @@ from featurestore.artifacts.build import Build
 from featurestore.backend import Backend
 from featurestore.backend.authorship import author, git_commit
 from featurestore.backend.job import Job, start_job, surviving_gc
-from featurestore.definitions.version import Key
 from featurestore.deployment.bundling import bundle_of
 from featurestore.errors import DataError, about
-from featurestore.offline.preparation import events_of
+from featurestore.offline.new_rows import history_of
 from featurestore.online.layout import HEADER, ID, Header, as_in_training, shown
 from featurestore.online.records import Table, tables_of
 from featurestore.online.stores import Records, open_store
@@ -47,10 +46,8 @@ def publish(backend: Backend, entry: BuildEntry, at: datetime | str | None) -> P
     with closing(open_store(backend.settings, entry.set.name)) as store, lock, start_job(backend) as job:
         times = [node.args[-1].type for node in history.values() if node.time]
         moment = as_in_training(moment or datetime.now(UTC), times)
-        job.load([entry.set])
-        sources = [Key("source", read.source.name, read.source.hash) for read in build.manifest.sources.values()]
         with about(f"publishing {build.manifest.set}"):
-            tables = [Table(job, events_of(job, sources), slots, moment) for slots in tables_of(history)]
+            tables = [Table(job, history_of(job, build), slots, moment) for slots in tables_of(history)]
         header = Header(id=uuid.uuid4().hex, build=build.id, at=moment, tables=[table.defaults() for table in tables])
         keys = sum(table.size for table in tables)
         store.replace(_records(backend, header, tables, keys))

@@ -13,8 +13,8 @@ from featurestore.expr.nodes import Column, Expr, column
 from featurestore.names import ColumnNames
 from featurestore.transforms.base import Input, Inputs, Outputs, Transform
 
-# The suffix of the one column that stands for all of a feature's while the data has yet to decide them.
-UNKNOWN = "*"
+# In a suffix, stands for whatever the data will decide. It is half a surrogate pair, so no real name can hold it.
+UNKNOWN = "\ud800"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Binder:
         self.origin: dict[str, Key] = {}
         # The features whose own values depend on which rows are in train.
         self.fitted: set[Key] = set()
+        # The features that have one column here, but that a set's label may give several.
+        self.elastic: set[Key] = set()
+        self._zones: dict[Key, frozenset[str]] = {}
         self._names: dict[Key, ColumnNames] = {}
 
     def names(self, source: Key) -> ColumnNames:
@@ -70,6 +73,24 @@ class Binder:
         """Whether `id` is a raw column of the row itself."""
         return self.own is not None and id in self.raw and self.origin[id].name == self.own.name
 
+    def contents(self, source: Key) -> str:
+        """Equal for sources that read the same files, whatever their names and settings."""
+        return "".join(file.origin_sha256 for file in self.snapshot_of(source).files)
+
+    def holds_own_rows(self, source: Key) -> bool:
+        return self.own is not None and self.contents(source) == self.contents(self.own)
+
+    def zone(self, key: Key) -> str:
+        """The zone of a time that a definition writes with no offset: that of its sources, if they agree."""
+        zones = self._zones_of(key)
+        return next(iter(zones)) if len(zones) == 1 else "UTC"
+
+    def _zones_of(self, key: Key) -> frozenset[str]:
+        if key not in self._zones:
+            own = [self.graph.source(key).timezone] if key.kind == "source" else []
+            self._zones[key] = frozenset(own).union(*map(self._zones_of, self.graph.inputs(key)))
+        return self._zones[key]
+
     def columns(self, reference: str, link: Link) -> tuple[Input, ...]:
         """What a reference stands for: one column, or all of a feature's."""
         if link.key.kind == "source":
@@ -77,12 +98,22 @@ class Binder:
             return (Input(reference, link.part.strip(), self.source_column(link.key, link.part)),)
         outputs = self.outputs[link.key]
         if link.part is None:
-            return tuple(Input(reference if None in outputs else o.name, o.name, o.column) for o in outputs.values())
+            return tuple(
+                Input(reference if None in outputs else o.name.replace(UNKNOWN, "*"), o.name, o.column)
+                for o in outputs.values()
+            )
         name = f"{link.key.name}_{link.part}"
-        if not (output := outputs.get(link.part) or outputs.get(UNKNOWN)):
-            known = [output.name for output in outputs.values()]
+        if not (output := outputs.get(link.part) or self._stand_in(link.key, link.part)):
+            known = [output.name.replace(UNKNOWN, "*") for output in outputs.values()]
             raise DefinitionError(f"feature '{link.key.name}' gives no column '{name}'.{suggest(name, known)}")
         return (Input(reference, name, output.column),)
+
+    def _stand_in(self, key: Key, part: str) -> Output | None:
+        """The column that stands for one whose name the data has yet to decide."""
+        outputs = self.outputs[key]
+        undecided = [suffix for suffix in outputs if key in self.elastic or (suffix and UNKNOWN in suffix)]
+        fitting = (suffix for suffix in undecided if part.startswith((suffix or "").partition(UNKNOWN)[0]))
+        return next((outputs[suffix] for suffix in fitting), None)
 
     def is_several(self, link: Link) -> bool:
         return link.key.kind == "feature" and link.part is None and None not in self.outputs[link.key]
@@ -91,7 +122,7 @@ class Binder:
         """The column behind a reference that must give exactly one."""
         found = self.columns(reference, link)
         if self.is_several(link):
-            names = listed(each.name for each in found)
+            names = listed(each.reference for each in found)
             raise DefinitionError(f"'{reference}' can give several columns ({names}). Name one of them.")
         assert isinstance(found[0].expr, Column)
         return found[0].expr

@@ -20,7 +20,7 @@ _REFERENCE_SETTINGS = {"features", "label", "keep", "column", "by", "duplicates"
 def version_hash(kind: Kind, name: str, body: Body) -> str:
     """It depends on the body alone, so anyone can check it without the data."""
     if kind == "source":
-        return content_hash({"name": name, "settings": body["settings"]})
+        return content_hash({"name": name, "settings": canonical(body["settings"])})
     return content_hash(_of_feature(body) if kind == "feature" else _of_set(body))
 
 

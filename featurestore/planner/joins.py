@@ -83,10 +83,16 @@ def _row_side(
 ) -> tuple[Column, ...]:
     if not (own := binder.own):
         return ()
-    if isinstance(transform, Aggregate) and not timed and source.name == own.name:
+    if isinstance(transform, Aggregate) and not timed and binder.holds_own_rows(source):
         raise LeakError(
-            f"an aggregate of '{own.name}', which has no `time`, would mix test rows into train. "
+            f"'{source.name}' holds the set's own rows with no `time`, so an aggregate would mix test rows into train. "
             "Use `group`, which learns from train rows only."
+        )
+    theirs, ours = binder.graph.source(source), binder.graph.source(own)
+    if timed and source.name == own.name and (theirs.time, theirs.timezone) != (ours.time, ours.timezone):
+        raise LeakError(
+            f"it reads {binder.graph[source]}, which gives these rows other times than they have now, "
+            "so a row could be its own history. Pin a later version."
         )
     with about(f"to match source '{source.name}' (a map in `by` pairs columns whose names differ)"):
         columns = tuple(binder.source_column(own, name) for name in keys)

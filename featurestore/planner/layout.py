@@ -8,6 +8,7 @@ from featurestore.definitions.version import Key, Link
 from featurestore.errors import DefinitionError
 from featurestore.expr.formula import Formula
 from featurestore.expr.nodes import Column, Expr
+from featurestore.expr.values import local_times
 from featurestore.planner.binder import Binder
 from featurestore.planner.joins import condition
 
@@ -23,7 +24,8 @@ class SetLayout:
         self.version = graph[key]
         self.settings = graph.training_set(key)
         self.source = self.version.links[SOURCE].key
-        self.split = self.settings.split or self.settings.default_split(graph.source(self.source))
+        source = graph.source(self.source)
+        self.split = (self.settings.split or self.settings.default_split(source)).in_zone(source.timezone)
 
     def link(self, reference: str) -> Link:
         return self.version.links[reference]
@@ -48,7 +50,8 @@ class SetLayout:
 
     def where(self, binder: Binder) -> Expr | None:
         text = self.settings.where
-        return condition(Formula(text).bind(lambda name: self.single(binder, name))) if text else None
+        with local_times(binder.zone(self.source)):
+            return condition(Formula(text).bind(lambda name: self.single(binder, name))) if text else None
 
     def table(self, binder: Binder) -> tuple[dict[str, Column], dict[str, Column], dict[str, Column]]:
         """The kept, feature and label columns, by their names in a fetched table."""

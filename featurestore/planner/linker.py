@@ -21,6 +21,7 @@ from featurestore.planner.layout import SOURCE, SetLayout
 from featurestore.planner.references import Namespace, Reference
 from featurestore.planner.review import review_set, review_source
 from featurestore.planner.sketch import sketch, sketch_all
+from featurestore.transforms.history import HistoryTransform
 
 Name = tuple[Kind, str]
 
@@ -75,6 +76,7 @@ class Linker:
 
     def link(self) -> dict[Name, Key]:
         """The version of each draft, inputs first. New ones are added to the graph."""
+        self._refuse_takeovers()
         for kind in KINDS:
             names = [name for of_kind, name in self._drafts if of_kind == kind]
             link = {"source": self._link_source, "feature": self._link_feature, "set": self._link_set}[kind]
@@ -84,6 +86,20 @@ class Linker:
                     self._linked[kind, name] = link(name, draft.settings)
         return self._linked
 
+    def _refuse_takeovers(self) -> None:
+        """A new feature must not change what a registered reference to one column of another means."""
+        for name, key in self._current.items():
+            for text, link in self._graph[key].links.items() if name not in self._drafts else ():
+                if (
+                    link.key.kind == "feature"
+                    and link.part
+                    and (taker := self._namespace.read(text).name) != link.key.name
+                ):
+                    raise DefinitionError(
+                        f"{key.kind} '{key.name}' reads '{text}', a column of '{link.key.name}', "
+                        f"so no feature can be named '{taker}'. Choose another name."
+                    )
+
     def _link_source(self, name: str, settings: dict[str, Any]) -> Key:
         key = self._add("source", name, {"settings": settings})
         review_source(self._binder, key)
@@ -92,12 +108,20 @@ class Linker:
     def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
         parsed = FeatureSettings.parse(settings)
         links = {text: self._link(text, reference) for text, reference in self._references(parsed).items()}
+        if isinstance(parsed.transform, HistoryTransform) and self._is_by_key(parsed.transform, links):
+            settings = {setting: value for setting, value in settings.items() if setting != "by"}
         body = {"settings": settings, "revision": parsed.transform.fingerprint(), "inputs": self._to_json(links)}
         key = self._add("feature", name, body)
         if self._depth(key) > limits.GRAPH_DEPTH:
             raise DefinitionError(f"it ends a chain of more than {limits.GRAPH_DEPTH} features, which is the limit.")
         sketch(self._binder, key)
         return key
+
+    def _is_by_key(self, transform: HistoryTransform, links: Mapping[str, Link]) -> bool:
+        """Whether `by` only spells out its default."""
+        reads = self._graph.closure(link.key for link in links.values())
+        keys = {self._graph.source(key).key for key in reads if key.kind == "source"}
+        return all([*transform.key_pairs(key).items()] == [(name, name) for name in key] for key in keys)
 
     def _link_set(self, name: str, written: dict[str, Any]) -> Key:
         settings = validate(SetSettings, written)
@@ -137,10 +161,16 @@ class Linker:
     def _link(self, text: str, reference: Reference) -> Link:
         if reference.is_column:
             return Link(self._key("source", reference.name), reference.part)
+        if (
+            reference.pin
+            and ("feature", reference.name) not in self._current
+            and ("feature", reference.name) in self._drafts
+        ):
+            raise DefinitionError(f"'{text}' pins a version that this store lacks. Register '{reference.name}' first.")
         key = self._pinned(reference.name, reference.pin) if reference.pin else self._key("feature", reference.name)
         if key not in self._binder.outputs:
             sketch_all(self._binder, [key])
-        if reference.part is not None and None in self._binder.outputs[key]:
+        if reference.part is not None and None in self._binder.outputs[key] and key not in self._binder.elastic:
             raise self._namespace.no_feature(text)
         return Link(key, reference.part)
 

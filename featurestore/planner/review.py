@@ -1,6 +1,6 @@
 """Everything that can be found wrong with a source or a training set before a row is read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from featurestore.artifacts.snapshot import Snapshot
@@ -11,7 +11,7 @@ from featurestore.expr.nodes import Column, Expr, History
 from featurestore.planner.binder import Binder
 from featurestore.planner.joins import look_up_other_sources, time_column
 from featurestore.planner.layout import SetLayout
-from featurestore.planner.leaks import refuse_label_leaks
+from featurestore.planner.leaks import refuse_leaks
 from featurestore.planner.sketch import sketch_all
 
 
@@ -20,6 +20,8 @@ class Review:
     # The label before any fit, such as the raw column under an encoding. Rows are stratified and checked by it.
     plain_label: list[Link]
     own_label_lookups: list[History]
+    # The features that only history reads, each with the source on whose rows it is computed.
+    feeding_history: dict[Key, Key]
 
 
 def review_source(binder: Binder, key: Key) -> None:
@@ -45,10 +47,17 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sna
             )
     if layout.split.method == "time" and not time_column(binder, layout.source):
         raise DefinitionError(f"a split by time needs a `time` on source '{layout.source.name}'.")
-    lookups = refuse_label_leaks(binder, layout)
+    lookups = refuse_leaks(binder, layout)
     layout.table(binder)
-    plain = _before_fits(binder, (column for _, column in layout.columns(binder, [settings.label])))
-    return Review([binder.link_to(column.id) for column in plain], lookups)
+    label = (_before_fits(binder, column) for _, column in layout.columns(binder, [settings.label]))
+    plain = list({column.id: column for column in label if column}.values())
+    if layout.split.stratify and not plain:
+        raise DefinitionError("`stratify` needs the label before any fit, but this one combines fitted features.")
+    on_rows = {binder.origin[id] for id in binder.upstream([*everything, *filter(None, [where])])}
+    feeding = {
+        key: read for key in binder.outputs.keys() - on_rows for read in graph.closure([key]) if read.kind == "source"
+    }
+    return Review([binder.link_to(column.id) for column in plain], lookups, feeding)
 
 
 def _bind_label(binder: Binder, layout: SetLayout) -> None:
@@ -80,11 +89,10 @@ def _depends_on_fit(binder: Binder, expr: Expr) -> bool:
     return any(binder.origin[id] in binder.fitted for id in binder.upstream([expr]))
 
 
-def _before_fits(binder: Binder, columns: Iterable[Column]) -> list[Column]:
-    found: dict[str, Column] = {}
-    for column in columns:
-        if _depends_on_fit(binder, column):
-            found |= {read.id: read for read in _before_fits(binder, binder.definitions[column.id].columns())}
-        else:
-            found[column.id] = column
-    return list(found.values())
+def _before_fits(binder: Binder, column: Column) -> Column | None:
+    """The column that fits only re-express, if there is just one."""
+    while _depends_on_fit(binder, column):
+        if len(reads := binder.definitions[column.id].columns()) != 1:
+            return None
+        (column,) = reads
+    return column

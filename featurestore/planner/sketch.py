@@ -1,5 +1,7 @@
 """Checking features without data: every column and type is worked out, with a stand-in for each fit."""
 
+from dataclasses import replace
+
 from featurestore.definitions.version import Key
 from featurestore.errors import LeakError, about
 from featurestore.expr.nodes import Call, Expr, Fill
@@ -27,17 +29,12 @@ def sketch(binder: Binder, key: Key) -> None:
     if transform.leak and not settings.guards.allow_leak:
         raise LeakError(f"{transform.leak.rstrip('.')}. Set `allow_leak: true` on the feature to accept that.")
     with binder.explaining_types(binder.graph[key].links):
-        runs = binder.runs(key)
-        results = [(run, _sketch_run(binder, transform, run)) for run in runs]
+        results = [(run, _sketch_run(binder, transform, run)) for run in binder.runs(key)]
     exprs = [expr for _, outputs in results for expr in _exprs(outputs)]
     if any(isinstance(expr, Fill) or (isinstance(expr, Call) and expr.op == UNFITTED) for expr in exprs):
         binder.fitted.add(key)
-    reads_unknown = any(each.name.endswith(UNKNOWN) for run in runs for each in run.inputs["input"])
-    is_single = runs[0].name is None and isinstance(results[0][1], Expr)
-    gives_unknown = any(not isinstance(outputs, Expr) and outputs[0][0] == UNKNOWN for _, outputs in results)
-    if gives_unknown or (reads_unknown and not is_single):
-        stand_in = Call(exprs[0].type, tuple(exprs), UNFITTED, {})
-        results = [(Run(None, runs[0].inputs), [(UNKNOWN, stand_in)])]
+    if transform.uses_label or (transform.per_column and not binder.elastic.isdisjoint(binder.graph.inputs(key))):
+        binder.elastic.add(key)
     binder.define(key, results)
 
 
@@ -47,6 +44,8 @@ def _sketch_run(binder: Binder, transform: Transform, run: Run) -> Outputs:
         return read_history(binder, transform, run.inputs["input"][0])
     if not transform.uses_label and not transform.needs(run.inputs):
         return transform.apply(run.inputs, {})
+    if transform.uses_label:  # whether a label's classes give one column or several is for the data to say
+        result = transform.check(replace(run.inputs, label=None))
     reads = tuple(each.expr for columns in run.inputs.settings.values() for each in columns)
     if not isinstance(result, Several):
         return Call(result, reads, UNFITTED, {})

@@ -9,6 +9,7 @@ from featurestore.artifacts.plan import LABEL_ID, Output, Plan, Step
 from featurestore.definitions.version import Key
 from featurestore.errors import DefinitionError, about
 from featurestore.expr.nodes import Column, Expr, Fill
+from featurestore.expr.values import local_times
 from featurestore.hashing import content_hash
 from featurestore.planner.binder import Binder, Run
 from featurestore.planner.joins import look_up_other_sources, read_history
@@ -75,7 +76,7 @@ class Steps:
         key, transform = request.feature, self.binder.graph.feature(request.feature).transform
         params, applied = [], []
         for run, needs, answers in zip(request.runs, request.needs, results, strict=True):
-            with _about_input(run):
+            with _about_input(run), local_times(self.binder.zone(key)):
                 params.append(transform.fit(answers) if needs else {})
                 applied.append((run, self._apply(key, run, params[-1])))
         by_run = self.binder.define(key, applied)

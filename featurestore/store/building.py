@@ -32,6 +32,7 @@ class Building(Area):
         from featurestore.offline.dataset import TrainingData
 
         if entry := self._backend.registry.builds.get(self._resolve(reference)):
+            self._backend.registry.builds.mark_used(entry)
             stored = self._backend.open(entry)
             result = describe(stored.manifest, entry.mlflow_run)
         else:

@@ -7,7 +7,8 @@ from pydantic import Field, field_validator
 
 from featurestore.errors import LeakError
 from featurestore.expr import Invoke, Type
-from featurestore.expr.invoke import load, module_digest
+from featurestore.expr.invoke import load
+from featurestore.expr.modules import module_digest
 from featurestore.transforms.base import Inputs, Params, RowTransform, Run
 
 _ROWS_ALONE = 8
@@ -16,8 +17,10 @@ _ROWS_ALONE = 8
 class Python(RowTransform):
     """A pandas function that takes a Series for each input, in order, and returns one.
 
-    Its module's text is in the feature's hash, so an edit makes a new version. The store imports the module and never
-    runs code that it stored. Each result must depend on its own row alone, which every build tests on a sample.
+    The text of its module, and of your modules that it imports, is in the feature's hash. The store imports the
+    module, and never runs code that it stored.
+
+    Each result must depend on its own row alone, which every build tests on a sample.
     """
 
     name = "python"

@@ -35,6 +35,6 @@ class Formula(Transform):
 def _resolve(reference: str, inputs: Inputs) -> Expr:
     columns = [given for given in inputs["expr"] if given.reference == reference]
     if len(columns) != 1:
-        names = listed(given.name for given in columns)
+        names = listed(given.reference for given in inputs["expr"] if given.reference.startswith(reference))
         raise UnsuitableError(f"'{reference}' gives several columns, and a formula needs one. Name one of {names}.")
     return columns[0].expr

@@ -42,7 +42,8 @@ class HistoryTransform(Transform):
     where: str | None = Field(None, description="A condition on the source's columns. Other rows are ignored.")
 
     def identity(self, references: Mapping[str, Any]) -> dict[str, Any]:
-        return super().identity(references) | ({"where": Formula(self.where).identity(str)} if self.where else {})
+        where = {"where": Formula(self.where).identity(str)} if self.where else {}
+        return super().identity(references) | where | ({"by": [*self.key_pairs(()).items()]} if self.by else {})
 
     def key_pairs(self, source_key: Sequence[str]) -> dict[str, str]:
         """The row's column for each of the source's."""

@@ -215,3 +215,43 @@ def test_a_folders_files_may_hold_one_column_in_different_types(store, tmp_path)
     features, t = {"seen": {"transform": "count_encode", "input": "rows.word"}}, {"source": "rows", "features": "seen"}
     store.register({"sources": {"rows": {"path": "rows"}}, "features": features, "training_sets": {"t": t}})
     assert store.fetch("t").to_arrow()["seen"].to_pylist() == [2, 1, 1, 2]
+
+
+def test_a_functions_own_helper_modules_are_in_its_version(fetch, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    own = {"f": {"transform": "python", "function": "uses_helper:f", "input": "rows.id"}}
+    (tmp_path / "uses_helper.py").write_text("from its_helper import FACTOR\ndef f(x): return x * FACTOR")
+    for factor in (2, 100):
+        (tmp_path / "its_helper.py").write_text(f"FACTOR = {factor}")
+        assert fetch(ROWS, own)["f"] == [factor, 2 * factor, 3 * factor]
+
+
+def test_no_real_name_is_taken_for_one_that_the_data_has_yet_to_decide(fetch):
+    rows = {"c": ["*", "a"], "w": ["x", None], "$table": [0, 2]}
+    features = {
+        "is": {"transform": "one_hot", "input": "rows.c"},
+        "filled": {"transform": "impute", "input": ["is", "rows.w"], "strategy": "mode"},
+        "loud": {"transform": "formula", "expr": "upper(filled_w)"},
+        "unit": {"transform": "min_max", "input": ["rows.$table"]},
+    }
+    table = fetch(rows, features, features=["loud", "filled_is_a", "unit"])
+    assert list(table.values())[1:] == [["X", "X"], [0, 1], [0, 1]]
+    with pytest.raises(FeatureStoreError, match="gives no column 'is_b'"):
+        fetch(rows, features, features=["is_b"])
+
+
+@pytest.mark.parametrize(("classes", "column"), [("ab", "risk"), ("abc", "risk_b")])
+def test_an_encoding_of_a_text_label_can_be_built_on(store, fetch, classes, column):
+    rows = {"c": ["k"] * 30, "y": list(classes * 30)[:30]}
+    features = {
+        "risk": {"transform": "target_encode", "input": "rows.c"},
+        "f": {"transform": "formula", "expr": f"{column} * 6"},
+    }
+    fetch(rows, features, features=["f"], label="y")
+    assert store.transform("t", pd.DataFrame({"c": ["k"]}))["f"][0] == pytest.approx(6 / len(classes))
+
+
+def test_a_long_chain_of_fits_starts_again_when_rows_are_dropped(fetch):
+    features = {f"f{n}": {"transform": "min_max", "input": f"f{n - 1}" if n else "rows.x"} for n in range(12)}
+    table = fetch({"x": [1, 2, 3, 4, 5, 90]}, features, features=["f11"], drop={"outliers": True})
+    assert table["f11"] == [0, 0.25, 0.5, 0.75, 1]

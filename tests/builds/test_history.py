@@ -124,3 +124,34 @@ def test_a_date_is_midnight_in_its_sources_zone(fetch):
     tables, rows = {"rates": "k,day,rate\na,2026-01-02,5\n"}, "k,at\na,2026-01-01T14:59:00Z\na,2026-01-01T15:00:00Z\n"
     sources = {"rows": {"time": "at"}, "rates": {"key": "k", "time": "day", "timezone": "Asia/Tokyo"}}
     assert fetch(rows, tables=tables, sources=sources, features=["rates.rate"])["rate"] == [None, 5]
+
+
+def test_a_formula_under_history_is_checked_on_its_own_sources_rows(history):
+    def features(most):
+        total = {"transform": "formula", "expr": "orders.price * orders.quantity", "checks": {"max": most}}
+        return {"total": total, "spent": {"transform": "aggregate", "input": "total", "agg": "max", **BY}}
+
+    assert history(features(14), features=["spent"])["spent"] == [12, None, 12, None]
+    with pytest.raises(FeatureStoreError, match=r"total is above 13 in 1 row of 4 .*: row 2 has 14"):
+        history(features(13), features=["spent"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (",10,", ",10.5,", "orders.price is now of type float"),
+        ("price", "cost", "no column 'price'"),
+        ("price", "PRICE", None),
+    ],
+)
+def test_new_rows_need_todays_history_to_have_the_builds_columns(store, history, tmp_path, old, new, words):
+    history({"last": {"transform": "lookup", "input": "orders.price", **BY}})
+    (tmp_path / "orders.csv").write_text(ORDERS.replace(old, new))
+    rows = pd.DataFrame({"who": ["bob"], "at": ["2026-06-01"]})
+    if words:
+        with pytest.raises(FeatureStoreError, match=words):
+            store.transform("t", rows)
+    else:
+        assert store.transform("t", rows)["last"].tolist() == [7]
+        with pytest.raises(FeatureStoreError, match="'at' is NULL in 1 row"):
+            store.transform("t", rows.assign(at=None))

@@ -126,3 +126,53 @@ def test_a_fill_never_carries_a_later_value_back_in_an_unsorted_file(fetch):
         1,
         1,
     ]
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [{"transform": "group", "by": "rows.shop"}, {"transform": "impute", "by": "rows.shop"}, {"transform": "fill"}],
+)
+def test_other_rows_encodings_hold_this_rows_label(define, feature):
+    features = {"risk": {"transform": "target_encode", "input": "rows.shop"}, "f": {"input": "risk", **feature}}
+    with pytest.raises(LeakError, match="reads other rows' values of 'risk'"):
+        define(ROWS, features, label="price")
+
+
+def test_a_label_that_is_history_cannot_be_found_again_by_other_history(define):
+    tables = {"outcomes": "shop,won,t\na,1,2025-01-01\n"}
+    sources = HISTORY | {"outcomes": {"key": "shop", "time": "t", "available": "t"}}
+    last = {"f": {"transform": "aggregate", "input": "outcomes.won", "agg": "last"}}
+    with pytest.raises(LeakError, match="both can find the same rows"):
+        define(ROWS, last, tables=tables, sources=sources, label="outcomes.won")
+    with pytest.raises(LeakError, match="both can find the same rows"):
+        define(ROWS, PAST | {"f": formula("past * 2")}, sources=HISTORY, features=["f"], label="past")
+
+
+def test_a_pin_cannot_bring_back_other_times_for_the_same_rows(define):
+    define(ROWS, PAST, sources=HISTORY)
+    with pytest.raises(LeakError, match="could be its own history"):
+        define(ROWS, PAST, sources={"rows": HISTORY["rows"] | {"timezone": "America/Lima"}}, features=["past@1"])
+
+
+@pytest.mark.parametrize("transform", [{"transform": "lookup"}, {"transform": "aggregate", "agg": "mean"}])
+def test_the_same_data_under_another_name_is_no_way_round(define, transform):
+    with pytest.raises(LeakError):
+        define(
+            ROWS,
+            {"f": {"input": "copy.price", **transform}},
+            tables={"copy": ROWS},
+            sources={"copy": {"key": "cost"}},
+            label="price",
+        )
+
+
+@pytest.mark.parametrize(
+    ("source", "more", "words"),
+    [
+        (HISTORY["rows"], {}, "before that row is `available`"),
+        ({"time": "t"}, {"order": "rows.price"}, "later in `time`"),
+    ],
+)
+def test_a_fill_cannot_reach_a_row_that_was_not_yet_known(define, source, more, words):
+    with pytest.raises(LeakError, match=words):
+        define(ROWS, {"f": {"transform": "fill", "input": "rows.cost", **more}}, sources={"rows": source})

@@ -136,3 +136,18 @@ def test_rows_that_cannot_be_split_are_refused_with_the_cause(store, fetch, rows
 def test_a_fitted_feature_cannot_choose_the_rows(define):
     with pytest.raises(FeatureStoreError, match="'z' is fitted on the train rows"):
         define("x\n1\n", {"z": {"transform": "standardize", "input": "rows.x"}}, where="z > 0")
+
+
+@pytest.mark.parametrize("zone", ["Europe/Oslo", "America/Lima"])
+def test_a_time_written_with_no_offset_is_in_its_sources_zone(fetch, zone):
+    rows, sources = "x,t\n0,2026-10-30\n1,2026-10-31\n2,2026-11-01\n", {"rows": {"time": "t", "timezone": zone}}
+    is_last = {"is_last": {"transform": "formula", "expr": "rows.t = '2026-11-01'"}}
+    table = fetch(
+        rows, is_last, sources=sources, where="t >= '2026-10-31'", split={"method": "time", "test": "2026-11-01"}
+    )
+    assert (initials(table), table["is_last"]) == (".T", [False, True])
+
+
+def test_a_boundary_past_the_data_gets_a_warning(fetch, caplog):
+    fetch(DAYS, **X, **TIMED, split={"method": "time", "test": "2030-01-01"})
+    assert "t@1 has no test rows" in caplog.text

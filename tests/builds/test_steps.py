@@ -74,3 +74,28 @@ def test_feature_checks_see_the_sets_rows_and_pass_at_their_bounds(fetch):
     assert fetch(rows, features(1), where="x > 0")["unit"] == [0, 0.5, 1]
     with pytest.raises(FeatureStoreError, match=r"unit is above 0.9 in 1 row of 3 \(33.3%\): row 3 has 1"):
         fetch(rows, features(0.9), where="x > 0")
+
+
+def test_a_rare_flag_is_not_an_outlier(fetch):
+    rows = {"x": list(range(10)), "flag": [1] + [0] * 9}
+    assert fetch(rows, features=["rows.x", "rows.flag"], drop={"outliers": True})["flag"] == rows["flag"]
+
+
+def test_dropping_missing_rows_goes_on_until_a_refit_leaves_none(store, fetch):
+    rows = {"x": [1, 3, 5, 9], "g": list("aabb"), "w": [1, 1, 1, None]}
+    spread = {"spread": {"transform": "group", "input": "rows.x", "by": "rows.g", "agg": "std"}}
+    assert fetch(rows, spread, features=["spread", "rows.w"], drop={"missing": True})["spread"] == pytest.approx(
+        [2**0.5] * 2
+    )
+    assert store.build("t").row_changes == {"missing": -2}
+
+
+def test_only_the_label_itself_must_be_known(fetch):
+    rows = {"x": [1, 2, 3], "y": [2, 4, 9], "g": [None, None, "a"], "c": ["p", None, "q"]}
+    features = {
+        "usual": {"transform": "group", "input": "rows.y", "by": "rows.g"},
+        "excess": {"transform": "formula", "expr": "rows.y - usual"},
+        "is": {"transform": "one_hot", "input": "rows.c"},
+    }
+    assert fetch(rows, features, features=["rows.x"], label="excess")["excess"] == [-1, 1, 0]
+    assert fetch(rows, features, features=["rows.x"], label="is", drop={"missing": True})["is_q"] == [0, 1]

@@ -225,3 +225,36 @@ def test_a_password_in_a_url_is_refused_without_being_shown(store):
 def test_a_column_that_gains_a_twin_is_not_taken_for_it(fetch):
     assert fetch({"Rate": [1]}, {"f": {"transform": "formula", "expr": "rows.Rate"}})["f"] == [1]
     assert fetch({"Rate": [1], "rate": [2]}, {"f": {"transform": "formula", "expr": "rows.rate"}})["f"] == [2]
+
+
+def test_a_new_feature_cannot_take_over_a_column_of_another(store, define):
+    define(ROWS, {"is": {"transform": "one_hot", "input": "rows.word"}, "f": {"transform": "log", "input": "is_a"}})
+    with pytest.raises(FeatureStoreError, match="feature 'f' reads 'is_a', a column of 'is'"):
+        store.register(Feature("is_a", transform="log", input="rows.x"))
+
+
+def test_an_old_version_never_reads_a_frame_with_a_newer_ones_settings(store):
+    frame, t = pd.DataFrame({"x": [1, -999]}), TrainingSet("t", source="rows", features=["rows.x"])
+    store.register(Source("rows", data=frame), t)
+    store.register(Source("rows", data=frame, nulls=["-999"]))
+    assert store.fetch("t").to_arrow()["x"].to_pylist() == [1, None]
+    with pytest.raises(FeatureStoreError, match="reads its frame with other settings"):
+        store.fetch("t@1")
+
+
+def test_more_ways_to_spell_a_default_make_no_version(store, define):
+    def register(lookup, drop):
+        features = {"f": {"transform": "lookup", "input": "other.v", **lookup}}
+        sources = {"other": {"key": "word"}}
+        define(ROWS, features, tables={"other": "word,v\na,1\n"}, sources=sources, drop=drop)
+
+    register({}, {"outliers": ["x"]})
+    register(
+        {"by": ["word"], "checks": {"unique": False}}, {"missing": [], "outliers": {"columns": "x", "factor": 1.5}}
+    )
+    assert [row["version"] for row in store.list("features") + store.list("sets")] == [1, 1]
+
+
+def test_two_objects_with_one_name_are_refused(store):
+    with pytest.raises(FeatureStoreError, match="defined twice"):
+        store.register(Source("rows", path="a.csv"), Source("rows", path="b.csv"))

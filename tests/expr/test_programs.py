@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from featurestore.errors import DataError, DefinitionError
 from featurestore.expr import Invoke, ParamTable, call, column, const, lookup, pick_lookup
-from featurestore.expr.batch import BatchProgram, module_digest
+from featurestore.expr.batch import BatchProgram
+from featurestore.expr.modules import module_digest
 from featurestore.expr.scalar import RowProgram
 
 X, N, S = column("x", "float"), column("n", "int"), column("s", "string")

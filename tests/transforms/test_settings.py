@@ -140,7 +140,7 @@ def test_editing_a_functions_module_changes_its_fingerprint(make, module):
 
 
 def test_a_formula_refuses_a_feature_with_several_columns(make):
-    inputs = Inputs({"expr": tuple(Input("pc", name, column(name, "float")) for name in ("pc_1", "pc_2"))})
+    inputs = Inputs({"expr": tuple(Input(name, name, column(name, "float")) for name in ("pc_1", "pc_2"))})
     with pytest.raises(UnsuitableError, match="Name one of pc_1, pc_2"):
         make("formula", expr="pc + 1").check(inputs)
 

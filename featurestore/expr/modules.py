@@ -1,0 +1,74 @@
+"""A user's module: its text, the text of the user's other modules that it imports, and running exactly that."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import cast
+
+from featurestore.errors import DefinitionError
+
+
+def module_digest(function: str) -> str:
+    """The SHA-256 of the text behind `function` (`module:name`)."""
+    return hashlib.sha256("\0".join(_texts(function).values()).encode()).hexdigest()
+
+
+@cache
+def import_module(function: str, digest: str) -> ModuleType:
+    """The module, run anew for each digest: an earlier import need not match the files."""
+    name = function.partition(":")[0]
+    (_, source), *helpers = _texts(function).items()
+    spec = cast(ModuleSpec, importlib.util.find_spec(name))
+    module, names = importlib.util.module_from_spec(spec), [name, *(helper for helper, _ in helpers)]
+    earlier = {each: sys.modules.pop(each) for each in names if each in sys.modules}
+    sys.modules[name] = module  # A dataclass looks its module up by name.
+    try:
+        exec(compile(source, spec.origin or name, "exec", dont_inherit=True), vars(module))
+    finally:  # Another project in this process may have modules of the same names.
+        for each in names:
+            sys.modules.pop(each, None)
+        sys.modules.update(earlier)
+    return module
+
+
+def _texts(function: str) -> dict[str, str]:
+    """By name, the module and then the plain modules that it imports from its own project."""
+    name = function.partition(":")[0]
+    try:
+        spec = importlib.util.find_spec(name)
+    except Exception as error:  # Finding a module runs the packages above it.
+        raise DefinitionError(f"The module of {function} cannot be read: {error!r}.") from error
+    if not spec or not spec.origin or not spec.origin.endswith(".py"):
+        raise DefinitionError(f"The source of {function} was not found. Install its module, or put it on PYTHONPATH.")
+    root = Path(spec.origin).parents[name.count(".") + bool(spec.submodule_search_locations)]
+    # Beside an installed package lie other people's.
+    package = f"{name.partition('.')[0]}." if root.name.endswith("-packages") else ""
+    texts, pending = {}, [(name, Path(spec.origin), spec.parent or "")]
+    while pending:
+        name, path, parent = pending.pop()
+        if name not in texts:
+            texts[name] = importlib.util.decode_source(path.read_bytes())  # It gives every line ending as \n.
+            files = {each: root / f"{each.replace('.', '/')}.py" for each in _imports(texts[name], parent)}
+            own = [each for each, file in files.items() if each.startswith(package) and file.is_file()]
+            pending += [(each, files[each], each.rpartition(".")[0]) for each in own]
+    return texts
+
+
+@cache
+def _imports(source: str, parent: str) -> list[str]:
+    """Every name that could be a module which `source` imports."""
+    names = []
+    with suppress(SyntaxError, ImportError):  # Running the module will report these.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), parent)
+                names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    return names
