@@ -47,6 +47,8 @@ def aggregate(
     key_types: list[Type] = ["string" if key.type == "list" else key.type for key in keys]
     schema = by_position(ARROW_TYPES[type] for type in [*key_types, *map(type_of, need.stats.values())])
     rows = engine.tables(lambda workspace: workspace.answer([need], reads)[0], reads, schema)
+    if keys:  # the default of 200 partitions would cost each task more than its groups do
+        rows = rows.repartition(engine.tasks.enough_for(len(engine)), *merger.keys)
     if merger.windows:
         rows = rows.withColumns(merger.windows)
     groups = rows.groupBy(*merger.keys).agg(*merged or [sql.count("*")])
