@@ -74,18 +74,21 @@ class Frame:
     def without(self, ids: Collection[str]) -> Self:
         return replace(self, attached={id: values for id, values in self.attached.items() if id not in ids})
 
-    def scan(self, ids: Sequence[str], part: Part | None = None) -> Iterator[tuple[int, pa.Table]]:
-        """Each batch of one part or of all, after the position of its first row. Text may be dictionary-encoded."""
+    def scan(self, ids: Sequence[str], part: Part | None = None, at_least: int = 0) -> Iterator[tuple[int, pa.Table]]:
+        """Each batch of one part or of all, after the position of its first row. Text may be dictionary-encoded.
+
+        Batches have `at_least` so many rows, where a part and memory allow.
+        """
         for piece in [part] if part else self.parts:
             start = piece.start
-            for batch in self._read([id for id in ids if id not in self.attached], piece):
+            for batch in self._read([id for id in ids if id not in self.attached], piece, at_least):
                 for id in ids:
                     if id in self.attached:
                         batch = batch.append_column(id, self.attached[id].slice(start, batch.num_rows))
                 yield start, batch.select(ids)
                 start += batch.num_rows
 
-    def _read(self, ids: Sequence[str], part: Part) -> Iterator[pa.Table]:
+    def _read(self, ids: Sequence[str], part: Part, at_least: int) -> Iterator[pa.Table]:
         if not ids:
             for start in range(part.start, max(part.stop, 1), BATCH_ROWS):
                 yield blank(min(BATCH_ROWS, part.stop - start))
@@ -93,7 +96,8 @@ class Frame:
         columns = {id: self.stored[id] for id in ids}
         wanted = sorted({part.leaves[name] for name, _ in columns.values()})
         text = [part.leaves[name] for name, type in columns.values() if type == "string"]
-        size = min(BATCH_ROWS, max(_BATCH_VALUES // len(wanted), 1024))
+        text = [leaf for leaf in text if _repeats(part.metadata, leaf)]
+        size = min(BATCH_ROWS if at_least <= BATCH_ROWS else 2 * at_least, max(_BATCH_VALUES // len(wanted), 1024))
         # Unlike `ParquetFile`, this does no work in Python for each of the file's columns.
         reader = pq.ParquetReader()
         reader.open(str(part.path), metadata=part.metadata, read_dictionary=text, buffer_size=_BUFFER_BYTES)
@@ -112,6 +116,12 @@ def _describe(path: Path) -> tuple[pq.FileMetaData, dict[str, int]]:
     """A file's metadata, and each column's position among its leaves. A snapshot's columns have one leaf each."""
     with pq.ParquetFile(path) as file:
         return file.metadata, {names[0]: leaf for leaf, names in enumerate(file.reader.column_paths)}
+
+
+def _repeats(metadata: pq.FileMetaData, leaf: int) -> bool:
+    """Whether a file holds a column of text as codes. If not, making codes of it would cost more than they save."""
+    chunk = metadata.row_group(0).column(leaf)
+    return bool(chunk.has_dictionary_page and chunk.total_uncompressed_size < 4 * chunk.num_values + 2**16)
 
 
 def blank(rows: int) -> pa.Table:

@@ -69,6 +69,9 @@ class BatchProgram:
         self.inputs: list[Column] = graph.inputs
         self._outputs = graph.outputs
         self._indexes: dict[Hashable, Callable[[], Index]] = {}
+        self._lookups: defaultdict[Hashable, list[Lookup]] = defaultdict(list)
+        # The most rows in a fitted table. Each batch hashes them anew, so batches should be no smaller.
+        self.largest_table = 0
         self._steps = list(self._plan(graph))
         # If not, `run` needs no cursor.
         self.uses_sql = any(isinstance(step.work, Query) for step in self._steps)
@@ -130,9 +133,19 @@ class BatchProgram:
         assert isinstance(kernel, Kernel)
         return lambda batch: kernel.run(node, *map(batch.column, node.args))
 
+    def _first_with_same_keys(self, node: Lookup) -> Lookup:
+        """Several encodings of one column have tables with the same keys, so one search serves them all."""
+        rows, others = node.table.rows.select(node.keys), self._lookups[node.args[: len(node.keys)]]
+        self.largest_table = max(self.largest_table, rows.num_rows)
+        for other in others:
+            if other.table.rows.select(other.keys).columns == rows.columns:
+                return other
+        others.append(node)
+        return node
+
     def _lookup(self, node: Lookup) -> _Compute:
         keys, pick = node.args[: len(node.keys)], node.args[len(node.keys) :]
-        match = node.table, node.keys, keys
+        match = self._first_with_same_keys(node), keys
         index = self._indexes.setdefault(match, cache(partial(Index, node)))
         answers = cache(partial(Answers, node))
 

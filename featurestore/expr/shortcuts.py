@@ -1,6 +1,6 @@
 """Calls that Arrow answers exactly as their SQL does, in less time than a trip through DuckDB takes.
 
-They cover filling, scaling and one-hot encoding, which are most of the columns of most builds.
+They cover filling, scaling, logarithms and one-hot encoding, which are most of the columns of most builds.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.expr.nodes import Call, Constant
 
 _ARITHMETIC = {"add": pc.add, "sub": pc.subtract, "mul": pc.multiply, "div": pc.divide}
+_FUNCTIONS = {"ln": pc.ln, "exp": pc.exp, "sqrt": pc.sqrt, "sin": pc.sin, "cos": pc.cos}
 
 
 def shortcut(node: Call) -> Callable[..., pa.ChunkedArray] | None:
@@ -23,6 +24,8 @@ def shortcut(node: Call) -> Callable[..., pa.ChunkedArray] | None:
     match node.op, node.type, node.args:
         case op, "float", _ if op in _ARITHMETIC:
             return partial(_arithmetic, _ARITHMETIC[op])
+        case op, "float", [_] if op in _FUNCTIONS:
+            return lambda column: conform(_FUNCTIONS[op](column), "float")
         case "mod", "int", [_, Constant(value=int(divisor))] if divisor > 0:
             return pc.remainder
         case "add", "int", [Call(op="mod", args=[_, Constant(value=int(divisor))]), Constant(value=1)] if divisor > 0:

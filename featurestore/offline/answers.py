@@ -13,7 +13,7 @@ from featurestore.offline.aggregates import Aggregator, Measure, result_type
 from featurestore.offline.rows import Rows, Train
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 
-__all__ = ["Train", "answer"]
+__all__ = ["Train", "answer", "reads_of"]
 
 # The names of some key columns, and the most groups to return. Needs that agree in both share a query.
 _Grouping = tuple[tuple[str, ...], int | None]
@@ -36,7 +36,7 @@ def _identity(expr: Expr) -> Hashable:
     return expr.id if isinstance(expr, Column) else expr
 
 
-def _reads(need: Need) -> list[Expr]:
+def reads_of(need: Need) -> list[Expr]:
     match need:
         case Stat(of=None):
             return []
@@ -55,9 +55,9 @@ def _passes(needs: Sequence[Need], rows: int) -> list[list[int]]:
     """Positions of needs, by pass. On few rows a pass costs more than its columns, so one takes many."""
     by_column: dict[Hashable, list[int]] = defaultdict(list)
     for position, need in enumerate(needs):
-        by_column[next(map(_identity, _reads(need)), None)].append(position)
+        by_column[next(map(_identity, reads_of(need)), None)].append(position)
     # The widest go first, so that no thread is left with one at the end.
-    shared = sorted(by_column.values(), key=lambda group: -sum(len(_reads(needs[position])) for position in group))
+    shared = sorted(by_column.values(), key=lambda group: -sum(len(reads_of(needs[position])) for position in group))
     width = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 128)
     return [[p for group in shared[start : start + width] for p in group] for start in range(0, len(shared), width)]
 
@@ -66,7 +66,7 @@ class _Pass:
     """The train values that some needs read, and the answers from them."""
 
     def __init__(self, needs: Sequence[Need], train: Rows) -> None:
-        reads = {_identity(expr): expr for need in needs for expr in _reads(need)}
+        reads = {_identity(expr): expr for need in needs for expr in reads_of(need)}
         self._needs = needs
         self._train = train
         self._names = {identity: f"c{number}" for number, identity in enumerate(reads)}

@@ -36,7 +36,7 @@ class Rows:
 
     def batches(self, program: BatchProgram, part: Part | None = None, *, encoded: bool = False) -> Iterator[pa.Table]:
         """The program's results for one part, or for all in order."""
-        for start, batch in self.frame.scan([column.id for column in program.inputs], part):
+        for start, batch in self.frame.scan([column.id for column in program.inputs], part, program.largest_table):
             if self.mask is not None and not (chosen := self.mask[start : start + batch.num_rows]).all():
                 batch = batch.filter(chosen) if batch.num_columns else batch.slice(0, np.count_nonzero(chosen))
             yield program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)

@@ -19,7 +19,7 @@ from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, Invoke, c
 from featurestore.expr.types import Type
 from featurestore.history.order import stable_order
 from featurestore.history.read import SortCache, read_history, sample_keys
-from featurestore.offline.answers import answer
+from featurestore.offline.answers import answer, reads_of
 from featurestore.offline.engine import Work
 from featurestore.offline.fill import fill
 from featurestore.offline.rows import Mask, Rows
@@ -120,8 +120,8 @@ class Workspace:
         return int(np.partition(work(self), rank)[rank])
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
-        self._rest(reads := list(reads))
-        return answer(needs, self.train([DRAW, *reads]))
+        self._rest(list(reads))
+        return answer(needs, self.train([expr for need in needs for expr in reads_of(need)]))
 
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
         return self.train([DRAW, *columns])

@@ -7,9 +7,10 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from featurestore.expr.nodes import Call, Expr
-from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, require, slots, variadic
+from featurestore.expr.ops.base import Function, Kernel, Op, Options, PerCall, Signature, require, slots, variadic
 from featurestore.expr.sql import literal
 
 ALL, FIRST = slice(None), slice(1)
@@ -101,13 +102,16 @@ def _sign(x: float) -> int:
     return (x > 0) - (x < 0)
 
 
-def _log1p(x: float) -> float:
-    # DuckDB has no log1p. The second factor undoes the rounding of 1 + x.
-    return x if 1 + x == 1 else math.log(1 + x) * (x / (1 + x - 1))
+def _log1p_batch(node: Call, column: Any) -> Any:
+    import pyarrow.compute as pc  # DuckDB has no log1p.
+
+    from featurestore.expr.arrow import conform
+
+    return conform(pc.log1p(column), "float")
 
 
 def _expm1(x: float) -> float:
-    # Nor has it expm1. Near zero, where exp(x) - 1 cancels, this identity does not.
+    # DuckDB has no expm1. Near zero, where exp(x) - 1 cancels, this identity does not.
     return math.tanh(x / 2) * (math.exp(x) + 1) if abs(x) < 1 else math.exp(x) - 1
 
 
@@ -163,14 +167,7 @@ OPS = [
     _real("ln", "The natural logarithm.", math.log),
     _real("log10", "The logarithm to base 10.", math.log10),
     _real("log2", "The logarithm to base 2.", math.log2),
-    Op(
-        "log1p",
-        "ln(1 + x), accurate near zero.",
-        REAL,
-        "CASE WHEN 1 + {0} - 1 = 0 THEN {0} ELSE ln(1 + {0}) * ({0} / (1 + {0} - 1)) END",
-        _log1p,
-        unbounded=True,
-    ),
+    Op("log1p", "ln(1 + x), accurate near zero.", REAL, Kernel(_log1p_batch), math.log1p),
     _real("sin", "The sine of an angle in radians.", math.sin, unbounded=False),
     _real("cos", "The cosine of an angle in radians.", math.cos, unbounded=False),
     _real("tan", "The tangent of an angle in radians.", math.tan, unbounded=False),
