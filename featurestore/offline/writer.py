@@ -84,13 +84,18 @@ def write_columns(
         _GroupWriter(Group({name: columns[name] for name in group}), rows, workspace.definitions) for group in some
     ]
     tasks = [(writer, part) for writer in writers for part in rows.frame.parts]
-    finished: list[StoredFile] = []
+    finished: list[int] = []
+
+    def counted(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        for batch in batches:
+            progress("Writing columns", sum(finished), total)
+            yield batch
+            finished.append(batch.num_rows)
 
     def write(task: tuple[_GroupWriter, Part]) -> StoredFile:
-        progress("Writing columns", len(finished), len(tasks))
-        finished.append(file := write_parquet(task[0].batches(task[1]), staging))
-        return file
+        return write_parquet(counted(task[0].batches(task[1])), staging)
 
+    total = len(rows) * len(writers)
     for (writer, _), file in zip(tasks, rows.resources.map(write, tasks), strict=True):
         writer.group.files.append(file)
     return [writer.group for writer in writers]

@@ -132,7 +132,7 @@ class Rare(_Counted):
 
 
 class Map(ColumnTransform):
-    """Replaces the values that are listed: to to merge spellings, or to make an invalid value NULL."""
+    """Replaces the values that are listed: to merge spellings, or to make an invalid value NULL."""
 
     name = "map"
 
