@@ -143,7 +143,7 @@ def explaining() -> Iterator[None]:
                 f"an executor cannot import {missing[1]}. Install featurestore there, and name that Python in "
                 "PYSPARK_PYTHON."
             ) from None
-        reasons = re.findall(r"(?m)^\W*[\w.]+(?:Error|Exception): .*", text) or [text.strip().partition("\n")[0]]
+        reasons = re.findall(r"[\w.]+(?:Error|Exception): .*", text) or [text.strip().partition("\n")[0]]
         raise StoreError(f"Spark failed: {reasons[-1].strip():.500}") from error
 
 

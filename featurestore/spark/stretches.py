@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from featurestore.artifacts.manifest import ROW
 from featurestore.compute.frame import Frame
@@ -17,8 +18,14 @@ from featurestore.expr.nodes import Column
 class Stretch:
     """One part of a frame, as a frame of its own. `start` is the position of its first row in the whole."""
 
-    frame: Frame
+    # It lacks its file's footer, which describes every other part too and is not worth sending.
+    bare: Frame
     start: int
+
+    @property
+    def frame(self) -> Frame:
+        (part,) = self.bare.parts
+        return replace(self.bare, parts=(replace(part, metadata=part.path and pq.read_metadata(part.path)),))
 
     def read(self, columns: Iterable[Column]) -> pa.Table:
         """Stored columns, by id."""
