@@ -28,6 +28,7 @@ def start():
             "--executor-memory 2g",
             "--conf spark.scheduler.minRegisteredResourcesRatio=1",
             f"--conf spark.cores.max={EXECUTORS}",
+            f"--conf spark.sql.shuffle.partitions={4 * EXECUTORS}",  # the default of 200 is for a far larger cluster
             "pyspark-shell",
         ]
     )
