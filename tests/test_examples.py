@@ -36,6 +36,7 @@ def test_diamonds_scores_better_after_its_edit(run):
     assert "Order clarity by grade" in printed and "ui --backend-store-uri" in printed
 
 
+@pytest.mark.slow
 def test_flights_beats_chance_with_only_what_was_known(run, tmp_path):
     assert all(0.65 < score < 0.85 for score in numbers("December:", run("flights")))
     table = FeatureStore(tmp_path / ".featurestore").fetch("late_arrivals").to_pandas()

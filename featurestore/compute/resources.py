@@ -24,6 +24,15 @@ class Resources:
         self.scratch = scratch
         self.threads = threads
         self.memory_limit = memory_limit
+        self._config: dict[str, Any] = {
+            "TimeZone": "UTC",
+            "threads": threads,
+            # The other half is for the Arrow batches and NumPy arrays that we hold ourselves.
+            "memory_limit": f"{memory_limit // 2}B",
+            "temp_directory": str(scratch / "spill"),
+            "autoinstall_known_extensions": False,
+            "python_enable_replacements": False,
+        }
         self._database: duckdb.DuckDBPyConnection | None = None
         self._cursors: WeakSet[duckdb.DuckDBPyConnection] = WeakSet()
         self._opening = threading.Lock()
@@ -40,17 +49,8 @@ class Resources:
         """Much work needs no SQL at all, and a database takes as long to open as a small build takes to run."""
         import duckdb
 
-        config: dict[str, Any] = {
-            "TimeZone": "UTC",
-            "threads": self.threads,
-            # The other half is for the Arrow batches and NumPy arrays that we hold ourselves.
-            "memory_limit": f"{self.memory_limit // 2}B",
-            "temp_directory": str(self.scratch / "spill"),
-            "autoinstall_known_extensions": False,
-            "python_enable_replacements": False,
-        }
         with self._opening:
-            self._database = self._database or duckdb.connect(config=config)
+            self._database = self._database or duckdb.connect(config=self._config)
             return self._database
 
     def new_cursor(self) -> duckdb.DuckDBPyConnection:
