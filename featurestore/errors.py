@@ -39,7 +39,8 @@ def about(subject: str) -> Iterator[None]:
     try:
         yield
     except FeatureStoreError as error:
-        error.args = (f"{subject}: {error}",)
+        said = f"{subject.rpartition(': ')[2]}: "  # work further in may have named it already
+        error.args = (f"{subject}: {str(error).removeprefix(said)}",)
         raise
 
 

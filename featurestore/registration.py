@@ -1,10 +1,12 @@
 """Registering definitions: all or nothing, with the changes that others inherit."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from featurestore.audit.archive import name_to_archive, refuse_if_needed
 from featurestore.backend import Backend
 from featurestore.backend.authorship import author, git_commit
 from featurestore.backend.job import Job, start_job, surviving_gc
@@ -12,21 +14,28 @@ from featurestore.backend.locations import make_importable, record_path, record_
 from featurestore.definitions.loading import Definitions, load
 from featurestore.definitions.objects import Definition, Source
 from featurestore.definitions.version import Head, Key, Version
-from featurestore.errors import about
+from featurestore.errors import DefinitionError, FeatureStoreError, about
 from featurestore.planner.linker import Draft, Linker, Name, dependents
 from featurestore.registry.events import Event
 from featurestore.results import Change, Registration
 
+log = logging.getLogger("featurestore")
+
 
 @surviving_gc
-def register(backend: Backend, given: Definitions, message: str, *, dry_run: bool) -> Registration:
+def register(
+    backend: Backend, given: Definitions, message: str, archive: Sequence[str], *, dry_run: bool
+) -> Registration:
     definitions = {(each.kind, each.name): each for each in load(given)}
     folder, registry = next(iter(definitions.values())).folder, backend.registry
+    retiring = {name_to_archive(registry, reference)[:2] for reference in archive}
+    if both := sorted(retiring & definitions.keys()):
+        raise DefinitionError(f"{definitions[both[0]].subject} is both defined and to be archived. Remove one.")
     with start_job(backend) as job:
         # Sources can take minutes to read, so the work is done outside the lock, and again if another got in first.
         while True:
             seen = registry.events.last()
-            outcomes = _work_out(job, definitions)
+            outcomes, warnings = _work_out(job, definitions, retiring)
             changed = [outcome for outcome in outcomes if outcome.change.action != "unchanged"]
             if dry_run:
                 break
@@ -39,6 +48,8 @@ def register(backend: Backend, given: Definitions, message: str, *, dry_run: boo
                     registry.versions.save([outcome.head for outcome in changed])
                     registry.events.append(events)
                     break
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
     return Registration([outcome.change for outcome in outcomes], dry_run)
 
 
@@ -48,7 +59,10 @@ class _Outcome:
     change: Change
 
 
-def _work_out(job: Job, definitions: Mapping[Name, Definition]) -> list[_Outcome]:
+def _work_out(
+    job: Job, definitions: Mapping[Name, Definition], retiring: set[Name]
+) -> tuple[list[_Outcome], list[str]]:
+    """What becomes of each name, and any warnings."""
     versions = job.backend.registry.versions
     heads = {head.version.key[:2]: head for head in versions.heads()}
     current = {name: head.version.key for name, head in heads.items() if not head.archived}
@@ -57,14 +71,22 @@ def _work_out(job: Job, definitions: Mapping[Name, Definition]) -> list[_Outcome
     job.locations = {name: location for (kind, name), location in locations.items() if kind == "source"}
 
     drafts = {name: Draft(definition.settings, definition.subject) for name, definition in definitions.items()}
-    for name in sorted(dependents(job.graph, current, definitions) - definitions.keys()):
+    inheriting = sorted(dependents(job.graph, current, definitions) - definitions.keys() - retiring)
+    for name in inheriting:
         drafts[name] = Draft(heads[name].settings, f"{name[0]} '{name[1]}', which depends on this change")
 
     def pinned(name: str, pin: str) -> Key:
         job.load([key := versions.find(f"{name}@{pin}", "feature").key])
         return key
 
-    linked = Linker(job.graph, current, drafts, pinned, job.snapshot_of).link()
+    linker = Linker(job.graph, current, drafts, pinned, job.snapshot_of)
+    try:
+        linked = linker.link()
+    except FeatureStoreError as error:
+        for kind, failed in (name for name in inheriting if str(error).startswith(drafts[name].subject)):
+            reference = f"{kind}:{failed}" if sum(name[1] == failed for name in heads) > 1 else failed
+            error.args = (f"{error} If it is no longer wanted, add `--archive {reference}`.",)
+        raise
     numbered = versions.numbered([job.graph[key] for key in linked.values()])
     stored = {version.key for version in versions.stored(linked.values())}
     outcomes = []
@@ -79,7 +101,15 @@ def _work_out(job: Job, definitions: Mapping[Name, Definition]) -> list[_Outcome
         change = _change(heads.get(name), head, was_stored=version.key in stored)
         if definition or change.action != "unchanged":
             outcomes.append(_Outcome(head, change))
-    return outcomes
+    staying = [key for name, key in (current | linked).items() if name not in retiring]
+    outcomes += [_retire(job, heads[name], staying) for name in sorted(retiring & current.keys())]
+    return outcomes, linker.warnings
+
+
+def _retire(job: Job, head: Head, staying: Iterable[Key]) -> _Outcome:
+    key, number = head.version.key, head.version.number
+    refuse_if_needed(key, (each for each in staying if any(read[:2] == key[:2] for read in job.graph.closure([each]))))
+    return _Outcome(replace(head, archived=True), Change(key.kind, key.name, number, key.hash, "archived", number, []))
 
 
 def _location(definition: Definition, home: Path) -> dict[str, Any]:

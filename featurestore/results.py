@@ -8,7 +8,7 @@ class Change:
     """What registering did to one definition.
 
     `action` is `created`, `changed`, `inherited` (only its inputs changed), `restored` (an earlier version is current
-    again), `updated` (the same version, with another description, location or pin) or `unchanged`.
+    again), `updated` (the same version, with another description, location or pin), `archived` or `unchanged`.
     """
 
     kind: str

@@ -153,7 +153,9 @@ def _score(backend: Backend, task: _Task, trial: Trial) -> list[dict[str, Any]]:
                 try:
                     score = float(get_scorer(trial.metric)(clone(estimator).fit(X, y), held_X, held_y))
                 except (ValueError, TypeError, AttributeError) as error:
-                    raise DataError(f"{name} cannot be scored by {trial.metric} on fold {done + 1}: {error}") from error
+                    is_multiclass = trial.metric == "roc_auc" and len(np.unique(y)) > 2
+                    why = "the label has more than two classes. Use roc_auc_ovr." if is_multiclass else error
+                    raise DataError(f"{name} cannot be scored by {trial.metric} on fold {done + 1}: {why}") from error
                 if not math.isfinite(score):
                     raise DataError(f"{trial.metric} is undefined on fold {done + 1}. Lower `folds`, or set `metric`.")
                 scores[name].append(score)

@@ -18,6 +18,8 @@ from featurestore.ranking.kinds import is_number
 # Each count of distinct values needs a hash table of its own.
 _COLUMNS_PER_PASS = 8
 _IQR_FACTOR = 1.5
+# A mean this small beside the spread is what rounding left of zero.
+_NOISE = 1e-14
 _MEASURES = ("mean", "std", "min", "median", "max", "skew", "kurtosis", "outliers")
 
 
@@ -52,11 +54,12 @@ class _Numbers:
             return {}
         _, mean, second, third, fourth = self._sums / n
         m2 = second - mean**2 if self._least < self._greatest else np.float64(0)
+        centre = self._centre + mean
         m3 = third - 3 * mean * second + 2 * mean**3
         m4 = fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4
         with np.errstate(all="ignore"):
             found = {
-                "mean": (self._centre + mean) * self._unit,
+                "mean": 0.0 if abs(centre) < _NOISE * np.sqrt(m2) else centre * self._unit,
                 "std": np.sqrt(m2 * n / (n - 1)) * self._unit,
                 "skew": m3 / m2**1.5 * np.sqrt(n * (n - 1)) / (n - 2),
                 "kurtosis": ((n + 1) * (m4 / m2**2 - 3) + 6) * (n - 1) / ((n - 2) * (n - 3)),

@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from featurestore.artifacts.plan import Step
+from featurestore.definitions.source import SourceSettings
+from featurestore.definitions.training_set import SetSettings
+from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import Key, Version
 from featurestore.errors import DefinitionError
+from featurestore.expr.formula import Formula
 from featurestore.expr.nodes import Lookup, ParamTable
 from featurestore.expr.values import as_json
+from featurestore.planner.layout import SOURCE
 from featurestore.transforms.catalogue import find_transform
 
 # Fits use iterative solvers and parallel sums, so two of the same rows agree only this closely.
@@ -21,7 +27,23 @@ def setting_changes(before: Version, after: Version) -> list[dict[str, Any]]:
     if "transform" in old and old["transform"] == new["transform"]:
         defaults = _defaults(old["transform"])
         old, new = (defaults | each.settings | {"revision": each.body["revision"]} for each in (before, after))
-    return differences(old, new)
+    formulas = {"where", *(["expr"] if new.get("transform") == "formula" else [])}
+    return [each for each in differences(old, new) if each["name"] not in formulas or not _is_respelled(each)]
+
+
+def _is_respelled(change: Mapping[str, Any]) -> bool:
+    a, b = change["before"], change["after"]
+    return bool(a and b) and Formula(a).identity(str) == Formula(b).identity(str)
+
+
+def with_split(version: Version, versions: Mapping[Key, Version]) -> Version:
+    """A set that names no split, with the one that it gets written out."""
+    if version.key.kind != "set" or "split" in version.settings:
+        return version
+    source = validate(SourceSettings, versions[version.links[SOURCE].key].settings)
+    settings = validate(SetSettings, version.settings)
+    settings = settings.model_copy(update={"split": settings.default_split(source)})
+    return replace(version, body=version.body | {"settings": dump(settings)})
 
 
 def _defaults(transform: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from featurestore.artifacts.manifest import Manifest
 from featurestore.artifacts.plan import Step, upstream
 from featurestore.audit.alignment import Pairs
-from featurestore.audit.changes import differences, inherited_changes, parameter_pairs, setting_changes
+from featurestore.audit.changes import differences, inherited_changes, parameter_pairs, setting_changes, with_split
 from featurestore.audit.replay import Replay, replaying
 from featurestore.audit.trail import builds_using
 from featurestore.audit.values import compare_values
@@ -39,7 +39,7 @@ def diff(backend: Backend, a: str, b: str) -> dict[str, Any]:
         "kind": "build" if of_builds else after.key.kind,
         "before": {**before.key._asdict(), "version": before.number},
         "after": {**after.key._asdict(), "version": after.number},
-        "settings": setting_changes(before, after),
+        "settings": setting_changes(with_split(before, versions), with_split(after, versions)),
         "inherited": inherited_changes(versions, before, after),
     }
     if not entries:

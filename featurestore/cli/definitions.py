@@ -13,17 +13,18 @@ from featurestore.errors import counted, listed
 
 @main.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path())
+@click.option("--archive", metavar="NAME", multiple=True, help="Retire this name in the same step. Repeat it for more.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and store nothing.")
 @click.option("-m", "--message", default="", help="Why, for the audit trail.")
 @json_option
-def register(paths: tuple[str, ...], dry_run: bool, message: str, as_json: bool) -> None:
+def register(paths: tuple[str, ...], archive: tuple[str, ...], dry_run: bool, message: str, as_json: bool) -> None:
     """Validate and register definitions, all or nothing.
 
     Each PATH is a YAML file or a folder of them.
 
     Example: featurestore register features.yaml -m "Use the median"
     """
-    result = open_store().register(*paths, message=message, dry_run=dry_run)
+    result = open_store().register(*paths, message=message, archive=archive, dry_run=dry_run)
     if as_json:
         return print_json(result)
     changed = [change for change in result.changes if change.action != "unchanged"]

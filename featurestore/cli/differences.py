@@ -21,13 +21,21 @@ def print_diff(found: Found) -> None:
     if found["before"]["hash"] == found["after"]["hash"]:
         print_line("Their definitions are the same.")
     if builds and (found["causes"] or found["kind"] == "build"):
-        print_line(f"Cause: {' and '.join(found['causes'])}." if found["causes"] else "They are the same build.")
+        print_line(f"Cause: {_in_words(found['causes'])}." if found["causes"] else "They are the same build.")
     _print_changes("Settings", found["settings"], unset="(not set)")
     _print_inherited(found["inherited"])
     if not builds:
         print_line("\nFitted parameters and values can be compared once both have been built.")
     elif builds["before"] != builds["after"] or found["before"] != found["after"]:
         _print_builds(found)
+
+
+def _in_words(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _share(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def _print_builds(found: Found) -> None:
@@ -115,7 +123,7 @@ def _print_values(values: Found) -> None:
         (
             each["name"],
             each["changed"],
-            f"{each['changed'] / rows['matched']:.1%}",
+            _share(each["changed"] / rows["matched"]),
             each["mean_change"],
             each["largest_change"],
             each["became_missing"] or None,

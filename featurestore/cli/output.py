@@ -5,8 +5,10 @@ Tables are laid out here because rich takes over a second for a few thousand row
 
 import dataclasses
 import json
+import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,8 @@ from featurestore.cli.text import cell, safe
 
 _GAP = "  "
 _NARROWEST = 20
+# A time, a hash or a number.
+_WHOLE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?|\b[0-9a-f]{8,}\b|-?\d+([.,]\d+)*(e[+-]?\d+)?%?")
 
 
 def print_line(text: str = "") -> None:
@@ -55,13 +59,18 @@ def print_fields(fields: Mapping[str, Any], indent: str = "") -> None:
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = "", *, keep_empty: bool = False
 ) -> None:
-    """Numbers go to the right. Empty columns are left out, and on a terminal the widest are cut to fit."""
+    """Numbers go to the right. Empty columns are left out.
+
+    On a terminal, long text is cut to fit. If that is not enough, each row becomes a block of lines.
+    """
     columns = []
     for header, *values in zip(headers, *rows, strict=True):
         texts = [safe(header), *map(cell, values)]
         if keep_empty or any(texts[1:]):
             columns.append((texts, all(value is None or type(value) in (int, float) for value in values)))
-    widths = _fit([max(map(len, texts)) for texts, _ in columns], len(indent))
+    if (widths := _fit([texts for texts, _ in columns], len(indent))) is None:
+        _print_blocks([texts for texts, _ in columns], indent)
+        return
     padded = [
         [_cut(text, width).rjust(width) if is_number else _cut(text, width).ljust(width) for text in texts]
         for (texts, is_number), width in zip(columns, widths, strict=True)
@@ -70,18 +79,42 @@ def print_table(
         print_line("\n".join([click.style(lines[0], bold=True), *lines[1:]]))
 
 
-def _fit(widths: list[int], indent: int) -> list[int]:
+def _fit(columns: Sequence[Sequence[str]], indent: int) -> list[int] | None:
+    """The width of each column, or None if they cannot share a line of the terminal."""
+    widths = [max(map(len, texts)) for texts in columns]
     if not sys.stdout.isatty():
         return widths
-    room, most = shutil.get_terminal_size().columns - indent - len(_GAP) * (len(widths) - 1), max(widths, default=0)
-    most = min(most, room)
-    while most > _NARROWEST and sum(min(width, most) for width in widths) > room:
-        most -= 1
-    return [min(width, max(most, _NARROWEST)) for width in widths]
+    room = shutil.get_terminal_size().columns - indent - len(_GAP) * (len(widths) - 1)
+    are_whole = [any(map(_WHOLE.fullmatch, texts)) for texts in columns]
+    for most in range(max(room, _NARROWEST), _NARROWEST - 1, -1):
+        fitted = [width if is_whole else min(width, most) for width, is_whole in zip(widths, are_whole, strict=True)]
+        if sum(fitted) <= room:
+            return fitted
+    return None
 
 
 def _cut(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
+    """Part of a number, a hash or a time would read as another, so one that does not fit goes whole."""
+    if len(text) <= width:
+        return text
+    end = width - 1
+    return text[: next((each.start() for each in _WHOLE.finditer(text) if each.start() < end < each.end()), end)] + "…"
+
+
+def _print_blocks(columns: Sequence[Sequence[str]], indent: str) -> None:
+    """Each row as lines of a name and a value."""
+    names, *rows = zip(*columns, strict=True)
+    room = shutil.get_terminal_size().columns
+    width = min(max(map(len, names)), room // 2)
+    margin = indent + " " * width + _GAP
+    wrapper = textwrap.TextWrapper(max(room - len(margin), 1), break_on_hyphens=False)
+
+    def field(name: str, text: str) -> str:
+        label = click.style(_cut(name, width).ljust(width), dim=True)
+        return indent + label + _GAP + f"\n{margin}".join(wrapper.wrap(text))
+
+    blocks = ("\n".join(field(name, text) for name, text in zip(names, row, strict=True) if text) for row in rows)
+    print_line("\n\n".join(blocks))
 
 
 def _clear_progress() -> None:

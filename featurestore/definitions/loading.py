@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from featurestore.definitions.objects import Definition, Feature, Source, TrainingSet
 from featurestore.definitions.validation import SettingError
 from featurestore.definitions.yaml_file import Document, read_yaml
-from featurestore.errors import DefinitionError, suggest
+from featurestore.errors import DefinitionError, listed, suggest
 
 Definitions: TypeAlias = "str | os.PathLike[str] | Definition | Mapping[str, Any] | Iterable[Definitions]"
 SECTIONS: dict[str, type[Definition]] = {"sources": Source, "features": Feature, "training_sets": TrainingSet}
@@ -23,7 +23,11 @@ def load(given: Definitions) -> list[Definition]:
             also = f", first at {first.place.removesuffix(': ')}" if first.place else ""
             raise DefinitionError(f"{definition.subject} is defined twice{also}.")
     if not found:
-        raise DefinitionError(f"there is nothing to register. A definition file has {', '.join(SECTIONS)}.")
+        parts = given if isinstance(given, list | tuple) else [given]
+        paths = listed(part for part in parts if isinstance(part, str | os.PathLike))
+        raise DefinitionError(
+            f"there is nothing to register{paths and f' in {paths}'}. A definition file has {', '.join(SECTIONS)}."
+        )
     return list(found.values())
 
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.source import Location, Names, SourceSettings
@@ -20,6 +20,11 @@ class About(Settings):
     description: str = Field("", description="What it is.")
     owner: str = Field("", description="Whom to ask.")
     tags: Names = Field((), description="Labels to search by.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class Definition:

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlflow.pyfunc
 
+from featurestore.errors import DataError
 from featurestore.serving.pipeline import Pipeline
 
 # Within a model's data folder. The last two are there only if it has a user's model.
@@ -27,5 +28,10 @@ class Predictor:
         features = self.pipeline.transform(rows)
         if not self._model:
             return features
-        predictions = self._model.predict(features[self._wiring["features"]])
+        given, method = features[self._wiring["features"]], (params or {}).get("method", "predict")
+        if method == "predict_proba":
+            return self.get_raw_model().predict_proba(given)
+        if method != "predict":
+            raise DataError(f"`method` is {method!r:.60}. Use predict or predict_proba.")
+        predictions = self._model.predict(given)
         return self.pipeline.inverse_label(predictions) if self._wiring["predicts_label"] else predictions

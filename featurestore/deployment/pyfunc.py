@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mlflow.pyfunc
 from mlflow.models import Model, ModelSignature
-from mlflow.types import ColSpec, DataType, Schema
+from mlflow.types import ColSpec, DataType, ParamSchema, Schema
 from mlflow.types.schema import AnyType, Array
 
 from featurestore.artifacts.build import Build
@@ -44,7 +44,12 @@ def save_model(build: Build, folder: Path) -> None:
 
 
 def write_model(
-    bundle: Bundle, folder: Path, model: Model, outputs: Schema | None = None, requirements: Iterable[str] = ()
+    bundle: Bundle,
+    folder: Path,
+    model: Model,
+    outputs: Schema | None = None,
+    requirements: Iterable[str] = (),
+    params: ParamSchema | None = None,
 ) -> None:
     """Write the pipeline and what loads it, and describe them in `model`."""
     types = {field.name: field.type for field in Inputs(bundle).fields}
@@ -52,7 +57,9 @@ def write_model(
     _write_code(folder / _CODE)
     _write_environment(folder, requirements)
     # MLflow's own types refuse an integer for a float, a time with a zone and some NULLs. The pipeline checks.
-    model.signature = ModelSignature(Schema([ColSpec(AnyType(), name) for name in types]) if types else None, outputs)
+    model.signature = ModelSignature(
+        Schema([ColSpec(AnyType(), name) for name in types]) if types else None, outputs, params
+    )
     described = {"build": bundle.index.build, "set": str(bundle.index.set), "inputs": types}
     model.metadata = (model.metadata or {}) | {"featurestore": described}
     mlflow.pyfunc.add_to_model(model, _LOADER, DATA, _CODE, conda_env="conda.yaml", python_env="python_env.yaml")

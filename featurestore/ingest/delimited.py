@@ -41,7 +41,7 @@ class Delimited(RawTable):
         position = find_header(head, options.header_row)
         number, cells = head[position]
         layout = {"format": "csv", "separator": self._separator, "header_row": number}
-        super().__init__(names_in(number, cells, options.header_row), layout)
+        super().__init__(names_in(head, position, options.header_row), layout)
         self._first_line = number + 1 + len(re.findall(r"\r\n?|\n", "".join(cells)))
         # Some programs end every row with a separator. In just one row, it more likely means that cells have shifted.
         self._spare_cell = all(len(row) == len(cells) + 1 for _, row in head[position + 1 :] if filled(row))

@@ -45,8 +45,9 @@ def find_header(head: Head, header_row: int | None) -> int:
     return rows[0]
 
 
-def names_in(number: int, cells: Sequence[str], header_row: int | None) -> list[str]:
+def names_in(head: Head, position: int, header_row: int | None) -> list[str]:
     """The names in a header. A first row of data would be lost if it were taken for one."""
+    number, cells = head[position]
     names = [cell.strip() for cell in cells]
     values = [name for name in names if is_value(name)]
     counts_up = values == [str(count) for count in range(len(values))] and len(values) > 1
@@ -55,7 +56,25 @@ def names_in(number: int, cells: Sequence[str], header_row: int | None) -> list[
             f"row {number} holds values such as {values[0]!r} where the names of the columns should be. "
             f"Add a header, or set `header_row`."
         )
+    if not header_row and (numbers := _numbers_above_numbers(names, head[position + 1 :])):
+        raise DataError(
+            f"row {number} may be data, since it holds numbers such as {numbers[0]!r} above other numbers. "
+            f"Add a header, or set `header_row: {number}` if that row does name the columns."
+        )
     return names
+
+
+def _numbers_above_numbers(names: Sequence[str], body: Head) -> list[str]:
+    """Nothing if they are years, or count up as the names of a matrix's columns do."""
+
+    def is_numeric(place: int) -> bool:
+        below = [cell for _, row in body if place < len(row) and (cell := row[place].strip()[:100])]
+        return 2 * sum(bool(number_facts(cell)) for cell in below) > len(below)
+
+    found = [name for place, name in enumerate(names) if number_facts(name[:100]) and is_numeric(place)]
+    indices = [int(name) for name in found if re.fullmatch(r"[0-9]{1,9}", name)]
+    counts_up = len(found) > 1 and indices and indices == [*range(indices[0], indices[0] + len(found))]
+    return [] if counts_up else [name for name in found if is_value(name)]
 
 
 def is_value(cell: str) -> bool:

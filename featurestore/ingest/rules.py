@@ -63,6 +63,8 @@ class Verdict:
     rules: dict[str, Rule] = field(default_factory=dict)
     doubts: dict[str, str] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    # The noted columns that would be numbers or dates but for some of their values.
+    strays: list[str] = field(default_factory=list)
 
 
 class _Doubt(Exception):
@@ -71,6 +73,10 @@ class _Doubt(Exception):
 
 class _Mixed(Exception):
     """The column's values do not share one type."""
+
+
+class _Stray(_Mixed):
+    """Most of the column's values are numbers or dates."""
 
 
 def decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], separators: set[str]) -> Verdict:
@@ -83,6 +89,8 @@ def decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], separators: 
             rule = _rule(facts, given[name], habits)
         except _Mixed as reason:
             verdict.notes[name] = f"Column '{name}' was read as text because {reason}"
+            if isinstance(reason, _Stray):
+                verdict.strays.append(name)
             rule = text
         except _Doubt as reason:
             verdict.doubts[name] = f"column '{name}' {reason}"
@@ -163,13 +171,13 @@ def _explain_text(seen: Facts) -> None:
     for noun, members in (("number", _NUMBERS), ("date", TEMPORAL)):
         others = [sighting for name, sighting in seen.items() if name not in members]
         if 2 * sum(sighting.times for sighting in others) <= total:
-            raise _Mixed(f"{others[0]} is not a {noun}. Correct it, or list it under `nulls` if it means missing.")
+            raise _Stray(f"{others[0]} is not a {noun}. Correct it, or list it under `nulls` if it means missing.")
 
 
 def _decimal(facts: Facts, habits: _Habits, strict: bool) -> str | None:
     marks, either = details(facts, "decimal"), details(facts, "either")
     if len(marks) > 1 and strict:
-        raise _Mixed(f"{marks['.']} and {marks[',']} have different decimal marks. Write them in one way.")
+        raise _Stray(f"{marks['.']} and {marks[',']} have different decimal marks. Write them in one way.")
     if decimal := next(iter(marks), habits.decimal):
         return decimal
     # Commas between cells go with decimal points. Semicolons often, but not always, go with decimal commas.
@@ -183,7 +191,7 @@ def _currency(facts: Facts, strict: bool) -> str | None:
     signs = details(facts, "currency")
     if len(signs) > 1 and strict:
         first, second, *_ = signs.values()
-        raise _Mixed(f"{first} and {second} are in different currencies. Convert them to one.")
+        raise _Stray(f"{first} and {second} are in different currencies. Convert them to one.")
     return next(iter(signs), None)
 
 

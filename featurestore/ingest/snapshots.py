@@ -119,7 +119,7 @@ def _snapshot(
         files=tuple(copies),
         columns={name: rule.type or "string" for name, rule in verdict.rules.items()},
         # These name files, which have no part in the id.
-        reading={**reading, "doubts": verdict.doubts, "notes": verdict.notes},
+        reading={**reading, "doubts": verdict.doubts, "notes": verdict.notes, "strays": verdict.strays},
     )
 
 

@@ -29,11 +29,12 @@ class Sheet(RawTable):
         head = [
             (number, ["" if cell is None else str(cell) for cell in _cells(row)]) for number, row in enumerate(first, 1)
         ]
-        self._header, cells = head[find_header(head, options.header_row)]
+        position = find_header(head, options.header_row)
+        self._header = head[position][0]
         self._total_row = options.total_row
         self._rows = rows[self._header :]
         layout = {"format": "workbook", "sheet": name, "header_row": self._header}
-        super().__init__(names_in(self._header, cells, options.header_row), layout)
+        super().__init__(names_in(head, position, options.header_row), layout)
 
     def batches(self) -> Iterator[Batch]:
         rows = enumerate(map(_cells, self._rows), self._header + 1)

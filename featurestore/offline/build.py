@@ -19,6 +19,8 @@ log = logging.getLogger("featurestore")
 @surviving_gc
 def build(backend: Backend, reference: str) -> BuildResult:
     builds, version = backend.registry.builds, backend.registry.versions.find(reference, "set")
+    if backend.registry.versions.head(version.key).archived:
+        log.warning("Set '%s' is archived. Register it again to restore it.", version.key.name)
     with start_job(backend) as job, about(f"set {version}"):
         job.load([version.key])
         sources = [key for key in job.graph.closure([version.key]) if key.kind == "source"]

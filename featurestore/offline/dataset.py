@@ -48,7 +48,14 @@ class Selection:
 class TrainingData:
     """A build's table: `_split`, the `keep` columns, the features, then the label. It is read on demand."""
 
-    def __init__(self, stored: Build, result: BuildResult, on_spark: Callable[[Selection], Any] | None = None) -> None:
+    def __init__(
+        self,
+        stored: Build,
+        result: BuildResult,
+        on_spark: Callable[[Selection], Any] | None = None,
+        check_output: Callable[[str | os.PathLike[str]], None] = lambda _: None,
+    ) -> None:
+        self._check_output = check_output
         self._on_spark = on_spark
         self.stored = stored
         self.result = result
@@ -105,6 +112,7 @@ class TrainingData:
 
     def write(self, path: str | os.PathLike[str], split: str | None = None) -> None:
         """Save the table as Parquet or CSV, by the file's extension."""
+        self._check_output(path)
         write_file(self._select(split, None).stream(), path)
 
     def _select(self, split: str | None, columns: Sequence[str] | None) -> Selection:

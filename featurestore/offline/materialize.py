@@ -92,6 +92,8 @@ class Materializer:
 
     def run(self) -> tuple[Manifest, Plan]:
         prepared, settings, progress = self._prepared, self._layout.settings, self._job.backend.progress
+        for warning in dict.fromkeys(prepared.review.about_data):
+            log.warning("%s", warning)
         _refuse(list(self._check_sources()))
         progress("Splitting rows", 0, 0)
         prepared.choose_rows()

@@ -58,7 +58,7 @@ class Preparation:
         self._layout = layout
         self._holding = holding
         self._open_engine = open_engine
-        self._review = review_set(job.graph, layout, job.snapshot_of)
+        self.review = review_set(job.graph, layout, job.snapshot_of)
         self.binder = Binder(job.graph, job.snapshot_of, layout.source)
         self.steps = Steps(self.binder, job.backend.settings.engine)
         sources = [key for key in job.graph.closure([layout.key]) if key.kind == "source"]
@@ -90,7 +90,7 @@ class Preparation:
         if not len(self.engine):
             raise DataError(f"source '{self._layout.source.name}' has no rows.")
         self._fitter.fit(
-            [*self._layout.keys(self._layout.row_references), *(link.key for link in self._review.plain_label)]
+            [*self._layout.keys(self._layout.row_references), *(link.key for link in self.review.plain_label)]
         )
         if where := self._layout.where(self.binder):
             self._narrow("where", [where], partial(drops.keep_where, where))
@@ -119,7 +119,7 @@ class Preparation:
 
     def engine_for(self, feature: Key) -> Engine:
         """The rows that a feature is computed on: the set's or, if it only feeds history, those of its source."""
-        if not (source := self._review.feeding_history.get(feature)):
+        if not (source := self.review.feeding_history.get(feature)):
             return self.engine
         formulas = {id: expr for id, expr in self.binder.definitions.items() if id not in self.binder.raw}
         return self._open_engine(self._job, [source], formulas, [])
@@ -237,7 +237,7 @@ class Preparation:
         return dropped
 
     def _plain_label(self) -> list[Input]:
-        return [each for link in self._review.plain_label for each in self.binder.columns("", link)]
+        return [each for link in self.review.plain_label for each in self.binder.columns("", link)]
 
     def _refuse_nulls(self, what: str, name: str | None, column: Expr) -> None:
         self.make_ready([column])
@@ -245,7 +245,7 @@ class Preparation:
             raise null_refusal(what, name or "", count, self._layout.settings.where)
 
     def _refuse_own_label_lookups(self) -> None:
-        for join in self._review.own_label_lookups:
+        for join in self.review.own_label_lookups:
             is_early = call("le", join.available, join.time)
             if count := sum(self.engine.each(partial(_count_all, is_early), [is_early])):
                 raise LeakError(

@@ -37,7 +37,11 @@ class Publication:
 
 @surviving_gc
 def publish(backend: Backend, entry: BuildEntry, at: datetime | str | None) -> Publication:
-    build, moment = backend.open(entry), AT.read(at)
+    try:
+        moment = AT.read(at)
+    except DataError:
+        raise DataError(f"cannot publish as of '{at}'. Write a time as 2024-07-15 or 2024-07-15T09:30:00Z.") from None
+    build = backend.open(entry)
     if at is not None and not (moment and moment <= datetime.now(UTC)):
         raise DataError(f"cannot publish as of '{at}': no request could be answered before then. Give a past time.")
     history = Inputs(bundle_of(build)).history

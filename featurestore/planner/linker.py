@@ -63,6 +63,7 @@ class Linker:
         pinned: Callable[[str, str], Key],
         snapshot_of: Callable[[Key], Snapshot],
     ) -> None:
+        self.warnings: list[str] = []
         self._graph = graph
         self._current = current
         self._drafts = drafts
@@ -139,7 +140,8 @@ class Linker:
             references[text] = self._namespace.read(text)
         links = {SOURCE: Link(source)} | {text: self._link(text, reference) for text, reference in references.items()}
         key = self._add("set", name, {"settings": dump(settings), "inputs": self._to_json(links)})
-        review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
+        review = review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
+        self.warnings += [*review.about_data, *review.about_definitions]
         return key
 
     def _add(self, kind: Kind, name: str, body: dict[str, Any]) -> Key:

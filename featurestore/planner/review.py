@@ -9,6 +9,7 @@ from featurestore.definitions.version import Key, Link
 from featurestore.errors import DefinitionError, about
 from featurestore.expr.nodes import Column, Expr, History
 from featurestore.planner.binder import Binder
+from featurestore.planner.cautions import lookups_of_the_row_itself, misread_columns, refuse_misread_label
 from featurestore.planner.joins import look_up_other_sources, time_column
 from featurestore.planner.layout import SetLayout
 from featurestore.planner.leaks import refuse_leaks
@@ -22,6 +23,9 @@ class Review:
     own_label_lookups: list[History]
     # The features that only history reads, each with the source on whose rows it is computed.
     feeding_history: dict[Key, Key]
+    # Warnings. Those about the data hold for each new build too.
+    about_data: list[str]
+    about_definitions: list[str]
 
 
 def review_source(binder: Binder, key: Key) -> None:
@@ -51,13 +55,20 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sna
     layout.table(binder)
     label = (_before_fits(binder, column) for _, column in layout.columns(binder, [settings.label]))
     plain = list({column.id: column for column in label if column}.values())
+    refuse_misread_label(binder, plain)
     if layout.split.stratify and not plain:
         raise DefinitionError("`stratify` needs the label before any fit, but this one combines fitted features.")
     on_rows = {binder.origin[id] for id in binder.upstream([*everything, *filter(None, [where])])}
     feeding = {
         key: read for key in binder.outputs.keys() - on_rows for read in graph.closure([key]) if read.kind == "source"
     }
-    return Review([binder.link_to(column.id) for column in plain], lookups, feeding)
+    return Review(
+        [binder.link_to(column.id) for column in plain],
+        lookups,
+        feeding,
+        misread_columns(binder),
+        [*lookups_of_the_row_itself(binder)],
+    )
 
 
 def _bind_label(binder: Binder, layout: SetLayout) -> None:

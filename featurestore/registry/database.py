@@ -34,6 +34,18 @@ class Database:
     def url(self) -> URL:
         return self._engine.url
 
+    @property
+    def name(self) -> str:
+        """Where the store is, for messages."""
+        return str(self._engine.name if isinstance(self._engine, Postgres) else self._settings.home)
+
+    def require(self) -> None:
+        """For work that would pass, and mean nothing, in the wrong folder."""
+        if not self.exists():
+            raise StoreError(
+                f"there is no store at {self.name}. Work in the project's folder, or name it with --store."
+            )
+
     def exists(self) -> bool:
         """Whether the registry has been created. An older one is upgraded, and a newer one refused."""
         if self._is_current or not self._engine.exists():

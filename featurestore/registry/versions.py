@@ -52,7 +52,9 @@ class Versions:
             names = [
                 row.name for row in self._database.rows(select(versions.c.name).join(heads).where(*_equal(kind=kind)))
             ]
-            hint = suggest(name, names) or " Nothing like it is registered in this store."
+            hint = suggest(name, names) or (
+                f" Nothing like it is registered in the store at {self._database.name}. Run `featurestore register`."
+            )
             raise NotFoundError(f"there is no {kind or 'definition'} '{name}'.{hint}")
         if pin is None:
             return [head.version for head in current]

@@ -21,8 +21,9 @@ def columns_of(frame: Any) -> tuple[Mapping[str, Any], int]:
         try:
             frame = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
         except (pa.ArrowException, TypeError, ValueError):
+            one = " For one row, use `transform_row` or `inverse_row`." if isinstance(frame, Mapping) else ""
             raise DataError(
-                f"a {type(frame).__name__} cannot be read as rows. Pass a pandas, Polars or Arrow frame."
+                f"a {type(frame).__name__} cannot be read as rows. Pass a pandas, Polars or Arrow frame.{one}"
             ) from None
         named = list(zip(frame.column_names, frame.columns, strict=True))
     columns: dict[str, Any] = {}

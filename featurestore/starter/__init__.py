@@ -18,17 +18,21 @@ class Project:
     training_set: str
 
 
-def start(folder: Path, data: Path | None, label: str | None, settings: Settings) -> Project:
+def start(
+    folder: Path, data: Path | None, label: str | None, reading: Mapping[str, object], settings: Settings
+) -> Project:
     if data is None:
         if label is not None:
             raise FeatureStoreError("a label is a column of your own data. Name the file too, as in `--from rows.csv`.")
+        if reading:
+            raise FeatureStoreError(f"{listed(reading)} can be set only for your own data, as in `--from rows.csv`.")
         from featurestore.starter.sample import sample_project
 
         return Project(_write(folder, sample_project()), "churn")
     _refuse_to_replace(folder, [DEFINITIONS])  # before a large file is read
     from featurestore.starter.proposal import propose
 
-    text, training_set = propose(data, label, folder, settings)
+    text, training_set = propose(data, label, folder, reading, settings)
     return Project(_write(folder, {DEFINITIONS: text}), training_set)
 
 

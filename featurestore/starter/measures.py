@@ -1,6 +1,7 @@
 """What a data file's columns are like: exact counts over every row, and a bounded sample for their shapes."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +26,7 @@ from featurestore.transforms.needs import Grouped, Need, Stat
 
 # The items of a list column are counted no further than this.
 MOST_ITEMS = 50
+HOW_TO_SET = "Give `init` a setting with `--set NAME=VALUE`."
 _SAMPLE_ROWS, _SAMPLE_VALUES = 20_000, 10_000_000
 
 
@@ -43,6 +45,7 @@ class Measures:
     # Why it cannot be read without a setting, and why it was read as text though it looks like something else.
     doubt: str | None = None
     note: str | None = None
+    has_strays: bool = False
 
     @property
     def gaps(self) -> int:
@@ -62,12 +65,13 @@ class Survey:
         return self.columns[0].rows
 
 
-def survey(data: Path, label: str | None, settings: Settings) -> Survey:
+def survey(data: Path, label: str | None, options: ReadOptions, settings: Settings) -> Survey:
     """Read `data` as a source would be read, in a store that is thrown away."""
     with TemporaryDirectory(prefix="featurestore-") as folder:
         throwaway = Settings(Path(folder), memory_limit=settings.memory_limit, threads=settings.threads)
         with start_job(Backend(throwaway)) as job:
-            snapshot = take_snapshot(data, ReadOptions(), job.staging, {}, job.resources)
+            with _offering_settings():
+                snapshot = take_snapshot(data, options, job.staging, {}, job.resources)
             if not snapshot.rows:
                 raise DataError(f"{data.name} has no rows.")
             paths = [job.staging.path(part.file) for part in snapshot.files]
@@ -81,10 +85,20 @@ def survey(data: Path, label: str | None, settings: Settings) -> Survey:
             return Survey([*found.values()], None if label is None else found[label], len(frame) - len(rows))
 
 
+@contextmanager
+def _offering_settings() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        if any(f"`{name}" in str(error) for name in ReadOptions.model_fields):
+            error.args = (f"{error} {HOW_TO_SET}",)
+        raise
+
+
 def _find_label(label: str, snapshot: Snapshot, data: Path) -> str:
     label = ColumnNames(snapshot.columns, data.name).find(label)
     if doubt := snapshot.reading["doubts"].get(label):
-        raise DataError(f"the label cannot be read: {doubt}")
+        raise DataError(f"the label cannot be read: {doubt} {HOW_TO_SET}")
     return label
 
 
@@ -103,7 +117,11 @@ def _measure(rows: Rows, columns: Mapping[str, Column], reading: Mapping[str, An
         found = {measure: next(answers) for measure in needs[name]}
         if each.type == "list":
             found["distinct"] = found["distinct"].drop_null().num_rows
-        remarks = {"doubt": reading["doubts"].get(name), "note": reading["notes"].get(name)}
+        remarks = {
+            "doubt": reading["doubts"].get(name),
+            "note": reading["notes"].get(name),
+            "has_strays": name in reading["strays"],
+        }
         # A copy, since a large sample is mapped from a file that is about to be removed.
         values = pa.chunked_array([pa.concat_arrays(sample[name].chunks)])
         yield Measures(name, each.type, len(rows), sample=values, **found, **remarks)

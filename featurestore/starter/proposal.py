@@ -2,13 +2,17 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from featurestore.definitions.validation import dump, validate
+from featurestore.definitions.yaml_file import parse_yaml
 from featurestore.errors import DataError, counted, listed
 from featurestore.expr import TEMPORAL
+from featurestore.ingest.options import ReadOptions
 from featurestore.settings import Settings
-from featurestore.starter.measures import Measures, Survey, survey
+from featurestore.starter.measures import HOW_TO_SET, Measures, Survey, survey
 from featurestore.starter.naming import Names
 from featurestore.starter.recipes import IDENTIFIER, has_classes, is_reserved, objection, recipe_for
 from featurestore.starter.spelling import comment, flow
@@ -21,13 +25,26 @@ _SUSPICION = "nearly equals the label, so it may not be known when a prediction 
 log = logging.getLogger("featurestore")
 
 
-def propose(data: Path, label: str | None, folder: Path, settings: Settings) -> tuple[str, str]:
+def propose(
+    data: Path, label: str | None, folder: Path, reading: Mapping[str, Any], settings: Settings
+) -> tuple[str, str]:
     """The text of a definition file that is to be put in `folder`, and the name of its training set."""
     data = Path(os.path.normpath(Path.cwd() / data))
-    proposal = _Proposal(data, survey(data, label, settings))
+    options = validate(ReadOptions, {name: _setting(name, value) for name, value in reading.items()})
+    found = survey(data, label, options, settings)
+    proposal = _Proposal(data, found)
+    if found.label and found.label.has_strays:
+        log.warning("%s Until then it cannot be the label. %s", found.label.note, HOW_TO_SET)
     for name in proposal.suspects:
         log.warning("Column %s %s.", flow(name), _SUSPICION)
-    return "\n".join(proposal.lines(_path_from(folder, data))) + "\n", proposal.names.training_set
+    return "\n".join(proposal.lines(_path_from(folder, data), dump(options))) + "\n", proposal.names.training_set
+
+
+def _setting(name: str, value: Any) -> Any:
+    """A command line gives lists and maps as YAML text, and one marker as itself."""
+    if name not in ("nulls", "types") or not isinstance(value, str):
+        return value
+    return parse_yaml(value.encode(), name)[0].value if value.startswith(("[", "{")) else [value]
 
 
 def _path_from(folder: Path, data: Path) -> str:
@@ -55,12 +72,14 @@ class _Proposal:
         self._recipes = [recipe_for(column, label, self.names) for column in used]
         self.suspects = [column.name for column in used if label and nearly_equals(column, label)]
 
-    def lines(self, path: str) -> Iterator[str]:
+    def lines(self, path: str, options: Mapping[str, Any]) -> Iterator[str]:
         found = self._found
         size = f"{counted(found.rows + found.unlabelled, 'row')} and {counted(len(found.columns), 'column')}"
         yield from comment(f"Proposed from {self._file}, which has {size}.")
         yield from comment("Edit it freely. Each `featurestore register` gives what has changed a new version.")
-        yield from ("", "sources:", f"  {flow(self.names.source)}:", f"    path: {flow(path)}", "")
+        yield from ("", "sources:", f"  {flow(self.names.source)}:", f"    path: {flow(path)}")
+        yield from (f"    {name}: {flow(value)}" for name, value in options.items())
+        yield ""
         yield from self._features()
         yield from self._training_set()
         if self._left_out:
@@ -85,11 +104,16 @@ class _Proposal:
         else:
             yield "    # To predict a column, name it as `label` and take its features out of the list below."
         if identifiers := [name for name, reason in self._left_out.items() if reason == IDENTIFIER]:
+            for column in self._found.columns:
+                if column.note and column.name in identifiers:
+                    yield from comment(column.note, "    ")
             yield f"    keep: {flow(identifiers)}  # passed through, and not part of X"
         yield "    features:"
         yield from self._outputs()
 
     def _label(self, label: Measures) -> Iterator[str]:
+        if label.note:
+            yield from comment(label.note, "    ")
         yield f"    label: {flow(label.name)}"
         if unlabelled := self._found.unlabelled:
             quoted = '"' + label.name.replace('"', '""') + '"'

@@ -178,6 +178,8 @@ def _flag_gaps(recipe: Recipe) -> None:
 
 
 def _number(value: float) -> str:
+    if 1000 <= abs(value) < 10_000:  # it may be a year
+        return f"{value:.0f}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 

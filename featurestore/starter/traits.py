@@ -26,6 +26,8 @@ def is_category(column: Measures) -> bool:
 
 
 def is_identifier(column: Measures) -> bool:
+    if column.has_strays:
+        return False
     if column.known <= FEW_VALUES:
         return column.distinct == column.known and bool(_CODE_NAME.search(column.name))
     if is_category(column):

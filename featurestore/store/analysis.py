@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from featurestore.store.area import Area
+from featurestore.store.area import Area, Reference, as_text
 
 if TYPE_CHECKING:
     from featurestore.analysis.result import Analysis, FilePath
@@ -21,11 +21,11 @@ class Analysing(Area):
 
     if TYPE_CHECKING:
 
-        def fetch(self, reference: str) -> TrainingData: ...
+        def fetch(self, reference: Reference) -> TrainingData: ...
 
     def profile(
         self,
-        reference: str,
+        reference: Reference,
         view: str = "distributions",
         *,
         columns: str | Sequence[str] = (),
@@ -40,12 +40,12 @@ class Analysing(Area):
         from featurestore.analysis.result import published
 
         def run() -> Analysis:
-            subject = find_source(self._backend, reference) or self.fetch(reference)
+            subject = find_source(self._backend, as_text(reference)) or self.fetch(reference)
             return profile(self._backend, subject, view, [columns] if isinstance(columns, str) else columns, label)
 
         return published(self._backend, plot, run)
 
-    def rank(self, reference: str, method: str = "mutual_info", *, plot: FilePath | None = None) -> Analysis:
+    def rank(self, reference: Reference, method: str = "mutual_info", *, plot: FilePath | None = None) -> Analysis:
         """Score each feature column, best first, by any method that a set's `select` takes."""
         from featurestore.analysis.rank import rank
         from featurestore.analysis.result import published
@@ -54,7 +54,7 @@ class Analysing(Area):
 
     def compare(
         self,
-        *references: str | Sequence[str],
+        *references: Reference | Iterable[Reference],
         model: Any = "linear",
         k: int | Iterable[int] = (),
         folds: int = 5,
@@ -73,12 +73,16 @@ class Analysing(Area):
         from featurestore.analysis.result import published
 
         trial = Trial(model, [*map(int, k if isinstance(k, Iterable) else [k])], folds, shuffle, metric, sample, seed)
-        names = [name for given in references for name in ([given] if isinstance(given, str) else given)]
+        names = [
+            name
+            for given in references
+            for name in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
+        ]
         return published(self._backend, plot, lambda: compare(self._backend, [*map(self.fetch, names)], trial))
 
     def embed(
         self,
-        reference: str,
+        reference: Reference,
         method: str = "tsne",
         *,
         perplexity: float | None = None,
@@ -93,10 +97,11 @@ class Analysing(Area):
         from featurestore.analysis.embed import Embedding, embed
         from featurestore.analysis.result import published
 
+        self._check_output(output)
         embedding = Embedding(method, perplexity, neighbors, standardize, sample, seed)
         return published(self._backend, plot, lambda: embed(self.fetch(reference), embedding, output))
 
-    def transformer(self, reference: str) -> SetTransformer:
+    def transformer(self, reference: Reference) -> SetTransformer:
         """A scikit-learn transformer that fits a set's features on whatever it is given. Its `xy` gives raw rows.
 
         History comes from today's sources or, if `reference` is a build, from that build's snapshots.
@@ -104,4 +109,4 @@ class Analysing(Area):
         from featurestore.analysis.recipe import Recipe
         from featurestore.analysis.transformer import SetTransformer
 
-        return SetTransformer(Recipe.find(self._backend, reference))
+        return SetTransformer(Recipe.find(self._backend, as_text(reference)))

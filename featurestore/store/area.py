@@ -1,8 +1,19 @@
 """What the parts of `FeatureStore` share."""
 
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, TypeAlias
+
 from featurestore.backend import Backend
+from featurestore.errors import NotFoundError
 from featurestore.spark import Spark
 from featurestore.tracking import is_model_uri
+
+if TYPE_CHECKING:
+    from featurestore.offline.dataset import TrainingData
+
+Reference: TypeAlias = "str | TrainingData"
 
 
 class Area:
@@ -11,10 +22,29 @@ class Area:
     _backend: Backend
     _spark: Spark
 
-    def _resolve(self, reference: str) -> str:
+    def _check_output(self, output: str | os.PathLike[str] | None, rows: object = None) -> None:
+        from featurestore.backend.outputs import check_output
+
+        check_output(self._backend, output, rows)
+
+    def _resolve(self, reference: Reference) -> str:
         """The id of the build behind `runs:/ID` or `models:/NAME/VERSION`. Any other reference stays as it is."""
-        if not is_model_uri(reference):
+        if not is_model_uri(reference := as_text(reference)):
             return reference
         from featurestore.tracking.models import build_behind
 
         return build_behind(self._backend, reference)
+
+
+def as_text(reference: Reference) -> str:
+    """What `fetch` returns stands for its build."""
+    if isinstance(reference, str):
+        return reference
+    from featurestore.offline.dataset import TrainingData
+
+    if not isinstance(reference, TrainingData):
+        raise NotFoundError(
+            f"expected a name, a build's id or what `fetch` returns, but got a value of type "
+            f"{type(reference).__name__}. Check the order of the arguments."
+        )
+    return reference.build

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from featurestore.results import BuildResult
-from featurestore.store.area import Area
+from featurestore.store.area import Area, Reference
 
 if TYPE_CHECKING:
     from featurestore.offline.dataset import TrainingData
@@ -26,12 +26,13 @@ class Building(Area):
 
         return replace(result, mlflow_run=log_new_build(self._backend, result.build))
 
-    def fetch(self, reference: str) -> TrainingData:
+    def fetch(self, reference: Reference) -> TrainingData:
         """The table of a set, built first if need be, or of a build or a model. It links an active MLflow run."""
         from featurestore.offline.build import describe
         from featurestore.offline.dataset import TrainingData
 
-        if entry := self._backend.registry.builds.get(self._resolve(reference)):
+        reference = self._resolve(reference)
+        if entry := self._backend.registry.builds.get(reference):
             self._backend.registry.builds.mark_used(entry)
             stored = self._backend.open(entry)
             result = describe(stored.manifest, entry.mlflow_run)
@@ -42,10 +43,10 @@ class Building(Area):
             from featurestore.tracking.links import link_active_run
 
             link_active_run(self._backend, result.build)
-        return TrainingData(stored, result, self._spark.read)
+        return TrainingData(stored, result, self._spark.read, self._check_output)
 
     def transform(
-        self, reference: str, rows: Any, output: str | os.PathLike[str] | None = None, *, label: bool = False
+        self, reference: Reference, rows: Any, output: str | os.PathLike[str] | None = None, *, label: bool = False
     ) -> Any:
         """Apply a build's fitted plan to new rows. A set's name means the last-used build of its current version.
 
@@ -56,5 +57,6 @@ class Building(Area):
         """
         from featurestore.offline.new_rows import transform
 
+        self._check_output(output, rows)
         run = self._spark.transform if self._spark.takes(rows) else transform
         return run(self._backend, self._backend.find_build(self._resolve(reference)), rows, output, label=label)

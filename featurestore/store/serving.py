@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from featurestore.store.area import Area
+from featurestore.store.area import Area, Reference
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Serving(Area):
-    def pipeline(self, reference: str) -> Pipeline:
+    def pipeline(self, reference: Reference) -> Pipeline:
         """A build's fitted plan, for single rows and frames. A set's name means its last-used build."""
         from featurestore.online.opening import open_pipeline
 
@@ -28,7 +28,7 @@ class Serving(Area):
     def log_model(
         self,
         model: Any,
-        reference: str,
+        reference: Reference,
         name: str = "model",
         *,
         flavor: ModuleType | None = None,
@@ -45,7 +45,7 @@ class Serving(Area):
         entry = self._backend.find_build(self._resolve(reference))
         return log_model(self._backend, entry, model, name, flavor, registered_model_name, options)
 
-    def publish(self, reference: str, at: datetime | str | None = None) -> Publication:
+    def publish(self, reference: Reference, at: datetime | str | None = None) -> Publication:
         """Write every key's `lookup` and `aggregate` values, as of `at` or now, to the online store.
 
         They come from today's data, and replace the set's last publication in one step.
@@ -54,7 +54,7 @@ class Serving(Area):
 
         return publish(self._backend, self._backend.find_build(self._resolve(reference)), at)
 
-    def online(self, reference: str, max_staleness: str | None = None) -> OnlineFeatures:
+    def online(self, reference: Reference, max_staleness: str | None = None) -> OnlineFeatures:
         """Features from keys and raw fields, with history from the online store.
 
         A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build.
@@ -66,7 +66,7 @@ class Serving(Area):
 
     def serve(
         self,
-        reference: str,
+        reference: Reference,
         host: str = "127.0.0.1",
         port: int = 8000,
         *,

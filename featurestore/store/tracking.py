@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from featurestore.store.area import Area
+from featurestore.store.area import Area, Reference, as_text
 
 if TYPE_CHECKING:
-    from featurestore.offline.dataset import TrainingData
     from featurestore.registry.runs import LinkedRun
     from featurestore.tracking.sync import Synced
 
@@ -26,13 +25,13 @@ class Tracking(Area):
 
         return sync(self._backend)
 
-    def link(self, build: str | TrainingData, run_id: str | None = None) -> LinkedRun:
+    def link(self, build: Reference, run_id: str | None = None) -> LinkedRun:
         """Record that an MLflow run, by default the active one, trained on a build. `fetch` does so unasked."""
         from featurestore.tracking.links import link
 
-        return link(self._backend, self._resolve(build) if isinstance(build, str) else build.build, run_id)
+        return link(self._backend, self._resolve(build), run_id)
 
-    def lineage(self, reference: str | None = None, *, downstream: bool = False, format: str = "json") -> Any:
+    def lineage(self, reference: Reference | None = None, *, downstream: bool = False, format: str = "json") -> Any:
         """What a version, `source.column`, a build, a run or a model came from or, `downstream`, what came of it.
 
         With no reference, the whole store. `json` gives a dict with `nodes` and `edges`; `tree`, `mermaid` and `dot`
@@ -40,4 +39,4 @@ class Tracking(Area):
         """
         from featurestore.tracking.trace import lineage
 
-        return lineage(self._backend, reference, format, downstream=downstream)
+        return lineage(self._backend, None if reference is None else as_text(reference), format, downstream=downstream)

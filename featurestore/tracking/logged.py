@@ -16,6 +16,7 @@ import skops.io
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.models.model import ModelInfo
+from mlflow.types import ParamSchema, ParamSpec
 
 from featurestore.backend import Backend
 from featurestore.deployment.bundling import bundle_of
@@ -47,7 +48,10 @@ def log_model(
         raise StoreError("there is no active MLflow run to log the model in. Use `with mlflow.start_run():`.")
     with tempfile.TemporaryDirectory(prefix="featurestore-") as scratch:
         _save(model, saved := Path(scratch, MODEL), flavor, options)
-        writer = SimpleNamespace(__name__="featurestore", save_model=partial(_write, bundle, saved, features))
+        has_proba = flavor in (None, mlflow.sklearn) and hasattr(model, "predict_proba")
+        writer = SimpleNamespace(
+            __name__="featurestore", save_model=partial(_write, bundle, saved, features, has_proba)
+        )
         # First, so that no model is ever registered without its lineage.
         link(backend, entry.id, run.info.run_id)
         try:
@@ -108,10 +112,13 @@ def _stock_types(model: Any) -> list[str]:
     return [name for name in found if name.startswith(("sklearn.", "numpy.", "scipy."))]
 
 
-def _write(bundle: Bundle, saved: Path, features: list[str], path: str, mlflow_model: Model) -> None:
+def _write(bundle: Bundle, saved: Path, features: list[str], has_proba: bool, path: str, mlflow_model: Model) -> None:
     method = Model.load(str(saved)).flavors[mlflow.pyfunc.FLAVOR_NAME].get("predict_fn", "predict")
     lines = (saved / "requirements.txt").read_text(encoding="utf-8").splitlines()
-    write_model(bundle, Path(path), mlflow_model, None, [line for line in lines if not _NOT_REQUIRED.match(line)])
+    params = ParamSchema([ParamSpec("method", "string", "predict")]) if has_proba else None
+    write_model(
+        bundle, Path(path), mlflow_model, None, [line for line in lines if not _NOT_REQUIRED.match(line)], params
+    )
     shutil.copytree(saved, Path(path, DATA, MODEL))
     wiring = {"features": features, "predicts_label": method == "predict"}
     Path(path, DATA, WIRING).write_text(json.dumps(wiring), encoding="utf-8")

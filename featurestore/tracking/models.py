@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +109,11 @@ def _find_model(backend: Backend, parsed: re.Match[str]) -> tuple[str, str]:
         if not run_id:
             raise NotFoundError(f"{parsed[0]} was not logged from a run, so nothing says what it was trained on.")
         return model, run_id
+    for uri in places if parsed["name"] and not parsed["id"] and "'" not in parsed["name"] else ():
+        with suppress(AbsentError), connect(backend, uri) as mlflow:
+            if versions := mlflow.search("search_model_versions", f"name = '{parsed['name']}'"):
+                numbers = listed(sorted((int(each.version) for each in versions), reverse=True), most=10)
+                raise NotFoundError(f"there is no {parsed[0]} in {address.public(uri)}. Its versions are: {numbers}.")
     looked = f" in {listed(map(address.public, places))}" if places else ""
     raise NotFoundError(f"there is no {parsed[0]}{looked}. Set MLFLOW_TRACKING_URI if it is elsewhere.")
 
