@@ -57,9 +57,8 @@ def write_model(
     _write_code(folder / _CODE)
     _write_environment(folder, requirements)
     # MLflow's own types refuse an integer for a float, a time with a zone and some NULLs. The pipeline checks.
-    model.signature = ModelSignature(
-        Schema([ColSpec(AnyType(), name) for name in types]) if types else None, outputs, params
-    )
+    inputs = Schema([ColSpec(AnyType(), name) for name in types]) if types else None
+    model.signature = ModelSignature(inputs, outputs, params)  # type: ignore[arg-type]  # None is its default
     described = {"build": bundle.index.build, "set": str(bundle.index.set), "inputs": types}
     model.metadata = (model.metadata or {}) | {"featurestore": described}
     mlflow.pyfunc.add_to_model(model, _LOADER, DATA, _CODE, conda_env="conda.yaml", python_env="python_env.yaml")

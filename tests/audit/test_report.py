@@ -49,7 +49,8 @@ def test_a_damaged_build_is_reported_and_the_rest_is_still_shown(store, builds):
     assert ["error" in build for build in data_of(store.report("report.html"))["builds"]] == [False, True]
 
 
-def test_a_missing_folder_is_refused(store):
+def test_a_missing_folder_is_refused(store, define):
+    define("x\n1\n", features=["rows.x"])
     with pytest.raises(DataError, match="there is no folder"):
         store.report("absent/report.html")
 

@@ -42,8 +42,9 @@ def test_a_whole_store_verifies_without_its_data_files(build, cli, tmp_path):
     assert "Nothing differs" in cli("verify", build).stdout
 
 
-def test_an_empty_store_verifies_and_is_not_created(store):
-    assert store.verify()["ok"]
+def test_a_missing_store_does_not_verify_and_is_not_created(store):
+    with pytest.raises(StoreError, match="there is no store"):
+        store.verify()
     assert not store.path.exists()
 
 
