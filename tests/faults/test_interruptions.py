@@ -36,8 +36,15 @@ def prepare(command, store, folder):
     return "publish large" if command == "publish" else f"gc --delete {large}"
 
 
+def check_whole(store):
+    """A first `register` that is cut short leaves no store to verify."""
+    if store._backend.registry.database.exists():
+        assert store.verify()["problems"] == []
+
+
 def check_recovery(command, store):
-    assert store.verify()["problems"] == []
+    assert command == "register" or store.audit()
+    check_whole(store)
     if command == "register":
         assert len(store.list("features")) in (0, 3)
         store.register("features.yaml")
@@ -98,7 +105,7 @@ def test_a_machine_that_is_killed_leaves_a_shared_store_that_others_can_use(shar
             if not (builds := [row["build"] for row in other.list("builds")]) and "gc" in line:
                 builds = [other.build("large").build]
             (outcome,) = together(line.format(*builds), fault="kill", at=step)
-            assert other.verify()["problems"] == []
+            check_whole(other)
             if outcome.code != -signal.SIGKILL:
                 break
         assert (outcome.code, step > 3) == (0, True), outcome.err
