@@ -21,7 +21,11 @@ def open_store(work: Path, **settings: Any) -> Any:
         importlib.import_module(name)
     for package in ("offline", "ingest", "registry", "transforms", "expr"):
         for module in pkgutil.iter_modules([str(Path(featurestore.__file__).with_name(package))]):
-            if module.name not in ("resampling", "selection"):  # they load scikit-learn, which no workload needs
+            if module.name not in (
+                "points",
+                "resampling",
+                "selection",
+            ):  # they load scikit-learn, which no workload needs
                 importlib.import_module(f"featurestore.{package}.{module.name}")
     importlib.import_module("featurestore.registration")
     return featurestore.FeatureStore(work / "store", **settings)

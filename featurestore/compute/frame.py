@@ -13,7 +13,7 @@ from featurestore.expr.arrow import conform
 from featurestore.expr.types import Type
 
 PART_ROWS = 1_000_000
-BATCH_ROWS = 2**18
+BATCH_ROWS = 2**17
 _BATCH_VALUES = 2**22
 _BUFFER_BYTES = 2**20
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -37,11 +37,14 @@ class Resources:
         self._cursors: WeakSet[duckdb.DuckDBPyConnection] = WeakSet()
         self._opening = threading.Lock()
         self._local = threading.local()
+        # Allocators keep freed memory by thread, so threads that last reuse it.
+        self._pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(self._local, "is_worker", True))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._pool.shutdown()
         if self._database:
             self._database.close()
 
@@ -76,11 +79,13 @@ class Resources:
         items = list(items)
         if len(items) < 2 or self.threads == 1 or hasattr(self._local, "is_worker"):
             return [work(item) for item in items]
-        with ThreadPoolExecutor(self.threads, initializer=setattr, initargs=(self._local, "is_worker", True)) as pool:
-            try:
-                return list(pool.map(work, items))
-            except KeyboardInterrupt:  # only this thread hears Ctrl-C, and the pool would wait for the others' queries
-                for cursor in list(self._cursors):
-                    with suppress(Exception):  # it may have been closed
-                        cursor.interrupt()
-                raise
+        futures = [self._pool.submit(work, item) for item in items]
+        try:
+            return [future.result() for future in futures]
+        except KeyboardInterrupt:  # only this thread hears Ctrl-C, and it would wait for the others' queries
+            for cursor in list(self._cursors):
+                with suppress(Exception):  # it may have been closed
+                    cursor.interrupt()
+            raise
+        finally:
+            wait([future for future in futures if not future.cancel()])

@@ -5,10 +5,11 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import unquote
@@ -142,16 +143,18 @@ def _hash(staging: Staging, file: UserFile) -> None:
 
 
 def copy_and_hash(source: Path, target: Path) -> str:
-    """Copy a file, and return the SHA-256 of the copy. Each chunk is hashed while it is written."""
-    digest = hashlib.sha256()
+    """Copy a file, and return the SHA-256 of the copy. Reading and hashing, writing, and the disk all work at once."""
+    digest, buffers = hashlib.sha256(), cycle(memoryview(bytearray(_CHUNK_BYTES)) for _ in range(2))
     with source.open("rb") as reader, target.open("wb") as writer, ThreadPoolExecutor(2) as pool:
-        hashing, syncing = pool.submit(digest.update, b""), pool.submit(lambda: None)
-        while chunk := reader.read(_CHUNK_BYTES):
-            hashing.result()
-            hashing = pool.submit(digest.update, chunk)
-            writer.write(chunk)
-            if syncing.done() and len(chunk) == _CHUNK_BYTES:  # so that the disk works while we do, not afterwards
+        writing: Future[Any] = pool.submit(lambda: None)
+        syncing = writing
+        while size := reader.readinto(buffer := next(buffers)):
+            writing.result()
+            writing = pool.submit(writer.write, buffer[:size])
+            digest.update(buffer[:size])
+            if syncing.done() and size == _CHUNK_BYTES:
                 syncing.result()
                 syncing = pool.submit(os.fsync, writer.fileno())
+        writing.result()
         syncing.result()
     return digest.hexdigest()

@@ -22,7 +22,7 @@ from featurestore.expr.nodes import DRAW, Column, Expr, History
 from featurestore.offline.rows import Rows
 from featurestore.offline.workspace import OUT, Workspace
 
-_COLUMNS_PER_GROUP = 16
+_COLUMNS_PER_GROUP = 8
 _ROWS_PER_PAGE = 2**16
 
 
