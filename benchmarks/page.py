@@ -18,8 +18,9 @@ def describe_machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     chip = cpuinfo.read_text().partition("model name")[2].splitlines()[0].strip("\t :") if cpuinfo.exists() else ""
     libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
+    memory = psutil.virtual_memory().total / 2**30
     return (
-        f"{os.cpu_count()} virtual cores of {chip or platform.machine()}, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
+        f"{os.cpu_count()} cores of {chip or platform.machine()}, {memory:.0f} GiB, "
         f"{platform.system()}; Python {platform.python_version()}, {libraries}, Feast 0.69"
     )
 

@@ -1,6 +1,6 @@
 """Runs each page's snippets in order, in an empty folder.
 
-An `sh` block runs in bash, `python` blocks share one namespace, and a block with `title="name"` is written to that file.
+An `sh` block runs in bash, `python` blocks share one namespace, and one with `title="name"` is written to that file.
 A block marked `norun` needs an install, a remote service, or never ends.
 """
 

@@ -28,7 +28,7 @@ def wheel(folder):
 def test_the_loop_runs_from_an_installed_package(package, tmp_path, monkeypatch):
     run(sys.executable, "-m", "venv", "--without-pip", env := tmp_path / "env")
     run(sys.executable, "-m", "pip", "--python", env / "bin/python", "install", "--no-deps", package(tmp_path))
-    # The dependencies are borrowed. A folder that is named in a .pth file does not bring its own, so the checkout stays out.
+    # The dependencies are borrowed. A folder named in a .pth file does not bring its own, so the checkout stays out.
     (site,) = env.glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     monkeypatch.setenv("PATH", str(env / "bin"), prepend=os.pathsep)

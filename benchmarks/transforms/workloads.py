@@ -70,19 +70,24 @@ def take_turns(few_rows, work, sizes, names, repeats):
 
 
 def _round(data, work, names, check):
-    """Each round has a new store, and each case a source of its own, so that no fit or column is reused."""
+    """Each round has a new store, so no fit or feature is reused. The splits are, since the reference makes none."""
     shutil.rmtree(work / "store", ignore_errors=True)
     store, path, output, seconds = open_store(work), data / "rows.parquet", work / "out.parquet", {}
+    constant = {"one": {"transform": "formula", "expr": "1"}}
     for name in names:
         case, id = CASES[name], name.replace(" ", "_")
-        training_set = {"source": f"{id}_rows", "features": [f"{id}_of"], "label": case.label, "split": "none"}
+        source, training_set = f"{id}_rows", {"source": f"{id}_rows", "split": "none"}
         store.register(
             {
-                "sources": {f"{id}_rows": {"path": str(path)}},
-                "features": {f"{id}_of": case.feature(_transform_of(name), f"{id}_rows")},
-                "training_sets": {id: training_set},
+                "sources": {source: {"path": str(path)}},
+                "features": {f"{id}_of": case.feature(_transform_of(name), source), **constant},
+                "training_sets": {
+                    f"{id}_split": training_set | {"features": "one"},
+                    id: training_set | {"features": f"{id}_of", "label": case.label},
+                },
             }
         )
+        store.build(f"{id}_split")
         built, seconds[f"{name}/ours"] = _timed(store.build, id)
         assert not built.reused and not built.columns_reused, f"{name} reused earlier work"
         output.unlink(missing_ok=True)

@@ -1,10 +1,10 @@
 """Calls that Arrow answers exactly as their SQL does, in less time than a trip through DuckDB takes.
 
-They cover filling, scaling, logarithms and one-hot encoding, which are most of the columns of most builds.
+They cover filling, scaling, clipping, logarithms and flags, which are most of the columns of most builds.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +14,7 @@ from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.expr.nodes import Call, Constant
 
 _ARITHMETIC = {"add": pc.add, "sub": pc.subtract, "mul": pc.multiply, "div": pc.divide}
+_COMPARISONS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
 _FUNCTIONS = {"ln": pc.ln, "exp": pc.exp, "sqrt": pc.sqrt, "sin": pc.sin, "cos": pc.cos}
 
 
@@ -32,6 +33,18 @@ def shortcut(node: Call) -> Callable[..., pa.ChunkedArray] | None:
             return pc.add  # the number of a fold, which cannot overflow
         case "coalesce", "int" | "float", _:
             return lambda *values: pc.coalesce(*(value.cast(ARROW_TYPES[node.type]) for value in values))
+        case op, "bool", [left, right] if (
+            op in _COMPARISONS and left.type == right.type and left.type in ("int", "float")
+        ):
+            return _COMPARISONS[op]
+        case "and" | "or", _, [_, _]:
+            return pc.and_kleene if node.op == "and" else pc.or_kleene
+        case "case", "float", _:
+            return _case
+        case "sum", "int", args if all(isinstance(arg, Call) and arg.op == "flag" for arg in args):
+            return lambda *flags: reduce(pc.add, flags, pa.scalar(0))
+        case "cast", "int", [arg] if arg.type == "bool":
+            return lambda column: column.cast(pa.int64())
         case "cast", "float", [arg] if arg.type == "int":
             return lambda column: column.cast(pa.float64(), safe=False)
         case "is_null", _, [arg] if arg.type != "string":
@@ -47,6 +60,13 @@ def shortcut(node: Call) -> Callable[..., pa.ChunkedArray] | None:
 
 def _arithmetic(function: Callable[..., Any], left: Any, right: Any) -> pa.ChunkedArray:
     return conform(function(left, right), "float")
+
+
+def _case(*args: Any) -> pa.ChunkedArray:
+    result = args[-1]
+    for condition, value in zip(args[-3::-2], args[-2::-2], strict=True):
+        result = pc.if_else(pc.fill_null(condition, False), value, result)
+    return result
 
 
 def _equals_text(column: pa.ChunkedArray, word: pa.Scalar) -> pa.ChunkedArray:

@@ -65,7 +65,7 @@ class Aggregator:
     ) -> list[pa.ChunkedArray]:
         """A column for each key and then for each measure, in the order of the keys. A list's items are keys."""
         if not keys and all(map(self._is_plain, measures)):
-            return [self._in_arrow(measure) for measure in measures]
+            return resources.map(self._in_arrow, measures)
         import duckdb
 
         cursor = resources.cursor

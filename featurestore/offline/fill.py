@@ -38,6 +38,8 @@ def _arrange(
     groups: list[pa.ChunkedArray], order_by: list[pa.ChunkedArray]
 ) -> tuple[NDArray[np.int64] | None, NDArray[np.int64], NDArray[np.int64]]:
     """The order that brings each group together (None if the rows have it), and there each group's ends, by row."""
+    if len(groups) == 1 and not order_by and len(groups[0].unique()) < 2:
+        return None, np.zeros(1, np.int64), np.full(1, len(groups[0]) - 1)
     group = group_numbers(groups)
     order = None
     if order_by:

@@ -66,9 +66,11 @@ def write_splits(workspace: Workspace, staging: Staging) -> list[StoredFile]:
 
     def write(part: Part) -> StoredFile:
         splits = workspace.splits[part.start : part.stop]
-        (members,) = np.nonzero(splits != OUT)
-        names = pa.DictionaryArray.from_arrays(splits[members], pa.array(SPLITS))
-        return write_parquet([pa.table({SPLIT: names, ROW: members + (workspace.start + part.start)})], staging)
+        positions = np.arange(workspace.start + part.start, workspace.start + part.stop)
+        if not (members := splits != OUT).all():
+            splits, positions = splits[members], positions[members]
+        names = pa.DictionaryArray.from_arrays(splits, pa.array(SPLITS), safe=False)
+        return write_parquet([pa.table({SPLIT: names, ROW: positions})], staging)
 
     return workspace.resources.map(write, workspace.frame.parts)
 
