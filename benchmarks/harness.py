@@ -56,7 +56,7 @@ def race(
     shutil.rmtree(CACHE / "work")
     return {
         name: {key: statistics.median(run[key] for run in each) for key in each[0]}
-        | {"peak_gb": max(run["peak_gb"] for run in each)}
+        | {"peak_gb": max(run["peak_gb"] for run in each), "runs": len(each)}
         for name, each in runs.items()
     }
 

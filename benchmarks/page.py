@@ -52,6 +52,7 @@ _MEASURES = {
     "seconds": ("Time", _duration),
     "peak_gb": ("Peak memory", "{:.2f} GB".format),
     "driver_gb": ("Driver's peak memory", "{:.2f} GB".format),
+    "runs": ("Runs", str),
 }
 
 

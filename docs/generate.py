@@ -1,4 +1,4 @@
-"""Writes docs/reference/ from the code. Run `python -m docs.generate` after changing a command, a setting or a limit."""
+"""Writes docs/reference/ from the code. Run `python -m docs.generate` after changing a command or a setting."""
 
 import inspect
 import json
@@ -75,8 +75,8 @@ def definitions() -> list[str]:
     }
     parts = [
         "# Definitions",
-        "A file is YAML 1.2 with up to three sections, `sources`, `features` and `training_sets`, each a map from names "
-        "to settings. A feature also has a `transform` and [its settings](transforms.md).",
+        "A file is YAML 1.2 with up to three sections, `sources`, `features` and `training_sets`, each a map from "
+        "names to settings. A feature also has a `transform` and [its settings](transforms.md).",
     ]
     for title, models in sections.items():
         parts += [f"## {title}", inspect.getdoc(models[0]), settings_table(*models)]
