@@ -44,7 +44,8 @@ def _choices(annotation: Any) -> list[str]:
 
 def commands() -> list[str]:
     def help_of(command: click.Command, name: str) -> str:
-        return f"```text\n{command.get_help(click.Context(command, info_name=name, terminal_width=110))}\n```"
+        context = click.Context(command, info_name=name, terminal_width=110, **main.context_settings)
+        return f"```text\n{command.get_help(context)}\n```"
 
     parts = [
         "# Commands",
