@@ -36,7 +36,7 @@ class _Finder:
 
     def _through_dictionary(self, chunk: pa.DictionaryArray) -> pa.Array:
         # Each search hashes all of `known`, and the batches of one row group repeat its dictionary.
-        words, found = getattr(self._recent, "search", (None, None))
+        words, found = getattr(self._recent, "search", (None, pa.nulls(0)))
         if words is None or not words.equals(chunk.dictionary):
             words = chunk.dictionary
             found = pc.index_in(pa.concat_arrays([words, pa.nulls(1, pa.string())]), self._known)

@@ -18,7 +18,7 @@ _COMPARISONS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.g
 _FUNCTIONS = {"ln": pc.ln, "exp": pc.exp, "sqrt": pc.sqrt, "sin": pc.sin, "cos": pc.cos}
 
 
-def shortcut(node: Call) -> Callable[..., pa.ChunkedArray] | None:
+def shortcut(node: Call) -> Any:
     """A function of the arguments' columns, in which constants are Arrow scalars, if this call has one."""
     if all(isinstance(arg, Constant) for arg in node.args):
         return None
