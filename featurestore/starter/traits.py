@@ -34,6 +34,8 @@ def is_identifier(column: Measures) -> bool:
         return column.distinct >= 0.9 * column.known
     if column.type != "int" or column.distinct < column.known or (column.least in _YEARS and column.greatest in _YEARS):
         return False
+    if column.name.endswith("ID"):
+        return True
     # Measurements that were packed so closely would repeat.
     return bool(column.greatest - column.least < (2 if column.known > 100 else 1) * column.known)
 
