@@ -13,8 +13,8 @@ from featurestore.expr.arrow import conform
 from featurestore.expr.types import Type
 
 PART_ROWS = 1_000_000
-BATCH_ROWS = 2**17
-_BATCH_VALUES = 2**22
+BATCH_ROWS = 2**18
+_BATCH_VALUES = 2**20
 _BUFFER_BYTES = 2**20
 
 
@@ -97,7 +97,8 @@ class Frame:
         wanted = sorted({part.leaves[name] for name, _ in columns.values()})
         text = [part.leaves[name] for name, type in columns.values() if type == "string"]
         text = [leaf for leaf in text if _repeats(part.metadata, leaf)]
-        size = min(BATCH_ROWS if at_least <= BATCH_ROWS else 2 * at_least, max(_BATCH_VALUES // len(wanted), 1024))
+        usual = min(BATCH_ROWS, max(_BATCH_VALUES // len(wanted), 2**14))
+        size = usual if at_least <= BATCH_ROWS else max(usual, min(2 * at_least, 4 * _BATCH_VALUES // len(wanted)))
         # Unlike `ParquetFile`, this does no work in Python for each of the file's columns.
         reader = pq.ParquetReader()
         reader.open(str(part.path), metadata=part.metadata, read_dictionary=text, buffer_size=_BUFFER_BYTES)

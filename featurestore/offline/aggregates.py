@@ -13,6 +13,7 @@ from featurestore.compute.resources import Resources
 from featurestore.errors import DataError
 from featurestore.expr.arrow import conform
 from featurestore.expr.types import TEMPORAL, Type
+from featurestore.offline.tallies import Tallies
 from featurestore.transforms.needs import Aggregate
 
 _SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}
@@ -25,6 +26,7 @@ _ARROW = {
     "var": partial(pc.variance, ddof=1),
     "var_pop": pc.variance,
 }
+_TALLIED_ROWS = 10_000_000
 _TOO_LARGE = "the train values are too large for their mean or variance to be found. Take a log first."
 
 
@@ -66,6 +68,25 @@ class Aggregator:
         """A column for each key and then for each measure, in the order of the keys. A list's items are keys."""
         if not keys and all(map(self._is_plain, measures)):
             return resources.map(self._in_arrow, measures)
+        tallies = Tallies.of([self._table[key] for key in keys]) if keys and all(map(self._is_sum, measures)) else None
+        if tallies:
+            values = [tallies.measure(agg, self._table[name] if name else None) for agg, name in measures]
+            columns = [column.slice(0, most) for column in (*tallies.keys(), *values)]
+        else:
+            columns = self._in_sql(keys, measures, most, resources)
+        sources = [*keys, *(measure.column if measure.agg in ("min", "max") else None for measure in measures)]
+        types = [
+            *("string" if self._types[key] == "list" else self._types[key] for key in keys),
+            *map(self._type, measures),
+        ]
+        return [
+            conform(self._as_text(name, column), type)
+            for name, column, type in zip(sources, columns, types, strict=True)
+        ]
+
+    def _in_sql(
+        self, keys: Sequence[str], measures: Sequence[Measure], most: int | None, resources: Resources
+    ) -> list[pa.ChunkedArray]:
         import duckdb
 
         cursor = resources.cursor
@@ -81,15 +102,12 @@ class Aggregator:
         finally:
             cursor.unregister("train")
         assert result is not None
-        sources = [*keys, *(measure.column if measure.agg in ("min", "max") else None for measure in measures)]
-        types = [
-            *("string" if self._types[key] == "list" else self._types[key] for key in keys),
-            *map(self._type, measures),
-        ]
-        return [
-            conform(self._as_text(name, column), type)
-            for name, column, type in zip(sources, result.columns, types, strict=True)
-        ]
+        return list(result.columns)
+
+    def _is_sum(self, measure: Measure) -> bool:
+        """Whether `Tallies` can give it. They hold 16 bytes for each row, so very many rows go to DuckDB."""
+        of_floats = measure.agg in ("sum", "mean") and self._types.get(measure.column or "") == "float"
+        return (measure.agg == "count" or of_floats) and self._table.num_rows <= _TALLIED_ROWS
 
     def _is_plain(self, measure: Measure) -> bool:
         return measure.agg in _ARROW and self._types.get(measure.column or "") in ("int", "float")

@@ -2,12 +2,13 @@
 
 import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.compute.frame import Frame, Part
@@ -27,6 +28,7 @@ class Rows:
     definitions: Mapping[str, Expr]
     resources: Resources
     mask: Mask | None = None
+    _positions: dict[tuple[int, int], pa.Array] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.frame) if self.mask is None else int(np.count_nonzero(self.mask))
@@ -37,9 +39,19 @@ class Rows:
     def batches(self, program: BatchProgram, part: Part | None = None, *, encoded: bool = False) -> Iterator[pa.Table]:
         """The program's results for one part, or for all in order."""
         for start, batch in self.frame.scan([column.id for column in program.inputs], part, program.largest_table):
-            if self.mask is not None and not (chosen := self.mask[start : start + batch.num_rows]).all():
-                batch = batch.filter(chosen) if batch.num_columns else batch.slice(0, np.count_nonzero(chosen))
+            if self.mask is not None:
+                batch = self._choose(batch, start, self.mask)
             yield program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
+
+    def _choose(self, batch: pa.Table, start: int, mask: Mask) -> pa.Table:
+        """Taking rows by position costs half of filtering them, and every pass takes the same ones."""
+        if (positions := self._positions.get(span := (start, batch.num_rows))) is None:
+            positions = pa.array(np.flatnonzero(mask[start : start + batch.num_rows]).astype(np.int32))
+            if 4 * len(mask) <= self.resources.memory_limit // 32:
+                self._positions[span] = positions
+        if len(positions) == batch.num_rows or not batch.num_columns:
+            return batch.slice(0, len(positions))
+        return pc.take(batch, positions, boundscheck=False)
 
     def collect(self, outputs: Mapping[str, Expr], *, encoded: bool = False) -> pa.Table:
         """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory.

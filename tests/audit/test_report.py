@@ -166,5 +166,9 @@ def test_a_thousand_features_stay_searchable(built, open_report):
 
 
 @pytest.mark.slow
-def test_an_empty_store_gives_a_page(open_report):
-    assert open_report().locator("article").text_content() == "There is nothing here yet."
+def test_a_store_with_no_builds_gives_a_page(define, open_report):
+    define("x\n1\n", features=["rows.x"])
+    page = open_report()
+    page.get_by_role("link", name="Builds", exact=True).click()
+    page.get_by_text("There is nothing here yet.").wait_for()
+    assert page.locator("article").text_content() == "There is nothing here yet."
