@@ -115,7 +115,8 @@ def http_feast(data, work):
         pairs = zip(answer["metadata"]["feature_names"], answer["results"], strict=True)
         return {name: result["values"][0] for name, result in pairs}
 
-    command = [Path(sys.executable).with_name("feast"), "serve", "--host", "127.0.0.1", "--no-access-log", "--port"]
+    command = [Path(sys.executable).with_name("feast"), "serve", "--host", "127.0.0.1", "--no-access-log"]
+    command += ["--max-requests", "0", "--port"]  # by default it restarts its worker, and drops the connections
     bodies = [{"features": [f"events:{name}" for name in history.VALUES], "entities": {"key": [key]}} for key in _KEYS]
     return lambda: _load(command, work, "/get-online-features", bodies, features)
 

@@ -14,6 +14,7 @@ import pyarrow.csv
 from featurestore.errors import DataError, counted
 from featurestore.ingest.ahead import map_ahead
 from featurestore.ingest.headers import HEAD_ROWS, Head, filled, find_header, is_value, names_in
+from featurestore.ingest.numbers import bytes_of
 from featurestore.ingest.options import ReadOptions
 from featurestore.ingest.tables import Batch, RawTable, batches_of_rows, plain, trimmed, without_total
 
@@ -125,7 +126,8 @@ def _quotes_are_ordinary(block: bytes, rows: int, columns: list[pa.StringArray])
         return False
     if any(column[-1].is_valid and column[-1].as_py().endswith("\n") for column in columns if len(column)):
         return False  # the block ends inside quotes
-    return not any(pc.starts_with(trimmed(column), '"').true_count for column in columns)
+    quoting = (column for column in columns if ord('"') in bytes_of(column)[0])
+    return not any(pc.starts_with(trimmed(column), '"').true_count for column in quoting)
 
 
 def _head(lines: list[str], separator: str) -> Head:

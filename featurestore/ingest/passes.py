@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 
 from featurestore.compute.frame import BATCH_ROWS
 from featurestore.errors import DataError
-from featurestore.expr.arrow import ARROW_TYPES
+from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.hashing import content_hash
 from featurestore.ingest.ahead import map_ahead
 from featurestore.ingest.convert import convert, without
@@ -60,7 +61,8 @@ class Rows:
 
         def facts_of(name: str) -> Facts:
             is_text = self.table.is_text or name in self.partition or given[name].type not in (None, "string")
-            return survey(without(columns[name], given[name].nulls), is_text, self._place(batch))
+            keep = partial(batch.floats.__setitem__, name)
+            return survey(without(columns[name], given[name].nulls), is_text, self._place(batch), keep)
 
         for name, facts in zip(given, self._map(facts_of, given, batch), strict=True):
             found.columns[name] = merge([found.columns[name], facts])
@@ -71,6 +73,8 @@ class Rows:
 
         def values_of(name: str) -> pa.Array:
             own, rule = plan[name]
+            if own in batch.floats and rule.type == "float" and rule.decimal in (None, "."):
+                return conform(pa.chunked_array([batch.floats[own]]), "float").chunk(0)
             return convert(own, columns[own], rule, self._place(batch))
 
         return pa.table(self._map(values_of, plan, batch), list(plan))
@@ -156,7 +160,17 @@ class Writer:
         self._writing.result()
         if not self._file:
             text = [field.name for field in table.schema if field.type == pa.string()]
-            self._file = pq.ParquetWriter(self._path, table.schema, use_dictionary=text, write_statistics=False)
+            # Floats hardly compress, and trying takes longer than writing them.
+            packed = {field.name: "snappy" for field in table.schema if field.type != pa.float64()}
+            self._file = pq.ParquetWriter(
+                self._path,
+                table.schema,
+                use_dictionary=text,
+                compression=packed,
+                write_statistics=False,
+                write_batch_size=2**16,
+                max_rows_per_page=2**16,
+            )
         self._writing = self._pool.submit(self._file.write_table, table)
 
 

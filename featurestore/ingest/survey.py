@@ -1,6 +1,7 @@
 """Gathers the facts of a column from every one of its values."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,10 @@ from featurestore.ingest.numbers import bytes_of, number_facts, shapes
 
 _WORDS = {*TRUE_FALSE, *TRUE_FALSE.values()}
 _MARKERS_BY_SHAPE = {marker.replace("0", "9"): marker for marker in MARKERS}
+# By byte, whether a marker or a code of capital letters can start with it.
+_STARTS_MARKER = np.isin(np.arange(256), [*range(ord("A"), ord("Z") + 1), *(marker.encode()[0] for marker in MARKERS)])
 _PLAIN_FLOAT = ("float", "decimal:.")
+_Keep = Callable[[pa.Array], None]
 _Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and its first row
 
 
@@ -46,13 +50,16 @@ def typed_facts(type: pa.DataType) -> Facts:
     return {type_of(type) or "odd": Sighting(1, f"values of type {type}", "by its schema")}
 
 
-def survey(values: pa.Array, is_text: bool, place: Callable[[int], str]) -> Facts:
-    """The facts of one batch of a column. With `is_text`, its strings may spell values of any type."""
+def survey(values: pa.Array, is_text: bool, place: Callable[[int], str], keep: _Keep) -> Facts:
+    """The facts of one batch of a column. With `is_text`, its strings may spell values of any type.
+
+    If they had to be parsed as floats, `keep` is given those.
+    """
     if not (is_text and values.type == pa.string()):
         if type_of(values.type) == "int" and not _casts(values, pa.int64()):
             return {"long": Sighting(len(values), str(pc.max(values)), "its largest value")}
         return typed_facts(values.type)
-    found = _find_facts(values)
+    found = _find_facts(values, keep)
     return merge({fact: Sighting(times, values[row].as_py()[:100], place(row))} for fact, times, row in found)
 
 
@@ -75,15 +82,14 @@ def _facts_of(shape: str) -> tuple[str, ...]:
     return number_facts(shape) or (moment_type(shape) or "string", *code)
 
 
-def _find_facts(values: pa.StringArray) -> _Found:
+def _find_facts(values: pa.StringArray, keep: _Keep) -> _Found:
     """The first values choose the cheapest survey that is likely to succeed. Each looks at every value."""
     head = (values.drop_null() if values[:25].null_count else values)[:25].to_pylist()
-    texts = [value for value in head if "string" in _facts_of(value)]
-    if 2 * len(texts) > len(head):
-        yield from _text_facts(values, texts[0])
-    elif head and (facts := _plain_facts(values, head[0])):
+    if head and (facts := _plain_facts(values, head[0], keep)):
         first = pc.index(values, head[0]).as_py()
         yield from ((fact, len(values) - values.null_count, first) for fact in facts)
+    elif 2 * len(texts := [value for value in head if "string" in _facts_of(value)]) > len(head):
+        yield from _text_facts(values, texts[0])
     else:
         yield from _spelled_facts(values)
 
@@ -91,8 +97,12 @@ def _find_facts(values: pa.StringArray) -> _Found:
 def _text_facts(values: pa.StringArray, proof: str) -> _Found:
     """All that matters in a column that is certainly text: its markers, and codes that look like one."""
     yield "string", len(values) - values.null_count, pc.index(values, proof).as_py()
-    short = values.filter(pc.less_equal(pc.binary_length(values), max(map(len, MARKERS))))
-    short = pc.unique(short)
+    data, offsets = bytes_of(values)
+    firsts = data.take(offsets[:-1], mode="clip") if len(data) else np.zeros(len(values), np.uint8)
+    could_be = (np.diff(offsets) <= max(map(len, MARKERS))) & _STARTS_MARKER.take(firsts)
+    if not could_be.any():
+        return
+    short = pc.unique(values.filter(could_be))
     for marker in short.filter(pc.is_in(short, pa.array(MARKERS))).to_pylist():
         yield f"marker:{marker}", 1, pc.index(values, marker).as_py()
     codes = short.filter(pc.match_substring_regex(short, "^[A-Z]{2}$")).to_pylist()
@@ -100,11 +110,13 @@ def _text_facts(values: pa.StringArray, proof: str) -> _Found:
         yield "code", 1, pc.index(values, code).as_py()
 
 
-def _plain_facts(values: pa.StringArray, sample: str) -> tuple[str, ...]:
+def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str, ...]:
     """The facts of a column of numbers or times as programs write them, which can be proved cheaply. Else none."""
     first = _facts_of(sample)
     if first == ("timestamp",):
         return first if read_iso(values) is not None else ()
+    if first not in (("int",), _PLAIN_FLOAT):
+        return ()
     data, offsets = bytes_of(values)
     if not len(data) or data.min() < ord("-") or data.max() > ord("9"):
         return ()
@@ -114,7 +126,11 @@ def _plain_facts(values: pa.StringArray, sample: str) -> tuple[str, ...]:
         return ()
     if first == ("int",) and data.min() >= ord("0") and lengths.max() <= 18:
         return first
-    return _PLAIN_FLOAT if first == _PLAIN_FLOAT and _casts(values, pa.float64()) else ()
+    if first == _PLAIN_FLOAT:
+        with suppress(pa.ArrowInvalid):
+            keep(values.cast(pa.float64()))
+            return first
+    return ()
 
 
 def _spelled_facts(values: pa.StringArray) -> _Found:

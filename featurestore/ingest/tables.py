@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import reduce
 from itertools import islice
@@ -31,6 +31,8 @@ class Batch:
 
     columns: list[pa.Array]
     numbers: np.ndarray
+    # By name, the columns of text that a survey parsed to prove them plain floats.
+    floats: dict[str, pa.Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.numbers)
