@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from importlib.metadata import version
 from pathlib import Path
 
@@ -30,8 +31,8 @@ def write(results: dict) -> None:
     text = Path(__file__).with_name("page.md").read_text(encoding="utf-8")
     parts = {name: _times(measured) for name, measured in results.items() if name not in ("machine", "transforms")}
     parts |= {"machine": results["machine"], "targets": _targets(results), "transforms": _transforms(results)}
-    for name, part in parts.items():
-        text = text.replace(f"{{{{{name}}}}}", part)
+    absent = "`python -m benchmarks {}` has not been run."
+    text = re.sub(r"{{([\w-]+)}}", lambda found: parts.get(found[1]) or absent.format(found[1]), text)
     (DOCS / "performance.md").write_text(f"<!-- Written by `python -m benchmarks`. -->\n\n{text}", encoding="utf-8")
     _draw(results, DOCS / "images" / "performance.png")
 
