@@ -11,13 +11,13 @@ import pyarrow as pa
 from featurestore.artifacts.manifest import ROW, SPLITS
 from featurestore.artifacts.plan import RawColumn
 from featurestore.backend.job import Job
+from featurestore.compute.arrays import Mask
 from featurestore.compute.tables import to_pandas
+from featurestore.engine.workspace import OUT
 from featurestore.errors import NotFoundError, suggest
 from featurestore.expr.nodes import Column
 from featurestore.offline.earlier import Earlier
 from featurestore.offline.preparation import Preparation
-from featurestore.offline.rows import Mask
-from featurestore.offline.workspace import OUT
 from featurestore.planner.binder import Binder
 from featurestore.planner.joins import look_up_other_sources
 from featurestore.planner.layout import SetLayout

@@ -7,11 +7,11 @@ import pyarrow as pa
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 from featurestore.analysis.examples import Examples
+from featurestore.compute.arrays import Mask
 from featurestore.compute.groups import group_numbers
 from featurestore.durations import microseconds
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import conform
-from featurestore.offline.rows import Mask
 from featurestore.planner.joins import time_column
 from featurestore.ranking.arrays import Codes
 

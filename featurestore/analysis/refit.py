@@ -12,18 +12,18 @@ from featurestore.analysis.examples import fit_references, raw_inputs
 from featurestore.analysis.recipe import Recipe
 from featurestore.artifacts.manifest import ROW, SPLIT
 from featurestore.artifacts.plan import Plan, RawColumn, upstream
+from featurestore.backend.engines import events_of
 from featurestore.backend.job import Job
+from featurestore.compute.arrays import Mask
 from featurestore.compute.frame import Frame
+from featurestore.engine.workspace import OUT, Workspace
 from featurestore.errors import DataError, about, counted
 from featurestore.expr.arrow import conform, type_from_arrow
 from featurestore.expr.nodes import DRAW, Column, Expr, column
 from featurestore.offline import drops
+from featurestore.offline.draws import RowHashes
 from featurestore.offline.fitter import Fitter
 from featurestore.offline.new_rows import read_as_trained
-from featurestore.offline.preparation import events_of
-from featurestore.offline.rows import Mask
-from featurestore.offline.splits import Splitter
-from featurestore.offline.workspace import OUT, Workspace
 from featurestore.planner.binder import Binder
 from featurestore.planner.layout import SetLayout
 from featurestore.planner.review import review_set
@@ -102,7 +102,7 @@ class Refit:
     def _cut_folds(self) -> None:
         split, workspace = self._layout.split, self._workspace
         by = [each for _, each in self._columns(split.by)]
-        self._draws = Splitter(split, by, workspace, np.ones(len(workspace.frame), bool)).draws
+        self._draws = RowHashes(split, by, workspace, np.ones(len(workspace.frame), bool)).draws
         workspace.divide(workspace.splits, self._draws)
 
     def _drop_outliers(self) -> None:

@@ -6,8 +6,9 @@ import pyarrow as pa
 
 from featurestore.artifacts.manifest import ROW
 from featurestore.audit.replay import POSITION, Replay
-from featurestore.audit.streams import differing, in_step, spool
+from featurestore.audit.streams import differing, spool
 from featurestore.compute.resources import Resources
+from featurestore.compute.streams import in_step
 from featurestore.expr.nodes import Column
 
 # By name, a column of each of two builds.

@@ -14,13 +14,13 @@ from featurestore.audit.streams import differing
 from featurestore.audit.witnesses import history_rows, place_of, plain_value
 from featurestore.backend import Backend
 from featurestore.compute.frame import Frame
+from featurestore.engine.fill import fill
+from featurestore.engine.workspace import Workspace
 from featurestore.errors import DefinitionError, NotFoundError, counted, suggest
 from featurestore.expr.matching import Index
 from featurestore.expr.nodes import DRAW, Call, Column, Expr, Fill, History, Lookup, ParamTable, bottom_up
 from featurestore.expr.serial import describe
 from featurestore.names import fold
-from featurestore.offline.fill import fill
-from featurestore.offline.workspace import Workspace
 from featurestore.registry.builds import BuildEntry
 
 

@@ -11,7 +11,8 @@ from featurestore.artifacts.manifest import ROW, SPLIT
 from featurestore.artifacts.plan import Plan, Step
 from featurestore.audit.changes import close, differences, parameter_pairs
 from featurestore.audit.replay import POSITION, SIDE, Replay
-from featurestore.audit.streams import differing, in_step
+from featurestore.audit.streams import differing
+from featurestore.compute.streams import in_step
 from featurestore.errors import counted, listed
 
 

@@ -14,14 +14,15 @@ from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS, SYNTHETIC
 from featurestore.artifacts.plan import upstream
 from featurestore.artifacts.snapshot import Snapshot
 from featurestore.backend import Backend
+from featurestore.backend.engines import events_of, own_frame
 from featurestore.backend.job import Job, start_job
 from featurestore.definitions.version import Key
+from featurestore.engine.workspace import OUT, Splits, Workspace
 from featurestore.expr.nodes import DRAW, Column, column
 from featurestore.offline.build import describe
 from featurestore.offline.dataset import TrainingData
-from featurestore.offline.preparation import Preparation, events_of, own_frame
-from featurestore.offline.splits import Splitter
-from featurestore.offline.workspace import OUT, Splits, Workspace
+from featurestore.offline.draws import RowHashes
+from featurestore.offline.preparation import Preparation
 from featurestore.planner.binder import Binder
 from featurestore.planner.layout import SetLayout
 
@@ -59,7 +60,7 @@ class Replay:
         own = [self.layout.source, *(key for key in self.job.snapshots if key.name == self.plan.source)]
         workspace = Workspace(own_frame(self.job, own), self.definitions, self.events_of, self.job.resources)
         splits = self._splits()
-        workspace.divide(splits, Splitter(self.layout.split, self._split_by(), workspace, splits != OUT).draws)
+        workspace.divide(splits, RowHashes(self.layout.split, self._split_by(), workspace, splits != OUT).draws)
         return workspace
 
     def prepare(self) -> Preparation:

@@ -1,30 +1,20 @@
 """Comparing streams of rows, a batch at a time."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurestore.compute.arrays import Mask
 from featurestore.compute.resources import Resources
 from featurestore.compute.tables import write_file
 from featurestore.expr.arrow import ARROW_TYPES, conform, type_from_arrow
-from featurestore.offline.rows import Mask
 
 # Sums taken in another order differ in their last digits. So little is no change.
 _RELATIVE, _ABSOLUTE = 1e-9, 1e-12
-
-
-def in_step(left: Iterable[pa.Table], right: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, pa.Table]]:
-    """Pieces of equal length from both, until either ends."""
-    streams = [(table for table in stream if table.num_rows) for stream in (left, right)]
-    a, b = (next(stream, None) for stream in streams)
-    while a is not None and b is not None:
-        count = min(a.num_rows, b.num_rows)
-        yield a.slice(0, count), b.slice(0, count)
-        a, b = (t.slice(count) if t.num_rows > count else next(s, None) for t, s in zip((a, b), streams, strict=True))
 
 
 def differing(a: pa.ChunkedArray, b: pa.ChunkedArray) -> Mask:

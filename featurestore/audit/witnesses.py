@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 
 from featurestore.artifacts.snapshot import Snapshot
 from featurestore.audit.replay import Replay
+from featurestore.compute.arrays import Mask
+from featurestore.engine.rows import Rows
 from featurestore.expr.arrow import python_values, type_from_arrow
 from featurestore.expr.nodes import Column, Expr, History
 from featurestore.expr.values import EPOCH, as_json
 from featurestore.history.keys import key_table, microseconds
-from featurestore.offline.rows import Mask, Rows
 
 # Of a longer history, only so many rows are listed. All are counted.
 MOST_ROWS = 1_000

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from featurestore.errors import NotFoundError
 from featurestore.registry import Registry
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from featurestore.artifacts.build import Build
     from featurestore.artifacts.files import Files
     from featurestore.backend.job import Job
+    from featurestore.definitions.version import Key
+    from featurestore.engine.protocol import Engine
+    from featurestore.expr.nodes import Expr
     from featurestore.ingest.origins import UserFile
 
 T = TypeVar("T")
@@ -27,7 +30,7 @@ class Cluster(Protocol):
 
     def each_file(self, job: Job, work: Callable[[UserFile], T], files: Sequence[UserFile]) -> list[T]: ...
 
-    def open(self, job: Job, own: Any, definitions: Any, sources: Any) -> Any:
+    def open(self, job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> Engine:
         """A source's rows, as an `OpenEngine` gives them."""
 
 

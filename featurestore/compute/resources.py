@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -47,6 +48,10 @@ class Resources:
         self._pool.shutdown()
         if self._database:
             self._database.close()
+
+    def new_path(self) -> Path:
+        """An unused path in the scratch folder."""
+        return self.scratch / uuid.uuid4().hex
 
     def _open(self) -> duckdb.DuckDBPyConnection:
         """Much work needs no SQL at all, and a database takes as long to open as a small build takes to run."""

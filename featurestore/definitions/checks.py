@@ -4,12 +4,12 @@ from datetime import date, datetime
 
 from pydantic import Field
 
-from featurestore.definitions.validation import Settings
+from featurestore.definitions.validation import StrictModel
 
 Bound = int | float | datetime | date
 
 
-class Checks(Settings):
+class Checks(StrictModel):
     """Conditions on one column. A failure stops the build. NULLs fail only `not_null` and `max_missing`."""
 
     not_null: bool = Field(False, description="No value is missing.")

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field
 
 from featurestore.definitions.checks import Checks
-from featurestore.definitions.validation import SettingError, Settings, dump, validate
+from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
 from featurestore.errors import DefinitionError
 from featurestore.transforms.base import Transform
 from featurestore.transforms.catalogue import find_transform
 
 
-class Guards(Settings):
+class Guards(StrictModel):
     """The settings that any feature can have beside its transform's."""
 
     allow_leak: bool = Field(

@@ -9,12 +9,12 @@ from pydantic import Field, model_validator
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.source import Location, Names, SourceSettings
 from featurestore.definitions.training_set import SetSettings
-from featurestore.definitions.validation import SettingError, Settings, dump, validate
+from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
 from featurestore.definitions.version import Kind
 from featurestore.errors import about
 
 
-class About(Settings):
+class About(StrictModel):
     """Words for people. Changing them makes no new version."""
 
     description: str = Field("", description="What it is.")
@@ -86,6 +86,6 @@ class TrainingSet(Definition):
         return dump(validate(SetSettings, settings, also=About.model_fields))
 
 
-def _take(settings: dict[str, Any], model: type[Settings]) -> dict[str, Any]:
+def _take(settings: dict[str, Any], model: type[StrictModel]) -> dict[str, Any]:
     """Remove the model's keys from `settings`, and return them."""
     return {name: settings.pop(name) for name in model.model_fields if name in settings}

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from featurestore.definitions.checks import Checks
-from featurestore.definitions.validation import Settings
+from featurestore.definitions.validation import StrictModel
 from featurestore.ingest.options import ReadOptions
 from featurestore.names import fold
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class Location(Settings):
+class Location(StrictModel):
     """Where a source's rows are. It is not part of a version, so data can move."""
 
     path: Annotated[str | None, BeforeValidator(lambda path: getattr(path, "__fspath__", lambda: path)())] = Field(

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from featurestore.definitions.source import Names, SourceSettings
-from featurestore.definitions.validation import Settings
+from featurestore.definitions.validation import StrictModel
 from featurestore.transforms.history import Duration
 
 
@@ -27,7 +27,7 @@ AllOrSome = Annotated[bool | Names, AfterValidator(lambda given: given or False)
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-class Split(Settings):
+class Split(StrictModel):
     """How rows are divided. `split: none` makes every row `train`."""
 
     method: Literal["random", "time", "column", "none"] = Field(description="`{column: part}` needs no method.")
@@ -74,7 +74,7 @@ class Split(Settings):
         return self.model_copy(update={name: bound.replace(tzinfo=ZoneInfo(zone)) for name, bound in naive.items()})
 
 
-class Outliers(Settings):
+class Outliers(StrictModel):
     """Train rows to leave out, by bounds that are found as `outlier_flag` finds them."""
 
     columns: Names = Field((), description="Columns or features to look at. By default, every continuous feature.")
@@ -95,7 +95,7 @@ def _outliers(given: Any) -> Any:
     return {"columns": given} if isinstance(given, str | list | tuple) else given
 
 
-class Drop(Settings):
+class Drop(StrictModel):
     """Rows to leave out. The features are fitted on the train rows that remain."""
 
     duplicates: AllOrSome = Field(
@@ -115,7 +115,7 @@ RankMethod = Literal[
 ]  # fmt: skip
 
 
-class Select(Settings):
+class Select(StrictModel):
     """Keep only the best feature columns, as `rank` scores them on the train rows."""
 
     method: RankMethod = Field("mutual_info", description="Any method of `rank`.")
@@ -132,7 +132,7 @@ class Select(Settings):
 Sampler = Literal["random_under", "cluster_centroids", "tomek", "random_over", "smote"]
 
 
-class Resample(Settings):
+class Resample(StrictModel):
     """Balance the classes of the train rows, after every fit. `_synthetic` marks rows that were made up."""
 
     method: Annotated[tuple[Sampler, ...], BeforeValidator(lambda m: [m] if isinstance(m, str) else m)] = Field(
@@ -152,7 +152,7 @@ def _no_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-class SetSettings(Settings):
+class SetSettings(StrictModel):
     """A table to train on. In `label`, `keep`, `where`, `split` and `drop`, a name is a column or a feature."""
 
     source: str = Field(description="The source whose rows are the rows of the set.")

@@ -16,12 +16,12 @@ import pyarrow as pa
 
 from featurestore.expr import invoke
 from featurestore.expr.arrow import ARROW_TYPES
-from featurestore.expr.graph import Graph
 from featurestore.expr.matching import Answers, Index
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Kernel
 from featurestore.expr.query import Query, output_type
+from featurestore.expr.sharing import SharedWork
 from featurestore.expr.shortcuts import shortcut
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class BatchProgram:
     """
 
     def __init__(self, outputs: Mapping[str, Expr], definitions: Mapping[str, Expr] = MappingProxyType({})) -> None:
-        graph = Graph(outputs, definitions)
+        graph = SharedWork(outputs, definitions)
         self.inputs: list[Column] = graph.inputs
         self._outputs = graph.outputs
         self._indexes: dict[Hashable, Callable[[], Index]] = {}
@@ -104,7 +104,7 @@ class BatchProgram:
                 columns[name] = columns[name].cast(output_type(node))
         return pa.table(columns)
 
-    def _plan(self, graph: Graph) -> Iterator[_Step]:
+    def _plan(self, graph: SharedWork) -> Iterator[_Step]:
         places = _place(graph.nodes)
         stages: defaultdict[int, list[Expr]] = defaultdict(list)
         for node, place in places.items():

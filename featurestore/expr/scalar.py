@@ -11,10 +11,10 @@ from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
-from featurestore.expr.graph import Graph
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, ParamTable
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Function, PerCall
+from featurestore.expr.sharing import SharedWork
 from featurestore.expr.types import Type
 from featurestore.expr.values import INT_MAX, INT_MIN
 
@@ -34,7 +34,7 @@ class RowProgram:
     """Computes `outputs`. A column whose id is in `definitions` is computed too, and any other is one of `inputs`."""
 
     def __init__(self, outputs: Mapping[str, Expr], definitions: Mapping[str, Expr] = MappingProxyType({})) -> None:
-        graph = Graph(outputs, definitions)
+        graph = SharedWork(outputs, definitions)
         self.inputs: list[Column] = graph.inputs
         self._run = _Writer().compile(graph)
 
@@ -49,7 +49,7 @@ class _Writer:
         self._names: dict[Expr, str] = {}
         self._positions = cache(_positions)
 
-    def compile(self, graph: Graph) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    def compile(self, graph: SharedWork) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         body = "".join(map(self._statement, graph.nodes))
         entries = (f"{self._bind(name)}: {self._names[node]}" for name, node in graph.outputs.items())
         exec(f"def run(values):{body}\n    return {{{', '.join(entries)}}}", self._scope)

@@ -9,19 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurestore.compute.arrays import Ints, flags, take, whole
 from featurestore.compute.frame import Frame, Part, blank
+from featurestore.compute.groups import group_numbers
 from featurestore.compute.resources import Resources
+from featurestore.compute.streams import in_batches
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.nodes import Column, History
 from featurestore.expr.types import Type
 from featurestore.hashing import content_hash
-from featurestore.history.arrays import Ints, flags, take, whole
 from featurestore.history.cache import SortCache
 from featurestore.history.kernel import Piece
 from featurestore.history.keys import bucket_of, key_table, microseconds
-from featurestore.history.order import codes, running_total, stable_order
-from featurestore.history.spill import Buckets, in_batches, sort_on_disk
+from featurestore.history.order import running_total, stable_order
+from featurestore.history.spill import Buckets, sort_on_disk
 
 # Raise it with any change to what the cached files hold.
 _FORMAT = 2
@@ -124,7 +126,7 @@ class SortedEvents:
         keys, totals = self._no_keys(), np.zeros(0, np.int64)
         for number, piece in enumerate(self._split(bucket, buckets)):
             own, known = piece.select(keys.column_names), keys.num_rows
-            key = codes(pa.concat_tables([keys, own]))[known:]
+            key = group_numbers(pa.concat_tables([keys, own]).columns)[known:]
             order = stable_order(key, *(piece[name].to_numpy() for name in self._clocks))
             sizes = np.bincount(key, minlength=known)
             starts = running_total(sizes)

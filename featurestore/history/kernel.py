@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from featurestore.history.arrays import LOWEST, Ints, Mask, flags, masked, whole
-from featurestore.history.order import Sort, codes, comparable, search, stable_order
+from featurestore.compute.arrays import LOWEST, Ints, Mask, flags, masked, whole
+from featurestore.compute.groups import group_numbers
+from featurestore.history.order import Sort, comparable, search, stable_order
 from featurestore.history.ranked import Distinct, Quantile
 from featurestore.history.spans import Ranges, Runs
 from featurestore.history.tally import Tally
@@ -56,18 +57,18 @@ class Events:
     pieces: Callable[[], Iterable[Piece]]
 
 
-class Rows:
+class Askers:
     """The rows that ask, sorted as the events are. A row with the lowest 64-bit integer as its time finds nothing."""
 
     def __init__(self, keys: pa.Table, time: Ints, events: Events) -> None:
         known = events.keys.num_rows
-        key = np.minimum(codes(pa.concat_tables([events.keys, keys]))[known:], known)
+        key = np.minimum(group_numbers(pa.concat_tables([events.keys, keys]).columns)[known:], known)
         self.matched = bool((key < known).any())
         self.order = stable_order(key, time)
         self.key, self.time = key[self.order], time[self.order]
 
 
-def answer(questions: Iterable[Question], rows: Rows, events: Events, sort: Sort) -> dict[Question, Answer]:
+def answer(questions: Iterable[Question], rows: Askers, events: Events, sort: Sort) -> dict[Question, Answer]:
     """The answers, in `rows.order`. Only quantiles and distinct counts call `sort`."""
     by_subject: dict[Subject, list[Question]] = {}
     for question in dict.fromkeys(questions):
@@ -84,7 +85,7 @@ def answer(questions: Iterable[Question], rows: Rows, events: Events, sort: Sort
 class _View:
     """One piece, as the rows see it. Subjects share the searches."""
 
-    def __init__(self, rows: Rows, piece: Piece) -> None:
+    def __init__(self, rows: Askers, piece: Piece) -> None:
         self._rows, self._piece = rows, piece
         self._start, self._stop = (piece.starts.take(at, mode="clip") for at in (rows.key, rows.key + 1))
         self._spans: dict[Hashable, Ranges | Runs] = {}
@@ -123,7 +124,7 @@ def _earlier(time: Ints, window: int) -> Ints:
 class _Inquiry:
     """The questions about one subject."""
 
-    def __init__(self, questions: Sequence[Question], rows: Rows, events: Events) -> None:
+    def __init__(self, questions: Sequence[Question], rows: Askers, events: Events) -> None:
         self._questions, self._rows, self._events = questions, rows, events
         self.subject = questions[0].subject
         self.windows = tuple(dict.fromkeys(question.window for question in questions))

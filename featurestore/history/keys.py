@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurestore.compute.arrays import HIGHEST, LOWEST, Ints, whole
 from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.nodes import Column
 from featurestore.expr.types import TEMPORAL, Type
-from featurestore.history.arrays import HIGHEST, LOWEST, Ints, whole
 from featurestore.history.order import comparable
 
 _DAY = 86_400_000_000

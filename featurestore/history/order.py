@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.history.arrays import HIGHEST, Ints, Mask, whole
+from featurestore.compute.arrays import HIGHEST, Ints, Mask, whole
 
 # Gives the rows of some tables in batches, in ascending order of the named columns.
 Sort: TypeAlias = Callable[[Iterable[pa.Table], Sequence[str]], Iterator[pa.Table]]
@@ -24,20 +24,6 @@ def comparable(values: pa.Array) -> pa.Array:
         texts = pc.binary_join(pa.ListArray.from_arrays(values.offsets, items), "")
         return pc.if_else(values.is_valid(), texts, None)
     return values
-
-
-def codes(table: pa.Table) -> Ints:
-    """A number for each distinct row, from 0, in order of first appearance."""
-    found = None
-    for column in table.columns:
-        own = _encode(whole(column))
-        found = own if found is None else _encode(pa.array(found * len(own) + own))
-    assert found is not None
-    return found
-
-
-def _encode(values: pa.Array) -> Ints:
-    return np.asarray(values.dictionary_encode(null_encoding="encode").indices, np.int64)
 
 
 def ordinals(values: pa.Array) -> tuple[Ints, Callable[[Ints], pa.Array]]:

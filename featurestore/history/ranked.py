@@ -6,7 +6,7 @@ Each takes a batch of events at a time, with the `Runs` of rows that see them, a
 import numpy as np
 import pyarrow as pa
 
-from featurestore.history.arrays import Floats, Ints
+from featurestore.compute.arrays import Floats, Ints
 from featurestore.history.order import ordinals, running_total, stable_order
 from featurestore.history.spans import Runs, count_up_to
 

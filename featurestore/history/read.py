@@ -8,18 +8,19 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from featurestore.compute.arrays import Mask, take_rows
 from featurestore.compute.frame import Frame, Part
 from featurestore.compute.resources import Resources
+from featurestore.compute.streams import map_stream, write_stream
 from featurestore.errors import DataError, counted, listed
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Column, Expr, History
-from featurestore.history.arrays import Mask, take_rows
 from featurestore.history.cache import MissingError, SortCache
 from featurestore.history.events import SortedEvents
-from featurestore.history.kernel import Events, Piece, Question, Rows, Subject, answer
+from featurestore.history.kernel import Askers, Events, Piece, Question, Subject, answer
 from featurestore.history.keys import bucket_of, can_match, first_keys, key_table, microseconds, shown
-from featurestore.history.spill import Buckets, Slice, scratch_path, sort_within, write_stream
+from featurestore.history.spill import Buckets, Slice, sort_within
 
 __all__ = ["Found", "SortCache", "read_history", "sample_keys"]
 
@@ -159,7 +160,7 @@ class _Join:
         keys, sizes = self._events.keys(bucket)
         events = Events(keys, self._types, lambda: map(self._evaluate, self._events.pieces(bucket, sizes.sum())))
         table = pa.concat_tables(asking.read(share))
-        rows = Rows(table.select(keys.column_names), table["time"].to_numpy(), events)
+        rows = Askers(table.select(keys.column_names), table["time"].to_numpy(), events)
         sort = partial(sort_within, most=self._events.piece_size, resources=self._resources)
         found = answer(self._questions.values(), rows, events, sort)
         positions = table["row"].to_numpy()[rows.order]
@@ -185,6 +186,5 @@ class _Join:
 
         if not answers.spilled:
             return pa.concat_tables(self._resources.map(restore, blocks))
-        write_stream(path := scratch_path(self._resources), map(restore, blocks))
-        with pa.memory_map(str(path)) as file:
-            return pa.ipc.open_stream(file).read_all()
+        write_stream(path := self._resources.new_path(), map(restore, blocks))
+        return map_stream(path)

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from featurestore.history.arrays import LOWEST, Ints, Mask
+from featurestore.compute.arrays import LOWEST, Ints, Mask
 from featurestore.history.order import running_total, search
 
 

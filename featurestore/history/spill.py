@@ -1,23 +1,18 @@
 """Grouping and sorting more rows than fit in memory."""
 
 import threading
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from featurestore.compute.arrays import Ints, take_rows
 from featurestore.compute.resources import Resources
-from featurestore.history.arrays import Ints, take_rows
+from featurestore.compute.streams import in_batches, write_stream
 from featurestore.history.order import running_total, sort_in_memory
-
-
-def scratch_path(resources: Resources) -> Path:
-    return resources.scratch / uuid.uuid4().hex
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ class Buckets:
     def __init__(self, count: int, resources: Resources) -> None:
         self._slices: list[list[Slice]] = [[] for _ in range(count)]
         self._room = resources.memory_limit // 4
-        self._path = scratch_path(resources)
+        self._path = resources.new_path()
         self._lock = threading.Lock()
 
     def __enter__(self) -> "Buckets":
@@ -95,7 +90,7 @@ def sort_within(tables: Iterable[pa.Table], by: Sequence[str], most: int, resour
 
 def sort_on_disk(tables: Iterable[pa.Table], by: Sequence[str], resources: Resources) -> Iterator[pa.Table]:
     """Sort in DuckDB, which spills. Ties come in any order."""
-    path = scratch_path(resources)
+    path = resources.new_path()
     # Through a file, since the tables may come from queries of their own, and DuckDB would hide their errors.
     schema = write_stream(path, tables)
     try:
@@ -105,27 +100,3 @@ def sort_on_disk(tables: Iterable[pa.Table], by: Sequence[str], resources: Resou
                 yield pa.Table.from_batches([batch]).cast(schema)
     finally:
         path.unlink()
-
-
-def in_batches(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
-    """The same rows, `size` at a time until the last."""
-    held, rows = [], 0
-    for table in tables:
-        held.append(table)
-        rows += table.num_rows
-        while rows >= size:
-            joined = pa.concat_tables(held)
-            yield joined.slice(0, size)
-            held, rows = [joined.slice(size)], rows - size
-    if rows:
-        yield pa.concat_tables(held)
-
-
-def write_stream(path: Path, tables: Iterable[pa.Table]) -> pa.Schema:
-    """Write one or more tables to a file, one at a time."""
-    tables = iter(tables)
-    first = next(tables)
-    with pa.OSFile(str(path), "w") as file, pa.ipc.new_stream(file, first.schema) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table)
-    return first.schema

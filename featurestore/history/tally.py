@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurestore.compute.arrays import Floats, Ints, Mask, masked, take
 from featurestore.history import exact
-from featurestore.history.arrays import Floats, Ints, Mask, masked, take
 from featurestore.history.order import comparable, ordinals
 from featurestore.history.spans import Ranges, Runs
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from featurestore.compute.streams import map_ahead
 from featurestore.errors import DataError, counted
-from featurestore.ingest.ahead import map_ahead
 from featurestore.ingest.headers import HEAD_ROWS, Head, filled, find_header, is_value, names_in
 from featurestore.ingest.numbers import bytes_of
 from featurestore.ingest.options import ReadOptions

@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from featurestore.compute.frame import BATCH_ROWS
+from featurestore.compute.streams import map_ahead
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.hashing import content_hash
-from featurestore.ingest.ahead import map_ahead
 from featurestore.ingest.convert import convert, without
 from featurestore.ingest.facts import Facts, merge
 from featurestore.ingest.options import ReadOptions

@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from featurestore.compute.groups import group_numbers
 from featurestore.definitions.checks import Checks
+from featurestore.engine.protocol import Engine
+from featurestore.engine.workspace import OUT, Workspace
 from featurestore.errors import about, counted, listed
 from featurestore.expr import call
 from featurestore.expr.nodes import Column, Expr
 from featurestore.expr.values import local_times
-from featurestore.offline.engine import Engine
-from featurestore.offline.workspace import OUT, Workspace
 
 _SHOWN = 3
 # How many rows are at fault, and the positions and values of the first.

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from featurestore.artifacts.build import Build, Locate
 from featurestore.artifacts.files import RECOVERY, StoredFile
 from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS, BuildColumn
+from featurestore.compute.streams import in_step
 from featurestore.compute.tables import to_pandas, write_file
 from featurestore.errors import NotFoundError, StoreError, listed, suggest
 from featurestore.results import BuildResult
@@ -42,7 +43,7 @@ class Selection:
         size = max(size, 1) if size else max(_VALUES_PER_BATCH // len(self.wanted), 1024)
         by_group = _by_group(self.wanted).items()
         streams = [_stream_group(self.groups[group], held, self.locate, size) for group, held in by_group]
-        return (_choose(table, self.split, self.names) for table in _side_by_side(streams))
+        return (_choose(_join(tables), self.split, self.names) for tables in in_step(*streams))
 
 
 class TrainingData:
@@ -167,16 +168,6 @@ def _stream_group(
         with _opened(file, locate) as parquet:
             for batch in parquet.iter_batches(size, columns=_stored_names(held)):
                 yield _named(pa.table(batch), held)
-
-
-def _side_by_side(streams: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
-    """Joins streams that hold the same rows, in batches that may end at different ones."""
-    held = [next(stream, None) for stream in streams]
-    while all(table is not None for table in held):
-        tables = [table for table in held if table is not None]
-        count = min(table.num_rows for table in tables)
-        yield _join([table.slice(0, count) for table in tables])
-        held = [t.slice(count) if t.num_rows > count else next(s, None) for t, s in zip(tables, streams, strict=True)]
 
 
 def _by_group(columns: Sequence[BuildColumn]) -> dict[int, list[BuildColumn]]:

@@ -10,11 +10,11 @@ import pyarrow as pa
 from featurestore.compute.groups import first_of_each, group_numbers
 from featurestore.definitions.training_set import Outliers
 from featurestore.definitions.validation import dump, validate
+from featurestore.engine.protocol import Engine
+from featurestore.engine.workspace import OUT, TRAIN, Splits, Workspace
 from featurestore.errors import DefinitionError, about
 from featurestore.expr import call
 from featurestore.expr.nodes import Column, Expr
-from featurestore.offline.engine import Engine
-from featurestore.offline.workspace import OUT, TRAIN, Splits, Workspace
 from featurestore.planner.steps import Steps
 from featurestore.transforms.base import Input, Inputs
 from featurestore.transforms.catalogue import find_transform

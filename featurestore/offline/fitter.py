@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from featurestore.artifacts.plan import Step
 from featurestore.definitions.version import Key
+from featurestore.engine.protocol import Engine
+from featurestore.engine.workspace import Workspace
 from featurestore.errors import about
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Expr
-from featurestore.offline.engine import Engine
-from featurestore.offline.workspace import Workspace
 from featurestore.planner.steps import Request, Steps
 
 _PROBE_ROWS = 1_000

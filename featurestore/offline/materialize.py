@@ -21,6 +21,7 @@ from featurestore.artifacts.manifest import (
 )
 from featurestore.artifacts.plan import Plan
 from featurestore.backend.authorship import author
+from featurestore.backend.engines import OpenEngine, open_locally
 from featurestore.backend.job import Job
 from featurestore.definitions.version import Key
 from featurestore.errors import DataError
@@ -29,7 +30,7 @@ from featurestore.hashing import content_hash
 from featurestore.offline.checks import failures
 from featurestore.offline.dataset import read_columns
 from featurestore.offline.earlier import Earlier
-from featurestore.offline.preparation import OpenEngine, Preparation, null_refusal, open_locally
+from featurestore.offline.preparation import Preparation, null_refusal
 from featurestore.offline.writer import write_parquet
 from featurestore.offline.written import Written, write_rows
 from featurestore.planner.layout import SetLayout

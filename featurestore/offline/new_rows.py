@@ -14,19 +14,19 @@ from featurestore.artifacts.files import Staging
 from featurestore.artifacts.plan import RawColumn, upstream
 from featurestore.artifacts.snapshot import Snapshot
 from featurestore.backend import Backend
+from featurestore.backend.engines import events_of
 from featurestore.backend.job import Job, start_job, surviving_gc
 from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
 from featurestore.compute.tables import like, output_path, write_file
 from featurestore.definitions.version import Key
+from featurestore.engine.rows import Rows
+from featurestore.engine.workspace import EventsOf, Workspace
 from featurestore.errors import DataError, about, counted
 from featurestore.expr.nodes import Column, Expr, History
 from featurestore.history.read import SortCache
 from featurestore.ingest.new_rows import read_new_rows
 from featurestore.names import ColumnNames
-from featurestore.offline.preparation import events_of
-from featurestore.offline.rows import Rows
-from featurestore.offline.workspace import EventsOf, Workspace
 from featurestore.registry.builds import BuildEntry
 
 

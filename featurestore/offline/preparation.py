@@ -1,6 +1,6 @@
 """From a source's rows to a set's: which rows are in it, on which side, and every feature fitted on them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,34 +9,25 @@ import numpy as np
 
 from featurestore.artifacts.manifest import SPLIT, SPLITS, Manifest
 from featurestore.artifacts.plan import Plan
+from featurestore.backend.engines import OpenEngine, open_locally
 from featurestore.backend.job import Job
-from featurestore.compute.frame import Frame
 from featurestore.definitions.version import Key
+from featurestore.engine.protocol import Engine
+from featurestore.engine.workspace import Workspace, resting_on_splits
 from featurestore.errors import DataError, LeakError, counted, listed
 from featurestore.expr import call
-from featurestore.expr.nodes import Column, Expr, column
+from featurestore.expr.nodes import Column, Expr
 from featurestore.expr.serial import to_json
 from featurestore.hashing import content_hash
-from featurestore.history.read import SortCache
 from featurestore.offline import drops
-from featurestore.offline.division import Division
-from featurestore.offline.engine import Engine
 from featurestore.offline.fitter import EarlierSteps, Fitter
-from featurestore.offline.rows import Rows
-from featurestore.offline.workspace import EventsOf, Workspace, resting_on_splits
+from featurestore.offline.splits import Splitter
 from featurestore.planner.binder import Binder
 from featurestore.planner.joins import time_column
 from featurestore.planner.layout import SetLayout
 from featurestore.planner.review import review_set
 from featurestore.planner.steps import Steps
 from featurestore.transforms.base import Input
-
-# Opens the rows of the first of some versions of one source, given the definitions and the sources of their history.
-OpenEngine = Callable[[Job, Sequence[Key], Mapping[str, Expr], Sequence[Key]], Engine]
-
-
-def open_locally(job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> Workspace:
-    return Workspace(own_frame(job, own), definitions, events_of(job, sources), job.resources, must_match=True)
 
 
 class Preparation:
@@ -190,7 +181,7 @@ class Preparation:
         def divide() -> None:
             if time:
                 self._refuse_nulls("time", self._job.graph.source(layout.source).time, time)
-            self.choices["split"] = Division(split, by, self.engine).run(decider)
+            self.choices["split"] = Splitter(split, by, self.engine).run(decider)
 
         if split.gap:
             self._narrow("gap", [], lambda _: divide(), key)
@@ -268,34 +259,3 @@ def null_refusal(what: str, name: str, count: int, where: str | None) -> DataErr
     return DataError(
         f"the {what} '{name}' is NULL in {counted(count, 'row')}. To leave them out, set `where: {condition}`."
     )
-
-
-def older_frames(job: Job, sources: Sequence[Key]) -> list[Frame]:
-    """The same rows as the first of some versions of one source has, as the others read them for pinned features."""
-    rows, others = job.snapshot_of(sources[0]).rows, dict.fromkeys(key for key in sources if key != sources[0])
-    for other in others:
-        if (count := job.snapshot_of(other).rows) != rows:
-            raise DataError(
-                f"a pinned feature reads {job.graph[other]}, which has {count:,} rows, not the {rows:,} of "
-                f"{job.graph[sources[0]]}. Pin a later version."
-            )
-    return [job.frame_of(other) for other in others]
-
-
-def own_frame(job: Job, sources: Sequence[Key]) -> Frame:
-    """The rows of the first of some versions of one source, with the columns of them all."""
-    frame = job.frame_of(sources[0])
-    for older in older_frames(job, sources):
-        columns = {id: column(id, type) for id, (_, type) in older.stored.items()}
-        frame = frame.attach(Rows(older, {}, job.resources).collect(columns))
-    return frame
-
-
-def events_of(job: Job, sources: Sequence[Key]) -> EventsOf:
-    by_name = {key.short: key for key in sources}
-
-    def events(source: str) -> tuple[Frame, SortCache]:
-        key = by_name[source]
-        return job.frame_of(key), SortCache(job.backend.files.cache, job.snapshot_of(key).id)
-
-    return events

@@ -7,8 +7,8 @@ import numpy as np
 
 from featurestore.artifacts.plan import Plan
 from featurestore.definitions.training_set import Select
+from featurestore.engine.rows import Rows
 from featurestore.errors import DataError, UnsuitableError, about
-from featurestore.offline.rows import Rows
 from featurestore.ranking.arrays import sample
 from featurestore.ranking.evidence import Score
 from featurestore.ranking.methods import most_rows, rank_columns

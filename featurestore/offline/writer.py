@@ -17,10 +17,10 @@ from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS
 from featurestore.artifacts.plan import LABEL_ID, upstream
 from featurestore.backend import Progress
 from featurestore.compute.frame import Part
+from featurestore.engine.rows import Rows
+from featurestore.engine.workspace import OUT, Workspace
 from featurestore.expr import call
 from featurestore.expr.nodes import DRAW, Column, Expr, History
-from featurestore.offline.rows import Rows
-from featurestore.offline.workspace import OUT, Workspace
 
 _COLUMNS_PER_GROUP = 8
 _ROWS_PER_PAGE = 2**16

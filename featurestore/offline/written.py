@@ -9,8 +9,8 @@ import numpy as np
 
 from featurestore.artifacts.files import Staging, StoredFile
 from featurestore.backend import Progress
+from featurestore.engine.workspace import OUT, Workspace
 from featurestore.expr.nodes import Column
-from featurestore.offline.workspace import OUT, Workspace
 from featurestore.offline.writer import Group, write_columns, write_splits
 
 

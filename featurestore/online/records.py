@@ -13,11 +13,11 @@ from pydantic_core import to_json
 
 from featurestore.backend.job import Job
 from featurestore.compute.frame import BATCH_ROWS, Frame
+from featurestore.engine.workspace import EventsOf
 from featurestore.expr import call, const
 from featurestore.expr.arrow import ARROW_TYPES, python_values
 from featurestore.expr.nodes import Column, Expr, History, column
 from featurestore.history.read import read_history
-from featurestore.offline.workspace import EventsOf
 from featurestore.online.layout import ages, record_key, time_slot
 from featurestore.online.stores import Records
 

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from featurestore.compute.tables import like
 from featurestore.expr.batch import BatchProgram
-from featurestore.expr.graph import Graph
 from featurestore.expr.nodes import Expr, Invoke
 from featurestore.expr.query import output_type
 from featurestore.expr.scalar import RowProgram
+from featurestore.expr.sharing import SharedWork
 from featurestore.serving.fields import Field, Fields
 from featurestore.serving.frames import columns_of, read_column, read_values
 
@@ -32,7 +32,7 @@ class Program:
         self.fields = Fields(fields)
         self.compute = RowProgram(outputs, definitions).run
         self._outputs, self._definitions = outputs, definitions
-        graph = Graph(outputs, definitions)
+        graph = SharedWork(outputs, definitions)
         self._schema = pa.schema({name: output_type(node) for name, node in graph.outputs.items()})
         # A user's pandas function takes as long for one row as for many.
         self._few_rows = 1 if any(isinstance(node, Invoke) for node in graph.nodes) else _FEW_ROWS

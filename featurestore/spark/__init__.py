@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from featurestore.backend import Backend
     from featurestore.backend.job import Job
     from featurestore.definitions.version import Key
+    from featurestore.engine.protocol import Engine
     from featurestore.expr.nodes import Expr
     from featurestore.ingest.origins import UserFile
     from featurestore.offline.dataset import Selection
-    from featurestore.offline.engine import Engine
     from featurestore.registry.builds import BuildEntry
     from featurestore.spark.tasks import Tasks
 

@@ -10,19 +10,16 @@ from pyspark.sql import Column as SparkColumn
 from pyspark.sql import Window
 from pyspark.sql import functions as sql
 
+from featurestore.engine.aggregates import result_type
+from featurestore.engine.answers import identity
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import Column, Expr
+from featurestore.expr.nodes import Expr
 from featurestore.expr.types import TEMPORAL, Type
-from featurestore.offline.aggregates import result_type
 from featurestore.spark.tasks import by_position, collect
 from featurestore.transforms.needs import Aggregate, Grouped, Stat
 
 if TYPE_CHECKING:
     from featurestore.spark.engine import SparkEngine
-
-
-def identity(expr: Expr | None) -> Hashable:
-    return expr.id if isinstance(expr, Column) else expr
 
 
 def type_of(stat: Stat) -> Type:

@@ -12,16 +12,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from featurestore.compute.arrays import Ints, whole
 from featurestore.compute.frame import Frame
+from featurestore.engine.answers import answer as answer_locally
+from featurestore.engine.answers import identity
+from featurestore.engine.rows import Rows
+from featurestore.engine.workspace import TRAIN, Workspace
 from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.expr.nodes import DRAW, Expr, column
 from featurestore.expr.types import TEMPORAL, Type
-from featurestore.history.arrays import Ints, whole
 from featurestore.history.order import ordinals
-from featurestore.offline import answers as local
-from featurestore.offline.rows import Rows
-from featurestore.offline.workspace import TRAIN, Workspace
-from featurestore.spark.aggregates import aggregate, identity, in_order, is_mergeable
+from featurestore.spark.aggregates import aggregate, in_order, is_mergeable
 from featurestore.spark.ranks import Ranked, Ranking, select
 from featurestore.spark.tasks import reply
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
@@ -143,7 +144,7 @@ def _interpolate(engine: SparkEngine, need: Any, at: NDArray[np.float64], ranked
     if isinstance(need, Quantiles):
         return [float(np.quantile(pair, share)) for pair, share in zip(pairs, at * (ranked.total - 1) % 1, strict=True)]
     middle = Frame.of_table(pa.table({"middle": pairs[0][: 2 - ranked.total % 2]}))
-    return local.answer([Stat("median", column("middle", type))], Rows(middle, {}, engine.resources))[0]
+    return answer_locally([Stat("median", column("middle", type))], Rows(middle, {}, engine.resources))[0]
 
 
 def _samples(engine: SparkEngine, needs: Sequence[Sample]) -> list[pa.Table]:

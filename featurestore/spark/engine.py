@@ -20,9 +20,14 @@ from pyspark.sql import DataFrame
 from featurestore import limits
 from featurestore.artifacts.manifest import ROW, SPLIT
 from featurestore.artifacts.plan import upstream
+from featurestore.backend.engines import events_of, older_frames
 from featurestore.backend.job import Job
 from featurestore.compute.frame import Frame, blank
+from featurestore.compute.streams import map_stream
 from featurestore.definitions.version import Key
+from featurestore.engine.protocol import Work
+from featurestore.engine.rows import Rows
+from featurestore.engine.workspace import TRAIN, Splits, Workspace, joins_among, nameless, no_match, resting_on_splits
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, column
@@ -30,17 +35,13 @@ from featurestore.expr.types import Type
 from featurestore.history.keys import can_match
 from featurestore.history.read import SortCache, read_history
 from featurestore.ingest.origins import find_files
-from featurestore.offline.engine import Work
-from featurestore.offline.preparation import events_of, older_frames
-from featurestore.offline.rows import Rows
-from featurestore.offline.workspace import TRAIN, Splits, Workspace, joins_among, nameless, no_match, resting_on_splits
 from featurestore.spark.answers import answer
 from featurestore.spark.groups import already_joined, deal_by_group, open_groups
 from featurestore.spark.joins import EMPTY, MATCHED, Join
 from featurestore.spark.parcels import Delivery, Parcel, deal
 from featurestore.spark.ranks import Ranking, select
 from featurestore.spark.shipping import Task, explaining
-from featurestore.spark.stretches import Stretch, load, numbered, save, stretches_of
+from featurestore.spark.stretches import Stretch, numbered, save, stretches_of
 from featurestore.spark.tasks import Tasks, by_position, reply
 from featurestore.transforms.needs import Need
 
@@ -62,7 +63,7 @@ class _Share:
         if draws:
             workspace.draw_with(draws, [])
         for path in self.held:
-            workspace.frame = workspace.frame.attach(load(path))
+            workspace.frame = workspace.frame.attach(map_stream(path))
         attached = workspace.frame.attached
         if SPLIT in attached:
             workspace.splits = attached[SPLIT].to_numpy()
@@ -166,7 +167,7 @@ class SparkEngine:
         self.admit(step, self.sizes[TRAIN] * len(columns))
         folder, by_id = self._folder, {each.id: each for each in columns}
         paths = self.each(lambda workspace: save(workspace.train(by_id.values()).collect(by_id), folder), columns)
-        return Rows(Frame.of_table(pa.concat_tables(map(load, paths))), {}, self.resources)
+        return Rows(Frame.of_table(pa.concat_tables(map(map_stream, paths))), {}, self.resources)
 
     def admit(self, step: str, values: int) -> None:
         if values > limits.SPARK_DRIVER_VALUES:
@@ -221,14 +222,14 @@ class SparkEngine:
 
         parcels = self.tasks.send(*self._on_shares(deal_rows, [])).union(join.send_events(self.tasks, events))
         paths = self._hold(nodes, self.tasks.deliver(parcels, join.count, send_back))
-        if not any(pc.any(load(path)[MATCHED]).as_py() for path in paths):
+        if not any(pc.any(map_stream(path)[MATCHED]).as_py() for path in paths):
             raise no_match(node, self._first_rows(), events)
 
     def _first_rows(self) -> Frame:
         """Enough to show some keys in a message."""
         frame = self._stretches[0].frame
         for paths in self._held.values():
-            frame = frame.attach(load(paths[0]))
+            frame = frame.attach(map_stream(paths[0]))
         return frame
 
     def _hold_by_group(self, id: str, keys: Sequence[Expr], work: Work[pa.Array], reads: Sequence[Expr]) -> None:

@@ -8,9 +8,9 @@ import pyarrow as pa
 from featurestore import limits
 from featurestore.artifacts.manifest import SPLIT
 from featurestore.compute.frame import Frame
+from featurestore.engine.workspace import Workspace
 from featurestore.errors import DataError
 from featurestore.expr.nodes import Expr
-from featurestore.offline.workspace import Workspace
 from featurestore.spark.parcels import Parcel, deal, task_of
 from featurestore.spark.shipping import Task
 

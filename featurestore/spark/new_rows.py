@@ -15,13 +15,13 @@ from featurestore.artifacts.plan import upstream
 from featurestore.backend import Backend
 from featurestore.backend.job import start_job
 from featurestore.compute.frame import BATCH_ROWS, Frame
+from featurestore.compute.streams import in_batches
+from featurestore.engine.workspace import Workspace, joins_among
 from featurestore.errors import DataError
 from featurestore.expr.nodes import Column, Expr, Fill, History, bottom_up, column
 from featurestore.expr.query import output_type
-from featurestore.history.spill import in_batches
 from featurestore.names import fold
 from featurestore.offline.new_rows import RowReader, history_of
-from featurestore.offline.workspace import Workspace, joins_among
 from featurestore.registry.builds import BuildEntry
 from featurestore.spark.groups import already_joined, deal_by_group, open_groups
 from featurestore.spark.joins import Join

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from featurestore.compute.arrays import whole
 from featurestore.compute.resources import Resources
-from featurestore.history.arrays import whole
 from featurestore.history.keys import bucket_of
 from featurestore.history.order import comparable
 

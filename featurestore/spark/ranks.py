@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurestore.compute.arrays import LOWEST, Ints
+from featurestore.engine.protocol import Work
+from featurestore.engine.workspace import Workspace
 from featurestore.expr.nodes import Expr
-from featurestore.history.arrays import LOWEST, Ints
-from featurestore.offline.engine import Work
-from featurestore.offline.workspace import Workspace
 from featurestore.spark.parcels import Delivery, Parcel, deal
 from featurestore.spark.shipping import Task
 from featurestore.spark.tasks import reply

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from featurestore.artifacts.manifest import ROW
 from featurestore.compute.frame import Frame
+from featurestore.compute.streams import write_stream
 from featurestore.expr.nodes import Column
 
 
@@ -47,11 +48,5 @@ def numbered(table: pa.Table, start: int) -> pa.Table:
 
 def save(table: pa.Table, folder: Path) -> Path:
     """Under a new name, so that only an attempt that finished is ever read."""
-    with pa.ipc.new_stream(str(path := folder / f"{uuid.uuid4().hex}.arrow"), table.schema) as writer:
-        writer.write_table(table)
+    write_stream(path := folder / uuid.uuid4().hex, [table])
     return path
-
-
-def load(path: Path) -> pa.Table:
-    with pa.memory_map(str(path)) as file:
-        return pa.ipc.open_stream(file).read_all()

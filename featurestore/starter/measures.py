@@ -14,13 +14,13 @@ from featurestore.artifacts.snapshot import Snapshot
 from featurestore.backend import Backend
 from featurestore.backend.job import start_job
 from featurestore.compute.frame import Frame
+from featurestore.engine.answers import answer
+from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
 from featurestore.expr import Column, Type, call, column
 from featurestore.ingest.options import ReadOptions
 from featurestore.ingest.snapshots import take_snapshot
 from featurestore.names import ColumnNames
-from featurestore.offline.answers import answer
-from featurestore.offline.rows import Rows
 from featurestore.settings import Settings
 from featurestore.transforms.needs import Grouped, Need, Stat
 

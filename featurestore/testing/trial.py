@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
+from featurestore.engine.answers import answer
+from featurestore.engine.fill import fill
+from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
 from featurestore.expr import DRAW, Expr, Fill, column
 from featurestore.expr.arrow import ARROW_TYPES, conform, python_values, type_from_arrow
 from featurestore.expr.batch import BatchProgram
 from featurestore.names import ColumnNames
-from featurestore.offline.answers import Train, answer
-from featurestore.offline.fill import fill
 from featurestore.transforms.base import Input, Inputs, Params, Transform
 
 SAMPLE_ROWS = 1_000
@@ -80,7 +82,8 @@ class Trial:
         return Input(reference, name, column(name, type_from_arrow(self.rows[name].type)))
 
     def fit(self) -> Params:
-        inputs, train = self.inputs, Train.of_table(self.rows, self.resources)
+        inputs, is_train = self.inputs, self.rows[DRAW.id].is_valid().to_numpy()
+        train = Rows(Frame.of_table(self.rows), {}, self.resources, is_train)
         if self.transform.per_column and len(inputs["input"]) > 1:
             raise DataError(f"{self.transform.name} runs on one column at a time. Give it one `input`.")
         self.transform.check(inputs)

@@ -18,7 +18,7 @@ Results = Mapping[str, Any]
 # One column, or several as (suffix, expression). The planner names them, and numbers suffixes that clash.
 Outputs = Expr | Sequence[tuple[str, Expr]]
 # Evaluates an expression on a sample of train rows: on those at some positions, or with None on them all.
-Run = Callable[[Expr, Sequence[int] | None], list[Any]]
+Evaluate = Callable[[Expr, Sequence[int] | None], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Transform(BaseModel):
             return outputs.type
         return Several(outputs[0][1].type, tuple(suffix for suffix, _ in outputs))
 
-    def probe(self, inputs: Inputs, run: Run) -> None:
+    def probe(self, inputs: Inputs, evaluate: Evaluate) -> None:
         """Refuse what only running on some train rows can show. The engine calls it at each build."""
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:

@@ -9,7 +9,7 @@ from featurestore.errors import LeakError
 from featurestore.expr import Invoke, Type
 from featurestore.expr.invoke import load
 from featurestore.expr.modules import module_digest
-from featurestore.transforms.base import Inputs, Params, RowTransform, Run
+from featurestore.transforms.base import Evaluate, Inputs, Params, RowTransform
 
 _ROWS_ALONE = 8
 
@@ -43,11 +43,11 @@ class Python(RowTransform):
         load(self.apply(inputs, {}))
         return self.type
 
-    def probe(self, inputs: Inputs, run: Run) -> None:
+    def probe(self, inputs: Inputs, evaluate: Evaluate) -> None:
         node = self.apply(inputs, {})
-        together = run(node, None)
-        for positions in _regroupings([run(argument, None) for argument in node.args]):
-            for position, value in zip(positions, run(node, positions), strict=True):
+        together = evaluate(node, None)
+        for positions in _regroupings([evaluate(argument, None) for argument in node.args]):
+            for position, value in zip(positions, evaluate(node, positions), strict=True):
                 if not _agree(value, together[position]):
                     raise LeakError(
                         f"{self.function} gave one row {together[position]!r:.40}, and {value!r:.40} among other rows. "

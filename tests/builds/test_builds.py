@@ -82,7 +82,7 @@ def test_a_build_outlives_its_file_and_a_name_follows_it(store, define, tmp_path
 
 
 def test_an_edit_fits_and_stores_only_what_changed(store, define, monkeypatch):
-    from featurestore.offline import aggregates
+    from featurestore.engine import aggregates
 
     define(ROWS, FEATURES, **SET)
     store.build("t")
@@ -146,7 +146,7 @@ def test_a_feature_of_several_columns_can_be_read_whole_or_by_column(fetch):
 def test_a_large_table_in_little_memory_equals_pandas(store, tmp_path, monkeypatch):
     monkeypatch.setattr("featurestore.compute.frame.PART_ROWS", 7_000)
     monkeypatch.setattr("featurestore.compute.frame.BATCH_ROWS", 3_000)
-    monkeypatch.setattr("featurestore.offline.rows._BYTES_PER_VALUE", 10**9)
+    monkeypatch.setattr("featurestore.engine.rows._BYTES_PER_VALUE", 10**9)
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=30_000), "c": random.integers(900, size=30_000).astype(str)})
     frame["n"] = np.arange(len(frame))

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from featurestore.offline.aggregates import Aggregator, Measure
+from featurestore.engine.aggregates import Aggregator, Measure
 
 
 @pytest.mark.parametrize("keys", [["word"], ["word", "number"]])
@@ -17,6 +17,6 @@ def test_tallies_equal_duckdbs_aggregates(resources, monkeypatch, keys):
     aggregator = Aggregator(table, {"word": "string", "number": "int", "x": "float"})
     measures = [Measure("count"), Measure("count", "x"), Measure("sum", "x"), Measure("mean", "x")]
     tallied = aggregator.aggregate(keys, measures, 20, resources)
-    monkeypatch.setattr("featurestore.offline.aggregates._TALLIED_ROWS", 0)
+    monkeypatch.setattr("featurestore.engine.aggregates._TALLIED_ROWS", 0)
     for ours, theirs in zip(tallied, aggregator.aggregate(keys, measures, 20, resources), strict=True):
         assert ours.type == theirs.type and ours.to_pylist() == pytest.approx(theirs.to_pylist())

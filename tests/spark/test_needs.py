@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from featurestore.backend.engines import open_locally
 from featurestore.backend.job import start_job
 from featurestore.expr.nodes import column
-from featurestore.offline.preparation import open_locally
 from featurestore.transforms.needs import Grouped, Quantiles, Stat
 
 pytestmark = pytest.mark.slow

@@ -8,12 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from featurestore.engine.aggregates import Aggregator, Measure, result_type
+from featurestore.engine.rows import Rows
 from featurestore.expr.nodes import DRAW, Column, Expr
-from featurestore.offline.aggregates import Aggregator, Measure, result_type
-from featurestore.offline.rows import Rows, Train
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
-
-__all__ = ["Train", "answer", "reads_of"]
 
 # The names of some key columns, and the most groups to return. Needs that agree in both share a query.
 _Grouping = tuple[tuple[str, ...], int | None]
@@ -32,7 +30,8 @@ def answer(needs: Sequence[Need], train: Rows) -> list[Any]:
     return [answers[position] for position in range(len(needs))]
 
 
-def _identity(expr: Expr) -> Hashable:
+def identity(expr: Expr | None) -> Hashable:
+    """Equal for two reads of one column."""
     return expr.id if isinstance(expr, Column) else expr
 
 
@@ -55,7 +54,7 @@ def _passes(needs: Sequence[Need], rows: int) -> list[list[int]]:
     """Positions of needs, by pass. On few rows a pass costs more than its columns, so one takes many."""
     by_column: dict[Hashable, list[int]] = defaultdict(list)
     for position, need in enumerate(needs):
-        by_column[next(map(_identity, reads_of(need)), None)].append(position)
+        by_column[next(map(identity, reads_of(need)), None)].append(position)
     # The widest go first, so that no thread is left with one at the end.
     shared = sorted(by_column.values(), key=lambda group: -sum(len(reads_of(needs[position])) for position in group))
     width = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 128)
@@ -66,7 +65,7 @@ class _Pass:
     """The train values that some needs read, and the answers from them."""
 
     def __init__(self, needs: Sequence[Need], train: Rows) -> None:
-        reads = {_identity(expr): expr for need in needs for expr in reads_of(need)}
+        reads = {identity(expr): expr for need in needs for expr in reads_of(need)}
         self._needs = needs
         self._train = train
         self._names = {identity: f"c{number}" for number, identity in enumerate(reads)}
@@ -107,7 +106,7 @@ class _Pass:
                 return _moments(self._select(need.of))
 
     def _name(self, expr: Expr) -> str:
-        return self._names[_identity(expr)]
+        return self._names[identity(expr)]
 
     def _measure(self, stat: Stat) -> Measure:
         return Measure(stat.agg, self._name(stat.of) if stat.of else None)

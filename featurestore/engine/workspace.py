@@ -12,17 +12,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.artifacts.plan import upstream
+from featurestore.compute.arrays import Mask
 from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
+from featurestore.engine.answers import answer, reads_of
+from featurestore.engine.fill import fill
+from featurestore.engine.protocol import Work
+from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
 from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, Invoke, column
 from featurestore.expr.types import Type
 from featurestore.history.order import stable_order
 from featurestore.history.read import SortCache, read_history, sample_keys
-from featurestore.offline.answers import answer, reads_of
-from featurestore.offline.engine import Work
-from featurestore.offline.fill import fill
-from featurestore.offline.rows import Mask, Rows
 from featurestore.transforms.needs import Need
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, bottom_up
 
 
-class Graph:
+class SharedWork:
     """`nodes` are in an order in which they can be computed. The only columns left among them are the `inputs`."""
 
     def __init__(self, outputs: Mapping[str, Expr], definitions: Mapping[str, Expr]) -> None:

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from featurestore.compute.groups import rank_words
 from featurestore.compute.resources import Resources
+from featurestore.engine.tallies import Tallies
 from featurestore.errors import DataError
 from featurestore.expr.arrow import conform
 from featurestore.expr.types import TEMPORAL, Type
-from featurestore.offline.tallies import Tallies
 from featurestore.transforms.needs import Aggregate
 
 _SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}

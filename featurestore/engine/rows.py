@@ -1,22 +1,20 @@
 """Evaluating expressions on some of a frame's rows."""
 
-import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from featurestore.compute.arrays import Mask
 from featurestore.compute.frame import Frame, Part
 from featurestore.compute.resources import Resources
+from featurestore.compute.streams import map_stream, write_stream
 from featurestore.expr.batch import BatchProgram
-from featurestore.expr.nodes import DRAW, Expr
+from featurestore.expr.nodes import Expr
 
-Mask = NDArray[np.bool_]
 _BYTES_PER_VALUE = 12  # a number, or a short text
 
 
@@ -72,17 +70,5 @@ class Rows:
         batches = (batch for batch in batches if batch.num_rows)
         if (first := next(batches, None)) is None:
             return []
-        path = str(self.resources.scratch / f"{uuid.uuid4().hex}.arrow")
-        with pa.ipc.new_stream(path, first.schema) as writer:
-            for batch in chain([first], batches):
-                writer.write_table(batch)
-        return [pa.ipc.open_stream(pa.memory_map(path)).read_all()]
-
-
-class Train(Rows):
-    """The rows that fits may see."""
-
-    @classmethod
-    def of_table(cls, table: pa.Table, resources: Resources) -> Self:
-        """The rows of an in-memory table that have a `DRAW`."""
-        return cls(Frame.of_table(table), {}, resources, table[DRAW.id].is_valid().to_numpy())
+        write_stream(path := self.resources.new_path(), chain([first], batches))
+        return [map_stream(path)]

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from featurestore.compute.resources import Resources
+    from featurestore.engine.rows import Rows
+    from featurestore.engine.workspace import Splits, Workspace
     from featurestore.expr.nodes import Column, Expr
     from featurestore.expr.types import Type
-    from featurestore.offline.rows import Rows
-    from featurestore.offline.workspace import Splits, Workspace
     from featurestore.transforms.needs import Need
 
 T = TypeVar("T")

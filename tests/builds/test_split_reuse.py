@@ -1,8 +1,8 @@
-"""What a rebuild can take from the division of an earlier build."""
+"""What a rebuild can take from the split of an earlier build."""
 
 import pytest
 
-from featurestore.offline.division import Division
+from featurestore.offline.splits import Splitter
 
 ROWS = {"x": [1.0, 2.0, 3.0, 10.0], "y": [0, 1, 0, 1], "part": ["train", "train", "train", "test"]}
 SET = {"label": "y", "split": {"column": "part"}}
@@ -10,19 +10,19 @@ SCALED = {"scaled": {"transform": "min_max", "input": "rows.x"}}
 
 
 @pytest.fixture
-def divisions(monkeypatch):
-    runs, run = [], Division.run
-    monkeypatch.setattr(Division, "run", lambda *args: runs.append(1) or run(*args))
+def splittings(monkeypatch):
+    runs, run = [], Splitter.run
+    monkeypatch.setattr(Splitter, "run", lambda *args: runs.append(1) or run(*args))
     return runs
 
 
-def test_rows_are_split_again_only_for_a_new_fit(fetch, store, divisions):
+def test_rows_are_split_again_only_for_a_new_fit(fetch, store, splittings):
     fetch(ROWS, SCALED, **SET)
     table = fetch(ROWS, SCALED | {"twice": {"transform": "formula", "expr": "scaled * 2"}}, **SET)
-    assert (table["twice"], table["_split"], len(divisions)) == ([0, 1, 2, 9], ROWS["part"], 1)
+    assert (table["twice"], table["_split"], len(splittings)) == ([0, 1, 2, 9], ROWS["part"], 1)
     assert store.fetch("t").rows == {"train": 3, "test": 1}
     table = fetch(ROWS, {"small": {"transform": "max_abs", "input": "rows.x"}}, **SET)
-    assert (table["small"], len(divisions)) == (pytest.approx([1 / 3, 2 / 3, 1, 10 / 3]), 2)
+    assert (table["small"], len(splittings)) == (pytest.approx([1 / 3, 2 / 3, 1, 10 / 3]), 2)
 
 
 def test_a_fill_added_later_still_stops_at_the_split(fetch):

@@ -1,0 +1,1 @@
+"""What a build asks of an engine, and the engine that answers on this machine."""
