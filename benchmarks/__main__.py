@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, ingest, page, serving, shapes
+from benchmarks import commands, ingest, page, serving, shapes, survey
 from benchmarks.harness import Options
 from benchmarks.history import workloads as history
 from benchmarks.spark import workloads as spark
@@ -32,10 +32,8 @@ WORKLOADS = {
     "start-up": commands.start_up,
     "large-registry": commands.large_registry,
     "csv": ingest.ingest,
-    "wide-500": partial(shapes.shape, name="wide", rows=20_000, columns=500),
-    "wide-2000": partial(shapes.shape, name="wide", rows=20_000, columns=2_000),
-    "deep": partial(shapes.shape, name="deep", rows=2_000_000),
-    "million": partial(shapes.shape, name="million", rows=5_000_000, words=1_000_000),
+    **{name: partial(shapes.shape, name=name) for name in shapes.SIZES},
+    "survey": survey.survey,
     "transforms": transforms.transforms,
     "spark-table": spark.table,
     "spark-windows": spark.windows,

@@ -8,6 +8,13 @@ from benchmarks.common import OURS, assert_same, open_store, result_in
 from benchmarks.harness import Contender, dataset, race
 
 PEER, DEPTH = "Polars by hand", 30
+# The rows, the columns of numbers and the distinct words of each.
+SIZES = {
+    "wide-500": (20_000, 500, 0),
+    "wide-2000": (20_000, 2_000, 0),
+    "deep": (2_000_000, 1, 0),
+    "million": (5_000_000, 1, 1_000_000),
+}
 
 
 def features_for(shape, columns):
@@ -23,13 +30,21 @@ def features_for(shape, columns):
     }
 
 
+def definitions(data, shape, **set_settings):
+    features = features_for(shape, [name for name in pq.read_schema(data / "rows.parquet").names if name != "y"])
+    shown = list(features)[-1:] if shape == "deep" else list(features)
+    return {
+        "sources": {"rows": {"path": str(data / "rows.parquet")}},
+        "features": features,
+        "training_sets": {"t": {"source": "rows", "features": shown, **set_settings}},
+    }
+
+
 def ours(data, work, shape):
-    store, features = open_store(work), features_for(shape, pq.read_schema(data / "rows.parquet").names)
-    training_set = {"source": "rows", "features": list(features)[-1:] if shape == "deep" else list(features)}
+    store, defined = open_store(work), definitions(data, shape)
 
     def run():
-        sources = {"rows": {"path": str(data / "rows.parquet")}}
-        store.register({"sources": sources, "features": features, "training_sets": {"t": training_set}})
+        store.register(defined)
         store.build("t")
 
     return run
@@ -39,7 +54,7 @@ def polars(data, work, shape):
     import polars as pl
 
     def run():
-        rows, x, every = pl.read_parquet(data / "rows.parquet"), pl.col("x0"), pl.all()
+        rows, x, every = pl.scan_parquet(data / "rows.parquet").drop("y").collect(), pl.col("x0"), pl.all()
         if shape == "wide":
             out = rows.select(((every - every.mean()) / every.std(ddof=0)).name.suffix("_z"))
         elif shape == "deep":
@@ -60,15 +75,21 @@ def agree(folders):
     assert_same(PEER, theirs, result_in(folders[OURS]), theirs.column_names)
 
 
-def shape(options, name, rows, columns=1, words=0):
-    rows = max(int(rows * options.scale), 100)
+def shape_data(name, scale):
+    rows, columns, words = SIZES[name]
+    rows = max(int(rows * scale), 100)
 
     def make(folder):
         random = np.random.default_rng(2)
         table = {f"x{n}": random.lognormal(size=rows) for n in range(columns)}
         if words:
             table["word"] = pa.array([f"user-{n}" for n in range(words)]).take(random.integers(words, size=rows))
-        pq.write_table(pa.table(table), folder / "rows.parquet")
+        pq.write_table(pa.table(table | {"y": random.integers(2, size=rows)}), folder / "rows.parquet")
 
-    contenders = [Contender(OURS, ours, {"shape": name}), Contender(PEER, polars, {"shape": name})]
-    return race(contenders, dataset(f"{name}-{rows}-{columns}", make), options, agree)
+    return dataset(f"{name}-of-{rows}", make)
+
+
+def shape(options, name):
+    kind = {"shape": name.partition("-")[0]}
+    contenders = [Contender(OURS, ours, kind), Contender(PEER, polars, kind)]
+    return race(contenders, shape_data(name, options.scale), options, agree)

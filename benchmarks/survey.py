@@ -1,0 +1,98 @@
+"""Every command, start-up included, on inputs of each shape. A command is one Python call, so this times those too."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import shapes
+from benchmarks.harness import CACHE, ENVIRONMENT
+from benchmarks.history import data as history
+from benchmarks.table import data as table
+
+# In the order that they run. `{set}` is built from `{rows}`, and then again with `{feature}` edited.
+COMMANDS = {
+    "init --from": "init proposed --from {rows}",
+    "register": "register features.yaml",
+    "build": "build {set}",
+    "build, reused": "build {set}",
+    "register an edit": "register edited.yaml",
+    "build the edit": "build {set}",
+    "list": "list features",
+    "show": "show {set}",
+    "fetch a preview": "fetch {set}",
+    "fetch to Parquet": "fetch {set} -o out.parquet",
+    "fetch to CSV": "fetch {set} -o out.csv",
+    "transform": "transform {set} {rows} -o out.parquet",
+    "audit": "audit",
+    "diff": "diff {set}@1 {set}@2",
+    "lineage": "lineage {set}",
+    "explain": "explain {set} {feature} --row 7",
+    "verify": "verify {set}",
+    "drift": "drift {set} {rows} --threshold 100",
+    "report": "report -o report.html",
+    "profile": "profile {set}",
+    "rank": "rank {set}",
+    "compare": "compare {set}",
+    "embed": "embed {set} --sample 1000",
+    "publish": "publish {set} --at 2027-01-01",
+    "sync": "sync",
+    "gc": "gc",
+}
+_NEED_A_LABEL, _NEED_HISTORY = {"rank", "compare"}, {"publish"}
+
+
+def _table(rows):
+    return table.definitions(table.table_data(rows))
+
+
+def _history(scale):
+    return history.definitions(history.history_data(scale, skewed_text=True), "windows")
+
+
+SHAPES = {
+    "1,000 rows": lambda scale: _table(1_000),
+    "5M rows": lambda scale: _table(int(table.ROWS * scale)),
+    "2,000 features": lambda scale: shapes.definitions(shapes.shape_data("wide-2000", scale), "wide", label="y"),
+    "30 deep": lambda scale: shapes.definitions(shapes.shape_data("deep", scale), "deep", label="y"),
+    "1M categories": lambda scale: shapes.definitions(shapes.shape_data("million", scale), "million", label="y"),
+    "Text keys": _history,
+}
+
+
+def survey(options, only=()):
+    """By shape and then by command, the time and the peak memory of one run."""
+    return {name: _run_all(define(options.scale)) for name, define in SHAPES.items() if not only or name in only}
+
+
+def _run_all(definitions):
+    shutil.rmtree(work := CACHE / "survey", ignore_errors=True)
+    work.mkdir(parents=True)
+    ((name, training_set),) = definitions["training_sets"].items()
+    feature = training_set["features"][0]
+    edit = {feature: {"transform": "formula", "expr": "1"}}
+    (work / "features.yaml").write_text(json.dumps(definitions, indent=1))
+    (work / "edited.yaml").write_text(json.dumps(definitions | {"features": definitions["features"] | edit}, indent=1))
+    if "events" in definitions["sources"]:
+        edit = {feature: definitions["features"][feature] | {"window": ["1d", "7d", "30d", "60d"]}}
+        (work / "edited.yaml").write_text(json.dumps({"features": edit}))
+    words = {"set": name, "feature": feature, "rows": shlex.quote(definitions["sources"]["rows"]["path"])}
+    skipped = _NEED_HISTORY if "label" in training_set else _NEED_A_LABEL
+    found = {title: _run(line.format(**words), work) for title, line in COMMANDS.items() if title not in skipped}
+    shutil.rmtree(work)
+    return found
+
+
+def _run(line, work):
+    os.sync()  # so that nobody pays for another's writes
+    command = [Path(sys.executable).with_name("featurestore"), "--store", "store", *shlex.split(line)]
+    environment = os.environ | ENVIRONMENT | ({"FEATURESTORE_TRACKING": "on"} if line == "sync" else {})
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
+    measured = {"seconds": time.perf_counter() - start}
+    print(f"  {line}: {measured['seconds']:.3g} s", done.stderr[-300:] if done.returncode else "", file=sys.stderr)
+    return measured
