@@ -5,7 +5,7 @@ from typing import Any
 from featurestore.artifacts.build import Build, StoredTable
 from featurestore.artifacts.plan import Step, map_tables
 from featurestore.audit.listing import location_of, summarize_build
-from featurestore.audit.trail import builds_using
+from featurestore.audit.trail import builds_using, last_used
 from featurestore.backend import Backend
 from featurestore.definitions.version import Version
 from featurestore.expr.nodes import ParamTable
@@ -50,12 +50,11 @@ def _of_version(backend: Backend, version: Version) -> dict[str, Any]:
         "inputs": sorted(f"{each.key.kind}:{each}" for each in inputs),
         "builds": [entry.id for entry in builds],
     }
-    # A feature is fitted once for each set that holds it, so the last-used build of each is shown.
-    latest = {entry.set.name: backend.open(entry) for entry in sorted(builds, key=lambda entry: entry.used_at)}
     if key.kind == "feature":
+        # A feature is fitted once for each set that holds it.
         found["fits"] = [
             {"build": build.id, "set": str(build.manifest.set), **_of_step(step)}
-            for build in latest.values()
+            for build in map(backend.open, last_used(builds))
             for step in build.plan.steps
             if (step.kind, step.name, step.hash) == key
         ]

@@ -9,7 +9,7 @@ from featurestore.artifacts.plan import Step, upstream
 from featurestore.audit.alignment import Pairs
 from featurestore.audit.changes import differences, inherited_changes, parameter_pairs, setting_changes, with_split
 from featurestore.audit.replay import Replay, replaying
-from featurestore.audit.trail import builds_using
+from featurestore.audit.trail import builds_using, last_used
 from featurestore.audit.values import compare_values
 from featurestore.backend import Backend
 from featurestore.definitions.version import Key, Version
@@ -51,11 +51,7 @@ def diff(backend: Backend, a: str, b: str) -> dict[str, Any]:
 def _nearest_builds(backend: Backend, before: Key, after: Key) -> Sequence[BuildEntry]:
     """The last-used builds that hold them, of one set if possible."""
     using = builds_using(backend.registry, [before, after])
-    latest = [
-        {entry.set.name: entry for entry in sorted(using.get(key, []), key=lambda entry: entry.used_at)}.values()
-        for key in (before, after)
-    ]
-    pairs = list(product(*latest))
+    pairs = list(product(last_used(using.get(before, [])), last_used(using.get(after, []))))
     return max(pairs, key=lambda p: (p[0].set.name == p[1].set.name, p[1].used_at, p[0].used_at)) if pairs else ()
 
 

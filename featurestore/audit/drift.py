@@ -1,54 +1,47 @@
 """Whether other rows still look like those of a build."""
 
-import copy
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from featurestore.artifacts.plan import Plan, upstream
-from featurestore.audit.distributions import compare_distributions, is_categorical
+from featurestore.audit.columns import is_categorical
+from featurestore.audit.distributions import Population, compare_distributions
 from featurestore.audit.giveaways import giveaways
-from featurestore.audit.replay import COLUMNS_AT_ONCE, Replay, replaying
-from featurestore.audit.streams import spool
+from featurestore.audit.replay import Replay, replaying
+from featurestore.audit.watched import Watched, watched_columns
 from featurestore.backend import Backend
+from featurestore.backend.job import start_job
+from featurestore.compute.resources import Resources
+from featurestore.engine.workspace import Workspace
 from featurestore.errors import DataError, NotFoundError
-from featurestore.expr.nodes import Column, History, Lookup
-from featurestore.expr.types import TEMPORAL
-from featurestore.offline.new_rows import transform_rows
+from featurestore.expr.nodes import Column
+from featurestore.offline.new_rows import RowReader, history_of
 from featurestore.registry.builds import BuildEntry
-from featurestore.registry.database import chunks
 
 # A few rows give a large PSI by chance, so drift must also be significant at this level, over all the columns.
 _SIGNIFICANCE = 0.05
 _HELD_OUT = ("validation", "test")
-Read = Callable[[Mapping[str, Column]], Iterator[pa.Table]]
 
 
 @dataclass(frozen=True)
 class _Side:
     about: dict[str, Any]
-    columns: dict[str, "_Watched"]
-    read: Read
+    columns: dict[str, Watched]
+    read: Callable[[Mapping[str, Column]], Iterator[pa.Table]]
+    rows: int
 
+    def population(self) -> Population:
+        def read(names: Sequence[str]) -> Iterator[pa.Table]:
+            return self.read({name: self.columns[name].column for name in names})
 
-@dataclass
-class _Watched:
-    """A column of the table, or an `input` whose drift a fit or an encoder would hide from the features `behind` it."""
-
-    column: Column
-    role: str
-    categorical: bool
-    fit: str | None = None  # the key of the step, if its values come from a fitted table
-    behind: list[str] = field(default_factory=list)
+        return Population(read, self.rows)
 
 
 def drift(backend: Backend, entry: BuildEntry, other: Any, threshold: float) -> dict[str, Any]:
@@ -60,9 +53,13 @@ def drift(backend: Backend, entry: BuildEntry, other: Any, threshold: float) -> 
         if second := _as_build(backend, other):
             later = stack.enter_context(replaying(backend, backend.open(second)))
             before, after = _whole(replay), _whole(later)
+        elif other is None:
+            before = _train(replay)
+            after = _held_out(replay, before)
         else:
-            before, after = _train(replay), _held_out(replay) if other is None else _new_rows(replay, other)
-        columns = _judge(_compare(replay, before, after), before, after, threshold)
+            before = _train(replay)
+            after = stack.enter_context(_new_rows(replay, before, other))
+        columns = _judge(_compare(before, after, replay.job.resources), before, after, threshold)
         drifted = [each["name"] for each in columns if each["verdict"] == "drifted"]
         return {
             "ok": not drifted,
@@ -96,94 +93,49 @@ def _about(replay: Replay, rows: str) -> dict[str, Any]:
 
 
 def _whole(replay: Replay) -> _Side:
-    return _Side(_about(replay, "all"), _watched(replay.plan), replay.read)
+    return _Side(_about(replay, "all"), watched_columns(replay.plan), replay.read, replay.size)
 
 
 def _train(replay: Replay) -> _Side:
-    def read(columns: Mapping[str, Column]) -> Iterator[pa.Table]:
-        """A cross-fitted value varies with its fold, as no later row's does, so train is encoded as they are."""
-        if any(map(replay.is_cross_fitted, columns.values())):
-            return replay.compute(columns, ["train"], as_new=True)
-        return replay.read(columns, ["train"])
-
-    return _Side(_about(replay, "train"), _watched(replay.plan), read)
+    """A cross-fitted value varies with its fold, as no later row's does, so train is encoded as they are."""
+    chosen = replay.rows_in(["train"])
+    read = partial(replay.read_as_new, chosen=chosen)
+    return _Side(_about(replay, "train"), watched_columns(replay.plan), read, int(chosen.sum()))
 
 
-def _held_out(replay: Replay) -> _Side:
-    if not replay.manifest.rows.keys() & _HELD_OUT:
+def _held_out(replay: Replay, train: _Side) -> _Side:
+    if not (chosen := replay.rows_in(_HELD_OUT)).any():
         raise DataError(f"build {replay.build.id} has only train rows. Name another build, or a file of new rows.")
-    return _Side(_about(replay, "held-out"), _watched(replay.plan), partial(replay.read, splits=_HELD_OUT))
+    return _Side(_about(replay, "held-out"), train.columns, partial(replay.read, chosen=chosen), int(chosen.sum()))
 
 
-def _new_rows(replay: Replay, given: Any) -> _Side:
-    watched = {name: each for name, each in _watched(replay.plan).items() if each.role != "label"}
-    widened = copy.copy(replay.build)
-    widened.plan = replace(replay.plan, keep={}, features={name: each.column for name, each in watched.items()})
-    with transform_rows(replay.job.backend, widened, given) as batches:
-        path = spool(batches, replay.job.resources)
-    if not (count := pq.read_metadata(path).num_rows):
-        raise DataError("there are no new rows to compare.")
+@contextmanager
+def _new_rows(replay: Replay, train: _Side, given: Any) -> Iterator[_Side]:
+    """They have a job of their own, since their history comes from today's data."""
+    watched = {name: each for name, each in train.columns.items() if each.role != "label"}
+    required = {name: each.column for name, each in watched.items()}
+    reader = replace(RowReader.of(replay.build, label=False), required=required, keep={})
+    with start_job(replay.job.backend) as job:
+        events = history_of(job, replay.build)
+        workspace = Workspace(reader.read(given, job.staging, job.resources), reader.definitions, events, job.resources)
+        if not len(workspace):
+            raise DataError("there are no new rows to compare.")
 
-    def read(columns: Mapping[str, Column]) -> Iterator[pa.Table]:
-        with pq.ParquetFile(path) as file:
-            yield from map(pa.table, file.iter_batches(columns=list(columns)))
+        def read(columns: Mapping[str, Column]) -> Iterator[pa.Table]:
+            rows = workspace.rows(columns.values())
+            return rows.batches(rows.program(columns))
 
-    file = str(given) if isinstance(given, str | os.PathLike) else None
-    return _Side({"file": file, "rows": "new", "count": count}, watched, read)
-
-
-def _watched(plan: Plan) -> dict[str, _Watched]:
-    definitions = plan.definitions(new_rows=True)
-    hidden, keys = _hidden_inputs(plan)
-    watched, names = {}, {}
-    for role, columns in (("feature", plan.features), ("label", plan.label)):
-        for name, each in columns.items():
-            step, output = plan.outputs.get(each.id, (None, None))
-            is_code = bool(step and step.discrete) or each.id in keys
-            encoded = step and output and any(isinstance(node, Lookup) for node in output.expr.walk())
-            watched[name] = _Watched(
-                each, role, is_code or is_categorical(each), step.key if step and encoded else None
-            )
-            names[each.id] = name
-    for feature, each in plan.features.items():
-        for id, read in upstream([each], definitions).items():
-            if id in hidden and id != each.id:
-                fresh = _Watched(read, "input", id in keys or is_categorical(read))
-                watched.setdefault(names.get(id) or plan.name_of(id), fresh).behind.append(feature)
-    return watched
+        file = str(given) if isinstance(given, str | os.PathLike) else None
+        yield _Side({"file": file, "rows": "new", "count": len(workspace)}, watched, read, len(workspace))
+        job.keep_ingests()
 
 
-def _hidden_inputs(plan: Plan) -> tuple[set[str], set[str]]:
-    """The columns that fits and encoders start from, and those among them that are read as categories."""
-    hidden, keys, after_fit = set[str](), set[str](), set[str]()
-    for step, output in plan.outputs.values():
-        reads = [each for each in output.expr.columns() if each.id in plan.raw or each.id in plan.outputs]
-        if step.fitted or any(each.id in after_fit for each in reads):
-            after_fit.add(output.id)
-        if (step.fitted or step.discrete) and not isinstance(output.expr, History):
-            hidden.update(each.id for each in reads if each.id not in after_fit and each.type not in TEMPORAL)
-        lookups = [node for node in output.expr.walk() if isinstance(node, Lookup)]
-        keys.update(each.id for node in lookups for arg in node.args[: len(node.keys)] for each in arg.columns())
-        keys.update(each.id for each in reads if step.transform == "one_hot")
-    return hidden, keys & hidden
-
-
-def _compare(replay: Replay, before: _Side, after: _Side) -> dict[str, dict[str, Any]]:
-    def is_computed(name: str) -> bool:
-        column = before.columns[name].column
-        return not replay.is_stored(column) or replay.is_cross_fitted(column)
-
-    found: dict[str, dict[str, Any]] = {name: {} for name in before.columns if name in after.columns}
-    if not any(before.columns[name].role == "feature" for name in found):
+def _compare(before: _Side, after: _Side, resources: Resources) -> dict[str, dict[str, Any]]:
+    pairs = {name: (each, after.columns[name]) for name, each in before.columns.items() if name in after.columns}
+    if not any(a.role == "feature" for a, _ in pairs.values()):
         raise DataError("the two builds have no feature in common. See what differs with `featurestore diff`.")
-    # One column that must be computed would have all those beside it computed too.
-    for _, alike in groupby(sorted(found, key=is_computed), is_computed):
-        for names in chunks(list(alike), COLUMNS_AT_ONCE):
-            pairs = {name: (before.columns[name], after.columns[name]) for name in names}
-            kinds = {name: a.categorical or is_categorical(a.column, b.column) for name, (a, b) in pairs.items()}
-            old, new = (side.read({name: side.columns[name].column for name in names}) for side in (before, after))
-            found |= compare_distributions(old, new, kinds, replay.job.resources)
-    return found
+    categorical = {name: a.categorical or is_categorical(a.column, b.column) for name, (a, b) in pairs.items()}
+    return compare_distributions(before.population(), after.population(), categorical, resources)
 
 
 def _judge(found: dict[str, dict[str, Any]], before: _Side, after: _Side, threshold: float) -> list[dict[str, Any]]:

@@ -1,16 +1,14 @@
 """Finding a feature that alone predicts the label almost perfectly, which is nearly always a leak."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from scipy.stats import rankdata
-from sklearn.tree import DecisionTreeRegressor
 
-from featurestore.audit.distributions import as_number, as_text, is_categorical
+from featurestore.audit.columns import as_number, as_text, is_categorical
 from featurestore.audit.replay import COLUMNS_AT_ONCE, Replay
 from featurestore.registry.database import chunks
 
@@ -25,15 +23,22 @@ def giveaways(replay: Replay) -> Iterator[dict[str, Any]]:
     plan = replay.plan
     if not plan.label:
         return
-    labels = replay.sample(plan.label, _SAMPLE_ROWS, ["train"])
-    if labels.num_rows < _FEWEST_ROWS:
+    chosen = replay.sample(_SAMPLE_ROWS, ["train"])
+    if np.count_nonzero(chosen) < _FEWEST_ROWS:
         return
+    labels = pa.concat_tables(replay.read(plan.label, chosen))
     target = np.hstack([_target(labels[name], is_categorical(each)) for name, each in plan.label.items()])
-    for names in chunks(list(plan.features), COLUMNS_AT_ONCE):
-        sample = replay.sample({name: plan.features[name] for name in names}, _SAMPLE_ROWS, ["train"])
+    variance = np.sum((target - target.mean(axis=0)) ** 2)
+    halves = np.array_split(np.random.default_rng(0).permutation(len(target)), 2)
+    for names in chunks(list(plan.features), COLUMNS_AT_ONCE) if variance else ():
+        sample = pa.concat_tables(replay.read({name: plan.features[name] for name in names}, chosen))
         for name in names:
-            values = _codes(sample[name]) if is_categorical(plan.features[name]) else _ranks(sample[name])
-            if (score := _explained(values[:, None], target)) >= _ALMOST_ALL:
+            values = _codes(sample[name]) if is_categorical(plan.features[name]) else _numbers(sample[name])
+            # One half alone rules out nearly every feature, at a small part of the cost of a tree.
+            if 1 - _least_error(values[halves[0]], target[halves[0]]) / variance < _ALMOST_ALL:
+                continue
+            ordered = values if is_categorical(plan.features[name]) else _ranks(values)
+            if (score := float(1 - _error(ordered[:, None], target, halves) / variance)) >= _ALMOST_ALL:
                 yield {"name": name, "score": score}
 
 
@@ -45,21 +50,40 @@ def _codes(values: pa.ChunkedArray) -> NDArray[Any]:
     return found
 
 
-def _ranks(values: pa.ChunkedArray) -> NDArray[Any]:
-    """Ranks, so that a few extreme values do not decide the score. NULL comes first."""
-    return np.asarray(rankdata(as_number(values).fill_null(-np.inf).to_numpy()))
+def _numbers(values: pa.ChunkedArray) -> NDArray[Any]:
+    """NULL comes first."""
+    return np.asarray(as_number(values).fill_null(-np.inf).to_numpy())
+
+
+def _ranks(numbers: NDArray[Any]) -> NDArray[Any]:
+    """Ranks, so that a few extreme values do not decide the score. Equal values share the mean of theirs."""
+    _, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return np.asarray((counts.cumsum() - (counts - 1) / 2)[places])
 
 
 def _target(label: pa.ChunkedArray, categorical: bool) -> NDArray[Any]:
-    return np.eye(_LEAVES)[codes := _codes(label), : codes.max() + 1] if categorical else _ranks(label)[:, None]
+    if categorical:
+        return np.eye(_LEAVES)[codes := _codes(label), : codes.max() + 1]
+    return _ranks(_numbers(label))[:, None]
 
 
-def _explained(values: NDArray[Any], target: NDArray[Any]) -> float:
-    """Each half of the rows is predicted from the other."""
-    first, second = np.array_split(np.random.default_rng(0).permutation(len(target)), 2)
+def _least_error(values: NDArray[Any], target: NDArray[Any]) -> float:
+    """A squared error that no tree can beat on these rows.
+
+    Pair each row with its neighbour in order of value. A tree parts at most one pair with each split, and gives both
+    rows of every other pair one prediction, which at best is their mean.
+    """
+    ordered = target[np.argsort(values)[: len(values) // 2 * 2]]
+    errors = np.sum((ordered[::2] - ordered[1::2]) ** 2, axis=1) / 2
+    return float(np.sort(errors)[: -(_LEAVES - 1)].sum())
+
+
+def _error(values: NDArray[Any], target: NDArray[Any], halves: Sequence[NDArray[Any]]) -> float:
+    """The squared error when each half of the rows is predicted from the other."""
+    from sklearn.tree import DecisionTreeRegressor
+
     error = 0.0
-    for seen, unseen in ((first, second), (second, first)):
+    for seen, unseen in (halves, halves[::-1]):
         tree = DecisionTreeRegressor(max_leaf_nodes=_LEAVES, random_state=0).fit(values[seen], target[seen])
         error += np.sum((tree.predict(values[unseen]).reshape(len(unseen), -1) - target[unseen]) ** 2)
-    variance = np.sum((target - target.mean(axis=0)) ** 2)
-    return float(1 - error / variance) if variance else 0.0
+    return error

@@ -37,7 +37,7 @@ def check_values(replay: Replay) -> Iterator[str]:
 def check_fits(replay: Replay) -> Iterator[str]:
     """Choose the rows and fit every feature again, with nothing taken from any build."""
     prepared = replay.prepare()
-    if moved := int(np.count_nonzero(prepared.workspace.splits != replay.workspace.splits)):
+    if moved := int(np.count_nonzero(prepared.workspace.splits != replay.splits)):
         yield f"its definition now puts {counted(moved, 'row')} in another split, or in none."
     plan = prepared.fit()
     refitted = {(step.name, step.hash): step for step in plan.steps}

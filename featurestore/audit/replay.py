@@ -7,15 +7,16 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from featurestore.artifacts.build import Build
 from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS, SYNTHETIC
 from featurestore.artifacts.plan import upstream
 from featurestore.artifacts.snapshot import Snapshot
+from featurestore.audit.streams import side_by_side
 from featurestore.backend import Backend
 from featurestore.backend.engines import events_of, own_frame
 from featurestore.backend.job import Job, start_job
+from featurestore.compute.arrays import Mask
 from featurestore.definitions.version import Key
 from featurestore.engine.workspace import OUT, Splits, Workspace
 from featurestore.expr.nodes import DRAW, Column, column
@@ -32,7 +33,10 @@ COLUMNS_AT_ONCE = 64
 
 
 class Replay:
-    """Its rows are the set's before any resampling, in the source's order."""
+    """Its rows are the set's before any resampling, in the source's order. A mask covers all the source's.
+
+    Ask for streams from one thread. Each may then be read in another.
+    """
 
     def __init__(self, job: Job, build: Build) -> None:
         self.job, self.build, self.manifest, self.plan = job, build, build.manifest, build.plan
@@ -55,11 +59,24 @@ class Replay:
         return self.job.snapshots[self.layout.source]
 
     @cached_property
+    def splits(self) -> Splits:
+        if self.is_resampled:  # its table lacks some train rows, and repeats others
+            return self.prepare().workspace.splits
+        splits: Splits = np.full(self.manifest.source_rows, OUT, np.int8)
+        for batch in self.table.batches(columns=[ROW, SPLIT]):
+            splits[batch[ROW].to_numpy()] = pc.index_in(batch[SPLIT], pa.array(SPLITS)).to_numpy()
+        return splits
+
+    @property
+    def size(self) -> int:
+        return int(np.count_nonzero(self.splits != OUT))
+
+    @cached_property
     def workspace(self) -> Workspace:
         """Every row of the source, divided as the build divided them."""
         own = [self.layout.source, *(key for key in self.job.snapshots if key.name == self.plan.source)]
         workspace = Workspace(own_frame(self.job, own), self.definitions, self.events_of, self.job.resources)
-        splits = self._splits()
+        splits = self.splits
         workspace.divide(splits, RowHashes(self.layout.split, self._split_by(), workspace, splits != OUT).draws)
         return workspace
 
@@ -71,57 +88,74 @@ class Replay:
 
     def has(self, columns: Iterable[Column]) -> bool:
         """Whether the set's rows have these columns. Some exist only on the rows that history reads."""
-        reads = upstream(columns, self.definitions).keys() - self.definitions.keys()
-        return all(self.plan.raw[id].source_name == self.plan.source for id in reads if id in self.plan.raw)
+        raws = (self.plan.raw.get(id) for id in upstream(columns, self.definitions) if id not in self.definitions)
+        return all(raw.source_name == self.plan.source for raw in raws if raw)
 
     def is_stored(self, each: Column) -> bool:
         return each.id in self._names and not self.is_resampled
 
-    def is_cross_fitted(self, each: Column) -> bool:
+    def rows_in(self, splits: Collection[str] = SPLITS) -> Mask:
+        return np.isin(self.splits, [SPLITS.index(split) for split in splits])
+
+    def sample(self, most: int, splits: Collection[str] = SPLITS) -> Mask:
+        """Every row or, if there are more, about `most` of them. It is the same rows each time."""
+        chosen = self.rows_in(splits)
+        count = np.count_nonzero(chosen)
+        chosen[chosen.copy()] = np.random.default_rng(0).random(count) * count < most
+        return chosen
+
+    def read(self, columns: Mapping[str, Column], chosen: Mask | None = None) -> Iterator[pa.Table]:
+        """Any of the plan's columns, `POSITION` and `SIDE`: from the table where it holds them, else computed."""
+        stored = {name: each for name, each in columns.items() if self.is_stored(each)}
+        computed = {name: each for name, each in columns.items() if name not in stored}
+        parts = [(self._fetch, stored), (self.compute, computed)]
+        return side_by_side([read(some, chosen) for read, some in parts if some])
+
+    def read_as_new(self, columns: Mapping[str, Column], chosen: Mask) -> Iterator[pa.Table]:
+        """As `read`, but a cross-fitted column has the value that a new row would get."""
+        crossed = {name: each for name, each in columns.items() if self._is_cross_fitted(each)}
+        plain = {name: each for name, each in columns.items() if name not in crossed}
+        parts = [(self.read, plain), (self._compute_as_new, crossed)]
+        return side_by_side([read(some, chosen) for read, some in parts if some])
+
+    def compute(self, columns: Mapping[str, Column], chosen: Mask | None = None) -> Iterator[pa.Table]:
+        return self._run(self.workspace, columns, chosen)
+
+    def _compute_as_new(self, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
+        return self._run(self._unfolded, columns, chosen)
+
+    @cached_property
+    def _unfolded(self) -> Workspace:
+        frame, definitions = self.workspace.frame.without([DRAW.id]), self.plan.definitions(new_rows=True)
+        workspace = Workspace(frame, definitions, self.events_of, self.job.resources)
+        workspace.splits = self.splits
+        return workspace
+
+    def _is_cross_fitted(self, each: Column) -> bool:
         return DRAW.id in upstream([each], self.definitions)
 
-    def read(self, columns: Mapping[str, Column], splits: Collection[str] = SPLITS) -> Iterator[pa.Table]:
-        """Any of the plan's columns, `POSITION` and `SIDE`: from the table if it holds them all, else computed."""
-        if not all(map(self.is_stored, columns.values())):
-            yield from self.compute(columns, splits)
-            return
+    def _fetch(self, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
         names = [self._names[each.id] for each in columns.values()]
-        for batch in self.table.batches(columns=list(dict.fromkeys([*names, SPLIT]))):
+        wanted, done = None if chosen is None else chosen[self.splits != OUT], 0
+        for batch in self.table.batches(columns=names):
             table = pa.table(batch).select(names).rename_columns(list(columns))
-            yield table.filter(pc.is_in(batch[SPLIT], pa.array(splits, pa.string())))
+            here, done = slice(done, done + batch.num_rows), done + batch.num_rows
+            yield table if wanted is None or wanted[here].all() else table.take(np.flatnonzero(wanted[here]))
 
-    def compute(
-        self, columns: Mapping[str, Column], splits: Collection[str] = SPLITS, *, as_new: bool = False
-    ) -> Iterator[pa.Table]:
-        """With `as_new`, a cross-fitted column has the value that a new row would get."""
-        workspace = self.workspace
-        if as_new:
-            frame, definitions = workspace.frame.without([DRAW.id]), self.plan.definitions(new_rows=True)
-            workspace = Workspace(frame, definitions, self.events_of, self.job.resources)
-            workspace.splits = self.workspace.splits
-        chosen = np.isin(workspace.splits, [SPLITS.index(split) for split in splits])
+    def _run(self, workspace: Workspace, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
+        chosen = self.rows_in() if chosen is None else chosen
         computed = {name: each for name, each in columns.items() if each not in (POSITION, SIDE)}
         rows = workspace.rows(computed.values(), chosen)
+        batches = rows.batches(rows.program(computed))
+        return batches if len(computed) == len(columns) else self._placed(batches, columns, chosen)
+
+    def _placed(self, batches: Iterator[pa.Table], columns: Mapping[str, Column], chosen: Mask) -> Iterator[pa.Table]:
+        """The batches, with those of `columns` that say where a row is."""
         positions, done = np.flatnonzero(chosen), 0
-        for batch in rows.batches(rows.program(computed)):
+        for batch in batches:
             here, done = positions[done : done + batch.num_rows], done + batch.num_rows
-            own = {POSITION: pa.array(here), SIDE: pa.array(SPLITS).take(workspace.splits[here])}
+            own = {POSITION: pa.array(here), SIDE: pa.array(SPLITS).take(self.splits[here])}
             yield pa.table({name: own[each] if each in own else batch[name] for name, each in columns.items()})
-
-    def sample(self, columns: Mapping[str, Column], most: int, splits: Collection[str] = SPLITS) -> pa.Table:
-        """Every row or, if there are more, about `most` of them. It is the same rows each time."""
-        count = sum(self.manifest.rows.get(split, 0) for split in splits) - self.manifest.row_changes.get("resample", 0)
-        random = np.random.default_rng(0)
-        tables = self.read(columns, splits)
-        return pa.concat_tables(table.filter(random.random(table.num_rows) * count < most) for table in tables)
-
-    def _splits(self) -> Splits:
-        if self.is_resampled:  # its table lacks some train rows, and repeats others
-            return self.prepare().workspace.splits
-        splits: NDArray[np.int8] = np.full(self.manifest.source_rows, OUT, np.int8)
-        for batch in self.table.batches(columns=[ROW, SPLIT]):
-            splits[batch[ROW].to_numpy()] = pc.index_in(batch[SPLIT], pa.array(SPLITS)).to_numpy()
-        return splits
 
     def _split_by(self) -> list[Column]:
         binder = Binder(self.job.graph, self.job.snapshot_of, self.layout.source)

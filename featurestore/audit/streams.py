@@ -1,7 +1,6 @@
 """Comparing streams of rows, a batch at a time."""
 
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import pyarrow.compute as pc
 
 from featurestore.compute.arrays import Mask
 from featurestore.compute.resources import Resources
+from featurestore.compute.streams import in_step
 from featurestore.compute.tables import write_file
 from featurestore.expr.arrow import ARROW_TYPES, conform, type_from_arrow
 
@@ -19,6 +19,8 @@ _RELATIVE, _ABSOLUTE = 1e-9, 1e-12
 
 def differing(a: pa.ChunkedArray, b: pa.ChunkedArray) -> Mask:
     """Where two columns disagree. NULL equals NULL, and numbers are compared by value whatever their types."""
+    if a.equals(b):
+        return np.zeros(len(a), bool)
     types = {type_from_arrow(a.type), type_from_arrow(b.type)}
     if "float" in types and types <= {"float", "int", "bool"}:
         x, y = (conform(values, "float").to_numpy() for values in (a, b))
@@ -30,7 +32,14 @@ def differing(a: pa.ChunkedArray, b: pa.ChunkedArray) -> Mask:
     return found
 
 
+def side_by_side(streams: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """Streams of other columns of the same rows, as one."""
+    if len(streams) == 1:
+        return streams[0]
+    return (pa.table({name: t[name] for t in tables for name in t.column_names}) for tables in in_step(*streams))
+
+
 def spool(tables: Iterable[pa.Table], resources: Resources) -> Path:
     """The rows as a scratch file, which DuckDB can join or sort in bounded memory."""
-    write_file(tables, path := resources.scratch / f"{uuid.uuid4().hex}.parquet")
+    write_file(tables, path := resources.new_path().with_suffix(".parquet"))
     return path

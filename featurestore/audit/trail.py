@@ -1,7 +1,7 @@
 """Who changed what, when and why, and which builds used it."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from featurestore.backend import Backend
@@ -20,12 +20,7 @@ def trail(backend: Backend, reference: str | None = None) -> list[dict[str, Any]
     elif build_id := _build_named(registry, reference):
         events = _leading_to(registry, build_id)
     else:
-        versions = registry.versions.matching(reference)
-        _, name, pin = split_reference(reference)
-        keys = {version.key for version in versions}
-        kinds, exact = {key.kind for key in keys}, pin is not None or versions[0].key.name != name
-        about = registry.events.about({key.name for key in keys})
-        events = [event for event in about if (_key(event) in keys if exact else event.kind in kinds)]
+        events = _about(registry, reference)
     return _describe(registry, events)
 
 
@@ -48,12 +43,30 @@ def builds_using(registry: Registry, keys: Collection[Key]) -> dict[Key, list[Bu
     return {key: [builds[position] for position in sorted(using[key])] for key in keys if key in using}
 
 
+def last_used(builds: Iterable[BuildEntry]) -> list[BuildEntry]:
+    """One build for each set's name."""
+    return list({entry.set.name: entry for entry in sorted(builds, key=lambda entry: entry.used_at)}.values())
+
+
 def _build_named(registry: Registry, reference: str) -> str | None:
     """A build's id. The log remembers one that has been deleted, by its whole id."""
     if entry := registry.builds.get(reference):
         return entry.id
     id = reference.removeprefix("build:")
     return id if any(event.kind == "build" for event in registry.events.about([id])) else None
+
+
+def _about(registry: Registry, reference: str) -> list[Event]:
+    """The events of a name, or of one version."""
+    versions = registry.versions.matching(reference)
+    _, name, pin = split_reference(reference)
+    keys = {version.key for version in versions}
+    names, exact = {key[:2] for key in keys}, pin is not None or versions[0].key.name != name
+    found = [(_key(event), event) for event in registry.events.about({key.name for key in keys})]
+    # A publication is a build's event, but it changes what its set's name gives online.
+    found += [(("set", event.details["set"], event.hash), event) for event in registry.events.of_action("published")]
+    events = (event for key, event in found if (key in keys if exact else key[:2] in names))
+    return sorted(events, key=lambda event: event.sequence)
 
 
 def _leading_to(registry: Registry, build_id: str) -> list[Event]:

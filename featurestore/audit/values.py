@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,26 @@ import pyarrow as pa
 
 from featurestore.artifacts.manifest import ROW, SPLIT
 from featurestore.audit.alignment import Pairs, find_keys
+from featurestore.audit.columns import is_categorical
 from featurestore.audit.replay import COLUMNS_AT_ONCE, POSITION, SIDE, Replay
 from featurestore.audit.streams import differing, spool
 from featurestore.audit.witnesses import plain_value
+from featurestore.compute.streams import in_step
+from featurestore.engine.workspace import OUT
 from featurestore.expr.arrow import conform
 from featurestore.expr.nodes import Column
 from featurestore.expr.types import NUMERIC
 from featurestore.registry.database import chunks
 
 _BATCH_ROWS = 2**16
+# A batch of the rows that both builds have: the columns before, those after, and the rows' positions after.
+Matched = tuple[list[pa.ChunkedArray], list[pa.ChunkedArray], pa.ChunkedArray]
 
 
 def compare_values(before: Replay, after: Replay, pairs: Pairs) -> dict[str, Any]:
     """`matched_by` is `position`, `keep` or, if rows cannot be told to be the same, None."""
     if not (keys := find_keys(before, after)):
-        return {"matched_by": None, "keys": [], "rows": None, "columns": list(_as_distributions(before, after, pairs))}
+        return {"matched_by": None, "keys": [], "rows": None, "columns": _as_distributions(before, after, pairs)}
     how = {"matched_by": "position", "keys": []} if ROW in keys else {"matched_by": "keep", "keys": list(keys)}
     return how | _row_by_row(before, after, keys, pairs)
 
@@ -68,29 +74,47 @@ class _Tally:
 
 def _row_by_row(before: Replay, after: Replay, keys: Pairs, pairs: Pairs) -> dict[str, Any]:
     tallies = {name: _Tally(all(each.type in NUMERIC for each in pair)) for name, pair in pairs.items()}
-    matched = moved = 0
-    for old, new, _ in _joined(before, after, keys, {SPLIT: (SIDE, SIDE)}):
-        matched, moved = matched + len(old[0]), moved + int(np.count_nonzero(differing(old[0], new[0])))
+    join = _by_position if ROW in keys else partial(_by_keys, keys=keys)
+    matched, moved = _count_by_position(before, after) if ROW in keys else _count_by_keys(before, after, keys)
     # Columns with one key hold the same values.
     hashes = [{each.id: each.key for each in side.manifest.columns} for side in (before, after)]
     unsure = [name for name, (a, b) in pairs.items() if hashes[0].get(a.id, 0) != hashes[1].get(b.id, 1)]
     for names in chunks(unsure, COLUMNS_AT_ONCE):
-        for old, new, positions in _joined(before, after, keys, {name: pairs[name] for name in names}):
+        for old, new, positions in join(before, after, {name: pairs[name] for name in names}):
             for name, a, b in zip(names, old, new, strict=True):
                 tallies[name].add(a, b, positions)
-    sizes = [
-        sum(side.manifest.rows.values()) - side.manifest.row_changes.get("resample", 0) for side in (before, after)
-    ]
     return {
-        "rows": {"matched": matched, "removed": sizes[0] - matched, "added": sizes[1] - matched, "moved": moved},
+        "rows": {"matched": matched, "removed": before.size - matched, "added": after.size - matched, "moved": moved},
         "columns": [{"name": name, **tally.summary()} for name, tally in tallies.items()],
     }
 
 
-def _joined(
-    before: Replay, after: Replay, keys: Pairs, pairs: Pairs
-) -> Iterator[tuple[list[pa.ChunkedArray], list[pa.ChunkedArray], pa.ChunkedArray]]:
-    """Batches of the rows that both have: the columns before, those after, and the rows' positions after."""
+def _count_by_position(before: Replay, after: Replay) -> tuple[int, int]:
+    """How many rows both have, and how many of those are in another split."""
+    a, b = before.splits[: len(after.splits)], after.splits[: len(before.splits)]
+    both = (a != OUT) & (b != OUT)
+    return int(np.count_nonzero(both)), int(np.count_nonzero(both & (a != b)))
+
+
+def _count_by_keys(before: Replay, after: Replay, keys: Pairs) -> tuple[int, int]:
+    matched = moved = 0
+    for (old,), (new,), _ in _by_keys(before, after, {SPLIT: (SIDE, SIDE)}, keys):
+        matched, moved = matched + len(old), moved + int(np.count_nonzero(differing(old, new)))
+    return matched, moved
+
+
+def _by_position(before: Replay, after: Replay, pairs: Pairs) -> Iterator[Matched]:
+    """Both are in their source's order, so they need no join."""
+    a, b = before.rows_in(), after.rows_in()
+    shared = min(len(a), len(b))
+    a[:shared] = b[:shared] = a[:shared] & b[:shared]
+    a[shared:] = b[shared:] = False
+    olds, news = _numbered("c", pairs, 0), _numbered("c", pairs, 1)
+    for old, new in in_step(before.read(olds, a), after.read(news | {"position": POSITION}, b)):
+        yield [old[name] for name in olds], [new[name] for name in news], new["position"]
+
+
+def _by_keys(before: Replay, after: Replay, pairs: Pairs, keys: Pairs) -> Iterator[Matched]:
     resources = after.job.resources
     paths = [
         spool(replay.read({"position": POSITION} | _numbered("k", keys, side) | _numbered("c", pairs, side)), resources)
@@ -107,13 +131,12 @@ def _joined(
         path.unlink()
 
 
-def _as_distributions(before: Replay, after: Replay, pairs: Pairs) -> Iterator[dict[str, Any]]:
-    from featurestore.audit.distributions import compare_distributions, is_categorical
+def _as_distributions(before: Replay, after: Replay, pairs: Pairs) -> list[dict[str, Any]]:
+    from featurestore.audit.distributions import Population, compare_distributions
 
-    for names in chunks(list(pairs), COLUMNS_AT_ONCE):
-        old, new = (
-            replay.read({name: pairs[name][side] for name in names}) for side, replay in enumerate((before, after))
-        )
-        kinds = {name: is_categorical(*pairs[name]) for name in names}
-        for name, found in compare_distributions(old, new, kinds, after.job.resources).items():
-            yield {"name": name, **found}
+    def population(replay: Replay, side: int) -> Population:
+        return Population(lambda names: replay.read({name: pairs[name][side] for name in names}), replay.size)
+
+    categorical = {name: is_categorical(*pair) for name, pair in pairs.items()}
+    found = compare_distributions(population(before, 0), population(after, 1), categorical, after.job.resources)
+    return [{"name": name, **measures} for name, measures in found.items()]

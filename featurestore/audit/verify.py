@@ -11,6 +11,7 @@ from featurestore.audit.rebuild import check_fits, check_values
 from featurestore.audit.rehash import check_hashes
 from featurestore.audit.replay import replaying
 from featurestore.backend import Backend
+from featurestore.compute.streams import map_ahead
 from featurestore.errors import DefinitionError, FeatureStoreError
 from featurestore.registry.builds import BuildEntry
 
@@ -57,8 +58,11 @@ def verify(backend: Backend, entry: BuildEntry | None = None) -> dict[str, Any]:
 
 def _check_build(backend: Backend, entry: BuildEntry, fault: Fault, *, is_defined: bool) -> Iterator[Finding]:
     build, finding = backend.open(entry), partial(Finding, f"build {entry.id}")
-    files = [build.manifest_file] if fault(build.manifest_file) else build.manifest.files()
-    faults = [finding("files", f"the file {file.path} is {fault(file)}.") for file in files if fault(file)]
+    files = [build.manifest_file] if fault(build.manifest_file) else list(dict.fromkeys(build.manifest.files()))
+    # A bucket's files are also copied and noted, which is work for one thread.
+    threads = 1 if backend.files.bucket else backend.settings.threads
+    found = zip(files, map_ahead(fault, files, threads), strict=True)
+    faults = [finding("files", f"the file {file.path} is {state}.") for file, state in found if state]
     yield from faults
     if faults or not is_defined:
         yield finding(

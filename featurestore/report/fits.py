@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -13,9 +14,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.artifacts.plan import Step
+from featurestore.audit.columns import as_number, as_text, is_categorical
 from featurestore.audit.details import parameters
-from featurestore.audit.distributions import as_number, as_text, is_categorical
 from featurestore.audit.replay import COLUMNS_AT_ONCE, Replay, replaying
+from featurestore.audit.trail import last_used
 from featurestore.backend import Backend
 from featurestore.definitions.version import Key
 from featurestore.errors import DefinitionError, FeatureStoreError
@@ -35,8 +37,7 @@ _TAIL = 0.005
 def fits(backend: Backend, using: Mapping[Key, Sequence[BuildEntry]]) -> dict[Key, list[dict[str, Any]]]:
     wanted, entries = defaultdict(set), {}
     for key, builds in using.items():
-        latest = {entry.set.name: entry for entry in sorted(builds, key=lambda entry: entry.used_at)}
-        for entry in latest.values() if key.kind == "feature" else ():
+        for entry in last_used(builds) if key.kind == "feature" else ():
             wanted[entry.id].add(key)
             entries[entry.id] = entry
     found = defaultdict(list)
@@ -71,10 +72,12 @@ def _of_build(replay: Replay, keys: Collection[Key]) -> Iterator[tuple[Key, dict
 
 def _histograms(replay: Replay, columns: list[Column]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
+    chosen = cache(partial(replay.sample, _SAMPLE_ROWS))  # choosing may need a user's function too
+    # The stored columns are read apart, so that they are drawn even if the others cannot be computed.
     for _, alike in groupby(sorted(columns, key=replay.is_stored), replay.is_stored):
         for some in chunks(list(alike), COLUMNS_AT_ONCE):
             try:
-                sample = replay.sample({each.id: each for each in some}, _SAMPLE_ROWS)
+                sample = pa.concat_tables(replay.read({each.id: each for each in some}, chosen()))
             except DefinitionError as error:  # a user's function has changed
                 log.warning("Some histograms of build %s are left out: %s", replay.build.id, error)
             else:
@@ -88,17 +91,22 @@ def histogram(values: pa.ChunkedArray, column: Column) -> dict[str, Any]:
     found = {"rows": len(values), "missing": values.null_count}
     if is_categorical(column):
         tally = pa.table(pc.value_counts(as_text(known))).sort_by([("counts", "descending"), ("values", "ascending")])
-    elif len(distinct := pc.value_counts(known)) <= (1 if column.type == "float" else _CATEGORIES):
-        tally = pa.table(distinct).sort_by("values")
+    elif _has_few_values(known, 1 if column.type == "float" else _CATEGORIES):
+        tally = pa.table(pc.value_counts(known)).sort_by("values")
     else:
-        return found | _binned(as_number(known).to_numpy(), column)
+        return found | _binned(np.sort(as_number(known).to_numpy()), column)
     shown = tally.slice(0, _CATEGORIES)
     return found | {"labels": as_text(shown["values"]).to_pylist(), "counts": shown["counts"].to_pylist()}
 
 
+def _has_few_values(values: pa.ChunkedArray, most: int) -> bool:
+    """The first rows nearly always show that there are many."""
+    return all(len(some.unique()) <= most for some in (values[:100], values))
+
+
 def _binned(numbers: NDArray[np.float64], column: Column) -> dict[str, Any]:
-    """Far outliers are counted apart, or they would squeeze all the rest into one bin."""
-    least, low, high, most = np.quantile(numbers, [0, _TAIL, 1 - _TAIL, 1], method="nearest").tolist()
+    """`numbers` are sorted. Far outliers are counted apart, or they would squeeze all the rest into one bin."""
+    least, low, high, most = (numbers.item(round(share * (len(numbers) - 1))) for share in (0, _TAIL, 1 - _TAIL, 1))
     reach = (high - low) / 2 or math.inf
     low, high = least if least >= low - reach else low, most if most <= high + reach else high
     if column.type == "int" and high - low < _BINS**2:  # or some bins would span one more value than their neighbours
@@ -107,10 +115,10 @@ def _binned(numbers: NDArray[np.float64], column: Column) -> dict[str, Any]:
     else:
         along = np.linspace(0, 1, _BINS + 1)
         edges = low * (1 - along) + high * along  # `high - low` could overflow
-    inside = numbers[(numbers >= low) & (numbers <= high)]
+    inside = numbers[numbers.searchsorted(low) : numbers.searchsorted(high, "right")]
     return {
         "edges": edges.tolist(),
-        "counts": np.bincount(np.searchsorted(edges[1:-1], inside, side="right"), minlength=len(edges) - 1).tolist(),
+        "counts": np.diff([0, *inside.searchsorted(np.sort(edges[1:-1])), len(inside)]).tolist(),
         "outliers": len(numbers) - len(inside),
         "range": [least, most],
         "is_time": column.type in TEMPORAL,

@@ -116,3 +116,10 @@ def test_what_cannot_be_compared_is_refused(store, built):
         store.drift(build, "tt")
     with pytest.raises(DataError, match="no feature in common"):
         store.drift(build, built({"x": [1.0, 2.0], "w": [1, 2]}, features=["rows.w"]))
+
+
+def test_a_weak_feature_is_cleared_of_leaking_without_a_tree(store, built, monkeypatch):
+    monkeypatch.delattr("featurestore.audit.giveaways._error")
+    x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    build = built({"x": x, "y": x + noise > 0}, features=["rows.x"], label="y")
+    assert store.drift(build, build)["predicts_label"] == []
