@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from featurestore.artifacts.files import Staging, StoredFile
 from featurestore.artifacts.snapshot import SnapshotFile
+from featurestore.ingest.digests import copy_and_hash, hashing_as_written
 from featurestore.ingest.formats import open_file
 from featurestore.ingest.frames import InMemory
-from featurestore.ingest.options import Query, ReadOptions
-from featurestore.ingest.origins import UserFile, copy_and_hash, is_parquet
+from featurestore.ingest.options import DatabaseQuery, ReadOptions
+from featurestore.ingest.origins import Draft, UserFile, is_parquet
 from featurestore.ingest.parquet import Parquet
-from featurestore.ingest.passes import Rows, hash_values, survey_and_write, write
-from featurestore.ingest.plans import Plan, Survey, plan_source
+from featurestore.ingest.passes import TableReader, survey_and_write, write
 from featurestore.ingest.rules import Verdict
 from featurestore.ingest.survey import typed_facts
 from featurestore.ingest.tables import RawTable
-
-_Draft = tuple[Plan | None, Path]
+from featurestore.ingest.verdicts import FileRules, TableFacts, judge_source
+from featurestore.ingest.writing import hash_values
 
 
 class Copier:
@@ -28,80 +27,77 @@ class Copier:
         self._staging = staging
         self._threads = threads
 
-    def survey(self, file: UserFile) -> Survey:
+    def survey(self, file: UserFile) -> TableFacts:
         with self._open(file) as rows:
             table = rows.table
             if isinstance(table, Parquet) and table.is_plain() and not (rows.partition or self._reads_values):
                 columns = {field.name: typed_facts(field.type) for field in table.schema}
-                return Survey(columns, table.layout, rows=table.rows)
+                return TableFacts(columns, table.layout, rows=table.rows)
             survey, file.draft = self._survey(rows)
             return survey
 
-    def copy(self, file: UserFile, plan: Plan) -> StoredFile:
+    def copy(self, file: UserFile, plan: FileRules) -> StoredFile:
         if draft := _if_it_follows(file.draft, plan):
-            return self._staging.add("snapshots", draft)
+            return self._store(draft)
         with self._open(file) as rows:
             if not self._is_ready(file, rows, plan):
-                return self._staging.add("snapshots", self._write(rows, plan))
+                return self._store(self._write(rows, plan))
         if not file.copy:
             file.copy = self._staging.new_path()
             return self._staging.add("snapshots", file.copy, copy_and_hash(file.path, file.copy))
         return self._staging.add("snapshots", file.copy, file.sha256)
 
-    def copy_rows(self, origin: object) -> tuple[Survey, Verdict, SnapshotFile]:
+    def copy_rows(self, origin: object) -> tuple[TableFacts, Verdict, SnapshotFile]:
         """The copy of a frame or a query's result. It has no bytes of its own, so its values identify it."""
         table = open_rows(origin, self._staging)
-        rows, name = Rows(table, {}, self._threads), table.layout["format"]
+        rows, name = TableReader(table, {}, self._threads), table.layout["format"]
         survey, draft = self._survey(rows)
-        verdict, plans = plan_source({name: survey}, self._options)
-        path = _if_it_follows(draft, plans[name]) or self._write(rows, plans[name])
-        stored = self._staging.add("snapshots", path)
-        return (
-            survey,
-            verdict,
-            SnapshotFile(file=stored, rows=survey.rows, origin=name, origin_sha256=hash_values(path)),
-        )
+        verdict, plans = judge_source({name: survey}, self._options)
+        draft = _if_it_follows(draft, plans[name]) or self._write(rows, plans[name])
+        stored, values = self._store(draft), hash_values(draft.path, self._threads)
+        return survey, verdict, SnapshotFile(file=stored, rows=survey.rows, origin=name, origin_sha256=values)
 
     @property
     def _reads_values(self) -> bool:
         return bool(self._options.types or self._options.nulls)
 
     @contextmanager
-    def _open(self, file: UserFile) -> Iterator[Rows]:
+    def _open(self, file: UserFile) -> Iterator[TableReader]:
         file.was_read = True
         with open_file(file, self._options, self._staging, self._threads) as table:
-            yield Rows(table, file.partition, self._threads)
+            yield TableReader(table, file.partition, self._threads)
 
-    def _is_ready(self, file: UserFile, rows: Rows, plan: Plan) -> bool:
+    def _is_ready(self, file: UserFile, rows: TableReader, plan: FileRules) -> bool:
         """Whether the user's own bytes can be the copy."""
         table = rows.table
         if not isinstance(table, Parquet) or not is_parquet(file.path):
             return False
         return table.is_plain() and table.follows({name: rule for name, (_, rule) in plan.items()})
 
-    def _survey(self, rows: Rows) -> tuple[Survey, _Draft]:
-        path = self._staging.new_path()
-        survey, guess = survey_and_write(rows, self._options, path)
-        return survey, (guess, path)
+    def _survey(self, rows: TableReader) -> tuple[TableFacts, Draft]:
+        with hashing_as_written(path := self._staging.new_path()) as digest:
+            survey, guess = survey_and_write(rows, self._options, path)
+        return survey, Draft(guess, path, digest.hexdigest())
 
-    def _write(self, rows: Rows, plan: Plan) -> Path:
-        path = self._staging.new_path()
-        write(rows, plan, path)
-        return path
+    def _write(self, rows: TableReader, plan: FileRules) -> Draft:
+        with hashing_as_written(path := self._staging.new_path()) as digest:
+            write(rows, plan, path)
+        return Draft(plan, path, digest.hexdigest())
+
+    def _store(self, draft: Draft) -> StoredFile:
+        return self._staging.add("snapshots", draft.path, draft.sha256)
 
 
-def _if_it_follows(draft: _Draft | None, plan: Plan) -> Path | None:
-    guess, path = draft or (None, None)
-    if guess == plan:
-        return path
-    if path:
-        path.unlink(missing_ok=True)
-    return None
+def _if_it_follows(draft: Draft | None, plan: FileRules) -> Draft | None:
+    if draft and draft.rules != plan:
+        draft.path.unlink(missing_ok=True)
+        return None
+    return draft
 
 
 def open_rows(origin: object, staging: Staging) -> RawTable:
-    if isinstance(origin, Query):
-        from featurestore.ingest.queries import Result
+    if isinstance(origin, DatabaseQuery):
+        from featurestore.ingest.queries import QueryResult
 
-        return Result(origin, staging)
+        return QueryResult(origin, staging)
     return InMemory(origin)

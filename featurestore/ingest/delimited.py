@@ -1,25 +1,29 @@
-"""CSV and its relatives. Arrow reads ordinary lines fast, and Python's reader takes over where they stop."""
+"""CSV and its relatives. Arrow reads ordinary rows fast, and Python's reader takes over where they stop."""
 
+import codecs
 import csv
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from featurestore.compute.arrays import whole
 from featurestore.compute.streams import map_ahead
 from featurestore.errors import DataError, counted
 from featurestore.ingest.headers import HEAD_ROWS, Head, filled, find_header, is_value, names_in
 from featurestore.ingest.numbers import bytes_of
 from featurestore.ingest.options import ReadOptions
-from featurestore.ingest.tables import Batch, RawTable, batches_of_rows, plain, trimmed, without_total
+from featurestore.ingest.tables import Batch, RawTable, batches_of_rows, trimmed, without_total
 
 _SEPARATORS = "\t;|,"  # on a tie, commas are the likeliest to be part of the values
 _BLOCK_BYTES = 2**23
+_QUOTE, _LF, _CR = b'"\n\r'
 
 
 class Delimited(RawTable):
@@ -44,6 +48,8 @@ class Delimited(RawTable):
         layout = {"format": "csv", "separator": self._separator, "header_row": number}
         super().__init__(names_in(head, position, options.header_row), layout)
         self._first_line = number + 1 + len(re.findall(r"\r\n?|\n", "".join(cells)))
+        with path.open(encoding="utf-8", newline="") as file:
+            self._first_byte = len("".join(islice(file, self._first_line - 1)).encode())
         # Some programs end every row with a separator. In just one row, it more likely means that cells have shifted.
         self._spare_cell = all(len(row) == len(cells) + 1 for _, row in head[position + 1 :] if filled(row))
 
@@ -52,15 +58,19 @@ class Delimited(RawTable):
 
     def _batches(self) -> Iterator[Batch]:
         line = self._first_line
-        for columns in map_ahead(self._parse, enumerate(self._blocks()), self._threads):
-            if columns is None:
+        for parsed in map_ahead(self._parse, self._blocks(), self._threads):
+            if parsed is None:
                 yield from batches_of_rows(self._rows_from(line), len(self.names))
                 return
-            yield Batch(columns, np.arange(line, line := line + len(columns[0])))
+            columns, heights = parsed
+            ends = line + heights.cumsum()
+            yield Batch(columns, ends - heights)
+            line = int(ends[-1])
 
     def _blocks(self) -> Iterator[bytes | None]:
-        """Runs of whole lines. None stands for one whose last line has no end in sight."""
+        """Runs of whole lines, which most likely end where a row does. None stands for a line with no end in sight."""
         with self._path.open("rb") as file:
+            file.seek(self._first_byte)
             while file.peek(1):
                 start = file.tell()
                 file.seek(start + _BLOCK_BYTES)
@@ -69,31 +79,46 @@ class Delimited(RawTable):
                     yield None
                     return
                 file.seek(start)
-                yield file.read(_BLOCK_BYTES + rest)
+                block = file.read(_BLOCK_BYTES + rest)
+                if _QUOTE in block and np.count_nonzero(np.frombuffer(block, np.uint8) == _QUOTE) % 2:
+                    block += _until_quote_closes(file)
+                yield block
 
-    def _parse(self, numbered: tuple[int, bytes | None]) -> list[pa.Array] | None:
-        """The columns of a block, or None unless each of its lines is one ordinary row."""
-        number, block = numbered
-        if block is None:
+    def _parse(self, block: bytes | None) -> tuple[list[pa.Array], np.ndarray] | None:
+        """The columns of a block and how many lines each row takes, or None unless every row is ordinary."""
+        if block is None or block.startswith(codecs.BOM_UTF8):  # Arrow would drop it
             return None
-        skipped = 0 if number else self._first_line - 1
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(block) + 1, skip_rows=skipped, column_names=self.names
-                ),
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=self.names),
                 pyarrow.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(self.names, pa.string()), null_values=[""], strings_can_be_null=True
+                    column_types=dict.fromkeys(self.names, pa.string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    check_utf8=False,
                 ),
             )
+            columns = list(map(whole, table.columns))
+            # Most columns have no space, line break, quote or byte beyond ASCII, and need no closer look.
+            prose = {
+                n: one for n, one in enumerate(columns) if bytes_of(one)[0].view(np.int8).min(initial=127) <= _QUOTE
+            }
+            for column in prose.values():
+                if bytes_of(column)[0].max() > 127:
+                    column.validate(full=True)
         except pa.ArrowInvalid:
             return None
-        columns = list(map(plain, table.columns))
-        if b'"' in block and not _quotes_are_ordinary(block, skipped + len(table), columns):
-            return None
-        return list(map(trimmed, columns))
+        heights = np.ones(len(table), np.int64)
+        if _QUOTE in block:
+            heights += sum(map(_line_breaks, prose.values()))
+            is_tall = heights.max() > 1
+            # A misplaced quote swallows lines, or the end of the file, or leaves other quotes in a value.
+            in_doubt = is_tall or block[-1] != _LF or any(_QUOTE in bytes_of(one)[0] for one in prose.values())
+            if in_doubt and not _is_well_quoted(block, self._separator, padding="" if is_tall else r"[ \t]*"):
+                return None
+        return [trimmed(column) if n in prose else column for n, column in enumerate(columns)], heights
 
     def _rows_from(self, first: int) -> Iterator[tuple[int, list[str]]]:
         width, line = len(self.names), first
@@ -120,14 +145,31 @@ class Delimited(RawTable):
                 ) from None
 
 
-def _quotes_are_ordinary(block: bytes, rows: int, columns: list[pa.StringArray]) -> bool:
-    """Arrow lets a stray quote swallow lines, and keeps a quote that follows a space as part of the value."""
-    if rows != np.count_nonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n")) + 1:
-        return False
-    if any(column[-1].is_valid and column[-1].as_py().endswith("\n") for column in columns if len(column)):
-        return False  # the block ends inside quotes
-    quoting = (column for column in columns if ord('"') in bytes_of(column)[0])
-    return not any(pc.starts_with(trimmed(column), '"').true_count for column in quoting)
+def _until_quote_closes(file: BinaryIO) -> bytes:
+    """The next lines, up to one with an odd number of quotes. Nothing if none is near, as the quote is then a stray."""
+    start, lines = file.tell(), bytearray()
+    while len(lines) < _BLOCK_BYTES and (line := file.readline(_BLOCK_BYTES)).endswith(b"\n"):
+        lines += line
+        if line.count(_QUOTE) % 2:
+            return bytes(lines)
+    file.seek(start)
+    return b""
+
+
+def _line_breaks(column: pa.StringArray) -> np.ndarray:
+    """How many each value holds. As in Python's reader, a carriage return is one unless a line feed follows it."""
+    data, offsets = bytes_of(column)
+    breaks = data == _LF
+    returns = np.flatnonzero(data == _CR)
+    breaks[returns[(data.take(returns + 1, mode="clip") != _LF) | np.isin(returns + 1, offsets)]] = True
+    return np.diff(np.flatnonzero(breaks).searchsorted(offsets))
+
+
+def _is_well_quoted(block: bytes, separator: str, padding: str) -> bool:
+    """Whether each quote that opens a cell comes first in it, and closes with only `padding` after it."""
+    ends = rf"\x{ord(separator):02x}\r\n"
+    cell = rf'(?:"(?:[^"]|"")*"{padding}| *(?:[^ "{ends}][^{ends}]*)?)'
+    return bool(pc.match_substring_regex(pa.scalar(block), rf"\A{cell}(?:[{ends}]{cell})*\z").as_py())
 
 
 def _head(lines: list[str], separator: str) -> Head:
@@ -162,5 +204,6 @@ def _separator(lines: list[str], header_row: int | None) -> str:
             return 0
         return sum(len(cells) == width for cells in body)
 
-    scores = {separator: agreeing_lines(separator) for separator in _SEPARATORS}
+    text = "".join(lines)
+    scores = {separator: agreeing_lines(separator) for separator in _SEPARATORS if separator in text}
     return _declared(lines) or (max(scores, key=scores.__getitem__) if any(scores.values()) else ",")

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import IO, cast
 
 import pyarrow as pa
@@ -29,7 +30,7 @@ def open_file(file: UserFile, options: ReadOptions, staging: Staging, threads: i
     """The file's rows. Refusals raised while it is open name it."""
     with about(file.name), ExitStack() as cleanup:
 
-        def spooled(stream: IO[bytes] | IO[str], suffix: str) -> Path:
+        def saved(stream: IO[bytes] | IO[str], suffix: str) -> Path:
             path = staging.new_path(suffix.lstrip(".") or "csv")
             cleanup.callback(path.unlink, missing_ok=True)
             is_text = isinstance(stream, io.TextIOBase)
@@ -40,7 +41,7 @@ def open_file(file: UserFile, options: ReadOptions, staging: Staging, threads: i
         try:
             path = file.copy or file.path
             if path.suffix.lower() in (".gz", ".zip") and not is_parquet(path):
-                path = spooled(*_unpack(path))
+                path = saved(*_unpack(path))
             if is_parquet(path):
                 yield Parquet(path)
             elif path.suffix.lower() in _WORKBOOKS:
@@ -49,11 +50,12 @@ def open_file(file: UserFile, options: ReadOptions, staging: Staging, threads: i
                 yield Sheet(path, options)
             else:
                 if options.encoding != "utf-8":
-                    path = spooled(path.open(encoding=options.encoding, newline=""), path.suffix)
+                    path = saved(path.open(encoding=options.encoding, newline=""), path.suffix)
                 if path.suffix.lower() in _JSON_LINES:
                     from featurestore.ingest.json_lines import JsonLines
 
-                    yield JsonLines(path)
+                    folder = cleanup.enter_context(TemporaryDirectory(dir=staging.folder, ignore_cleanup_errors=True))
+                    yield JsonLines(path, Path(folder), threads)
                 else:
                     yield Delimited(path, options, threads)
         except UnicodeError as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from featurestore.compute.frame import BATCH_ROWS
@@ -38,7 +39,7 @@ def _of_pandas(series: Any) -> pa.Array:
     if series.dtype != object:
         with suppress(pa.ArrowException, TypeError):
             return pa.array(series, from_pandas=True)
-    return column_of([None if missing else cell for cell, missing in zip(series, series.isna(), strict=True)])
+    return column_of(np.where(series.isna(), None, series.to_numpy(object)).tolist())
 
 
 def _to_arrow(frame: Any) -> pa.Table:

@@ -14,12 +14,12 @@ from featurestore.expr.types import Type
 from featurestore.ingest.copies import open_rows
 from featurestore.ingest.formats import open_file
 from featurestore.ingest.frames import InMemory
-from featurestore.ingest.options import Query, ReadOptions
+from featurestore.ingest.options import DatabaseQuery, ReadOptions
 from featurestore.ingest.origins import find_files, holding_still
-from featurestore.ingest.passes import Rows, write
-from featurestore.ingest.plans import Plan, judge
+from featurestore.ingest.passes import TableReader, write
 from featurestore.ingest.rules import Rule
-from featurestore.ingest.tables import Batch, trimmed
+from featurestore.ingest.tables import Batch
+from featurestore.ingest.verdicts import FileRules, judge
 from featurestore.names import ColumnNames, fold
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def read_new_rows(
     }
     trim = reading.get("trimmed", False)
 
-    def find(rows: Rows, table: str) -> dict[str, str]:
+    def find(rows: TableReader, table: str) -> dict[str, str]:
         columns = ColumnNames(rows.names, table)
         return {id: columns.find(name) for id, name in wanted.items() if name in columns or id not in optional}
 
@@ -55,10 +55,10 @@ def read_new_rows(
         folded = set(map(fold, recorded))
         table = (
             open_rows(origin, staging)
-            if isinstance(origin, Query)
+            if isinstance(origin, DatabaseQuery)
             else InMemory(origin, lambda name: fold(name) in folded)
         )
-        rows = Rows(table, {}, threads=1)
+        rows = TableReader(table, {}, threads=1)
         plan = _plan(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "the new rows").items()})
         tables = [_converted(rows, batch, plan, trim) for batch in rows.batches()]
         return Frame.of_table(pa.concat_tables(tables) if plan else blank(sum(map(len, tables))))
@@ -69,7 +69,7 @@ def read_new_rows(
         for file in files:
             file.was_read = True
             with open_file(file, options, staging, resources.threads) as table:
-                rows = Rows(table, file.partition, resources.threads)
+                rows = TableReader(table, file.partition, resources.threads)
                 plan = _plan(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()})
                 paths.append(staging.new_path())
                 # A Parquet file with no columns forgets how many rows it has.
@@ -80,7 +80,7 @@ def read_new_rows(
     )
 
 
-def _plan(rows: Rows, recorded: Plan) -> Plan:
+def _plan(rows: TableReader, recorded: FileRules) -> FileRules:
     """The recorded rules. What training left open, such as the date order if its dates were ISO, the rows decide."""
     given = {own: rule for own, rule in recorded.values() if _is_open(rule)}
     if not given:
@@ -100,7 +100,5 @@ def _is_open(rule: Rule) -> bool:
     return rule.type in ("date", "timestamp") and not rule.date_order
 
 
-def _converted(rows: Rows, batch: Batch, plan: Plan, trim: bool) -> pa.Table:
-    if trim:
-        batch = Batch(list(map(trimmed, batch.columns)), batch.numbers)
-    return rows.converted(batch, plan) if plan else blank(len(batch))
+def _converted(rows: TableReader, batch: Batch, plan: FileRules, trim: bool) -> pa.Table:
+    return rows.converted(batch.trimmed() if trim else batch, plan) if plan else blank(len(batch))

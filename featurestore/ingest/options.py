@@ -63,8 +63,11 @@ class ReadOptions(BaseModel):
 
 
 @dataclass(frozen=True)
-class Query:
+class DatabaseQuery:
     """Rows from a database. `${NAME}` in the URL is read from the environment, and only on connecting."""
 
     url: str = field(repr=False)
     sql: str
+
+
+Query = DatabaseQuery  # the name that `backend.job` imports

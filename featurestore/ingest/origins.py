@@ -1,24 +1,29 @@
 """The user's files: which belong to a source, what they hold, and whether they held still while being read."""
 
 import glob
-import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from featurestore.artifacts.files import Staging
 from featurestore.artifacts.stamps import is_settled, sha256_of, stamp
 from featurestore.errors import DataError, FeatureStoreError, suggest
+from featurestore.ingest.digests import copy_and_hash, same_bytes
+from featurestore.ingest.verdicts import FileRules
 
-_CHUNK_BYTES = 2**22
+
+class Draft(NamedTuple):
+    """A copy that was written during a survey, and the rules that it follows if every value fitted one set."""
+
+    rules: FileRules | None
+    path: Path
+    sha256: str
 
 
 @dataclass
@@ -29,7 +34,7 @@ class UserFile:
     sha256: str = ""
     copy: Path | None = None  # in staging, if one was made while hashing
     was_read: bool = False
-    draft: tuple[Any, Path] | None = None  # the plan that its survey guessed, and a copy that follows it
+    draft: Draft | None = None
 
 
 # Does some work on each file, somewhere. What the work notes on a file is there afterwards.
@@ -104,28 +109,30 @@ def _readable(path: Path) -> Iterator[None]:
 
 @contextmanager
 def holding_still(files: Sequence[UserFile], staging: Staging, each_file: EachFile = in_turn) -> Iterator[None]:
-    """Give each file its `sha256`, and refuse at the end if one has changed since."""
+    """Refuse at the end if a file has changed. Each is given its `sha256` if that is known, or needed to tell."""
     checksums, stamps, young = staging.files.checksums, {}, set()
     for file in files:
         with _readable(file.path):
             stamps[file.name], file.sha256 = stamp(file.path), checksums.known(file.path) or ""
             if not is_settled(file.path):
                 young.add(file.name)
-    each_file(partial(_hash, staging), unknown := [file for file in files if not file.sha256])
-    for file in unknown:
-        with _readable(file.path):
-            if file.name not in young and stamp(file.path) == stamps[file.name]:
-                checksums.note(stamps[file.name], file.sha256)
+            if not file.sha256:
+                file.path.open("rb").close()
+    unknown = [file for file in files if not file.sha256]
+    # A young file can be written again without a new stamp, so only its bytes, before and after, can vouch for it.
+    each_file(partial(hash_file, staging), [file for file in unknown if file.name in young])
 
     def check() -> None:
         changed = [file for file in files if not file.path.exists() or stamp(file.path) != stamps[file.name]]
-        # A young file can be written again without a new stamp, so only its bytes can vouch for it.
         doubted = [] if changed else [file for file in files if file.was_read and file.name in young]
-        digests = each_file(lambda file: sha256_of(file.path), doubted)
-        if changed := changed or [file for file, now in zip(doubted, digests, strict=True) if now != file.sha256]:
+        settled = [file for file in doubted if is_settled(file.path)]
+        intact = each_file(_is_as_hashed, doubted)
+        if changed := changed or [file for file, same in zip(doubted, intact, strict=True) if not same]:
             raise DataError(
                 f"{changed[0].name} changed while it was being read. Try again once it is complete."
             ) from None
+        for file in (*settled, *(file for file in unknown if file.sha256 and file.name not in young)):
+            checksums.note(stamps[file.name], file.sha256)
 
     try:
         yield
@@ -135,26 +142,13 @@ def holding_still(files: Sequence[UserFile], staging: Staging, each_file: EachFi
     check()
 
 
-def _hash(staging: Staging, file: UserFile) -> None:
+def hash_file(staging: Staging, file: UserFile) -> None:
+    """Give it its `sha256`. A Parquet file is copied on the way, as that copy is usually all that a snapshot needs."""
     with _readable(file.path):
         if is_parquet(file.path):
             file.copy = staging.new_path()
         file.sha256 = copy_and_hash(file.path, file.copy) if file.copy else sha256_of(file.path)
 
 
-def copy_and_hash(source: Path, target: Path) -> str:
-    """Copy a file, and return the SHA-256 of the copy. Reading and hashing, writing, and the disk all work at once."""
-    digest, buffers = hashlib.sha256(), cycle(memoryview(bytearray(_CHUNK_BYTES)) for _ in range(2))
-    with source.open("rb") as reader, target.open("wb") as writer, ThreadPoolExecutor(2) as pool:
-        writing: Future[Any] = pool.submit(lambda: None)
-        syncing = writing
-        while size := reader.readinto(buffer := next(buffers)):
-            writing.result()
-            writing = pool.submit(writer.write, buffer[:size])
-            digest.update(buffer[:size])
-            if syncing.done() and size == _CHUNK_BYTES:
-                syncing.result()
-                syncing = pool.submit(os.fsync, writer.fileno())
-        writing.result()
-        syncing.result()
-    return digest.hexdigest()
+def _is_as_hashed(file: UserFile) -> bool:
+    return same_bytes(file.path, file.copy) if file.copy else sha256_of(file.path) == file.sha256

@@ -12,15 +12,16 @@ import sqlalchemy as sa
 
 from featurestore.artifacts.files import Staging
 from featurestore.errors import DataError
-from featurestore.ingest.options import Query
-from featurestore.ingest.tables import CELLS_IN_BATCH, Batch, RawTable, column_of, numbered, trimmed
+from featurestore.ingest.options import DatabaseQuery
+from featurestore.ingest.spools import Spool
+from featurestore.ingest.tables import CELLS_IN_BATCH, Batch, RawTable, column_of, numbered
 
 
-class Result(RawTable):
+class QueryResult(RawTable):
     """The query runs once. Its batches wait on disk, as they came, until their types are decided."""
 
-    def __init__(self, query: Query, staging: Staging) -> None:
-        self._paths: list[Path] = []
+    def __init__(self, query: DatabaseQuery, staging: Staging) -> None:
+        self._spool = Spool(staging.folder)
         with _connected(query.url) as connection:
             result = connection.execution_options(stream_results=True, no_parameters=True).exec_driver_sql(query.sql)
             if not result.returns_rows:
@@ -28,19 +29,12 @@ class Result(RawTable):
             super().__init__(list(result.keys()), {"format": "query"})
             # SQLite has no types for dates and flags, and keeps them as text.
             self.is_text = connection.dialect.name == "sqlite"
-            for rows in result.partitions(CELLS_IN_BATCH // len(self.names)):
-                batch = pa.record_batch([column_of(cells) for cells in zip(*rows, strict=True)], self.names)
-                self._paths.append(staging.new_path("arrow"))
-                with pa.ipc.new_file(self._paths[-1], batch.schema) as file:
-                    file.write(batch)
+            parts = result.partitions(CELLS_IN_BATCH // len(self.names))
+            for batch in numbered([column_of(cells) for cells in zip(*rows, strict=True)] for rows in parts):
+                self._spool.append(batch.trimmed() if self.is_text else batch)
 
     def batches(self) -> Iterator[Batch]:
-        return numbered(map(self._load, self._paths) if self._paths else [[pa.nulls(0)] * len(self.names)])
-
-    def _load(self, path: Path) -> list[pa.Array]:
-        with pa.OSFile(str(path)) as file:
-            columns = pa.ipc.open_file(file).get_batch(0).columns
-        return [trimmed(column) if self.is_text else column for column in columns]
+        return iter(self._spool) if self._spool else numbered([[pa.nulls(0)] * len(self.names)])
 
 
 @contextmanager

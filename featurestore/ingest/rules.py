@@ -196,7 +196,8 @@ def _currency(facts: Facts, strict: bool) -> str | None:
 
 
 def _fitting_orders(facts: Facts) -> list[str]:
-    return [order for order in _ORDERS if all(order in fitting for fitting in details(facts, "order"))]
+    fittings = details(facts, "order")
+    return [order for order in _ORDERS if all(order in fitting for fitting in fittings)]
 
 
 def _date_order(facts: Facts, habits: _Habits) -> str | None:

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,9 +12,9 @@ from featurestore.artifacts.snapshot import Snapshot, SnapshotFile
 from featurestore.errors import DataError, counted
 from featurestore.hashing import content_hash
 from featurestore.ingest.options import ReadOptions
-from featurestore.ingest.origins import EachFile, UserFile, find_files, holding_still, in_turn
-from featurestore.ingest.plans import Survey, plan_source
+from featurestore.ingest.origins import EachFile, UserFile, find_files, hash_file, holding_still, in_turn, is_parquet
 from featurestore.ingest.rules import Verdict
+from featurestore.ingest.verdicts import TableFacts, judge_source
 
 if TYPE_CHECKING:
     from featurestore.compute.resources import Resources
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 # Raise it whenever the same bytes and settings would be read as other values.
 REVISION = 1
+_BYTES_WORTH_OVERLAP = 2**24
 
 logger = logging.getLogger("featurestore")
 
@@ -40,7 +43,7 @@ def take_snapshot(
     resources: "Resources",
     each_file: EachFile = in_turn,
 ) -> Snapshot:
-    """Stage the rows of a `Path` (a file, a folder or a glob), a `Query`, or a pandas, Polars or Arrow frame."""
+    """Stage the rows of a `Path` (file, folder or glob), a `DatabaseQuery`, or a pandas, Polars or Arrow frame."""
 
     def copier() -> "Copier":
         from featurestore.ingest.copies import Copier
@@ -58,20 +61,36 @@ def take_snapshot(
 
     def recall(keys: Mapping[str, str], work: Callable[[UserFile], Any], holds: Callable[[Any], Any]) -> dict[str, Any]:
         """By the name of each file, what the memo has under its key or else what the work gives."""
-        found = {name: known for name, key in keys.items() if (known := memo.get(key)) and holds(known)}
+        found = {
+            name: known for name, key in keys.items() if (known := learned.get(key) or memo.get(key)) and holds(known)
+        }
         unknown = [file for file in files if file.name not in found]
         for file, result in zip(unknown, each_file(work, unknown), strict=True):
             found[file.name] = learned[keys[file.name]] = result
         return {name: found[name] for name in keys}
 
+    def key_of(file: UserFile) -> str:
+        suffixes = [suffix.lower() for suffix in file.path.suffixes[-2:]]
+        return content_hash([REVISION, file.sha256, suffixes, [*file.partition.items()], settings])
+
+    def survey_while_hashing(file: UserFile) -> dict[str, Any]:
+        with ThreadPoolExecutor(1) as pool:
+            hashing = pool.submit(hash_file, staging, file)
+            survey = copier().survey(file)
+            hashing.result()
+        return survey.to_json()
+
     with holding_still(files, staging, each_file):
-        keys = {}
-        for file in files:
-            suffixes = [suffix.lower() for suffix in file.path.suffixes[-2:]]
-            keys[file.name] = content_hash([REVISION, file.sha256, suffixes, [*file.partition.items()], settings])
+        # A large file of a size that the memo has never met must be read whatever its hash, and need not wait for it.
+        novel = [file for file in files if not file.sha256 and (key := _size_key(file)) and not memo.get(key)]
+        for file, found in zip(novel, each_file(survey_while_hashing, novel), strict=True):
+            learned[key_of(file)] = found
+        each_file(partial(hash_file, staging), [file for file in files if not file.sha256])
+        keys = {file.name: key_of(file) for file in files}
         surveyed = recall(keys, lambda file: copier().survey(file).to_json(), bool)
-        surveys = {name: Survey.from_json(known) for name, known in surveyed.items()}
-        verdict, plans = plan_source(surveys, options)
+        learned |= {key: True for file in files if keys[file.name] in learned and (key := _size_key(file))}
+        surveys = {name: TableFacts.from_json(known) for name, known in surveyed.items()}
+        verdict, plans = judge_source(surveys, options)
         keys = {
             file: content_hash([key, [[name, own, rule.to_json()] for name, (own, rule) in plans[file].items()]])
             for file, key in keys.items()
@@ -100,10 +119,16 @@ def take_snapshot(
     return _snapshot(copies, [file.partition for file in files], surveys, verdict, settings)
 
 
+def _size_key(file: UserFile) -> str | None:
+    """The key under which the memo notes that it has met a large file of this size, other than Parquet."""
+    size = file.path.stat().st_size
+    return content_hash(["size", size]) if size >= _BYTES_WORTH_OVERLAP and not is_parquet(file.path) else None
+
+
 def _snapshot(
     copies: Sequence[SnapshotFile],
     partitions: Sequence[Mapping[str, str | None]],
-    surveys: Mapping[str, Survey],
+    surveys: Mapping[str, TableFacts],
     verdict: Verdict,
     settings: Mapping[str, Any],
 ) -> Snapshot:
@@ -123,7 +148,7 @@ def _snapshot(
     )
 
 
-def _tell_of_skipped_rows(name: str, survey: Survey) -> None:
+def _tell_of_skipped_rows(name: str, survey: TableFacts) -> None:
     if above := survey.layout.get("header_row", 1) - 1:
         logger.info("%s: skipped %s above the header.", name, counted(above, "row"))
     if survey.empty_rows:

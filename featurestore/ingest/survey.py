@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,8 @@ _WORDS = {*TRUE_FALSE, *TRUE_FALSE.values()}
 _MARKERS_BY_SHAPE = {marker.replace("0", "9"): marker for marker in MARKERS}
 # By byte, whether a marker or a code of capital letters can start with it.
 _STARTS_MARKER = np.isin(np.arange(256), [*range(ord("A"), ord("Z") + 1), *(marker.encode()[0] for marker in MARKERS)])
+_NINES = str.maketrans("12345678", "9" * 8)
+_LONGEST_NUMBER = 400
 _PLAIN_FLOAT = ("float", "decimal:.")
 _Keep = Callable[[pa.Array], None]
 _Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and its first row
@@ -71,14 +74,17 @@ def _casts(values: pa.Array, type: pa.DataType) -> bool:
     return True
 
 
-def _facts_of(shape: str) -> tuple[str, ...]:
+def _facts_of(value: str) -> tuple[str, ...]:
+    return _facts_of_shape(value.translate(_NINES)) if len(value) <= _LONGEST_NUMBER else ("string",)
+
+
+@lru_cache(maxsize=2**14)
+def _facts_of_shape(shape: str) -> tuple[str, ...]:
     if marker := _MARKERS_BY_SHAPE.get(shape.replace("0", "9")):
         return (f"marker:{marker}",)
     code = ("code",) if len(shape) == 2 and shape.isalpha() and shape.isupper() else ()
     if shape.lower() in _WORDS:
         return ("bool", f"word:{shape.lower()}", *code)
-    if len(shape) > 400:  # longer than any float
-        return ("string",)
     return number_facts(shape) or (moment_type(shape) or "string", *code)
 
 
@@ -86,7 +92,7 @@ def _find_facts(values: pa.StringArray, keep: _Keep) -> _Found:
     """The first values choose the cheapest survey that is likely to succeed. Each looks at every value."""
     head = (values.drop_null() if values[:25].null_count else values)[:25].to_pylist()
     if head and (facts := _plain_facts(values, head[0], keep)):
-        first = pc.index(values, head[0]).as_py()
+        first = _first(values, head[0])
         yield from ((fact, len(values) - values.null_count, first) for fact in facts)
     elif 2 * len(texts := [value for value in head if "string" in _facts_of(value)]) > len(head):
         yield from _text_facts(values, texts[0])
@@ -94,9 +100,13 @@ def _find_facts(values: pa.StringArray, keep: _Keep) -> _Found:
         yield from _spelled_facts(values)
 
 
+def _first(values: pa.StringArray, value: str) -> int:
+    return 0 if values[0].as_py() == value else int(pc.index(values, value).as_py())
+
+
 def _text_facts(values: pa.StringArray, proof: str) -> _Found:
     """All that matters in a column that is certainly text: its markers, and codes that look like one."""
-    yield "string", len(values) - values.null_count, pc.index(values, proof).as_py()
+    yield "string", len(values) - values.null_count, _first(values, proof)
     data, offsets = bytes_of(values)
     firsts = data.take(offsets[:-1], mode="clip") if len(data) else np.zeros(len(values), np.uint8)
     could_be = (np.diff(offsets) <= max(map(len, MARKERS))) & _STARTS_MARKER.take(firsts)
@@ -104,10 +114,10 @@ def _text_facts(values: pa.StringArray, proof: str) -> _Found:
         return
     short = pc.unique(values.filter(could_be))
     for marker in short.filter(pc.is_in(short, pa.array(MARKERS))).to_pylist():
-        yield f"marker:{marker}", 1, pc.index(values, marker).as_py()
+        yield f"marker:{marker}", 1, _first(values, marker)
     codes = short.filter(pc.match_substring_regex(short, "^[A-Z]{2}$")).to_pylist()
     if code := next((code for code in codes if code != "NA"), None):
-        yield "code", 1, pc.index(values, code).as_py()
+        yield "code", 1, _first(values, code)
 
 
 def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str, ...]:
@@ -120,9 +130,9 @@ def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str,
     data, offsets = bytes_of(values)
     if not len(data) or data.min() < ord("-") or data.max() > ord("9"):
         return ()
-    lengths = np.diff(offsets)
-    zeros = offsets[:-1][(data.take(offsets[:-1], mode="clip") == ord("0")) & (lengths > 1)]
-    if (data[zeros + 1] != ord(".")).any():
+    starts, lengths = offsets[:-1].astype(np.intp), np.diff(offsets)
+    has_zero = (data.take(starts, mode="clip") == ord("0")) & (lengths > 1)
+    if has_zero.any() and (has_zero & (data[1:].take(starts, mode="clip") != ord("."))).any():
         return ()
     if first == ("int",) and data.min() >= ord("0") and lengths.max() <= 18:
         return first

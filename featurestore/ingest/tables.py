@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore import limits
+from featurestore.compute.arrays import whole
 from featurestore.errors import DataError
 from featurestore.ingest.numbers import bytes_of
 
@@ -36,6 +37,9 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    def trimmed(self) -> "Batch":
+        return Batch(list(map(trimmed, self.columns)), self.numbers)
 
 
 class RawTable(ABC):
@@ -111,7 +115,8 @@ def _distinct(names: Sequence[str]) -> list[str]:
     return distinct
 
 
-def numbered(batches: Iterable[Collection[pa.Array]], first: int = 1) -> Iterator[Batch]:
+def numbered(batches: Iterable[Collection[pa.Array]]) -> Iterator[Batch]:
+    first = 1
     for columns in batches:
         rows = len(next(iter(columns), ()))
         yield Batch([plain(column) for column in columns], np.arange(first, first + rows))
@@ -133,9 +138,7 @@ def plain(values: pa.Array | pa.ChunkedArray) -> pa.Array:
         values = pc.divide(values.cast(pa.int64()).cast(pa.float64(), safe=False), float(_PER_SECOND[type.unit]))
     elif type == pa.uuid():
         values = pa.array([value and str(value) for value in values.to_pylist()], pa.string())
-    if isinstance(values, pa.ChunkedArray):
-        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-    return values
+    return whole(values)
 
 
 def trimmed(values: pa.Array) -> pa.Array:

@@ -14,7 +14,7 @@ import pytest
 
 from featurestore.errors import DataError
 from featurestore.ingest import queries
-from featurestore.ingest.options import Query
+from featurestore.ingest.options import DatabaseQuery
 
 ORDERS = {"id": [1, 2], "zip": ["0150", None], "paid": [2.5, 3.0], "day": [date(2021, 2, 3), None]}
 
@@ -156,7 +156,7 @@ def test_a_querys_types_come_from_all_its_batches(read, tmp_path, monkeypatch):
     monkeypatch.setattr(queries, "CELLS_IN_BATCH", 4)
     rows = "(2, null, 3, null), (1, '0150', 2.5, '2021-02-03')"
     monkeypatch.setenv("SHOP", database(tmp_path, f"create table t (id, zip, paid, day); insert into t values {rows}"))
-    result = read(Query("${SHOP}", "select * from t where 'a:b%' like '%:%'"))
+    result = read(DatabaseQuery("${SHOP}", "select * from t where 'a:b%' like '%:%'"))
     assert result.values == {name: values[::-1] for name, values in ORDERS.items()}
 
 
@@ -167,12 +167,12 @@ def test_no_error_shows_a_secret(read, tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SECRET", "open-sesame")
     with pytest.raises(DataError) as caught:
-        read(Query(url, "select 1"))
+        read(DatabaseQuery(url, "select 1"))
     assert "open-sesame" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_faulty_query_is_refused_in_the_databases_words(read, tmp_path):
     with pytest.raises(DataError, match="no such table: absent"):
-        read(Query(database(tmp_path, "create table t (a)"), "select * from absent"))
+        read(DatabaseQuery(database(tmp_path, "create table t (a)"), "select * from absent"))
     with pytest.raises(DataError, match="UNSET_FOR_THIS_TEST, which is not set"):
-        read(Query("${UNSET_FOR_THIS_TEST}", "select 1"))
+        read(DatabaseQuery("${UNSET_FOR_THIS_TEST}", "select 1"))

@@ -12,7 +12,7 @@ from featurestore.names import ColumnNames, fold
 
 
 @dataclass
-class Survey:
+class TableFacts:
     """All that one file shows about how it should be read."""
 
     columns: dict[str, Facts]
@@ -28,7 +28,7 @@ class Survey:
         return {**vars(self), "columns": columns}
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Survey":
+    def from_json(cls, fields: Mapping[str, Any]) -> "TableFacts":
         columns = {name: {fact: Sighting(*seen) for fact, *seen in facts} for name, facts in fields["columns"]}
         return cls(**{**fields, "columns": columns})
 
@@ -39,7 +39,7 @@ class Survey:
 
 
 # For each column of a copy: its name in the user's file, and its rule.
-Plan = dict[str, tuple[str, Rule]]
+FileRules = dict[str, tuple[str, Rule]]
 
 
 def given_rules(names: Sequence[str], options: ReadOptions) -> dict[str, Rule]:
@@ -59,7 +59,7 @@ def given_rules(names: Sequence[str], options: ReadOptions) -> dict[str, Rule]:
 
 
 def judge(
-    surveys: Mapping[str, Survey], given: Mapping[str, Rule], spellings: Mapping[str, Mapping[str, str]]
+    surveys: Mapping[str, TableFacts], given: Mapping[str, Rule], spellings: Mapping[str, Mapping[str, str]]
 ) -> Verdict:
     """The rules for the `given` columns over all files. `spellings` has each file's own names for them."""
 
@@ -78,7 +78,7 @@ def judge(
     return decide(columns, given, separators)
 
 
-def plan_source(surveys: Mapping[str, Survey], options: ReadOptions) -> tuple[Verdict, dict[str, Plan]]:
+def judge_source(surveys: Mapping[str, TableFacts], options: ReadOptions) -> tuple[Verdict, dict[str, FileRules]]:
     """The rules for a source, and what they mean for each of its files."""
     (first, model), *_ = surveys.items()
     spellings = {file: _spellings(model.names, first, survey.names, file) for file, survey in surveys.items()}
