@@ -6,40 +6,45 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import get_scorer, get_scorer_names
 
 from featurestore.analysis import models
-from featurestore.analysis.examples import Examples
+from featurestore.analysis.examples import Examples, as_frame
 from featurestore.analysis.folds import Fold, cut_folds
 from featurestore.analysis.recipe import Recipe
+from featurestore.analysis.refit import Refit, apply
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
-from featurestore.analysis.transformer import SetTransformer
 from featurestore.artifacts.plan import Plan
 from featurestore.backend import Backend
+from featurestore.backend.job import Job
+from featurestore.compute.frame import Frame
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
 from featurestore.offline.dataset import TrainingData
 from featurestore.planner.layout import SetLayout
-from featurestore.ranking.arrays import codes, floats, sample
+from featurestore.ranking.arrays import codes, floats, sample, undictionary
 from featurestore.ranking.kinds import is_number, label_holds_classes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_LABEL = "#label"
 _MOST_FOLDS = 1_000
 _MOST_LINES = 60
 _METRIC_OF_QUANTITY = re.compile("r2|variance|error|deviance")
+_Xy = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Scoring:
     """How each set is to be scored."""
 
     model: Any
@@ -69,8 +74,9 @@ class _Task:
     """One set's train rows, cut into folds."""
 
     data: TrainingData
-    features: SetTransformer
-    X: Any
+    recipe: Recipe
+    # The raw columns, by id, and the label.
+    rows: pa.Table
     y: Any
     has_classes: bool
     folding: str
@@ -78,15 +84,15 @@ class _Task:
     notes: list[str]
 
 
-def compare(backend: Backend, sets: Sequence[TrainingData], trial: Trial) -> Analysis:
+def compare(backend: Backend, sets: Sequence[TrainingData], scoring: Scoring) -> Analysis:
     if not sets:
         raise DefinitionError("name at least one set to compare.")
-    tasks = [_prepare(backend, data, trial) for data in sets]
+    tasks = [_prepare(backend, data, scoring) for data in sets]
     if len({task.has_classes for task in tasks}) > 1:
         raise UnsuitableError("some of these sets have classes for a label and others a quantity. Compare them apart.")
-    trial = replace(trial, metric=trial.metric or ("accuracy" if tasks[0].has_classes else "r2"))
+    scoring = replace(scoring, metric=scoring.metric or ("accuracy" if tasks[0].has_classes else "r2"))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as warned:
-        rows = [row for task in tasks for row in _score(backend, task, trial)]
+        rows = [row for task in tasks for row in _score(backend, task, scoring)]
     notes = [note for task in tasks for note in task.notes]
     notes += [f"Folds are {folding}." for folding in dict.fromkeys(task.folding for task in tasks)]
     if not all(task.y.equals(tasks[0].y) for task in tasks):
@@ -95,17 +101,17 @@ def compare(backend: Backend, sets: Sequence[TrainingData], trial: Trial) -> Ana
     builds = [data.build for data in sets]
     return Analysis(
         name="compare",
-        title=f"Cross-validated {trial.metric} in {trial.folds} folds",
+        title=f"Cross-validated {scoring.metric} in {scoring.folds} folds",
         arrow=table_of(rows),
-        settings=vars(trial) | {"model": models.describe(trial.model), "builds": builds},
-        summary={"metric": trial.metric},
+        settings=vars(scoring) | {"model": models.describe(scoring.model), "builds": builds},
+        summary={"metric": scoring.metric},
         builds=builds,
-        draw=partial(_draw, rows, str(trial.metric)),
+        draw=partial(_draw, rows, str(scoring.metric)),
         notes=notes,
     )
 
 
-def _prepare(backend: Backend, data: TrainingData, trial: Trial) -> _Task:
+def _prepare(backend: Backend, data: TrainingData, scoring: Scoring) -> _Task:
     recipe, version = Recipe.of_build(backend, data.stored.manifest), data.stored.manifest.set
     with recipe.job() as job:
         if len(data.labels) != 1:
@@ -115,55 +121,71 @@ def _prepare(backend: Backend, data: TrainingData, trial: Trial) -> _Task:
         drop = layout.settings.drop.model_copy(update={"outliers": None})
         layout.settings = layout.settings.model_copy(update={"drop": drop})
         whole = Examples.of(job, layout)
-        rows = sample(train := whole.split("train"), trial.sample, len(data.features), trial.seed)
-        label = whole.values(whole.label, rows)[0]
-        has_classes = _classifies(trial, data.stored.plan, label)
-        seed = trial.seed if trial.shuffle else None
-        folding, folds = cut_folds(whole, rows, codes(label) if has_classes else None, trial.folds, seed)
-        X, y = whole.xy(rows)
-    notes = sample_note(len(X), int(train.sum()), f"{version} is scored", trial.seed)
-    return _Task(data, SetTransformer(recipe), X, y, has_classes, folding, folds, notes)
+        rows = sample(train := whole.split("train"), scoring.sample, len(data.features), scoring.seed)
+        inputs = {id: raw.column for id, raw in whole.inputs().items()}
+        values = undictionary(whole.values({_LABEL: whole.label[data.labels[0]], **inputs}, rows))
+        label = values[_LABEL]
+        has_classes = _classifies(scoring, data.stored.plan, label)
+        seed = scoring.seed if scoring.shuffle else None
+        folding, folds = cut_folds(whole, rows, codes(label) if has_classes else None, scoring.folds, seed)
+    notes = sample_note(len(values), int(train.sum()), f"{version} is scored", scoring.seed)
+    y = as_frame(pa.table({data.labels[0]: label})).squeeze("columns")
+    return _Task(data, recipe, values, y, has_classes, folding, folds, notes)
 
 
-def _classifies(trial: Trial, plan: Plan, label: pa.ChunkedArray) -> bool:
+def _classifies(scoring: Scoring, plan: Plan, label: pa.ChunkedArray) -> bool:
     """Whole numbers, such as ratings, can be classes or a quantity. The estimator or the metric may say which."""
     if pa.types.is_temporal(label.type) or pa.types.is_list(label.type):
         raise UnsuitableError("its label holds times or lists. Make a number or a class of it with a formula.")
-    if hasattr(trial.model, "__sklearn_tags__") and (is_classifier(trial.model) or is_regressor(trial.model)):
-        return bool(is_classifier(trial.model))
+    if hasattr(scoring.model, "__sklearn_tags__") and (is_classifier(scoring.model) or is_regressor(scoring.model)):
+        return bool(is_classifier(scoring.model))
     if not is_number(label):
         return True
     if (floats(label) % 1).any():
         return False
-    return not _METRIC_OF_QUANTITY.search(trial.metric) if trial.metric else label_holds_classes(plan, label)
+    return not _METRIC_OF_QUANTITY.search(scoring.metric) if scoring.metric else label_holds_classes(plan, label)
 
 
-def _score(backend: Backend, task: _Task, trial: Trial) -> list[dict[str, Any]]:
-    version, scores = str(task.data.stored.manifest.set), defaultdict(list)
-    estimators = models.candidates(trial.model, trial.k or [5], task.has_classes, trial.seed)
-    for done, (fit, scored) in enumerate(task.folds):
-        backend.progress(f"Scoring {version}", done, len(task.folds))
-        with about(f"fold {done + 1}"):
-            X, y = task.features.fit_train(task.X.iloc[fit], task.y.iloc[fit])
-            held_X, held_y = task.features.transform(task.X.iloc[scored]), task.y.iloc[scored]
-        with about(f"set {version}"):
-            models.check_input(trial.model, X)
-            models.check_input(trial.model, held_X)
+def _score(backend: Backend, task: _Task, scoring: Scoring) -> list[dict[str, Any]]:
+    version, metric, scores = str(task.data.stored.manifest.set), str(scoring.metric), defaultdict(list)
+    estimators = models.candidates(scoring.model, scoring.k or [5], task.has_classes, scoring.seed)
+    with task.recipe.job() as job:
+        for number, fold in enumerate(task.folds, 1):
+            backend.progress(f"Scoring {version}", number - 1, len(task.folds))
+            with about(f"fold {number}"):
+                train, held_out = _refit(job, task, fold)
+            for X, _ in (train, held_out):
+                models.check_input(scoring.model, X)
             for name, estimator in estimators.items():
-                try:
-                    score = float(get_scorer(trial.metric)(clone(estimator).fit(X, y), held_X, held_y))
-                except (ValueError, TypeError, AttributeError) as error:
-                    is_multiclass = trial.metric == "roc_auc" and len(np.unique(y)) > 2
-                    why = "the label has more than two classes. Use roc_auc_ovr." if is_multiclass else error
-                    raise DataError(f"{name} cannot be scored by {trial.metric} on fold {done + 1}: {why}") from error
+                with _naming_failures(name, metric, number, train[1]):
+                    fitted = models.fit(scoring.model, estimator, *train, job.resources.threads)
+                    score = float(get_scorer(metric)(fitted, *held_out))
                 if not math.isfinite(score):
-                    raise DataError(f"{trial.metric} is undefined on fold {done + 1}. Lower `folds`, or set `metric`.")
+                    raise DataError(f"{metric} is undefined on fold {number}. Lower `folds`, or set `metric`.")
                 scores[name].append(score)
     return [
-        {"set": version, "build": task.data.build, "model": name, "rows": len(task.X)}
+        {"set": version, "build": task.data.build, "model": name, "rows": len(task.y)}
         | {"score": float(np.mean(each)), "std": float(np.std(each)), "folds": each}
         for name, each in scores.items()
     ]
+
+
+def _refit(job: Job, task: _Task, fold: Fold) -> tuple[_Xy, _Xy]:
+    """A fold's two parts, with features that are fitted on the first."""
+    fit, scored = fold
+    refit = Refit(task.recipe, job, Frame.of_table(task.rows.take(fit)), task.y.iloc[fit], row_steps=True)
+    held_out = apply(task.recipe, job, refit.plan, Frame.of_table(task.rows.take(scored)))
+    return refit.xy(), (as_frame(held_out), task.y.iloc[scored])
+
+
+@contextmanager
+def _naming_failures(model: str, metric: str, fold: int, y: Any) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError) as error:
+        is_multiclass = metric == "roc_auc" and len(np.unique(y)) > 2
+        why = "the label has more than two classes. Use roc_auc_ovr." if is_multiclass else error
+        raise DataError(f"{model} cannot be scored by {metric} on fold {fold}: {why}") from error
 
 
 def _draw(rows: list[dict[str, Any]], metric: str, figure: Figure) -> None:

@@ -63,13 +63,13 @@ class Embedding:
         return {name: value}
 
 
-def embed(data: TrainingData, embedding: Embedding, output: FilePath | None) -> Analysis:
+def embed(data: TrainingData, embedding: Embedding, output: FilePath | None, threads: int) -> Analysis:
     if output and Path(output).suffix.lower() != ".parquet":
         raise DataError(f"end the name '{Path(output).name}' with .parquet: no other format can hold the lineage.")
     target, manifest, method = output and output_path(output), data.stored.manifest, embedding.method
     axes, train = [f"{method}_1", f"{method}_2"], Stream.of_train(data)
     before = [ROW, *manifest.names("keep")]
-    rows = train.sample([*before, *data.features, *data.labels], embedding.sample, embedding.seed)
+    rows = train.sample([*before, *data.features, *data.labels], embedding.sample, embedding.seed, threads=threads)
     notes = sample_note(len(rows), train.count, seed=embedding.seed)
     with about(f"set {manifest.set}"):
         if clash := set(axes) & {*before, *data.labels}:
@@ -106,14 +106,15 @@ def _usable(rows: pa.Table, features: list[str], notes: list[str]) -> tuple[pa.T
     columns = [name for name in features if is_number(rows[name])]
     if not columns:
         raise UnsuitableError("none of its features holds numbers. Encode them, with one_hot for example.")
-    if others := [name for name in features if name not in columns]:
+    if others := [name for name in features if not is_number(rows[name])]:
         notes.append(f"Columns that hold no numbers are left out: {listed(others)}.")
-    complete = rows.filter(~np.isnan(matrix(rows.select(columns))).any(axis=1))
+    complete = rows
     if gapped := [name for name in columns if rows[name].null_count]:
+        complete = rows.filter(~np.isnan(matrix(rows.select(gapped))).any(axis=1))
         notes.append(f"Left out for a NULL in {listed(gapped)}: {counted(len(rows) - len(complete), 'row')}.")
     if len(complete) < _FEWEST_ROWS:
         raise DataError(f"train has {counted(len(complete), 'row')} with no NULL, but {_FEWEST_ROWS} are needed.")
-    if not np.ptp(matrix(complete.select(columns)), axis=0).any():
+    if not any(np.ptp(floats(complete[name])) for name in columns):
         raise DataError("every train row has the same features, so there is nothing to lay out.")
     return complete, columns
 

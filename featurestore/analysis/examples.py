@@ -22,7 +22,7 @@ from featurestore.planner.binder import Binder
 from featurestore.planner.joins import look_up_other_sources
 from featurestore.planner.layout import SetLayout
 from featurestore.planner.sketch import sketch_all
-from featurestore.ranking.arrays import plain
+from featurestore.ranking.arrays import undictionary
 
 
 def fit_references(layout: SetLayout, *, outliers: bool = True) -> list[str]:
@@ -65,24 +65,22 @@ class Examples:
     def values(self, columns: dict[str, Column], rows: Mask) -> pa.Table:
         return self.prepared.workspace.rows(columns.values(), rows).collect(columns)
 
+    def inputs(self) -> dict[str, RawColumn]:
+        """The raw columns that a fit reads, by id."""
+        binder = Binder(self.job.graph, self.job.snapshot_of, self.layout.source)
+        return raw_inputs(binder, self.layout, fit_references(SetLayout(self.job.graph, self.layout.key)))
+
     def xy(self, rows: Mask) -> tuple[pd.DataFrame, Any]:
         """The raw columns that the features read, and the label. The index is each row's position in its source."""
         source = self.layout.source
-        binder = Binder(self.job.graph, self.job.snapshot_of, source)
-        inputs = raw_inputs(binder, self.layout, fit_references(SetLayout(self.job.graph, self.layout.key)))
-        by_name = {raw.name: raw.column for raw in inputs.values()}
+        by_name = {raw.name: raw.column for raw in self.inputs().values()}
         # In the source's order, and then any that only a pinned version of it has.
         ordered = {name: by_name[name] for name in self.job.snapshot_of(source).columns if name in by_name} | by_name
         index = pd.Index(np.flatnonzero(rows), name=ROW)
-        X = _frame(self.values(ordered, rows), index)
-        return X, _frame(self.values(self.label, rows), index).squeeze(axis="columns") if self.label else None
+        X = as_frame(self.values(ordered, rows)).set_axis(index)
+        return X, as_frame(self.values(self.label, rows)).set_axis(index).squeeze("columns") if self.label else None
 
 
-def _frame(table: pa.Table, index: pd.Index) -> pd.DataFrame:
-    return to_pandas(undictionary(table)).set_axis(index)
-
-
-def undictionary(table: pa.Table) -> pa.Table:
-    """With text as plain text, which pandas would otherwise make categorical."""
-    columns = [plain(each) if pa.types.is_dictionary(each.type) else each for each in table.columns]
-    return pa.table(columns, names=table.column_names)
+def as_frame(table: pa.Table) -> pd.DataFrame:
+    """As estimators take it."""
+    return to_pandas(undictionary(table))

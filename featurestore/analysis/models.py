@@ -37,17 +37,28 @@ def candidates(model: Any, ks: Sequence[int], has_classes: bool, seed: int) -> d
     return {model: found}
 
 
+def fit(model: Any, estimator: Any, X: pd.DataFrame, y: Any, threads: int) -> Any:
+    """A fitted copy of one of the model's candidates."""
+    if model != "forest":
+        return clone(estimator).fit(X, y)
+    # Threads grow the same trees, but would add up their predictions in any order.
+    return clone(estimator).set_params(n_jobs=threads).fit(X, y).set_params(n_jobs=None)
+
+
 def describe(model: Any) -> str:
     return model if isinstance(model, str) else " ".join(repr(model).split())
 
 
 def check_input(model: Any, X: pd.DataFrame) -> None:
     """Refuse what a named model cannot take. An estimator of the caller's may take anything."""
-    for name, values in X.items() if isinstance(model, str) else ():
-        if not pd.api.types.is_numeric_dtype(values):
+    if not isinstance(model, str):
+        return
+    for name, dtype in X.dtypes.items():
+        if not pd.api.types.is_numeric_dtype(dtype):
             raise UnsuitableError(f"{model} needs numbers, but '{name}' holds none. Encode it, or move it to `keep`.")
-        if model not in _TAKE_NULLS and (count := int(values.isna().sum())):
-            raise DataError(
-                f"{model} cannot take NULLs, but '{name}' has them in {counted(count, 'row')} of a fold. "
-                "Impute it, or use the model forest or boosting."
-            )
+    if model not in _TAKE_NULLS and (gapped := X.isna().any()).any():
+        count = int(X[name := gapped.idxmax()].isna().sum())
+        raise DataError(
+            f"{model} cannot take NULLs, but '{name}' has them in {counted(count, 'row')} of a fold. "
+            "Impute it, or use the model forest or boosting."
+        )

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore import limits
-from featurestore.analysis import origins, statistics
+from featurestore.analysis import counts, origins, statistics
 from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
 from featurestore.artifacts.manifest import ROW
@@ -109,10 +109,10 @@ class _Profile:
     @cached_property
     def sample(self) -> pa.Table:
         extra = [*([self.label] if self.label else []), *([ROW] if self.data else [])]
-        return self.stream.sample(list(dict.fromkeys([*self.names, *extra])), _SAMPLE_ROWS)
+        return self.stream.sample([*self.names, *extra], _SAMPLE_ROWS, threads=self.job.resources.threads)
 
     def summary(self) -> dict[str, Any]:
-        duplicates = statistics.count_duplicates(self.stream, self.sample.select(self.names).schema, self.job.resources)
+        duplicates = counts.count_duplicates(self.stream, self.sample.select(self.names), self.job.resources)
         return {"rows": self.stream.count, "duplicates": duplicates, "classes": self._class_sizes}
 
     def distributions(self) -> View:
@@ -144,8 +144,8 @@ class _Profile:
 
     def missing(self) -> View:
         table = self._described()
-        counts = dict(zip(self.names, table["missing"].to_pylist(), strict=True))
-        return table, lambda pictures, figure: pictures.missing(figure, counts, self.stream.count)
+        gaps = dict(zip(self.names, table["missing"].to_pylist(), strict=True))
+        return table, lambda pictures, figure: pictures.missing(figure, gaps, self.stream.count)
 
     def classes(self) -> View:
         if not self._class_sizes:
@@ -187,7 +187,7 @@ class _Profile:
 
     def _describe_sample(self, name: str, values: pa.ChunkedArray) -> dict[str, Any]:
         table = pa.table({name: values})
-        return statistics.describe(Stream(len(table), lambda _: iter([table])), table, [name], self.job.resources)[0]
+        return statistics.describe(Stream.of_table(table), table, [name], self.job.resources)[0]
 
     def _numbers(self, *, shaped: bool = False) -> list[str]:
         """The columns of numbers. `shaped` leaves out flags, unless there is nothing else."""
@@ -209,4 +209,4 @@ class _Profile:
         return self._count_classes(self.stream) if holds_classes(self.sample[self.label], discrete=discrete) else {}
 
     def _count_classes(self, stream: Stream) -> dict[str | None, int]:
-        return statistics.count_values(stream, self.sample.field(self.label), _MOST_CLASSES, self.job.resources)
+        return counts.count_values(stream, self.sample.field(self.label), _MOST_CLASSES, self.job.resources)

@@ -31,12 +31,12 @@ _MEANINGS = {
 _MOST_BARS = 40
 
 
-def rank(data: TrainingData, method: str) -> Analysis:
+def rank(data: TrainingData, method: str, threads: int) -> Analysis:
     one_of("method", method, get_args(RankMethod))
     train, version = Stream.of_train(data), data.stored.manifest.set
-    rows = train.sample([*data.features, *data.labels], most_rows(method))
+    rows = train.sample([*data.features, *data.labels], most_rows(method), threads=threads)
     with about(f"set {version}"):
-        scores = rank_columns(method, data.stored.plan, rows)
+        scores = rank_columns(method, data.stored.plan, rows, threads=threads)
     table = table_of(
         {"rank": None if score.value is None else place, "column": score.column, "score": score.value}
         | score.details

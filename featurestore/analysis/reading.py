@@ -1,53 +1,83 @@
 """The rows that an analysis looks at, read a batch at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.analysis.examples import undictionary
-from featurestore.artifacts.manifest import SYNTHETIC
+from featurestore.artifacts.manifest import SPLIT, SYNTHETIC
 from featurestore.backend.job import Job
+from featurestore.compute.arrays import Mask, flags
+from featurestore.compute.streams import map_ahead
 from featurestore.definitions.version import Key
 from featurestore.offline.dataset import TrainingData
-from featurestore.ranking.arrays import sample
+from featurestore.ranking.arrays import sample, undictionary
+
+_VALUES_PER_PASS = 2_000_000
+_MOST_COLUMNS_PER_PASS = 128
 
 
 @dataclass(frozen=True)
 class Stream:
-    count: int
-    # All the rows of some columns, in order.
-    batches: Callable[[Sequence[str]], Iterator[pa.Table]]
+    """The `chosen` rows of a table. `scan` gives all its rows of some columns, in order."""
+
+    scan: Callable[[Sequence[str]], Iterator[pa.Table]]
+    chosen: Mask
 
     @classmethod
     def of_train(cls, data: TrainingData, *, synthetic: bool = False) -> Self:
         """A build's train rows: by default, only the real ones."""
         marks = [SYNTHETIC] if not synthetic and SYNTHETIC in data.stored.manifest.names("bookkeeping") else []
 
-        def batches(names: Sequence[str]) -> Iterator[pa.Table]:
-            for batch in data.batches("train", [*names, *marks]):
-                table = undictionary(pa.table(batch))
-                yield table.filter(pc.invert(table[SYNTHETIC])).select(names) if marks else table
+        def choose(batch: pa.RecordBatch) -> Mask:
+            train = flags(pc.equal(batch[SPLIT], "train"))
+            return train & ~flags(batch[SYNTHETIC]) if marks else train
 
-        return cls(sum(map(len, batches([]))) if marks else data.rows["train"], batches)
+        chosen = np.concatenate([*map(choose, data.batches(None, [SPLIT, *marks]))])
+        return cls(lambda names: map(pa.table, data.batches(None, names)), chosen)
 
     @classmethod
     def of_source(cls, job: Job, source: Key) -> Self:
         frame = job.frame_of(source)
         ids = {name: id for id, (name, _) in frame.stored.items()}
 
-        def batches(names: Sequence[str]) -> Iterator[pa.Table]:
-            for _, table in frame.scan([ids[name] for name in names]):
-                yield undictionary(table.rename_columns(list(names)))
+        def scan(names: Sequence[str]) -> Iterator[pa.Table]:
+            return (table.rename_columns(list(names)) for _, table in frame.scan([ids[name] for name in names]))
 
-        return cls(len(frame), batches)
+        return cls(scan, np.ones(len(frame), bool))
 
-    def sample(self, names: Sequence[str], most: int, seed: int = 0) -> pa.Table:
+    @classmethod
+    def of_table(cls, table: pa.Table) -> Self:
+        return cls(lambda names: iter([table.select(names)]), np.ones(len(table), bool))
+
+    @cached_property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.chosen))
+
+    def where(self, stays: Mask) -> Self:
+        """Some of these rows."""
+        chosen = self.chosen.copy()
+        chosen[self.chosen] = stays
+        return replace(self, chosen=chosen)
+
+    def batches(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        start = 0
+        for table in self.scan(names):
+            chosen = self.chosen[start : (start := start + len(table))]
+            yield undictionary(table if chosen.all() else pc.take(table, np.flatnonzero(chosen), boundscheck=False))
+
+    def passes(self, names: Sequence[str]) -> list[Sequence[str]]:
+        """The columns in groups, each one thread's share. On few rows a pass costs more than its columns."""
+        width = min(max(_VALUES_PER_PASS // len(self.chosen), 1), _MOST_COLUMNS_PER_PASS)
+        return [names[start : start + width] for start in range(0, len(names), width)]
+
+    def sample(self, names: Sequence[str], most: int, seed: int = 0, *, threads: int) -> pa.Table:
         """Every row, or a seeded sample, in order."""
-        chosen, start, pieces = sample(np.ones(self.count, bool), most, len(names), seed), 0, []
-        for batch in self.batches(names):
-            pieces.append(batch.filter(chosen[start : (start := start + len(batch))]))
-        return pa.concat_tables(pieces)
+        names = list(dict.fromkeys(names))
+        some = replace(self, chosen=sample(self.chosen, most, len(names), seed))
+        tables = map_ahead(lambda group: pa.concat_tables(some.batches(group)), self.passes(names), threads)
+        return pa.table([column for table in tables for column in table.columns], names=names)

@@ -8,18 +8,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from featurestore.analysis.examples import fit_references, raw_inputs
+from featurestore.analysis.examples import as_frame, fit_references, raw_inputs
 from featurestore.analysis.recipe import Recipe
 from featurestore.artifacts.manifest import ROW, SPLIT
 from featurestore.artifacts.plan import Plan, RawColumn, upstream
 from featurestore.backend.engines import events_of
 from featurestore.backend.job import Job
-from featurestore.compute.arrays import Mask
 from featurestore.compute.frame import Frame
 from featurestore.engine.workspace import OUT, Workspace
 from featurestore.errors import DataError, about, counted
 from featurestore.expr.arrow import conform, type_from_arrow
-from featurestore.expr.nodes import DRAW, Column, Expr, column
+from featurestore.expr.nodes import DRAW, Column, column
 from featurestore.offline import drops
 from featurestore.offline.draws import RowHashes
 from featurestore.offline.fitter import Fitter
@@ -34,18 +33,15 @@ _GIVEN = "#y"
 
 
 class Refit:
-    """Every row of `X` is a train row, and `y` stands for the label. `plan` is the result.
+    """Every row of `frame` is a train row, and `y` stands for the label. `plan` is the result.
 
-    With `row_steps`, outliers are dropped first if the set says so, and `balanced` can be called.
+    With `row_steps`, outliers are dropped first if the set says so, and `xy` can be called.
     """
 
-    def __init__(self, recipe: Recipe, job: Job, X: Any, y: Any, *, row_steps: bool = False) -> None:
+    def __init__(self, recipe: Recipe, job: Job, frame: Frame, y: Any, *, row_steps: bool = False) -> None:
         snapshot_of, layout = recipe.snapshots.__getitem__, SetLayout(job.graph, recipe.key)
-        review_set(job.graph, layout, snapshot_of)
         references = fit_references(layout, outliers=row_steps)
-        frame = _read(recipe, job, X, raw_inputs(Binder(job.graph, snapshot_of, layout.source), layout, references))
-        if not len(frame):
-            raise DataError("X has no rows to fit on.")
+        self._y = y
         self._layout, self._settings = layout, layout.settings
         self._binder = Binder(job.graph, snapshot_of, layout.source)
         self._steps = Steps(self._binder, job.backend.settings.engine)
@@ -58,17 +54,21 @@ class Refit:
             self._drop_outliers()
         self.plan = self._fit()
 
-    @property
-    def stays(self) -> Mask:
-        """The rows that are not outliers."""
-        return np.asarray(self._workspace.splits != OUT)
-
     def values(self) -> pa.Table:
         """The features of the train rows, cross-fitted where they learn from the label."""
         return self._workspace.train(self.plan.features.values()).collect(self.plan.features)
 
-    def balanced(self) -> pa.Table:
+    def xy(self) -> tuple[pd.DataFrame, Any]:
         """The features and the label of the train rows, after the set's `resample`."""
+        table = self._balanced()
+        X = as_frame(table.select(list(self.plan.features)))
+        if self.plan.label:
+            return X, as_frame(table.select(list(self.plan.label))).squeeze("columns")
+        if self._y is None:
+            return X, None
+        return X, pd.DataFrame(self._y)[self._workspace.splits != OUT].reset_index(drop=True).squeeze("columns")
+
+    def _balanced(self) -> pa.Table:
         columns = {**self.plan.features, **self.plan.label}
         table = self._workspace.train(columns.values()).collect(columns)
         if not self._settings.resample:
@@ -130,12 +130,28 @@ class Refit:
         return replace(plan, features={name: plan.features[name] for name in chosen})
 
 
-def apply(recipe: Recipe, job: Job, plan: Plan, X: Any) -> pa.Table:
+def apply(recipe: Recipe, job: Job, plan: Plan, frame: Frame) -> pa.Table:
     """The features of rows that are new to the plan."""
-    definitions: Mapping[str, Expr] = plan.definitions(new_rows=True)
-    inputs = {id: plan.raw[id] for id in upstream(plan.features.values(), definitions) if id not in definitions}
-    workspace = Workspace(_read(recipe, job, X, inputs), definitions, events_of(job, recipe.sources), job.resources)
+    workspace = Workspace(frame, plan.definitions(new_rows=True), events_of(job, recipe.sources), job.resources)
     return workspace.rows(plan.features.values()).collect(plan.features)
+
+
+def read_to_fit(recipe: Recipe, job: Job, X: Any, *, row_steps: bool) -> Frame:
+    """The caller's rows, for a `Refit`. The job's definitions are reviewed first, since parameters may change them."""
+    snapshot_of, layout = recipe.snapshots.__getitem__, SetLayout(job.graph, recipe.key)
+    review_set(job.graph, layout, snapshot_of)
+    references = fit_references(layout, outliers=row_steps)
+    frame = _read(recipe, job, X, raw_inputs(Binder(job.graph, snapshot_of, layout.source), layout, references))
+    if not len(frame):
+        raise DataError("X has no rows to fit on.")
+    return frame
+
+
+def read_to_apply(recipe: Recipe, job: Job, X: Any, plan: Plan) -> Frame:
+    """The caller's rows, for `apply`."""
+    definitions = plan.definitions(new_rows=True)
+    reads = upstream(plan.features.values(), definitions)
+    return _read(recipe, job, X, {id: plan.raw[id] for id in reads if id not in definitions})
 
 
 def _read(recipe: Recipe, job: Job, X: Any, inputs: Mapping[str, RawColumn]) -> Frame:

@@ -1,26 +1,25 @@
 """Statistics of every row of a stream, in bounded memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
+from featurestore.analysis.counts import can_sort, count_in_sql
 from featurestore.analysis.reading import Stream
 from featurestore.compute.resources import Resources
-from featurestore.errors import StoreError
 from featurestore.expr.arrow import type_from_arrow
-from featurestore.ranking.arrays import floats
+from featurestore.ranking.arrays import Floats, count_distinct, floats
 from featurestore.ranking.kinds import is_number
 
-# Each count of distinct values needs a hash table of its own.
-_COLUMNS_PER_PASS = 8
+# So many values, and their powers, stay in the processor's cache.
+_BLOCK = 2**15
 _IQR_FACTOR = 1.5
 # A mean this small beside the spread is what rounding left of zero.
 _NOISE = 1e-14
-_MEASURES = ("mean", "std", "min", "median", "max", "skew", "kurtosis", "outliers")
+_MEASURES = ("missing", "distinct", "mean", "std", "min", "median", "max", "skew", "kurtosis", "outliers")
 
 
 class _Numbers:
@@ -33,12 +32,15 @@ class _Numbers:
         known = floats(sample.drop_null())
         self._unit = 2.0 ** math.floor(math.log2(np.abs(known).max())) if known.any() else 1.0
         self._centre = float(np.mean(known / self._unit)) if len(known) else 0.0
-        self._quartiles = np.quantile(known, [0.25, 0.5, 0.75]).tolist() if len(known) else None
+        self._quartiles = np.quantile(np.sort(known), [0.25, 0.5, 0.75]).tolist() if len(known) else None
         self._sums, self._outliers, self._least, self._greatest = np.zeros(5), 0, math.inf, -math.inf
 
     def add(self, values: pa.ChunkedArray) -> None:
-        if not len(x := floats(values.drop_null())):
-            return
+        known = values.drop_null()
+        for start in range(0, len(known), _BLOCK):
+            self._add(floats(known.slice(start, _BLOCK)))
+
+    def _add(self, x: Floats) -> None:
         z = x / self._unit - self._centre
         squares = z * z
         self._sums += len(z), z.sum(), squares.sum(), (squares * z).sum(), (squares * squares).sum()
@@ -71,48 +73,30 @@ class _Numbers:
 
 def describe(stream: Stream, sample: pa.Table, names: Sequence[str], resources: Resources) -> list[dict[str, Any]]:
     """A row for each column. Only quartiles, and so the bounds of outliers, come from `sample`."""
-    numbers = {name: _Numbers(sample[name]) for name in names if is_number(sample[name])}
-    rows = []
-    for start in range(0, len(names), _COLUMNS_PER_PASS):
-        some = sample.select(names[start : start + _COLUMNS_PER_PASS])
-        counts = ", ".join(f"count(c{n}), count(DISTINCT c{n})" for n in range(some.num_columns))
-        (found,) = _query(f"SELECT {counts} FROM rows", stream, some.schema, resources, numbers)
-        for field, known, distinct in zip(some.schema, found[::2], found[1::2], strict=True):
-            counted = {"missing": stream.count - known, "distinct": distinct}
-            measures = dict.fromkeys(_MEASURES) | (numbers[field.name].measures() if field.name in numbers else {})
-            measures |= {"outliers": None} if distinct <= 2 else {}  # a flag's rarer value is no outlier
-            rows.append({"column": field.name, "type": type_from_arrow(field.type)} | counted | measures)
-    return rows
+    numbers = [name for name in names if is_number(sample[name])]
+    sorts = can_sort(stream, resources)
+    found: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for some in resources.map(lambda group: _measure(stream, sample.select(group), sorts), stream.passes(numbers)):
+        found |= some
+    uncounted = sample.select([name for name in names if "distinct" not in found[name]]).schema
+    for name, (known, distinct) in count_in_sql(stream, uncounted, resources).items():
+        found[name] |= {"missing": stream.count - known, "distinct": distinct}
+    return [_row(name, sample[name].type, found[name]) for name in names]
 
 
-def count_duplicates(stream: Stream, schema: pa.Schema, resources: Resources) -> int:
-    """The rows that repeat an earlier one."""
-    ((distinct,),) = _query("SELECT count(*) FROM (SELECT DISTINCT * FROM rows)", stream, schema, resources, {})
-    return int(stream.count - distinct)
+def _measure(stream: Stream, sample: pa.Table, sorts: bool) -> dict[str, dict[str, Any]]:
+    """One pass over the sample's columns, which hold numbers. With `sorts`, it keeps their values to count them."""
+    numbers, held = {name: _Numbers(sample[name]) for name in sample.column_names}, []
+    for batch in stream.batches(sample.column_names):
+        for name, each in numbers.items():
+            each.add(batch[name])
+        held += [batch] if sorts else []
+    found = {name: each.measures() for name, each in numbers.items()}
+    for name, values in zip(numbers, pa.concat_tables(held).columns, strict=True) if sorts else ():
+        found[name] |= {"missing": values.null_count, "distinct": count_distinct(values)}
+    return found
 
 
-def count_values(stream: Stream, field: pa.Field, most: int, resources: Resources) -> dict[str | None, int]:
-    """The commonest values of a column, as text, each with its count."""
-    query = f"SELECT c0::VARCHAR, count(*) FROM rows GROUP BY c0 ORDER BY 2 DESC, c0 LIMIT {most}"
-    return dict(_query(query, stream, pa.schema([field]), resources, {}))
-
-
-def _query(
-    query: str, stream: Stream, schema: pa.Schema, resources: Resources, numbers: Mapping[str, _Numbers]
-) -> list[Any]:
-    """Runs on the table `rows`, whose columns are `c0`, `c1`... Each batch is shown to `numbers` on its way."""
-    renamed = pa.schema([(f"c{n}", field.type) for n, field in enumerate(schema)])
-
-    def batches() -> Any:
-        for table in stream.batches(schema.names):
-            for name in numbers.keys() & set(schema.names):
-                numbers[name].add(table[name])
-            yield from table.rename_columns(renamed.names).to_batches()
-
-    with resources.new_cursor() as cursor:
-        try:
-            return (
-                cursor.register("rows", pa.RecordBatchReader.from_batches(renamed, batches())).execute(query).fetchall()
-            )
-        except duckdb.OutOfMemoryException:
-            raise StoreError("the rows are too wide to count. Name fewer `columns`, or raise `memory_limit`.") from None
+def _row(name: str, type: pa.DataType, found: dict[str, Any]) -> dict[str, Any]:
+    row = {"column": name, "type": type_from_arrow(type)} | {key: found.get(key) for key in _MEASURES}
+    return row | {"outliers": None} if found["distinct"] <= 2 else row  # a flag's rarer value is no outlier

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from featurestore.analysis.examples import Examples, undictionary
+from featurestore.analysis.examples import Examples, as_frame
 from featurestore.analysis.recipe import Recipe
-from featurestore.analysis.refit import Refit, apply
+from featurestore.analysis.refit import Refit, apply, read_to_apply, read_to_fit
 from featurestore.artifacts.plan import Plan
 from featurestore.backend.job import Job
-from featurestore.compute.tables import to_pandas
 from featurestore.errors import DefinitionError, suggest
 from featurestore.expr.nodes import ParamTable
 from featurestore.planner.layout import SetLayout
@@ -54,16 +53,13 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def fit_train(self, X: Any, y: Any) -> tuple[pd.DataFrame, Any]:
         """As `fit_transform`, with the steps that change train rows: `drop.outliers` and `resample`. Gives X and y."""
         with self.recipe.job(self.changes) as job:
-            refit = self._refit(job, X, y, row_steps=True)
-            frame = to_pandas(undictionary(refit.balanced()))
-        if refit.plan.label:
-            return frame[list(refit.plan.features)], frame[next(iter(refit.plan.label))]
-        return frame, None if y is None else pd.DataFrame(y)[refit.stays].reset_index(drop=True).squeeze(axis="columns")
+            return self._refit(job, X, y, row_steps=True).xy()
 
     def transform(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
         with self.recipe.job() as job:
-            return _indexed_like(X, apply(self.recipe, job, self.plan_, X))
+            frame = read_to_apply(self.recipe, job, X, self.plan_)
+            return _indexed_like(X, apply(self.recipe, job, self.plan_, frame))
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
         check_is_fitted(self)
@@ -98,7 +94,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _refit(self, job: Job, X: Any, y: Any, *, row_steps: bool = False) -> Refit:
-        refit = Refit(self.recipe, job, X, y, row_steps=row_steps)
+        refit = Refit(self.recipe, job, read_to_fit(self.recipe, job, X, row_steps=row_steps), y, row_steps=row_steps)
         self.plan_ = refit.plan
         if isinstance(X, pd.DataFrame):
             self.feature_names_in_, self.n_features_in_ = X.columns.to_numpy(object), X.shape[1]
@@ -106,5 +102,5 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
 
 def _indexed_like(X: Any, table: pa.Table) -> pd.DataFrame:
-    frame = to_pandas(undictionary(table))
+    frame = as_frame(table)
     return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame

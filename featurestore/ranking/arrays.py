@@ -30,22 +30,40 @@ def plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
     return values.cast(pa.string()) if pa.types.is_dictionary(values.type) else values
 
 
+def undictionary(table: pa.Table) -> pa.Table:
+    """With text as plain text, which pandas would otherwise make categorical."""
+    columns = [plain(each) if pa.types.is_dictionary(each.type) else each for each in table.columns]
+    return pa.table(columns, names=table.column_names)
+
+
 def codes(values: pa.ChunkedArray) -> Codes:
     """Each value's place among the distinct values in sorted order, from 0. NULL is the last."""
     distinct = (values := plain(values)).unique()
     return np.asarray(pc.index_in(values, distinct.take(pc.sort_indices(distinct))).to_numpy(), np.int64)
 
 
+def count_distinct(numbers: pa.ChunkedArray) -> int:
+    """NULL is not counted. It sorts a copy, which is several times faster than hashing many values."""
+    if not len(numbers := numbers.drop_null()):
+        return 0
+    pieces = [chunk.to_numpy(zero_copy_only=False) for chunk in numbers.chunks]
+    line = np.concatenate(pieces)
+    line.sort(kind="stable" if line.itemsize == 1 else None)  # by radix, or else with SIMD
+    return 1 + int(np.count_nonzero(line[1:] != line[:-1]))
+
+
 def standardized(values: Floats) -> Floats:
     """Each column with a mean of 0 and a standard deviation of 1. NaN becomes the mean, and a constant 0."""
-    known = ~np.isnan(values)
-    counts = np.maximum(known.sum(axis=0), 1)
+    gaps = np.isnan(values)
+    counts = np.maximum(len(values) - np.count_nonzero(gaps, axis=0), 1) if gaps.any() else len(values)
     # Dividing first keeps squares finite, and makes a constant's mean exact.
-    result = np.where(known, values, 0)
+    result = np.where(gaps, 0, values)
     result /= np.where((largest := np.abs(result).max(axis=0)) > 0, largest, 1)
-    result = np.where(known, result - result.sum(axis=0) / counts, 0)
+    result -= result.sum(axis=0) / counts
+    result[gaps] = 0
     spread = np.sqrt(np.square(result).sum(axis=0) / counts)
-    return np.asarray(result / np.where(spread > 0, spread, 1))
+    result /= np.where(spread > 0, spread, 1)
+    return result
 
 
 def correlations(values: Floats) -> Floats:

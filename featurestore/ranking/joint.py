@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
 
 from featurestore.ranking.arrays import Floats, correlations, standardized
 from featurestore.ranking.evidence import Label, Score
@@ -11,6 +10,8 @@ from featurestore.ranking.evidence import Label, Score
 
 def logistic(names: Sequence[str], values: Floats, label: Label) -> list[Score]:
     """The size of each standardized column's weight: with several classes, of its greatest."""
+    from sklearn.linear_model import LogisticRegression
+
     weights = LogisticRegression(max_iter=1000).fit(standardized(values), label.codes).coef_
     greatest = weights[np.abs(weights).argmax(axis=0), np.arange(len(names))].tolist()
     scores = [Score(name, abs(weight), {"weight": weight}) for name, weight in zip(names, greatest, strict=True)]

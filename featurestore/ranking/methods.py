@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from featurestore import limits
 from featurestore.artifacts.plan import Plan
+from featurestore.compute.streams import map_ahead
 from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.ranking import joint, univariate
 from featurestore.ranking.arrays import matrix, plain
@@ -36,7 +37,9 @@ def most_rows(method: str) -> int:
     return 50_000 if method in ("mutual_info", "logistic") else 1_000_000
 
 
-def rank_columns(method: str, plan: Plan, rows: pa.Table, threshold: float | None = None) -> list[Score]:
+def rank_columns(
+    method: str, plan: Plan, rows: pa.Table, threshold: float | None = None, *, threads: int = 1
+) -> list[Score]:
     """The plan's features, best first, from `rows` that hold them and its label. Those with no score come last."""
     reasons = {name: _unsuited(method, rows[name]) for name in plan.features}
     names = [name for name, reason in reasons.items() if not reason]
@@ -46,11 +49,13 @@ def rank_columns(method: str, plan: Plan, rows: pa.Table, threshold: float | Non
             "Use mutual_info, or list fewer features."
         )
     with warnings.catch_warnings(action="ignore"):  # what the libraries warn of, such as a constant, has no score
-        scores = _score(method, plan, rows, names, threshold) if names else []
+        scores = _score(method, plan, rows, names, threshold, threads) if names else []
     return scores + [Score(name, None, unsuited=reason) for name, reason in reasons.items() if reason]
 
 
-def _score(method: str, plan: Plan, rows: pa.Table, names: list[str], threshold: float | None) -> list[Score]:
+def _score(
+    method: str, plan: Plan, rows: pa.Table, names: list[str], threshold: float | None, threads: int
+) -> list[Score]:
     if method == "redundancy":
         return joint.redundancy(names, matrix(rows.select(names)), threshold)
     label = _label(method, plan, rows)
@@ -58,13 +63,15 @@ def _score(method: str, plan: Plan, rows: pa.Table, names: list[str], threshold:
         return joint.logistic(names, matrix(rows.select(names)), label)
     if method in ("forward", "backward"):
         return stepwise(names, matrix(rows.select(names)), label, forward=method == "forward")
-    scores = []
-    for name in names:
+
+    def score_of(name: str) -> Score:
         values = plain(rows[name])
         discrete = is_discrete(plan, plan.features[name]) or is_flag(values)
         found = _UNIVARIATE[method](values, discrete, label)
         known = {key: float(value) for key, value in found.items() if math.isfinite(value)}
-        scores.append(Score(name, known.pop("score", None), dict(known)))
+        return Score(name, known.pop("score", None), dict(known))
+
+    scores = map_ahead(score_of, names, threads)
     return sorted(scores, key=lambda score: math.inf if score.value is None else -score.value)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.model_selection import KFold
 
 from featurestore import limits
 from featurestore.errors import DataError, counted
@@ -47,6 +46,8 @@ def _lengths(directions: Floats, products: Floats) -> Floats:
 
 def stepwise(names: Sequence[str], values: Floats, label: Label, *, forward: bool) -> list[Score]:
     """A score is the R² that a column adds to those ranked above it, and `r2` is theirs together."""
+    from sklearn.model_selection import KFold
+
     if len(values) < _FOLDS:
         raise DataError(f"train has {counted(len(values), 'row')}, too few for {_FOLDS} folds. Use another method.")
     if label.has_classes and label.distinct > limits.FEATURE_COLUMNS:

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pyarrow as pa
-from scipy import stats
-from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
-from sklearn.metrics import mutual_info_score
-from sklearn.metrics.cluster import contingency_matrix
+from scipy import special
 
-from featurestore.ranking.arrays import Codes, Floats, codes, floats, standardized
+from featurestore.ranking.arrays import Codes, codes, floats, standardized
+from featurestore.ranking.contingency import Contingency
 from featurestore.ranking.evidence import Label
+from featurestore.ranking.information import information
 from featurestore.ranking.kinds import MOST_CLASSES, is_number
 
 Found = dict[str, float]
@@ -19,25 +18,11 @@ def mutual_info(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
     """In nats. By the chain rule, a column with gaps tells what its gaps do, and then what its known values do."""
     y = label.codes if label.has_classes else label.numbers
     if discrete:
-        return {"score": _information(codes(values), y)}
+        return {"score": information(codes(values), y)}
     x = floats(values)
-    known = ~np.isnan(x)
-    return {"score": _information(known.astype(np.int64), y) + known.mean() * _information(x[known], y[known])}
-
-
-def _information(x: Codes | Floats, y: Codes | Floats) -> float:
-    """Integers are categories, and floats quantities."""
-    if len(x) < 2 or x.min() == x.max() or y.min() == y.max():
-        return 0.0
-    if x.dtype.kind == y.dtype.kind == "i":
-        return float(mutual_info_score(x, y))
-    if x.dtype.kind == "i":
-        x, y = y, x
-    # The estimators count neighbours, so they need a category with two rows, or four rows in all.
-    column = standardized(x.astype(float)[:, None])
-    if y.dtype.kind == "i":
-        return float(mutual_info_classif(column, y, random_state=0)[0]) if np.bincount(y).max() > 1 else 0.0
-    return float(mutual_info_regression(column, y, random_state=0)[0]) if len(x) > 3 else 0.0
+    if (known := ~np.isnan(x)).all():
+        return {"score": information(x, y)}
+    return {"score": information(known.astype(np.int64), y) + known.mean() * information(x[known], y[known])}
 
 
 def anova(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
@@ -55,7 +40,7 @@ def anova(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
         return {"score": np.nan}
     # A perfect fit has an infinite F, which JSON cannot hold.
     f = explained / np.maximum(1 - explained, np.finfo(float).eps) * within / between
-    return {"score": f, "p_value": stats.f.sf(f, between, within)}
+    return {"score": f, "p_value": special.fdtrc(between, within, f)}
 
 
 def chi_square(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
@@ -68,8 +53,9 @@ def chi_square(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
     sizes, sums = np.bincount(label.codes[known]), np.bincount(label.codes[known], x[known])
     if np.count_nonzero(sizes) < 2:
         return {"score": np.nan}
-    statistic, p_value = stats.chisquare(sums[sizes > 0], sums.sum() * sizes[sizes > 0] / sizes.sum(), sum_check=False)
-    return {"score": statistic, "p_value": p_value}
+    expected = sums.sum() * sizes[sizes > 0] / sizes.sum()
+    statistic = np.sum(np.square(sums[sizes > 0] - expected) / expected)
+    return {"score": statistic, "p_value": special.chdtrc(len(expected) - 1, statistic)}
 
 
 def cramers_v(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
@@ -87,20 +73,21 @@ def _binned(values: pa.ChunkedArray) -> Codes:
 
 
 def _independence(x: Codes, y: Codes) -> tuple[np.float64, float, int]:
-    """Pearson's statistic, its p-value, and the shorter side of the table, which is sparse as it may be vast."""
-    table = contingency_matrix(x, y, sparse=True).tocoo()
-    rows, columns = np.bincount(table.row, table.data), np.bincount(table.col, table.data)
-    if min(table.shape) < 2:
+    """Pearson's statistic, its p-value, and the shorter side of the table."""
+    table = Contingency(x, y)
+    (rows, columns), statistic = table.shape, np.float64(table.chi_square())
+    if min(rows, columns) < 2:
         return np.float64("nan"), np.nan, 1
-    statistic = len(x) * np.maximum(np.sum(table.data / rows[table.row] * table.data / columns[table.col]) - 1, 0)
-    return statistic, stats.chi2.sf(statistic, (len(rows) - 1) * (len(columns) - 1)), min(table.shape)
+    return statistic, special.chdtrc((rows - 1) * (columns - 1), statistic), min(rows, columns)
 
 
 def correlation(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
     """The size of Pearson's r. With two classes it is the point-biserial, and the later in sorted order is 1."""
+    from scipy.stats import pearsonr
+
     x = floats(values)
     known = ~np.isnan(x)
     if known.sum() < 2:
         return {"score": np.nan}
-    r, p_value = stats.pearsonr(x[known], label.numbers[known])
+    r, p_value = pearsonr(x[known], label.numbers[known])
     return {"score": abs(r), "r": r, "p_value": p_value}

@@ -50,7 +50,8 @@ class Analysing(Area):
         from featurestore.analysis.rank import rank
         from featurestore.analysis.result import published
 
-        return published(self._backend, plot, lambda: rank(self.fetch(reference), method))
+        threads = self._backend.settings.threads
+        return published(self._backend, plot, lambda: rank(self.fetch(reference), method, threads))
 
     def compare(
         self,
@@ -69,16 +70,18 @@ class Analysing(Area):
         `model` is linear, knn (with one `k` or several), tree, forest, boosting or a scikit-learn estimator.
         `metric` names a scikit-learn scorer: by default accuracy for classes, and r2 for a quantity.
         """
-        from featurestore.analysis.compare import Trial, compare
+        from featurestore.analysis.compare import Scoring, compare
         from featurestore.analysis.result import published
 
-        trial = Trial(model, [*map(int, k if isinstance(k, Iterable) else [k])], folds, shuffle, metric, sample, seed)
+        scoring = Scoring(
+            model, [*map(int, k if isinstance(k, Iterable) else [k])], folds, shuffle, metric, sample, seed
+        )
         names = [
             name
             for given in references
             for name in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
         ]
-        return published(self._backend, plot, lambda: compare(self._backend, [*map(self.fetch, names)], trial))
+        return published(self._backend, plot, lambda: compare(self._backend, [*map(self.fetch, names)], scoring))
 
     def embed(
         self,
@@ -99,7 +102,8 @@ class Analysing(Area):
 
         self._check_output(output)
         embedding = Embedding(method, perplexity, neighbors, standardize, sample, seed)
-        return published(self._backend, plot, lambda: embed(self.fetch(reference), embedding, output))
+        threads = self._backend.settings.threads
+        return published(self._backend, plot, lambda: embed(self.fetch(reference), embedding, output, threads))
 
     def transformer(self, reference: Reference) -> SetTransformer:
         """A scikit-learn transformer that fits a set's features on whatever it is given. Its `xy` gives raw rows.

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.analysis import profile
+from featurestore.analysis import counts, profile
 from featurestore.cli import analysis as commands
 from featurestore.compute import frame
 from featurestore.errors import FeatureStoreError
@@ -14,7 +14,13 @@ from featurestore.errors import FeatureStoreError
 MEASURES = ["mean", "std", "min", "median", "max", "skew", "kurtosis"]
 
 
-def test_a_source_read_in_batches_is_described_as_pandas_does(store, define, penguins, monkeypatch):
+@pytest.fixture(params=["in memory", "too large to sort"])
+def each_size(request, monkeypatch):
+    if request.param != "in memory":
+        monkeypatch.setattr(counts, "_BYTES_TO_SORT", 2**60)
+
+
+def test_a_source_read_in_batches_is_described_as_pandas_does(store, define, penguins, monkeypatch, each_size):
     monkeypatch.setattr(frame, "BATCH_ROWS", 50)
     rows = pd.concat([penguins, penguins[:7]], ignore_index=True).assign(far=lambda t: 1e9 + t.bill_length_mm**6 / 1e6)
     define(rows, features=["rows.year"])
@@ -26,6 +32,18 @@ def test_a_source_read_in_batches_is_described_as_pandas_does(store, define, pen
     lower, upper = rows.far.quantile([0.25, 0.75])
     assert table.outliers["far"] == (rows.far > upper + 1.5 * (upper - lower)).sum() > 0
     assert found.summary == {"rows": 351, "duplicates": 7, "classes": {"Adelie": 159, "Gentoo": 124, "Chinstrap": 68}}
+
+
+def test_only_equal_values_are_counted_as_one(store, define, each_size):
+    """Rows 0 and 1 are equal, and so are 4 and 5. Row 2 differs only past a float's digits, and row 3 only in text."""
+    rows = {
+        "big": [2**60, 2**60, 2**60 + 1, 2**60, None, None, *range(6)],
+        "zero": [0.0, -0.0, 0.0, 0.0, None, None, *range(1, 7)],
+        "word": ["a", "a", "a", "b", None, None, *"cccccc"],
+    }
+    define(rows, features=["rows.big"])
+    found = store.profile("rows")
+    assert (found.table.distinct.tolist(), found.summary["duplicates"]) == ([8, 7, 3], 2)
 
 
 def test_counts_and_moments_stay_exact_when_quartiles_are_sampled(store, define, signal, monkeypatch):
