@@ -53,7 +53,7 @@ class Measures:
 
 
 @dataclass(frozen=True)
-class Survey:
+class MeasuredFile:
     """A file's columns, measured on the rows that have a label."""
 
     columns: list[Measures]
@@ -65,7 +65,7 @@ class Survey:
         return self.columns[0].rows
 
 
-def survey(data: Path, label: str | None, options: ReadOptions, settings: Settings) -> Survey:
+def measure_file(data: Path, label: str | None, options: ReadOptions, settings: Settings) -> MeasuredFile:
     """Read `data` as a source would be read, in a store that is thrown away."""
     with TemporaryDirectory(prefix="featurestore-") as folder:
         throwaway = Settings(Path(folder), memory_limit=settings.memory_limit, threads=settings.threads)
@@ -82,7 +82,7 @@ def survey(data: Path, label: str | None, options: ReadOptions, settings: Settin
                 label = _find_label(label, snapshot, data)
                 rows = _labelled(rows, label, columns[label])
             found = {each.name: each for each in _measure(rows, columns, snapshot.reading)}
-            return Survey([*found.values()], None if label is None else found[label], len(frame) - len(rows))
+            return MeasuredFile([*found.values()], None if label is None else found[label], len(frame) - len(rows))
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from featurestore.errors import DataError, counted, listed
 from featurestore.expr import TEMPORAL
 from featurestore.ingest.options import ReadOptions
 from featurestore.settings import Settings
-from featurestore.starter.measures import HOW_TO_SET, Measures, Survey, survey
+from featurestore.starter.measures import HOW_TO_SET, MeasuredFile, Measures, measure_file
 from featurestore.starter.naming import Names
-from featurestore.starter.recipes import IDENTIFIER, has_classes, is_reserved, objection, recipe_for
 from featurestore.starter.spelling import comment, flow
 from featurestore.starter.traits import nearly_equals
+from featurestore.starter.treatments import IDENTIFIER, has_classes, is_reserved, objection, treatment_for
 
 # With fewer, a fifth of the rows is no test.
 _ROWS_TO_SPLIT = 50
@@ -31,7 +31,7 @@ def propose(
     """The text of a definition file that is to be put in `folder`, and the name of its training set."""
     data = Path(os.path.normpath(Path.cwd() / data))
     options = validate(ReadOptions, {name: _setting(name, value) for name, value in reading.items()})
-    found = survey(data, label, options, settings)
+    found = measure_file(data, label, options, settings)
     proposal = _Proposal(data, found)
     if found.label and found.label.has_strays:
         log.warning("%s Until then it cannot be the label. %s", found.label.note, HOW_TO_SET)
@@ -55,7 +55,7 @@ def _path_from(folder: Path, data: Path) -> str:
 
 
 class _Proposal:
-    def __init__(self, data: Path, found: Survey) -> None:
+    def __init__(self, data: Path, found: MeasuredFile) -> None:
         self._file, self._found, label = data.name, found, found.label
         if label and is_reserved(label):
             raise DataError(f"a fetched table has a column '{label.name}' of its own. Give the label another name.")
@@ -69,7 +69,7 @@ class _Proposal:
                 f"no column of {data.name} can be made a feature: {reasons or 'it holds only the label'}. "
                 "Write the definitions by hand, starting from those of a plain `featurestore init`."
             )
-        self._recipes = [recipe_for(column, label, self.names) for column in used]
+        self._treatments = [treatment_for(column, label, self.names) for column in used]
         self.suspects = [column.name for column in used if label and nearly_equals(column, label)]
 
     def lines(self, path: str, options: Mapping[str, Any]) -> Iterator[str]:
@@ -89,11 +89,11 @@ class _Proposal:
 
     def _features(self) -> Iterator[str]:
         yield "features:"
-        for recipe in self._recipes:
-            if recipe.features:
-                note = f" Read as text: {recipe.column.note}" if recipe.column.note else ""
-                yield from comment(f"{flow(recipe.column.name)}: {'; '.join(recipe.findings)}.{note}", "  ")
-                yield from (f"  {flow(name)}: {flow(settings)}" for name, settings in recipe.features.items())
+        for treatment in self._treatments:
+            if treatment.features:
+                note = f" Read as text: {treatment.column.note}" if treatment.column.note else ""
+                yield from comment(f"{flow(treatment.column.name)}: {'; '.join(treatment.findings)}.{note}", "  ")
+                yield from (f"  {flow(name)}: {flow(settings)}" for name, settings in treatment.features.items())
                 yield ""
 
     def _training_set(self) -> Iterator[str]:
@@ -123,7 +123,7 @@ class _Proposal:
         if self._found.rows < _ROWS_TO_SPLIT:
             yield "    split: none  # too few rows to hold any out"
             return
-        columns = (recipe.column for recipe in self._recipes)
+        columns = (treatment.column for treatment in self._treatments)
         if time := next((column for column in columns if column.type in TEMPORAL and not column.gaps), None):
             setting = f"`time: {flow(time.name)}`"
             yield from comment(f"To predict the future, give the source {setting} and use `{{method: time}}`.", "    ")
@@ -132,8 +132,8 @@ class _Proposal:
 
     def _outputs(self) -> Iterator[str]:
         """A suspect's features are commented out, unless that would leave none."""
-        withhold = len(self.suspects) < len(self._recipes)
-        for recipe in self._recipes:
-            if suspect := recipe.column.name in self.suspects:
-                yield from comment(f"Check {flow(recipe.column.name)}: it {_SUSPICION}.", "      ")
-            yield from (f"      {'# ' * (suspect and withhold)}- {flow(name)}" for name in recipe.outputs)
+        withhold = len(self.suspects) < len(self._treatments)
+        for treatment in self._treatments:
+            if suspect := treatment.column.name in self.suspects:
+                yield from comment(f"Check {flow(treatment.column.name)}: it {_SUSPICION}.", "      ")
+            yield from (f"      {'# ' * (suspect and withhold)}- {flow(name)}" for name in treatment.outputs)

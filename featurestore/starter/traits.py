@@ -5,12 +5,11 @@ import re
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
-from scipy import stats
-from sklearn.metrics import adjusted_rand_score
 
+from featurestore.compute.arrays import Floats
 from featurestore.compute.groups import group_numbers
 from featurestore.expr import NUMERIC
+from featurestore.ranking.contingency import Contingency
 from featurestore.starter.measures import Measures
 
 FEW_CATEGORIES = 15
@@ -53,16 +52,20 @@ def is_misread(column: Measures) -> bool:
     )
 
 
-def numbers(column: Measures) -> NDArray[np.float64]:
+def numbers(column: Measures) -> Floats:
     """The sample's values, without its gaps."""
     return np.asarray(column.sample.drop_null().to_numpy(), np.float64)
 
 
-def skew(values: NDArray[np.float64]) -> float:
-    if len(np.unique(values)) <= FEW_VALUES:
+def skew(values: Floats) -> float:
+    line = np.sort(values)
+    if np.count_nonzero(line[1:] != line[:-1]) < FEW_VALUES:
         return 0.0
-    scaled = values / np.abs(values).max()  # so that their cubes cannot overflow
-    return float(stats.skew(scaled - np.median(scaled)))
+    line /= max(-line[0], line[-1])  # so that their cubes cannot overflow
+    line -= line[len(line) // 2]  # so that a large mean costs no digits
+    line -= line.mean()
+    squares = line * line
+    return float((squares * line).mean() / squares.mean() ** 1.5)
 
 
 def varying_parts(column: Measures) -> list[str]:
@@ -88,11 +91,17 @@ def nearly_equals(column: Measures, label: Measures) -> bool:
     if not 0 < classes.max() < len(classes) / 2:
         return False
     groupings = [column.sample, column.sample.is_null()] if column.gaps else [column.sample]
-    return any(adjusted_rand_score(classes, group_numbers([each])) >= 0.9 for each in groupings)
+    return any(Contingency(classes, group_numbers([each])).agreement() >= 0.9 for each in groupings)
 
 
 def _rank_correlation(column: Measures, label: Measures) -> float:
     pairs = numbers(column), np.asarray(label.sample.filter(column.sample.is_valid()).to_numpy(), np.float64)
     if len(pairs[0]) < 2 * FEW_VALUES or any(each.min() == each.max() for each in pairs):
         return 0.0
-    return float(stats.spearmanr(*pairs).statistic)
+    return float(np.corrcoef(_ranks(pairs[0]), _ranks(pairs[1]))[0, 1])
+
+
+def _ranks(values: Floats) -> Floats:
+    """Equal values share the mean of their ranks. SciPy's takes longer to import than a small file does to read."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[places])

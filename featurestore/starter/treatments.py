@@ -24,7 +24,7 @@ _HUGE = 1e100
 
 
 @dataclass
-class Recipe:
+class Treatment:
     """The features of one column, what was found to call for them, and those that belong in the set."""
 
     column: Measures
@@ -66,48 +66,48 @@ def objection(column: Measures) -> str | None:
     return IDENTIFIER if traits.is_identifier(column) else None
 
 
-def recipe_for(column: Measures, label: Measures | None, names: Names) -> Recipe:
-    recipe = Recipe(column, names)
+def treatment_for(column: Measures, label: Measures | None, names: Names) -> Treatment:
+    treatment = Treatment(column, names)
     if column.type == "list":
-        _encode_list(recipe)
+        _encode_list(treatment)
     elif column.distinct == 1 or (column.gaps > _MOSTLY_GAPS * column.rows and not traits.is_category(column)):
-        recipe.findings.append("only whether it has a value is used")
-        _flag_gaps(recipe)
+        treatment.findings.append("only whether it has a value is used")
+        _flag_gaps(treatment)
     elif column.type == "bool" and not column.gaps:
-        recipe.findings.append("true or false")
-        recipe.outputs.append(recipe.add("flag", "count_true", recipe.raw))
+        treatment.findings.append("true or false")
+        treatment.outputs.append(treatment.add("flag", "count_true", treatment.raw))
     elif traits.is_category(column):
-        _encode_categories(recipe, label)
+        _encode_categories(treatment, label)
     elif column.type in TEMPORAL:
-        _expand_dates(recipe)
+        _expand_dates(treatment)
     else:
-        _scale_numbers(recipe)
+        _scale_numbers(treatment)
     if column.gaps:
-        recipe.findings.append(f"{column.gaps:,} missing ({_percent(column.gaps / column.rows)})")
-    return recipe
+        treatment.findings.append(f"{column.gaps:,} missing ({_percent(column.gaps / column.rows)})")
+    return treatment
 
 
-def _encode_list(recipe: Recipe) -> None:
-    recipe.findings.append(f"lists of {counted(recipe.column.distinct, 'different item')}")
-    items = recipe.add("has", "multi_hot", recipe.raw)
-    if recipe.column.gaps:
-        items = recipe.add("filled", "impute", items, strategy="constant", value=0)
-    recipe.outputs.append(items)
+def _encode_list(treatment: Treatment) -> None:
+    treatment.findings.append(f"lists of {counted(treatment.column.distinct, 'different item')}")
+    items = treatment.add("has", "multi_hot", treatment.raw)
+    if treatment.column.gaps:
+        items = treatment.add("filled", "impute", items, strategy="constant", value=0)
+    treatment.outputs.append(items)
 
 
-def _encode_categories(recipe: Recipe, label: Measures | None) -> None:
+def _encode_categories(treatment: Treatment, label: Measures | None) -> None:
     """Each of these encoders takes NULL for a category, so there is nothing to impute."""
-    count = recipe.column.distinct
+    count = treatment.column.distinct
     if count <= FEW_CATEGORIES:
-        recipe.findings.append(f"{count} categories")
-        name = recipe.add("is", "one_hot", recipe.raw)
+        treatment.findings.append(f"{count} categories")
+        name = treatment.add("is", "one_hot", treatment.raw)
     else:
-        recipe.findings.append(f"{count:,} categories, too many for a column each")
+        treatment.findings.append(f"{count:,} categories, too many for a column each")
         if label and (has_classes(label) or _is_amount(label)):
-            name = recipe.add("target", "target_encode", recipe.raw, **_target_settings(label))
+            name = treatment.add("target", "target_encode", treatment.raw, **_target_settings(label))
         else:
-            name = recipe.add("share", "count_encode", recipe.raw, normalize=True)
-    recipe.outputs.append(name)
+            name = treatment.add("share", "count_encode", treatment.raw, normalize=True)
+    treatment.outputs.append(name)
 
 
 def has_classes(label: Measures) -> bool:
@@ -129,52 +129,56 @@ def _target_settings(label: Measures) -> dict[str, bool]:
     return {"classes": True} if label.type == "int" and traits.is_category(label) and label.distinct > 2 else {}
 
 
-def _expand_dates(recipe: Recipe) -> None:
-    column = recipe.column
-    recipe.findings.append(f"{column.type}s from {column.least.isoformat()[:10]} to {column.greatest.isoformat()[:10]}")
-    recipe.outputs.append(recipe.add("part", "date_parts", _filled(recipe, "mode"), parts=traits.varying_parts(column)))
+def _expand_dates(treatment: Treatment) -> None:
+    column = treatment.column
+    treatment.findings.append(
+        f"{column.type}s from {column.least.isoformat()[:10]} to {column.greatest.isoformat()[:10]}"
+    )
+    treatment.outputs.append(
+        treatment.add("part", "date_parts", _filled(treatment, "mode"), parts=traits.varying_parts(column))
+    )
     if column.gaps:
-        _flag_gaps(recipe)
+        _flag_gaps(treatment)
 
 
-def _scale_numbers(recipe: Recipe) -> None:
-    column = recipe.column
+def _scale_numbers(treatment: Treatment) -> None:
+    column = treatment.column
     # A raw column loses the spaces around its name, and could then clash with another.
     if column.distinct == 2 and (column.least, column.greatest) == (0, 1) and column.name == column.name.strip():
-        recipe.findings.append("0 or 1")
-        recipe.outputs.append(_filled(recipe, "mode"))
+        treatment.findings.append("0 or 1")
+        treatment.outputs.append(_filled(treatment, "mode"))
     else:
-        recipe.findings.append(f"numbers from {_number(column.least)} to {_number(column.greatest)}")
-        recipe.outputs.append(_reshaped(recipe, _filled(recipe, "median")))
+        treatment.findings.append(f"numbers from {_number(column.least)} to {_number(column.greatest)}")
+        treatment.outputs.append(_reshaped(treatment, _filled(treatment, "median")))
     if column.gaps >= _NOTABLE_GAPS * column.rows:
-        _flag_gaps(recipe)
+        _flag_gaps(treatment)
 
 
-def _reshaped(recipe: Recipe, values: str) -> str:
+def _reshaped(treatment: Treatment, values: str) -> str:
     """A log where that evens the values out, since it is easy to read. Ranks even out anything."""
-    column, sample = recipe.column, traits.numbers(recipe.column)
+    column, sample = treatment.column, traits.numbers(treatment.column)
     if abs(skew := traits.skew(sample)) > _SKEWED:
-        recipe.findings.append(f"skewed ({skew:.1f})")
+        treatment.findings.append(f"skewed ({skew:.1f})")
         offset = {"offset": 1} if column.least == 0 else {}
         if column.least >= 0 and abs(traits.skew(np.log(sample + offset.get("offset", 0)))) <= _SKEWED:
-            return recipe.add("z", "standardize", recipe.add("log", "log", values, **offset))
+            return treatment.add("z", "standardize", treatment.add("log", "log", values, **offset))
     elif _has_variance(column):
-        return recipe.add("z", "standardize", values)
-    return recipe.add("normal", "quantile_scale", values, output="normal")
+        return treatment.add("z", "standardize", values)
+    return treatment.add("normal", "quantile_scale", values, output="normal")
 
 
-def _filled(recipe: Recipe, strategy: str) -> str:
-    column = recipe.column
+def _filled(treatment: Treatment, strategy: str) -> str:
+    column = treatment.column
     if not column.gaps:
-        return recipe.raw
+        return treatment.raw
     last_resort = (
         {"value": as_json(column.least) if column.type in TEMPORAL else 0} if column.known < FEW_VALUES else {}
     )
-    return recipe.add("filled", "impute", recipe.raw, strategy=strategy, **last_resort)
+    return treatment.add("filled", "impute", treatment.raw, strategy=strategy, **last_resort)
 
 
-def _flag_gaps(recipe: Recipe) -> None:
-    recipe.outputs.append(recipe.add("missing", "missing_flag", recipe.raw))
+def _flag_gaps(treatment: Treatment) -> None:
+    treatment.outputs.append(treatment.add("missing", "missing_flag", treatment.raw))
 
 
 def _number(value: float) -> str:
