@@ -60,9 +60,9 @@ class OnlineFeatures:
         """`get` for a row, or `get_many` for a list, without holding up an event loop. Use it from one loop only."""
         many = isinstance(rows, list)
         while True:
-            request = (view := self.view).ask(rows if isinstance(rows, list) else [rows], at, numbered=many)
-            if (found := await self.store.read_async(request.keys))[0] == view.id:
-                features = view.answer(request, found)
+            question = (view := self.view).ask(rows if isinstance(rows, list) else [rows], at, numbered=many)
+            if (found := await self.store.read_async(question.keys))[0] == view.id:
+                features = view.answer(question, found)
                 return Answer(features if many else features[0], view.build, view.at)
             await asyncio.to_thread(self._move_on, view)
 
@@ -74,9 +74,9 @@ class OnlineFeatures:
 
     def _answer(self, rows: Sequence[Row], at: Time, numbered: bool) -> tuple[View, list[dict[str, Any]]]:
         while True:
-            request = (view := self.view).ask(rows, at, numbered=numbered)
-            if (found := self.store.read(request.keys))[0] == view.id:
-                return view, view.answer(request, found)
+            question = (view := self.view).ask(rows, at, numbered=numbered)
+            if (found := self.store.read(question.keys))[0] == view.id:
+                return view, view.answer(question, found)
             self._move_on(view)
 
     def _move_on(self, old: View) -> None:

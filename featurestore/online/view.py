@@ -45,7 +45,7 @@ class Answer(NamedTuple):
 
 
 @dataclass
-class Request:
+class Question:
     """Rows that have been read, and the keys to fetch for them.
 
     A refusal waits until the store has confirmed the publication, since a newer one might accept the rows.
@@ -82,33 +82,33 @@ class View:
         self._time_types = {time.type for time in self.times}
         self._own_names = frozenset(self.fields.types)
 
-    def ask(self, rows: Sequence[Mapping[str, Any]], at: Any, *, numbered: bool) -> Request:
-        request = Request([ID], [])
+    def ask(self, rows: Sequence[Mapping[str, Any]], at: Any, *, numbered: bool) -> Question:
+        question = Question([ID], [])
         try:
             moment = self.now() if at is None else self._given_time(AT, at)
             for row in rows:
                 values = self._read(row, moment)
-                request.rows.append(values)
+                question.rows.append(values)
                 for join in self._joins:
-                    request.keys.append(record_key(join.table, [values[id] for id in join.key]))
+                    question.keys.append(record_key(join.table, [values[id] for id in join.key]))
         except FieldError as error:
-            where = f"row {len(request.rows)}: " if numbered and error.field != AT.name else ""
-            return Request([ID], [], FieldError(f"{where}{error}", error.field))
+            where = f"row {len(question.rows)}: " if numbered and error.field != AT.name else ""
+            return Question([ID], [], FieldError(f"{where}{error}", error.field))
         except StaleError as error:
-            return Request([ID], [], error)
-        return request
+            return Question([ID], [], error)
+        return question
 
-    def answer(self, request: Request, found: list[bytes | None]) -> list[dict[str, Any]]:
-        """The features of each row, given the values of the request's keys."""
-        if request.refusal:
-            raise request.refusal
+    def answer(self, question: Question, found: list[bytes | None]) -> list[dict[str, Any]]:
+        """The features of each row, given the values of the question's keys."""
+        if question.refusal:
+            raise question.refusal
         records, compute = iter(found[1:]), self.pipeline.compute
-        for values in request.rows:
+        for values in question.rows:
             for join in self._joins:
                 slots = from_json(record) if (record := next(records)) else join.defaults
                 for id, read in join.readers:
                     values[id] = read(slots, values[_TIME])
-        return [compute(values) for values in request.rows]
+        return [compute(values) for values in question.rows]
 
     def now(self) -> datetime:
         """The publisher's clock may be a little ahead of this one."""

@@ -14,12 +14,16 @@ from zoneinfo import ZoneInfo
 from featurestore.errors import DataError, UnsuitableError, suggest
 from featurestore.expr.types import NUMERIC, TEMPORAL, Type
 from featurestore.expr.values import INT_MAX, INT_MIN, as_type, plain
+from featurestore.ingest.rules import Rule
 from featurestore.names import ColumnNames, fold
+from featurestore.serving.formatted import AmbiguousError, read_one
 
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
 _WHOLE = re.compile(r"[+-]?[0-9]{1,40}")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _EXACT = 2**53  # A float this large may be a neighbouring integer, rounded.
+_NO_SOURCE = Rule()
+_REFUSALS = (DataError, UnsuitableError, ValueError, OverflowError)
 _WANTED: dict[Type, str] = {
     "string": "text",
     "int": "a whole number",
@@ -46,26 +50,31 @@ class Field:
     name: str
     id: str
     type: Type
-    nulls: tuple[str, ...] = ()
+    rule: Rule = _NO_SOURCE
     markers: tuple[str, ...] = ()  # these mean missing only where text is not expected
-    timezone: str = "UTC"
-    decimal: str = "."
     trimmed: bool = False
 
     def read(self, given: Any) -> Any:
         """`given` in the Python form of the field's type."""
         try:
-            return self._convert(given)
-        except (UnsuitableError, ValueError, OverflowError):
+            value = _python(given)
+            return self._read_text(value) if isinstance(value, str) else self._read_value(value)
+        except _REFUSALS as error:
             shown = repr(given) if not isinstance(given, int) or given.bit_length() < 200 else "a huge number"
+            why = ", which can be read in more than one way" if isinstance(error, AmbiguousError) else ""
             raise FieldError(
-                f"field '{self.name}' must be {_WANTED[self.type]}, or null, but is {shown:.60}.", self.name
+                f"field '{self.name}' must be {_WANTED[self.type]}, or null, but is {shown:.60}{why}.", self.name
             ) from None
+
+    @property
+    def takes_formatted(self) -> bool:
+        """Whether it is a source's column, whose text may spell a value of another type."""
+        return self.rule.type not in (None, "string")
 
     @cached_property
     def quick(self) -> Callable[[Any], Any]:
         """`read`, with a short cut for a value that is already in its form."""
-        read, nulls, finite = self.read, frozenset(self.nulls), math.isfinite
+        read, nulls, finite = self.read, frozenset(self.rule.nulls), math.isfinite
         if self.type == "string":
             trim = self.trimmed
 
@@ -83,14 +92,21 @@ class Field:
 
     @cached_property
     def null_numbers(self) -> frozenset[float]:
-        return frozenset(float(marker) for marker in self.nulls if _NUMBER.fullmatch(marker))
+        return frozenset(float(marker) for marker in self.rule.nulls if _NUMBER.fullmatch(marker))
 
-    def _convert(self, value: Any) -> Any:
-        value = _python(value)
-        if isinstance(value, str):
-            value = self._parse(value)
-        elif type(value) in (int, float) and value in self.null_numbers:
-            return None
+    def _read_text(self, given: str) -> Any:
+        """Text as programs write it is read here, a hundred times sooner than by the source's reader."""
+        try:
+            return self._as_type(self._parse(given))
+        except _REFUSALS:
+            if not self.takes_formatted:
+                raise
+            return read_one(given.strip(), self.rule)
+
+    def _read_value(self, value: Any) -> Any:
+        return None if type(value) in (int, float) and value in self.null_numbers else self._as_type(value)
+
+    def _as_type(self, value: Any) -> Any:
         match self.type, value:
             case "float", bool():
                 raise ValueError
@@ -98,8 +114,8 @@ class Field:
                 raise ValueError
             case "string", int() | float() if not isinstance(value, bool):  # pandas reads identifiers as numbers
                 return None if (whole := as_type(value, "int")) is None else str(whole)
-            case "timestamp", date() if self.timezone != "UTC" and not getattr(value, "tzinfo", None):
-                return _in_zone(value, ZoneInfo(self.timezone))
+            case "timestamp", date() if self.rule.timezone != "UTC" and not getattr(value, "tzinfo", None):
+                return _in_zone(value, ZoneInfo(self.rule.timezone))
             case "list", list() | tuple():
                 return [as_type(str(item) if type(item) is int else item, "string") for item in value]
         return as_type(value, self.type)
@@ -107,7 +123,7 @@ class Field:
     def _parse(self, given: str) -> Any:
         bare = given.strip()
         text = bare if self.trimmed else given
-        if text in self.nulls or (self.trimmed and not text):
+        if text in self.rule.nulls or (self.trimmed and not text):
             return None
         if self.type == "string":
             return text
@@ -120,7 +136,7 @@ class Field:
         if self.type in NUMERIC and _WHOLE.fullmatch(bare):
             return int(bare)
         # Where the decimal mark is a comma, a point parts thousands.
-        if self.type in NUMERIC and self.decimal == "." and _NUMBER.fullmatch(bare):
+        if self.type in NUMERIC and self.rule.decimal != "," and _NUMBER.fullmatch(bare):
             return float(bare)
         raise ValueError
 

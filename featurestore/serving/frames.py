@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.serving.fields import Field, FieldError
+from featurestore.serving.formatted import read_many
 
 
 def columns_of(frame: Any) -> tuple[Mapping[str, Any], int]:
@@ -61,13 +62,20 @@ def _in_bulk(field: Field, values: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
     distinct = pc.unique(values)
-    read = pa.array(read_values(field, distinct), ARROW_TYPES[field.type])
-    return pa.chunked_array([read]).take(pc.index_in(values, distinct))
+    return pa.chunked_array([_read_distinct(field, distinct)]).take(pc.index_in(values, distinct))
+
+
+def _read_distinct(field: Field, values: pa.Array) -> pa.Array:
+    if field.takes_formatted and values.type in (pa.string(), pa.large_string()):
+        with suppress(DataError, ValueError):
+            texts = values.cast(pa.string())
+            return read_many(pc.utf8_trim_whitespace(texts) if field.trimmed else texts, field.rule)
+    return pa.array(read_values(field, values), ARROW_TYPES[field.type])
 
 
 def _has_its_form(field: Field, arrow: pa.DataType) -> bool:
     if field.type == "timestamp":
-        return bool(pa.types.is_timestamp(arrow) and (arrow.tz or field.timezone == "UTC"))
+        return bool(pa.types.is_timestamp(arrow) and (arrow.tz or field.rule.timezone == "UTC"))
     if field.type in ("int", "float") and not field.null_numbers:
         return bool(pa.types.is_integer(arrow) or (field.type == "float" and pa.types.is_floating(arrow)))
     return field.type in ("bool", "date") and bool(arrow == ARROW_TYPES[field.type])

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from featurestore.artifacts.plan import upstream
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import Expr, Fill, History
+from featurestore.ingest.rules import Rule
 from featurestore.names import fold
 from featurestore.serving.bundle import Bundle
 from featurestore.serving.fields import Field
@@ -34,9 +35,10 @@ class Inputs:
     def field(self, id: str) -> Field:
         if node := self.history.get(id):
             return Field(self._names[id], id, node.type)
-        raw, rule = self._plan.raw[id], self._index.reading[id]
-        nulls, timezone, decimal = tuple(rule.get("nulls", ())), rule.get("timezone", "UTC"), rule.get("decimal", ".")
-        return Field(raw.name, id, raw.type, nulls, self._index.markers, timezone, decimal, rule["trimmed"])
+        raw, recorded = self._plan.raw[id], dict(self._index.reading[id])
+        trimmed = recorded.pop("trimmed")
+        rule = Rule.from_json(recorded | {"type": raw.type})
+        return Field(raw.name, id, raw.type, rule, self._index.markers, trimmed)
 
     def name_of(self, id: str) -> str:
         """What a caller knows any column as."""

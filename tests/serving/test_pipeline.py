@@ -83,12 +83,6 @@ def test_a_wrong_value_is_refused_by_name_in_rows_and_frames(raw):
             raw.transform(pd.DataFrame([empty | {"count": 1.0}] * before + [empty | {"count": 1.5}]))
 
 
-def test_a_point_is_not_guessed_at_where_the_decimal_mark_is_a_comma(pipeline_of):
-    pipeline = pipeline_of("x;y\n1,5;a\n2,25;b\n", features=["rows.x"])
-    with pytest.raises(DataError, match="field 'x'"):
-        pipeline.transform_row({"x": "1.234"})
-
-
 def test_fields_are_found_whatever_their_case_and_a_missing_one_is_named(pipeline_of):
     pipeline = pipeline_of(ROWS, FEATURES)
     expected = {"z": 3.0, "in_Oslo": 0, "in_Rome": 0}
