@@ -23,7 +23,6 @@ from featurestore.analysis.folds import Fold, cut_folds
 from featurestore.analysis.recipe import Recipe
 from featurestore.analysis.refit import Refit, apply
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
-from featurestore.artifacts.plan import Plan
 from featurestore.backend import Backend
 from featurestore.backend.job import Job
 from featurestore.compute.frame import Frame
@@ -31,7 +30,7 @@ from featurestore.errors import DataError, DefinitionError, UnsuitableError, abo
 from featurestore.offline.dataset import TrainingData
 from featurestore.planner.layout import SetLayout
 from featurestore.ranking.arrays import codes, floats, sample, undictionary
-from featurestore.ranking.kinds import is_number, label_holds_classes
+from featurestore.ranking.kinds import holds_classes, is_number, label_holds_classes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -125,7 +124,7 @@ def _prepare(backend: Backend, data: TrainingData, scoring: Scoring) -> _Task:
         inputs = {id: raw.column for id, raw in whole.inputs().items()}
         values = undictionary(whole.values({_LABEL: whole.label[data.labels[0]], **inputs}, rows))
         label = values[_LABEL]
-        has_classes = _classifies(scoring, data.stored.plan, label)
+        has_classes = _classifies(scoring, data, label)
         seed = scoring.seed if scoring.shuffle else None
         folding, folds = cut_folds(whole, rows, codes(label) if has_classes else None, scoring.folds, seed)
     notes = sample_note(len(values), int(train.sum()), f"{version} is scored", scoring.seed)
@@ -133,7 +132,7 @@ def _prepare(backend: Backend, data: TrainingData, scoring: Scoring) -> _Task:
     return _Task(data, recipe, values, y, has_classes, folding, folds, notes)
 
 
-def _classifies(scoring: Scoring, plan: Plan, label: pa.ChunkedArray) -> bool:
+def _classifies(scoring: Scoring, data: TrainingData, label: pa.ChunkedArray) -> bool:
     """Whole numbers, such as ratings, can be classes or a quantity. The estimator or the metric may say which."""
     if pa.types.is_temporal(label.type) or pa.types.is_list(label.type):
         raise UnsuitableError("its label holds times or lists. Make a number or a class of it with a formula.")
@@ -143,7 +142,9 @@ def _classifies(scoring: Scoring, plan: Plan, label: pa.ChunkedArray) -> bool:
         return True
     if (floats(label) % 1).any():
         return False
-    return not _METRIC_OF_QUANTITY.search(scoring.metric) if scoring.metric else label_holds_classes(plan, label)
+    if scoring.metric:
+        return not _METRIC_OF_QUANTITY.search(scoring.metric)
+    return holds_classes(label) or label_holds_classes(data.stored.plan, label)  # a plan can be slow to load
 
 
 def _score(backend: Backend, task: _Task, scoring: Scoring) -> list[dict[str, Any]]:

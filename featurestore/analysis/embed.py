@@ -87,8 +87,6 @@ def embed(data: TrainingData, embedding: Embedding, output: FilePath | None, thr
     )
     if target:
         write_file([table], target)
-    label = data.labels[0] if len(data.labels) == 1 else None
-    has_classes = label is not None and label_holds_classes(data.stored.plan, rows[label])
     return Analysis(
         name=f"embed_{method}",
         title=f"{_NAMES[method]} of {manifest.set}: {len(rows):,} train rows, {counted(len(columns), 'column')}",
@@ -96,7 +94,7 @@ def embed(data: TrainingData, embedding: Embedding, output: FilePath | None, thr
         settings=settings,
         summary={"rows": len(rows), "columns": columns},
         builds=[data.build],
-        draw=partial(_draw, table, axes, label, has_classes),
+        draw=partial(_draw, data, table, axes),
         notes=notes,
     )
 
@@ -146,7 +144,7 @@ def _lineage(manifest: Manifest, columns: list[str], settings: dict[str, Any]) -
     }
 
 
-def _draw(table: pa.Table, names: list[str], label: str | None, has_classes: bool, figure: Figure) -> None:
+def _draw(data: TrainingData, table: pa.Table, names: list[str], figure: Figure) -> None:
     from matplotlib.lines import Line2D
 
     from featurestore.analysis.drawing import BLUE, COLOURS, first, short
@@ -154,7 +152,8 @@ def _draw(table: pa.Table, names: list[str], label: str | None, has_classes: boo
     figure.set_size_inches(7.5, 6)
     axes, (x, y) = figure.add_subplot(xlabel=names[0], ylabel=names[1]), matrix(table.select(names)).T
     dots: dict[str, Any] = {"s": np.clip(12_000 / len(x), 3, 36), "linewidths": 0, "alpha": 0.85}
-    if label and has_classes:
+    label = data.labels[0] if len(data.labels) == 1 else None
+    if label and label_holds_classes(data.stored.plan, table[label]):
         classes, values = codes(table[label]), plain(table[label])
         # The commonest are drawn first, so that the rare lie on top.
         by_size = np.argsort(-np.bincount(classes), kind="stable").tolist()

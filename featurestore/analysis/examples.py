@@ -53,6 +53,7 @@ class Examples:
     def of(cls, job: Job, layout: SetLayout) -> "Examples":
         prepared = Preparation(job, layout, Earlier(job.backend).steps)
         prepared.choose_rows()
+        layout.settings = layout.settings.model_copy(update={"select": None})  # only the label is wanted of the fit
         return cls(job, layout, prepared, prepared.fit().label)
 
     def split(self, name: str | None) -> Mask:

@@ -202,11 +202,14 @@ class _Profile:
 
     @cached_property
     def _class_sizes(self) -> dict[str | None, int]:
-        if not self.label:
-            return {}
-        column = self.data.stored.plan.label.get(self.label) if self.data else None
-        discrete = bool(self.data and column is not None and is_discrete(self.data.stored.plan, column))
-        return self._count_classes(self.stream) if holds_classes(self.sample[self.label], discrete=discrete) else {}
+        has_classes = self.label and (holds_classes(self.sample[self.label]) or self._label_is_codes())
+        return self._count_classes(self.stream) if has_classes else {}
+
+    def _label_is_codes(self) -> bool:
+        """It loads the plan, which takes a while if there are many features."""
+        if not self.data or self.label not in self.data.labels:
+            return False
+        return is_discrete(self.data.stored.plan, self.data.stored.plan.label[self.label])
 
     def _count_classes(self, stream: Stream) -> dict[str | None, int]:
         return counts.count_values(stream, self.sample.field(self.label), _MOST_CLASSES, self.job.resources)

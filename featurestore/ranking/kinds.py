@@ -32,18 +32,18 @@ def follows_categories(plan: Plan, column: Column) -> bool:
     return is_discrete(plan, column) or (bool(inputs) and all(follows_categories(plan, each) for each in inputs))
 
 
-def holds_classes(values: pa.ChunkedArray, *, discrete: bool = False) -> bool:
-    """Whether a label is one to classify by, rather than a quantity."""
-    if discrete or not is_number(values) or pa.types.is_boolean(values.type):
-        return discrete or not pa.types.is_temporal(values.type)
+def holds_classes(values: pa.ChunkedArray) -> bool:
+    """Whether its values alone show a label to be one to classify by, rather than a quantity."""
+    if not is_number(values) or pa.types.is_boolean(values.type):
+        return not pa.types.is_temporal(values.type)
     distinct = values.unique().drop_null().to_numpy()
     are_few = len(distinct) <= min(MOST_CLASSES, len(values) - 1)
     return len(distinct) <= 2 or (are_few and not (distinct % 1).any())
 
 
 def label_holds_classes(plan: Plan, values: pa.ChunkedArray) -> bool:
-    """As `holds_classes`, for the label of a plan that has one."""
-    return holds_classes(values, discrete=all(is_discrete(plan, column) for column in plan.label.values()))
+    """As `holds_classes`, for the label of a plan that has one. Codes are classes, however many there are."""
+    return holds_classes(values) or all(is_discrete(plan, column) for column in plan.label.values())
 
 
 def is_number(values: pa.ChunkedArray) -> bool:
