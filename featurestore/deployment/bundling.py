@@ -22,4 +22,4 @@ def bundle_of(build: Build) -> Bundle:
         reading=reading,
         markers=MARKERS,
     )
-    return Bundle(index, build.locate)
+    return Bundle(index, build.plan, build.locate)

@@ -1,23 +1,27 @@
 """What `mlflow.pyfunc.load_model` calls."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
 
+from featurestore.deployment.packing import unpack
 from featurestore.errors import DataError
 from featurestore.serving.pipeline import Pipeline
 
-# Within a model's data folder. The last two are there only if it has a user's model.
-PIPELINE, MODEL, WIRING = "pipeline", "model", "wiring.json"
+# Within the data folder of a model that holds a user's.
+MODEL, WIRING, FUNCTIONS = "model", "wiring.json", "functions"
 
 
 class Predictor:
     """Gives the features of raw rows or, with a user's model, its predictions in the label's original form."""
 
     def __init__(self, data: Path) -> None:
-        self.pipeline = Pipeline.load(data / PIPELINE)
+        if (data / FUNCTIONS).is_dir():  # last, so that it hides no module that the process has
+            sys.path.append(str((data / FUNCTIONS).absolute()))
+        self.pipeline = Pipeline(unpack(data))
         self._model = mlflow.pyfunc.load_model(str(data / MODEL)) if (data / MODEL).is_dir() else None
         self._wiring = json.loads((data / WIRING).read_bytes()) if self._model else {}
 

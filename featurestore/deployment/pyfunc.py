@@ -6,17 +6,19 @@ import shutil
 import zipfile
 from collections.abc import Iterable
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import mlflow.pyfunc
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, Schema
 from mlflow.types.schema import AnyType, Array
+from mlflow.utils import yaml_utils
 
 from featurestore.artifacts.build import Build
 from featurestore.deployment import loader
 from featurestore.deployment.bundling import bundle_of
-from featurestore.deployment.predictor import PIPELINE
+from featurestore.deployment.packing import pack
 from featurestore.expr.types import Type
 from featurestore.serving.bundle import Bundle
 from featurestore.serving.inputs import Inputs
@@ -24,7 +26,7 @@ from featurestore.serving.inputs import Inputs
 DATA = "data"
 _CODE, _LOADER = "code", "featurestore_model"
 # The serving code travels with the model: as a requirement, its name would fetch another project from PyPI.
-_SHIPPED = ("*.py", "artifacts/*.py", "compute/*.py", "deployment/*.py", "expr/**/*.py", "serving/*.py")
+_SHIPPED = ("artifacts", "compute", "deployment", "expr", "ingest", "serving")
 _LIBRARIES = ("mlflow", "duckdb", "google-re2", "numpy", "pandas", "pyarrow", "pydantic", "scipy", "tzdata")
 _TYPES: dict[Type, DataType | Array] = {
     "string": DataType.string,
@@ -53,7 +55,7 @@ def write_model(
 ) -> None:
     """Write the pipeline and what loads it, and describe them in `model`."""
     types = {field.name: field.type for field in Inputs(bundle).fields}
-    bundle.save(folder / DATA / PIPELINE)
+    pack(bundle, folder / DATA)
     _write_code(folder / _CODE)
     _write_environment(folder, requirements)
     # MLflow's own types refuse an integer for a float, a time with a zone and some NULLs. The pipeline checks.
@@ -62,7 +64,9 @@ def write_model(
     described = {"build": bundle.index.build, "set": str(bundle.index.set), "inputs": types}
     model.metadata = (model.metadata or {}) | {"featurestore": described}
     mlflow.pyfunc.add_to_model(model, _LOADER, DATA, _CODE, conda_env="conda.yaml", python_env="python_env.yaml")
-    model.save(str(folder / "MLmodel"))
+    # `model.save` would write this several times more slowly, which shows with thousands of columns.
+    text = yaml_utils.yaml.dump(model.to_dict(), Dumper=yaml_utils.YamlSafeDumper)  # type: ignore[attr-defined]
+    (folder / "MLmodel").write_text(text, encoding="ascii")
 
 
 def _write_code(folder: Path) -> None:
@@ -70,7 +74,7 @@ def _write_code(folder: Path) -> None:
     shutil.copyfile(loader.__file__, folder / f"{_LOADER}.py")
     package = Path(loader.__file__).parents[1]
     with zipfile.ZipFile(folder / loader.ARCHIVE, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for path in sorted(path for pattern in _SHIPPED for path in package.glob(pattern)):
+        for path in sorted(chain(package.glob("*.py"), *((package / name).rglob("*.py") for name in _SHIPPED))):
             archive.write(path, path.relative_to(package.parent))
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from featurestore.artifacts.build import Locate, load_plan
 from featurestore.artifacts.files import Files, Record, StoredFile
 from featurestore.artifacts.manifest import FORMAT, Pin
+from featurestore.artifacts.plan import Plan
 from featurestore.errors import StoreError
 
 _INDEX = "pipeline.json"
@@ -26,9 +27,9 @@ class Index(Record):
 
 
 class Bundle:
-    def __init__(self, index: Index, locate: Locate) -> None:
+    def __init__(self, index: Index, plan: Plan, locate: Locate) -> None:
         self.index = index
-        self.plan = load_plan(index.plan, locate)
+        self.plan = plan
         self._locate = locate
 
     @classmethod
@@ -44,7 +45,11 @@ class Bundle:
         for file in (index.plan, *index.parameters):
             if fault := files.fault(file):
                 raise StoreError(f"the pipeline's file {folder / file.path} is {fault}. Save the pipeline again.")
-        return cls(index, lambda file: files.home / file.path)
+
+        def locate(file: StoredFile) -> Path:
+            return files.home / file.path
+
+        return cls(index, load_plan(index.plan, locate), locate)
 
     def save(self, folder: Path) -> None:
         """Files are named by their content and the index comes last, so an earlier pipeline there stays whole."""

@@ -20,7 +20,8 @@ from mlflow.types import ParamSchema, ParamSpec
 
 from featurestore.backend import Backend
 from featurestore.deployment.bundling import bundle_of
-from featurestore.deployment.predictor import MODEL, WIRING
+from featurestore.deployment.functions import make_functions_importable, modules_of, write_modules
+from featurestore.deployment.predictor import FUNCTIONS, MODEL, WIRING
 from featurestore.deployment.pyfunc import DATA, write_model
 from featurestore.errors import StoreError, UnsuitableError, listed
 from featurestore.registry.builds import BuildEntry
@@ -44,13 +45,15 @@ def log_model(
     bundle = bundle_of(backend.open(entry))
     Inputs(bundle)  # Refuse a set that cannot be served before anything is logged.
     features = _features_read(model, bundle)
+    make_functions_importable(backend, entry)
+    modules = modules_of(bundle.plan)
     if not (run := mlflow.active_run()):
         raise StoreError("there is no active MLflow run to log the model in. Use `with mlflow.start_run():`.")
     with tempfile.TemporaryDirectory(prefix="featurestore-") as scratch:
         _save(model, saved := Path(scratch, MODEL), flavor, options)
         has_proba = flavor in (None, mlflow.sklearn) and hasattr(model, "predict_proba")
         writer = SimpleNamespace(
-            __name__="featurestore", save_model=partial(_write, bundle, saved, features, has_proba)
+            __name__="featurestore", save_model=partial(_write, bundle, modules, saved, features, has_proba)
         )
         # First, so that no model is ever registered without its lineage.
         link(backend, entry.id, run.info.run_id)
@@ -112,7 +115,15 @@ def _stock_types(model: Any) -> list[str]:
     return [name for name in found if name.startswith(("sklearn.", "numpy.", "scipy."))]
 
 
-def _write(bundle: Bundle, saved: Path, features: list[str], has_proba: bool, path: str, mlflow_model: Model) -> None:
+def _write(
+    bundle: Bundle,
+    modules: dict[Path, str],
+    saved: Path,
+    features: list[str],
+    has_proba: bool,
+    path: str,
+    mlflow_model: Model,
+) -> None:
     method = Model.load(str(saved)).flavors[mlflow.pyfunc.FLAVOR_NAME].get("predict_fn", "predict")
     lines = (saved / "requirements.txt").read_text(encoding="utf-8").splitlines()
     params = ParamSchema([ParamSpec("method", "string", "predict")]) if has_proba else None
@@ -120,5 +131,6 @@ def _write(bundle: Bundle, saved: Path, features: list[str], has_proba: bool, pa
         bundle, Path(path), mlflow_model, None, [line for line in lines if not _NOT_REQUIRED.match(line)], params
     )
     shutil.copytree(saved, Path(path, DATA, MODEL))
+    write_modules(modules, Path(path, DATA, FUNCTIONS))
     wiring = {"features": features, "predicts_label": method == "predict"}
     Path(path, DATA, WIRING).write_text(json.dumps(wiring), encoding="utf-8")

@@ -31,6 +31,9 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if not gc.get_freeze_count():  # This makes them all old at once. The next collection would visit each.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 
