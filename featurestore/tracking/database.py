@@ -1,10 +1,12 @@
-"""The MLflow database inside a store: made once, and kept pointing at the store's own folder."""
+"""MLflow's SQLite files. The one inside a store is made once, and kept pointing at the store's own folder."""
 
 import shutil
 import sqlite3
 import tempfile
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -23,6 +25,12 @@ _LOCATIONS = (
 )
 
 
+class ModelVersion(NamedTuple):
+    name: str
+    version: int
+    run_id: str
+
+
 def creation_lock(home: Path) -> FileLock:
     """Processes that create MLflow's tables at the same time break each other's migrations."""
     return FileLock(home / "mlflow.lock", timeout=_LOCK_WAIT_SECONDS)
@@ -34,6 +42,13 @@ def prepare(home: Path) -> None:
             if not (home / DATABASE).exists():
                 _create(home)
     _follow_move(home)
+
+
+def model_versions(file: Path, run_ids: Collection[str]) -> list[ModelVersion]:
+    """Those that the runs made. Importing MLflow to ask would take longer than all the rest of a lineage."""
+    query = "SELECT name, version, run_id FROM model_versions WHERE current_stage IS NOT 'Deleted_Internal'"
+    with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=20, uri=True)) as connection:
+        return [version for version in map(ModelVersion._make, connection.execute(query)) if version.run_id in run_ids]
 
 
 def _create(home: Path) -> None:

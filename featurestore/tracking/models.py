@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from featurestore.registry.database import chunks
 from featurestore.registry.runs import LinkedRun
 from featurestore.tracking import address
 from featurestore.tracking.connection import AbsentError, Connection, MlflowError, connect
+from featurestore.tracking.database import ModelVersion, model_versions
 
 log = logging.getLogger("featurestore")
 
@@ -71,7 +73,7 @@ def models_by_run(backend: Backend, links: Iterable[LinkedRun]) -> dict[str, lis
         by_place[address.recall(link.models, backend.settings.home)].add(link.run_id)
     for uri, run_ids in by_place.items():
         try:
-            for version in _versions_from(backend, uri, sorted(run_ids)):
+            for version in sorted(_versions_from(backend, uri, run_ids)):
                 found[version.run_id].append(_uri_of(version))
         except MlflowError as error:
             log.warning("%s Its registered models are left out.", error)
@@ -83,13 +85,17 @@ def existing(uris: Iterable[str]) -> list[str]:
     return [uri for uri in dict.fromkeys(uris) if not (file := address.sqlite_file(uri)) or file.is_file()]
 
 
-def _versions_from(backend: Backend, uri: str, run_ids: list[str]) -> list[Any]:
-    if not existing([uri]):
-        raise MlflowError(f"MLflow's database {address.sqlite_file(uri)} is missing.")
+def _versions_from(backend: Backend, uri: str, run_ids: set[str]) -> list[ModelVersion]:
+    if file := address.sqlite_file(uri):
+        if not file.is_file():
+            raise MlflowError(f"MLflow's database {file} is missing.")
+        with suppress(sqlite3.Error):  # MLflow itself may still read it, or else will say what is wrong
+            return model_versions(file, run_ids)
     with connect(backend, uri) as mlflow:
-        conditions = (f"run_id IN ({', '.join(map(repr, some))})" for some in chunks(run_ids, _RUNS_PER_SEARCH))
-        versions = [version for each in conditions for version in mlflow.search("search_model_versions", each)]
-    return sorted(versions, key=lambda version: (version.name, int(version.version)))
+        groups = chunks(sorted(run_ids), _RUNS_PER_SEARCH)
+        conditions = (f"run_id IN ({', '.join(map(repr, some))})" for some in groups)
+        found = (version for each in conditions for version in mlflow.search("search_model_versions", each))
+        return [ModelVersion(each.name, int(each.version), each.run_id) for each in found]
 
 
 def _find_model(backend: Backend, parsed: re.Match[str]) -> tuple[str, str]:

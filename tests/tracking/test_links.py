@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import mlflow
 import pytest
@@ -126,3 +128,14 @@ def test_linking_needs_a_run(store, defined):
     defined()
     with pytest.raises(NotFoundError, match="no active MLflow run"):
         store.link(FeatureStore(store.path, tracking="off").fetch("t"))
+
+
+def test_lineage_finds_the_models_in_a_sqlite_file_without_importing_mlflow(store, trained, client):
+    for _ in range(2):
+        client.create_model_version("m", "runs:/any/model", trained[1])
+    client.delete_model_version("m", "2")
+    script = (
+        "import sys; from featurestore import FeatureStore; nodes = FeatureStore().lineage()['nodes'];"
+        "print(*(node['id'] for node in nodes if node['kind'] == 'model'), 'mlflow' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "models:/m/1 models:/m/3 False\n"
