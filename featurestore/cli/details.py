@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from featurestore.cli.findings import print_section
 from featurestore.cli.output import print_fields, print_heading, print_line, print_table
 from featurestore.cli.text import cell, safe, sizes, when
 from featurestore.errors import counted, listed
@@ -43,11 +44,6 @@ def _is_long(value: Any) -> bool:
     return isinstance(value, list) and len(value) > _MOST
 
 
-def _section(title: str) -> None:
-    print_line()
-    print_heading(title)
-
-
 def _print_version(found: Mapping[str, Any]) -> None:
     state = "archived" if found["archived"] else "current" if found["current"] else "not current"
     print_heading(f"{found['kind']} {found['name']}@{found['version']} ({state})")
@@ -56,11 +52,11 @@ def _print_version(found: Mapping[str, Any]) -> None:
         {**about, **found["settings"], "reads": found["inputs"], "builds": listed(found["builds"][::-1])}, "  "
     )
     if snapshot := found.get("snapshot"):
-        _section(f"As last built: {_describe_snapshot(snapshot)}")
+        print_section(f"As last built: {_describe_snapshot(snapshot)}")
         print_table(["column", "type"], snapshot["columns"].items(), "  ")
         print_fields({name: value for name, value in snapshot["reading"].items() if value}, "  ")
     for fit in found.get("fits", []):
-        _section(f"{'Fitted' if fit['parameters'] else 'Computed'} for {fit['set']}, build {fit['build']}")
+        print_section(f"{'Fitted' if fit['parameters'] else 'Computed'} for {fit['set']}, build {fit['build']}")
         print_parameters({"columns": fit["columns"], **fit["parameters"]})
 
 
@@ -76,16 +72,16 @@ def _print_build(found: Mapping[str, Any]) -> None:
         "manifest": found["manifest"],
     }
     print_fields(fields, "  ")
-    _section("Sources")
+    print_section("Sources")
     print_fields(
         {f"{each['name']}@{each['version']}": _describe_snapshot(each["snapshot"]) for each in found["sources"]}, "  "
     )
-    _section("Columns")
+    print_section("Columns")
     columns = [column for column in found["columns"] if column["role"] != "bookkeeping"]
     print_table(["name", "type", "role", "nulls"], [list(column.values()) for column in columns], "  ")
     for feature in found["features"]:
         if feature["parameters"]:
-            _section(f"{feature['name']}@{feature['version']} ({feature['transform']})")
+            print_section(f"{feature['name']}@{feature['version']} ({feature['transform']})")
             print_parameters(feature["parameters"])
 
 
