@@ -20,7 +20,7 @@ from featurestore.ingest.writing import hash_values
 
 
 class Copier:
-    """Surveys files, and then copies them. What was written during a survey is kept if its plan holds."""
+    """Surveys files, and then copies them. What was written during a survey is kept if its rules hold."""
 
     def __init__(self, options: ReadOptions, staging: Staging, threads: int) -> None:
         self._options = options
@@ -36,12 +36,12 @@ class Copier:
             survey, file.draft = self._survey(rows)
             return survey
 
-    def copy(self, file: UserFile, plan: FileRules) -> StoredFile:
-        if draft := _if_it_follows(file.draft, plan):
+    def copy(self, file: UserFile, rules: FileRules) -> StoredFile:
+        if draft := _if_it_follows(file.draft, rules):
             return self._store(draft)
         with self._open(file) as rows:
-            if not self._is_ready(file, rows, plan):
-                return self._store(self._write(rows, plan))
+            if not self._is_ready(file, rows, rules):
+                return self._store(self._write(rows, rules))
         if not file.copy:
             file.copy = self._staging.new_path()
             return self._staging.add("snapshots", file.copy, copy_and_hash(file.path, file.copy))
@@ -52,8 +52,8 @@ class Copier:
         table = open_rows(origin, self._staging)
         rows, name = TableReader(table, {}, self._threads), table.layout["format"]
         survey, draft = self._survey(rows)
-        verdict, plans = judge_source({name: survey}, self._options)
-        draft = _if_it_follows(draft, plans[name]) or self._write(rows, plans[name])
+        verdict, rules_by_file = judge_source({name: survey}, self._options)
+        draft = _if_it_follows(draft, rules_by_file[name]) or self._write(rows, rules_by_file[name])
         stored, values = self._store(draft), hash_values(draft.path, self._threads)
         return survey, verdict, SnapshotFile(file=stored, rows=survey.rows, origin=name, origin_sha256=values)
 
@@ -67,29 +67,29 @@ class Copier:
         with open_file(file, self._options, self._staging, self._threads) as table:
             yield TableReader(table, file.partition, self._threads)
 
-    def _is_ready(self, file: UserFile, rows: TableReader, plan: FileRules) -> bool:
+    def _is_ready(self, file: UserFile, rows: TableReader, rules: FileRules) -> bool:
         """Whether the user's own bytes can be the copy."""
         table = rows.table
         if not isinstance(table, Parquet) or not is_parquet(file.path):
             return False
-        return table.is_plain() and table.follows({name: rule for name, (_, rule) in plan.items()})
+        return table.is_plain() and table.follows({name: rule for name, (_, rule) in rules.items()})
 
     def _survey(self, rows: TableReader) -> tuple[TableFacts, Draft]:
         with hashing_as_written(path := self._staging.new_path()) as digest:
             survey, guess = survey_and_write(rows, self._options, path)
         return survey, Draft(guess, path, digest.hexdigest())
 
-    def _write(self, rows: TableReader, plan: FileRules) -> Draft:
+    def _write(self, rows: TableReader, rules: FileRules) -> Draft:
         with hashing_as_written(path := self._staging.new_path()) as digest:
-            write(rows, plan, path)
-        return Draft(plan, path, digest.hexdigest())
+            write(rows, rules, path)
+        return Draft(rules, path, digest.hexdigest())
 
     def _store(self, draft: Draft) -> StoredFile:
         return self._staging.add("snapshots", draft.path, draft.sha256)
 
 
-def _if_it_follows(draft: Draft | None, plan: FileRules) -> Draft | None:
-    if draft and draft.rules != plan:
+def _if_it_follows(draft: Draft | None, rules: FileRules) -> Draft | None:
+    if draft and draft.rules != rules:
         draft.path.unlink(missing_ok=True)
         return None
     return draft

@@ -22,7 +22,9 @@ from featurestore.ingest.options import ReadOptions
 from featurestore.ingest.tables import Batch, RawTable, batches_of_rows, trimmed, without_total
 
 _SEPARATORS = "\t;|,"  # on a tie, commas are the likeliest to be part of the values
-_BLOCK_BYTES = 2**23
+_BLOCK_BYTES = 2**22
+_SLICE_BYTES = 2**18  # fits in a cache
+_MANY_COLUMNS = 64
 _QUOTE, _LF, _CR = b'"\n\r'
 
 
@@ -35,7 +37,7 @@ class Delimited(RawTable):
     def __init__(self, path: Path, options: ReadOptions, threads: int) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), 2**26))
         self._path = path
-        self._threads = threads
+        self._threads = threads if path.stat().st_size > _BLOCK_BYTES else 1
         self._total_row = options.total_row
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = list(islice(file, HEAD_ROWS + (options.header_row or 0)))
@@ -69,18 +71,19 @@ class Delimited(RawTable):
 
     def _blocks(self) -> Iterator[bytes | None]:
         """Runs of whole lines, which most likely end where a row does. None stands for a line with no end in sight."""
+        size = _BLOCK_BYTES * (2 if len(self.names) > _MANY_COLUMNS else 1)
         with self._path.open("rb") as file:
             file.seek(self._first_byte)
             while file.peek(1):
                 start = file.tell()
-                file.seek(start + _BLOCK_BYTES)
+                file.seek(start + size)
                 rest = len(file.readline(_BLOCK_BYTES))
                 if rest == _BLOCK_BYTES:
                     yield None
                     return
                 file.seek(start)
-                block = file.read(_BLOCK_BYTES + rest)
-                if _QUOTE in block and np.count_nonzero(np.frombuffer(block, np.uint8) == _QUOTE) % 2:
+                block = file.read(size + rest)
+                if _count_quotes(block) % 2:
                     block += _until_quote_closes(file)
                 yield block
 
@@ -101,13 +104,9 @@ class Delimited(RawTable):
                 ),
             )
             columns = list(map(whole, table.columns))
-            # Most columns have no space, line break, quote or byte beyond ASCII, and need no closer look.
-            prose = {
-                n: one for n, one in enumerate(columns) if bytes_of(one)[0].view(np.int8).min(initial=127) <= _QUOTE
-            }
+            prose = {position: column for position, column in enumerate(columns) if _is_prose(column)}
             for column in prose.values():
-                if bytes_of(column)[0].max() > 127:
-                    column.validate(full=True)
+                column.validate(full=True)  # as UTF-8
         except pa.ArrowInvalid:
             return None
         heights = np.ones(len(table), np.int64)
@@ -145,6 +144,12 @@ class Delimited(RawTable):
                 ) from None
 
 
+def _count_quotes(block: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    data = np.frombuffer(block, np.uint8)
+    return sum(int(np.count_nonzero(data[n : n + _SLICE_BYTES] == _QUOTE)) for n in range(0, len(data), _SLICE_BYTES))
+
+
 def _until_quote_closes(file: BinaryIO) -> bytes:
     """The next lines, up to one with an odd number of quotes. Nothing if none is near, as the quote is then a stray."""
     start, lines = file.tell(), bytearray()
@@ -154,6 +159,11 @@ def _until_quote_closes(file: BinaryIO) -> bytes:
             return bytes(lines)
     file.seek(start)
     return b""
+
+
+def _is_prose(column: pa.StringArray) -> bool:
+    """Whether it may hold a space, a line break, a quote or a byte beyond ASCII. Others need no closer look."""
+    return bool(bytes_of(column)[0].view(np.int8).min(initial=127) <= _QUOTE)
 
 
 def _line_breaks(column: pa.StringArray) -> np.ndarray:

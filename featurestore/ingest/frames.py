@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from featurestore.compute.frame import BATCH_ROWS
@@ -39,7 +38,9 @@ def _of_pandas(series: Any) -> pa.Array:
     if series.dtype != object:
         with suppress(pa.ArrowException, TypeError):
             return pa.array(series, from_pandas=True)
-    return column_of(np.where(series.isna(), None, series.to_numpy(object)).tolist())
+    cells = series.to_numpy(object, copy=True)
+    cells[series.isna()] = None
+    return column_of(cells.tolist())
 
 
 def _to_arrow(frame: Any) -> pa.Table:

@@ -14,11 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from featurestore import limits
 from featurestore.compute.arrays import whole
 from featurestore.compute.streams import map_ahead
 from featurestore.errors import DataError
 from featurestore.ingest.spools import Spool
-from featurestore.ingest.tables import CELLS_IN_BATCH, Batch, RawTable, column_of, trimmed
+from featurestore.ingest.tables import CELLS_IN_BATCH, Batch, RawTable, check_width, column_of, trimmed
 
 _HEAD_LINES = 500
 # Arrow gives every nested key a column, so objects that are used as maps would fill the memory.
@@ -61,6 +62,8 @@ class JsonLines(RawTable):
         for run, columns in map_ahead(lambda run: (run, _quick_columns(run)), self._runs(), self._threads):
             if columns is None:
                 self._learn(records := _records(run))
+            if len(self._types) > limits.SOURCE_COLUMNS:
+                check_width(len({key for run in self._runs(_HEAD_LINES) for record in _records(run) for key in record}))
             if len(self._types) == width:
                 if columns is None:
                     columns = [trimmed(column_of([record.get(key) for record in records])) for key in self._types]

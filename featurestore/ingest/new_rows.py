@@ -59,28 +59,33 @@ def read_new_rows(
             else InMemory(origin, lambda name: fold(name) in folded)
         )
         rows = TableReader(table, {}, threads=1)
-        plan = _plan(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "the new rows").items()})
-        tables = [_converted(rows, batch, plan, trim) for batch in rows.batches()]
-        return Frame.of_table(pa.concat_tables(tables) if plan else blank(sum(map(len, tables))))
+        rules = _rules_for(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "the new rows").items()})
+        tables = [_converted(rows, batch, rules, trim) for batch in rows.batches()]
+        return Frame.of_table(pa.concat_tables(tables) if rules else blank(sum(map(len, tables))))
 
     options = ReadOptions(**reading.get("settings", {}))
-    files, paths, plans = find_files(origin), [], []
+    files, paths, rules_by_file = find_files(origin), [], []
     with holding_still(files, staging):
         for file in files:
             file.was_read = True
             with open_file(file, options, staging, resources.threads) as table:
                 rows = TableReader(table, file.partition, resources.threads)
-                plan = _plan(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()})
+                rules = _rules_for(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()})
                 paths.append(staging.new_path())
                 # A Parquet file with no columns forgets how many rows it has.
-                write(rows, plan or {"": (rows.names[0], Rule())}, paths[-1])
-                plans.append(plan)
+                write(rows, rules or {"": (rows.names[0], Rule())}, paths[-1])
+                rules_by_file.append(rules)
     return Frame.of_files(
-        paths, {id: (id, snapshot_columns[name]) for id, name in wanted.items() if all(id in plan for plan in plans)}
+        paths,
+        {
+            id: (id, snapshot_columns[name])
+            for id, name in wanted.items()
+            if all(id in rules for rules in rules_by_file)
+        },
     )
 
 
-def _plan(rows: TableReader, recorded: FileRules) -> FileRules:
+def _rules_for(rows: TableReader, recorded: FileRules) -> FileRules:
     """The recorded rules. What training left open, such as the date order if its dates were ISO, the rows decide."""
     given = {own: rule for own, rule in recorded.values() if _is_open(rule)}
     if not given:
@@ -100,5 +105,5 @@ def _is_open(rule: Rule) -> bool:
     return rule.type in ("date", "timestamp") and not rule.date_order
 
 
-def _converted(rows: TableReader, batch: Batch, plan: FileRules, trim: bool) -> pa.Table:
-    return rows.converted(batch.trimmed() if trim else batch, plan) if plan else blank(len(batch))
+def _converted(rows: TableReader, batch: Batch, rules: FileRules, trim: bool) -> pa.Table:
+    return rows.converted(batch.trimmed() if trim else batch, rules) if rules else blank(len(batch))

@@ -61,16 +61,16 @@ class TableReader:
             found.columns[name] = merge([found.columns[name], facts])
         found.rows += len(batch)
 
-    def converted(self, batch: Batch, plan: FileRules) -> pa.Table:
+    def converted(self, batch: Batch, rules: FileRules) -> pa.Table:
         columns = dict(zip(self.names, batch.columns, strict=True))
 
         def values_of(name: str) -> pa.Array:
-            own, rule = plan[name]
+            own, rule = rules[name]
             if own in batch.floats and rule.type == "float" and rule.decimal in (None, "."):
                 return conform(pa.chunked_array([batch.floats[own]]), "float").chunk(0)
             return convert(own, columns[own], rule, self._place(batch))
 
-        return pa.table(self._map(values_of, plan, batch), list(plan))
+        return pa.table(self._map(values_of, rules, batch), list(rules))
 
     def _map(self, work: Callable[[str], T], names: Iterable[str], batch: Batch) -> list[T]:
         return list(map_ahead(work, names, self.threads if len(batch) >= _ROWS_WORTH_THREADS else 1))
@@ -80,9 +80,9 @@ class TableReader:
 
 
 def survey_and_write(rows: TableReader, options: ReadOptions, path: Path) -> tuple[TableFacts, FileRules | None]:
-    """Survey every row, while writing a copy by the plan that the first batch suggests.
+    """Survey every row, while writing a copy by the rules that the first batch suggests.
 
-    That plan is returned if every value fitted it. It is nearly always the final one, which saves a second pass.
+    They are returned if every value fitted them. They are nearly always final, which saves a second pass.
     """
     given, found = given_rules(rows.names, options), rows.new_survey()
     guess: FileRules | None = None
@@ -93,7 +93,7 @@ def survey_and_write(rows: TableReader, options: ReadOptions, path: Path) -> tup
             earlier, guess = guess, None
             if number and not earlier:
                 continue
-            with suppress(DataError):  # if the fault is real, the final plan meets it again
+            with suppress(DataError):  # if the fault is real, the final rules meet it again
                 # Rules follow from which facts were seen, and not from how often.
                 seen = sum(map(len, found.columns.values()))
                 latest = earlier if earlier and seen == judged else judge_source({"": found}, options)[1][""]
@@ -104,20 +104,20 @@ def survey_and_write(rows: TableReader, options: ReadOptions, path: Path) -> tup
     return found, guess
 
 
-def _extends(plan: FileRules, earlier: FileRules) -> bool:
-    """Whether `plan` gives the same values as `earlier` did, for the rows that `earlier` was made from."""
+def _extends(rules: FileRules, earlier: FileRules) -> bool:
+    """Whether `rules` give the same values as `earlier` did, for the rows that `earlier` was made from."""
 
     def agrees(new: Rule, old: Rule) -> bool:
         settings = ("decimal", "currency", "date_order")
         same_settings = all(getattr(old, name) in (None, getattr(new, name)) for name in settings)
         return new.type == old.type and new.nulls == old.nulls and same_settings
 
-    return plan.keys() == earlier.keys() and all(agrees(plan[name][1], earlier[name][1]) for name in plan)
+    return rules.keys() == earlier.keys() and all(agrees(rules[name][1], earlier[name][1]) for name in rules)
 
 
-def write(rows: TableReader, plan: FileRules, path: Path) -> None:
+def write(rows: TableReader, rules: FileRules, path: Path) -> None:
     with Writer(path) as writer:
-        types = {name: ARROW_TYPES[rule.type] if rule.type else pa.null() for name, (_, rule) in plan.items()}
+        types = {name: ARROW_TYPES[rule.type] if rule.type else pa.null() for name, (_, rule) in rules.items()}
         writer.write(pa.schema(types).empty_table())
         for batch in rows.batches():
-            writer.write(rows.converted(batch, plan))
+            writer.write(rows.converted(batch, rules))

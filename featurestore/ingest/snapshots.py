@@ -1,8 +1,9 @@
 """Takes the snapshot of a source. Files that the memo knows are not opened, and no reader is imported for them."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,7 +15,7 @@ from featurestore.hashing import content_hash
 from featurestore.ingest.options import ReadOptions
 from featurestore.ingest.origins import EachFile, UserFile, find_files, hash_file, holding_still, in_turn, is_parquet
 from featurestore.ingest.rules import Verdict
-from featurestore.ingest.verdicts import TableFacts, judge_source
+from featurestore.ingest.verdicts import FileRules, TableFacts, judge_source
 
 if TYPE_CHECKING:
     from featurestore.compute.resources import Resources
@@ -35,6 +36,32 @@ class Memo(Protocol):
     def __setitem__(self, key: str, value: Any, /) -> None: ...
 
 
+class _Recollection:
+    """A memo, and what has been learned since. That waits until the files are known to have held still."""
+
+    def __init__(self, memo: Memo, each_file: EachFile) -> None:
+        self._memo, self._each_file = memo, each_file
+        self.learned: dict[str, Any] = {}
+
+    def recall(
+        self,
+        files: Sequence[UserFile],
+        keys: Mapping[str, str],
+        work: Callable[[UserFile], Any],
+        holds: Callable[[Any], bool] = bool,
+    ) -> dict[str, Any]:
+        """By the name of each file, what is known under its key or else what the work gives."""
+        known = {name: self.learned.get(key) or self._memo.get(key) for name, key in keys.items()}
+        unknown = [file for file in files if not (known[file.name] and holds(known[file.name]))]
+        for file, result in zip(unknown, self._each_file(work, unknown), strict=True):
+            known[file.name] = self.learned[keys[file.name]] = result
+        return known
+
+    def keep(self) -> None:
+        for key, value in self.learned.items():
+            self._memo[key] = value
+
+
 def take_snapshot(
     origin: object,
     options: ReadOptions,
@@ -50,79 +77,73 @@ def take_snapshot(
 
         return Copier(options, staging, resources.threads)
 
+    def survey_of(file: UserFile) -> dict[str, Any]:
+        with _hashing_meanwhile(file, staging):
+            return copier().survey(file).to_json()
+
     # The options may be a whole source definition, whose other fields have no bearing here.
     settings = options.model_dump(mode="json", include=set(ReadOptions.model_fields), exclude_defaults=True)
     if not isinstance(origin, Path):
         survey, verdict, copy = copier().copy_rows(origin)
         return _snapshot([copy], [{}], {copy.origin: survey}, verdict, settings)
 
-    files = find_files(origin)
-    learned: dict[str, Any] = {}  # kept from the memo until the files are known to have held still
-
-    def recall(keys: Mapping[str, str], work: Callable[[UserFile], Any], holds: Callable[[Any], Any]) -> dict[str, Any]:
-        """By the name of each file, what the memo has under its key or else what the work gives."""
-        found = {
-            name: known for name, key in keys.items() if (known := learned.get(key) or memo.get(key)) and holds(known)
-        }
-        unknown = [file for file in files if file.name not in found]
-        for file, result in zip(unknown, each_file(work, unknown), strict=True):
-            found[file.name] = learned[keys[file.name]] = result
-        return {name: found[name] for name in keys}
-
-    def key_of(file: UserFile) -> str:
-        suffixes = [suffix.lower() for suffix in file.path.suffixes[-2:]]
-        return content_hash([REVISION, file.sha256, suffixes, [*file.partition.items()], settings])
-
-    def survey_while_hashing(file: UserFile) -> dict[str, Any]:
-        with ThreadPoolExecutor(1) as pool:
-            hashing = pool.submit(hash_file, staging, file)
-            survey = copier().survey(file)
-            hashing.result()
-        return survey.to_json()
-
+    files, memory = find_files(origin), _Recollection(memo, each_file)
     with holding_still(files, staging, each_file):
         # A large file of a size that the memo has never met must be read whatever its hash, and need not wait for it.
         novel = [file for file in files if not file.sha256 and (key := _size_key(file)) and not memo.get(key)]
-        for file, found in zip(novel, each_file(survey_while_hashing, novel), strict=True):
-            learned[key_of(file)] = found
+        for file, found in zip(novel, each_file(survey_of, novel), strict=True):
+            memory.learned[_survey_key(file, settings)] = found
         each_file(partial(hash_file, staging), [file for file in files if not file.sha256])
-        keys = {file.name: key_of(file) for file in files}
-        surveyed = recall(keys, lambda file: copier().survey(file).to_json(), bool)
-        learned |= {key: True for file in files if keys[file.name] in learned and (key := _size_key(file))}
-        surveys = {name: TableFacts.from_json(known) for name, known in surveyed.items()}
-        verdict, plans = judge_source(surveys, options)
-        keys = {
-            file: content_hash([key, [[name, own, rule.to_json()] for name, (own, rule) in plans[file].items()]])
-            for file, key in keys.items()
+        keys = {file.name: _survey_key(file, settings) for file in files}
+        surveys = {name: TableFacts.from_json(known) for name, known in memory.recall(files, keys, survey_of).items()}
+        memory.learned |= {
+            key: True for file in files if keys[file.name] in memory.learned and (key := _size_key(file))
         }
-        stored = recall(
+
+        verdict, rules = judge_source(surveys, options)
+        keys = {name: _copy_key(key, rules[name]) for name, key in keys.items()}
+        stored = memory.recall(
+            files,
             keys,
-            lambda file: copier().copy(file, plans[file.name]).model_dump(),
+            lambda file: copier().copy(file, rules[file.name]).model_dump(),
             lambda known: staging.has(StoredFile(**known)),
         )
-    copies = []
-    for file in files:
-        survey = surveys[file.name]
-        if keys[file.name] in learned:
-            _tell_of_skipped_rows(file.name, survey)
-        copies.append(
-            SnapshotFile(
-                file=StoredFile(**stored[file.name]),
-                rows=survey.rows,
-                origin=file.name,
-                origin_sha256=file.sha256,
-                empty_rows=survey.empty_rows,
-            )
-        )
-    for key, value in learned.items():
-        memo[key] = value
+    memory.keep()
+    for name, key in keys.items():
+        if key in memory.learned:
+            _tell_of_skipped_rows(name, surveys[name])
+    copies = [_copy_of(file, StoredFile(**stored[file.name]), surveys[file.name]) for file in files]
     return _snapshot(copies, [file.partition for file in files], surveys, verdict, settings)
+
+
+@contextmanager
+def _hashing_meanwhile(file: UserFile, staging: Staging) -> Iterator[None]:
+    with ThreadPoolExecutor(1) as pool:
+        hashing = None if file.sha256 else pool.submit(hash_file, staging, file)
+        yield
+        if hashing:
+            hashing.result()
+
+
+def _survey_key(file: UserFile, settings: Mapping[str, Any]) -> str:
+    suffixes = [suffix.lower() for suffix in file.path.suffixes[-2:]]
+    return content_hash([REVISION, file.sha256, suffixes, [*file.partition.items()], settings])
+
+
+def _copy_key(survey_key: str, rules: FileRules) -> str:
+    return content_hash([survey_key, [[name, own, rule.to_json()] for name, (own, rule) in rules.items()]])
 
 
 def _size_key(file: UserFile) -> str | None:
     """The key under which the memo notes that it has met a large file of this size, other than Parquet."""
     size = file.path.stat().st_size
     return content_hash(["size", size]) if size >= _BYTES_WORTH_OVERLAP and not is_parquet(file.path) else None
+
+
+def _copy_of(file: UserFile, stored: StoredFile, survey: TableFacts) -> SnapshotFile:
+    return SnapshotFile(
+        file=stored, rows=survey.rows, origin=file.name, origin_sha256=file.sha256, empty_rows=survey.empty_rows
+    )
 
 
 def _snapshot(

@@ -90,9 +90,9 @@ def _facts_of_shape(shape: str) -> tuple[str, ...]:
 
 def _find_facts(values: pa.StringArray, keep: _Keep) -> _Found:
     """The first values choose the cheapest survey that is likely to succeed. Each looks at every value."""
-    head = (values.drop_null() if values[:25].null_count else values)[:25].to_pylist()
+    head = _first_values(values)
     if head and (facts := _plain_facts(values, head[0], keep)):
-        first = _first(values, head[0])
+        first = _first_row(values, head[0])
         yield from ((fact, len(values) - values.null_count, first) for fact in facts)
     elif 2 * len(texts := [value for value in head if "string" in _facts_of(value)]) > len(head):
         yield from _text_facts(values, texts[0])
@@ -100,13 +100,18 @@ def _find_facts(values: pa.StringArray, keep: _Keep) -> _Found:
         yield from _spelled_facts(values)
 
 
-def _first(values: pa.StringArray, value: str) -> int:
+def _first_values(values: pa.StringArray) -> list[str]:
+    near = [value for value in values[:25].to_pylist() if value is not None]
+    return near or values.drop_null()[:25].to_pylist()
+
+
+def _first_row(values: pa.StringArray, value: str) -> int:
     return 0 if values[0].as_py() == value else int(pc.index(values, value).as_py())
 
 
 def _text_facts(values: pa.StringArray, proof: str) -> _Found:
     """All that matters in a column that is certainly text: its markers, and codes that look like one."""
-    yield "string", len(values) - values.null_count, _first(values, proof)
+    yield "string", len(values) - values.null_count, _first_row(values, proof)
     data, offsets = bytes_of(values)
     firsts = data.take(offsets[:-1], mode="clip") if len(data) else np.zeros(len(values), np.uint8)
     could_be = (np.diff(offsets) <= max(map(len, MARKERS))) & _STARTS_MARKER.take(firsts)
@@ -114,10 +119,10 @@ def _text_facts(values: pa.StringArray, proof: str) -> _Found:
         return
     short = pc.unique(values.filter(could_be))
     for marker in short.filter(pc.is_in(short, pa.array(MARKERS))).to_pylist():
-        yield f"marker:{marker}", 1, _first(values, marker)
+        yield f"marker:{marker}", 1, _first_row(values, marker)
     codes = short.filter(pc.match_substring_regex(short, "^[A-Z]{2}$")).to_pylist()
     if code := next((code for code in codes if code != "NA"), None):
-        yield "code", 1, _first(values, code)
+        yield "code", 1, _first_row(values, code)
 
 
 def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str, ...]:

@@ -50,8 +50,7 @@ class RawTable(ABC):
     is_text = False
 
     def __init__(self, names: Sequence[str], layout: dict[str, Any]) -> None:
-        if len(names) > limits.SOURCE_COLUMNS:
-            raise DataError(f"it has {len(names):,} columns, and the limit is {limits.SOURCE_COLUMNS:,}.")
+        check_width(len(names))
         self.names = _distinct(names)
         self.unnamed = [name for name, given in zip(self.names, names, strict=True) if not given]
         self.layout = layout
@@ -81,6 +80,11 @@ class RawTable(ABC):
                 batch = Batch([column.filter(filled) for column in batch.columns], batch.numbers[filled])
             if len(batch):
                 yield batch
+
+
+def check_width(columns: int) -> None:
+    if columns > limits.SOURCE_COLUMNS:
+        raise DataError(f"it has {columns:,} columns, and the limit is {limits.SOURCE_COLUMNS:,}.")
 
 
 def without_total(batches: Iterator[Batch], total_row: bool | None) -> Iterator[Batch]:

@@ -1,4 +1,4 @@
-"""From the surveys of a source's files to one plan for reading them all. It reads no data."""
+"""From the surveys of a source's files to the rules for reading them all. It reads no data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -84,14 +84,14 @@ def judge_source(surveys: Mapping[str, TableFacts], options: ReadOptions) -> tup
     spellings = {file: _spellings(model.names, first, survey.names, file) for file, survey in surveys.items()}
     given = given_rules(model.names, options)
     verdict = judge(surveys, given, spellings)
-    plans = {
+    rules_by_file = {
         file: {
             name: (own, _for_file(verdict.rules[name], given[name], survey.columns[own]))
             for name, own in spellings[file].items()
         }
         for file, survey in surveys.items()
     }
-    return verdict, plans
+    return verdict, rules_by_file
 
 
 def _for_file(rule: Rule, given: Rule, facts: Facts) -> Rule:

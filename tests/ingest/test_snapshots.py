@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import subprocess
@@ -8,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from featurestore.artifacts import stamps
 from featurestore.errors import DataError
-from featurestore.ingest import copies
+from featurestore.ingest import copies, digests, snapshots
 
 
 @pytest.fixture
@@ -168,3 +170,34 @@ for turn in range(10**6):
                     assert "changed while it was being read" in str(error)
         finally:
             writer.kill()
+
+
+def test_a_file_that_is_hashed_while_it_is_read_is_not_read_again_when_touched(read, read_afresh, opened, monkeypatch):
+    expected = read_afresh("a\n1\n").snapshot
+    monkeypatch.setattr(stamps, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(snapshots, "_BYTES_WORTH_OVERLAP", 0)
+    opened.clear()
+    assert read("a\n1\n").snapshot == expected
+    assert read("a\n1\n", "moved.csv").snapshot.id == expected.id
+    assert opened == ["rows.csv"]
+    assert read("a\n2\n", "other.csv").values == {"a": [2]}
+
+
+@pytest.mark.parametrize(("before", "after"), [("a\n1\n", "a\n2\n"), ({"a": [1]}, {"a": [2]})])
+def test_a_change_that_leaves_a_young_files_stamp_is_refused(read, folder, monkeypatch, before, after):
+    save(folder, {"rows": before})
+    open_file = copies.open_file
+    monkeypatch.setattr("featurestore.ingest.origins.stamp", lambda _: "same")
+    monkeypatch.setattr(copies, "open_file", lambda *given: save(folder, {"rows": after}) or open_file(*given))
+    with pytest.raises(DataError, match="rows changed while it was being read"):
+        read(folder)
+
+
+@pytest.mark.parametrize("content", ["a\n" + "1\n" * 10**5, {"a": range(1000)}], ids=["csv", "parquet"])
+def test_a_copy_is_named_by_its_bytes(read, folder, monkeypatch, content):
+    for name, value in {"_CHUNK_BYTES": 500, "_SYNC_BYTES": 2000, "_PAUSE_SECONDS": 0.001}.items():
+        monkeypatch.setattr(digests, name, value)
+    save(folder, {"rows": content})
+    (copy,) = read(folder).snapshot.files
+    assert copy.file.sha256 == hashlib.sha256(read.files.path(copy.file).read_bytes()).hexdigest()
+    assert copy.origin_sha256 == hashlib.sha256((folder / "rows").read_bytes()).hexdigest()

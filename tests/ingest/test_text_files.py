@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from featurestore import limits
 from featurestore.errors import DataError
-from featurestore.ingest import delimited
+from featurestore.ingest import delimited, json_lines
 
 STOCK = {"item": ["nut", "écrou"], "kg": [0.5, 1200.25]}
 
@@ -153,3 +153,82 @@ def test_the_last_value_of_a_column_counts_as_much_as_the_first(read, small_bloc
 def test_a_late_marker_and_a_late_decimal_mark_reach_earlier_rows(read, small_blocks):
     result = read("name;v;w\n" + "NA;1;1.500\n" * 50 + "Bo;NA;2,5\n")
     assert [values[0] for values in result.values.values()] == [None, 1, 1500.0]
+
+
+def outcome(read, text, name="rows.csv"):
+    read.memo.clear()
+    try:
+        result = read(text, name)
+    except DataError as error:
+        return str(error)
+    return result.snapshot.id, repr(result.values), result.snapshot.files[0].empty_rows, result.notes
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_cells_of_several_lines_do_not_need_pythons_reader(read, small_blocks, monkeypatch, end):
+    monkeypatch.delattr(delimited.Delimited, "_rows_from")
+    result = read("n,note\n" + f'1,"say ""hi"",{end}then{end}go"{end}' * 30 + "?,x\n")
+    assert result.values["note"] == [f'say "hi",{end}then{end}go'] * 30 + ["x"]
+    assert "line 92" in result.notes["n"]
+
+
+def test_a_carriage_return_in_a_cell_does_not_shift_later_rows(read, small_blocks):
+    result = read('n,note\n0,"a\rb"\n' + "".join(f"{n},x\n" for n in range(1, 40)) + "  \n")
+    assert result.values["n"] == list(range(40))
+
+
+@pytest.mark.parametrize("row", ['1,"say "hi" now"\n', '1,"cut sho'])
+def test_a_misquoted_cell_is_refused_on_one_line_too(read, row):
+    with pytest.raises(DataError, match="line 3 has a quote"):
+        read(f"a,b\n0,x\n{row}")
+
+
+pieces = ["x", "1", "", " ", "é", '5" nail', '"a\nb"', '"a\r\n\r"', '"\n"""', '"a,b"', ' "q"', '""', "\ufeff", "p,q"]
+lines = st.tuples(st.sampled_from(pieces), st.sampled_from(pieces), st.sampled_from(["\n", "\r\n", "\r", "\n\n"]))
+
+
+@given(st.lists(lines, max_size=25))
+def test_arrow_reads_csv_as_python_does(read, small_blocks, rows):
+    text = "a,b\n" + "".join(f"{left},{right}{end}" for left, right, end in rows)
+    quick = outcome(read, text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited.Delimited, "_parse", lambda *_: None)
+        assert quick == outcome(read, text)
+
+
+@pytest.fixture
+def small_runs(monkeypatch):
+    monkeypatch.setattr(json_lines, "_HEAD_LINES", 1)
+    monkeypatch.setattr(json_lines, "CELLS_IN_BATCH", 4)
+
+
+def test_regular_json_lines_need_python_only_for_their_head(read, small_runs, monkeypatch):
+    parsed, records = [], json_lines._records
+    monkeypatch.setattr(json_lines, "_records", lambda run: parsed.extend(run.numbers) or records(run))
+    text = '{"x": 0.5, "at": "2021-02-03", "l": ["a"], "o": {"k": 1}}\n\n{"x": NaN, "l": []}\n{"at": " ", "x": 2}'
+    result = read(text, "rows.jsonl")
+    assert (result.values["x"], result.values["l"], result.types["at"]) == ([0.5, None, 2], [["a"], [], None], "date")
+    assert (parsed, result.snapshot.files[0].empty_rows) == ([1], 1)
+
+
+def test_json_lines_with_too_many_keys_are_refused(read):
+    with pytest.raises(DataError, match="it has 30,000 columns"):
+        read("".join(f'{{"k{n}": 1}}\n' for n in range(30_000)), "rows.jsonl")
+
+
+JSON_VALUES = [
+    *("1", "-0", "-0.0", "2.5", "3.0", "1e400", "1000000000000000", str(2**53 + 1), str(2**64), "NaN", "-NaN", "Inf"),
+    *("null", "true", '"7"', '" a "', '"2021-02-03"', '"\\udc00"', '"\\ud800"', '"\\u0000"', "01", '1} {"a": 1'),
+    *("[]", "[null]", "[1]", "[1.5, 2]", "[1000000000000000]", "[NaN]", '["a", null]', "[[1]]", '[{"k": 1}]'),
+    *("{}", '{"k": 1.5}', '{"k": Inf}', '{"j": []}', '1, "a": 2', '1, "late": 2', '\n{"k": 1}'),
+]
+
+
+@pytest.mark.parametrize("first", ["1", "2.5", '"x"', "[]", "[1.5]", '{"k": 1.5}'])
+def test_arrow_reads_json_as_python_does(read, small_runs, first):
+    for later in JSON_VALUES:
+        text = "".join(f'{{"a": {value}, "b": 1}}\n' for value in (first, first, later, later, first, later))
+        quick = outcome(read, text, "rows.jsonl")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(json_lines, "_quick_columns", lambda _: None)
+            assert quick == outcome(read, text, "rows.jsonl"), later
