@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from featurestore.artifacts.files import Staging, StoredFile
 from featurestore.artifacts.snapshot import SnapshotFile
+from featurestore.compute.resources import Resources
 from featurestore.ingest.digests import copy_and_hash, hashing_as_written
 from featurestore.ingest.formats import open_file
 from featurestore.ingest.frames import InMemory
@@ -22,10 +23,10 @@ from featurestore.ingest.writing import hash_values
 class Copier:
     """Surveys files, and then copies them. What was written during a survey is kept if its rules hold."""
 
-    def __init__(self, options: ReadOptions, staging: Staging, threads: int) -> None:
+    def __init__(self, options: ReadOptions, staging: Staging, resources: Resources) -> None:
         self._options = options
         self._staging = staging
-        self._threads = threads
+        self._resources = resources
 
     def survey(self, file: UserFile) -> TableFacts:
         with self._open(file) as rows:
@@ -50,11 +51,11 @@ class Copier:
     def copy_rows(self, origin: object) -> tuple[TableFacts, Verdict, SnapshotFile]:
         """The copy of a frame or a query's result. It has no bytes of its own, so its values identify it."""
         table = open_rows(origin, self._staging)
-        rows, name = TableReader(table, {}, self._threads), table.layout["format"]
+        rows, name = TableReader(table, {}, self._resources), table.layout["format"]
         survey, draft = self._survey(rows)
         verdict, rules_by_file = judge_source({name: survey}, self._options)
         draft = _if_it_follows(draft, rules_by_file[name]) or self._write(rows, rules_by_file[name])
-        stored, values = self._store(draft), hash_values(draft.path, self._threads)
+        stored, values = self._store(draft), hash_values(draft.path, self._resources)
         return survey, verdict, SnapshotFile(file=stored, rows=survey.rows, origin=name, origin_sha256=values)
 
     @property
@@ -64,8 +65,8 @@ class Copier:
     @contextmanager
     def _open(self, file: UserFile) -> Iterator[TableReader]:
         file.was_read = True
-        with open_file(file, self._options, self._staging, self._threads) as table:
-            yield TableReader(table, file.partition, self._threads)
+        with open_file(file, self._options, self._staging, self._resources.threads) as table:
+            yield TableReader(table, file.partition, self._resources)
 
     def _is_ready(self, file: UserFile, rows: TableReader, rules: FileRules) -> bool:
         """Whether the user's own bytes can be the copy."""

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
 from featurestore.artifacts.files import Staging
 from featurestore.compute.frame import Frame, blank
+from featurestore.compute.resources import Resources
 from featurestore.errors import DataError
 from featurestore.expr.types import Type
 from featurestore.ingest.copies import open_rows
@@ -22,9 +23,6 @@ from featurestore.ingest.tables import Batch
 from featurestore.ingest.verdicts import FileRules, judge
 from featurestore.names import ColumnNames, fold
 
-if TYPE_CHECKING:
-    from featurestore.compute.resources import Resources
-
 
 def read_new_rows(
     origin: object,
@@ -33,7 +31,7 @@ def read_new_rows(
     wanted: Mapping[str, str],
     optional: Collection[str],
     staging: Staging,
-    resources: "Resources",
+    resources: Resources,
 ) -> Frame:
     """The rows of a path, a query or a frame, in the types of the snapshot that `reading` describes.
 
@@ -58,7 +56,7 @@ def read_new_rows(
             if isinstance(origin, DatabaseQuery)
             else InMemory(origin, lambda name: fold(name) in folded)
         )
-        rows = TableReader(table, {}, threads=1)
+        rows = TableReader(table, {}, resources)
         rules = _rules_for(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "the new rows").items()})
         tables = [_converted(rows, batch, rules, trim) for batch in rows.batches()]
         return Frame.of_table(pa.concat_tables(tables) if rules else blank(sum(map(len, tables))))
@@ -69,7 +67,7 @@ def read_new_rows(
         for file in files:
             file.was_read = True
             with open_file(file, options, staging, resources.threads) as table:
-                rows = TableReader(table, file.partition, resources.threads)
+                rows = TableReader(table, file.partition, resources)
                 rules = _rules_for(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()})
                 paths.append(staging.new_path())
                 # A Parquet file with no columns forgets how many rows it has.

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from featurestore.compute.streams import map_ahead
+from featurestore.compute.resources import Resources
 from featurestore.errors import DataError
-from featurestore.expr.arrow import ARROW_TYPES, conform
+from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.ingest.convert import convert, without
 from featurestore.ingest.facts import Facts, merge
 from featurestore.ingest.options import ReadOptions
@@ -32,7 +32,7 @@ class TableReader:
 
     table: RawTable
     partition: Mapping[str, str | None]
-    threads: int
+    resources: Resources
 
     def __post_init__(self) -> None:
         own = ColumnNames(self.table.names, "")
@@ -67,13 +67,13 @@ class TableReader:
         def values_of(name: str) -> pa.Array:
             own, rule = rules[name]
             if own in batch.floats and rule.type == "float" and rule.decimal in (None, "."):
-                return conform(pa.chunked_array([batch.floats[own]]), "float").chunk(0)
+                return batch.floats[own]
             return convert(own, columns[own], rule, self._place(batch))
 
         return pa.table(self._map(values_of, rules, batch), list(rules))
 
     def _map(self, work: Callable[[str], T], names: Iterable[str], batch: Batch) -> list[T]:
-        return list(map_ahead(work, names, self.threads if len(batch) >= _ROWS_WORTH_THREADS else 1))
+        return self.resources.map(work, names) if len(batch) >= _ROWS_WORTH_THREADS else list(map(work, names))
 
     def _place(self, batch: Batch) -> Callable[[int], str]:
         return lambda row: f"{self.table.unit} {batch.numbers[row]}"

@@ -75,7 +75,7 @@ def take_snapshot(
     def copier() -> "Copier":
         from featurestore.ingest.copies import Copier
 
-        return Copier(options, staging, resources.threads)
+        return Copier(options, staging, resources)
 
     def survey_of(file: UserFile) -> dict[str, Any]:
         with _hashing_meanwhile(file, staging):

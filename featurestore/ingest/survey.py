@@ -19,6 +19,7 @@ _MARKERS_BY_SHAPE = {marker.replace("0", "9"): marker for marker in MARKERS}
 _STARTS_MARKER = np.isin(np.arange(256), [*range(ord("A"), ord("Z") + 1), *(marker.encode()[0] for marker in MARKERS)])
 _NINES = str.maketrans("12345678", "9" * 8)
 _LONGEST_NUMBER = 400
+_SURELY_FINITE = 300  # digits
 _PLAIN_FLOAT = ("float", "decimal:.")
 _Keep = Callable[[pa.Array], None]
 _Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and its first row
@@ -141,7 +142,7 @@ def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str,
         return ()
     if first == ("int",) and data.min() >= ord("0") and lengths.max() <= 18:
         return first
-    if first == _PLAIN_FLOAT:
+    if first == _PLAIN_FLOAT and lengths.max() <= _SURELY_FINITE:
         with suppress(pa.ArrowInvalid):
             keep(values.cast(pa.float64()))
             return first

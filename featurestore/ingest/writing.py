@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from featurestore.compute.arrays import flags
 from featurestore.compute.frame import BATCH_ROWS
-from featurestore.compute.streams import map_ahead
+from featurestore.compute.resources import Resources
 from featurestore.hashing import content_hash
 from featurestore.ingest.numbers import bytes_of
 
@@ -67,7 +67,7 @@ class Writer:
         self._writing = self._pool.submit(self._file.write_table, table)
 
 
-def hash_values(path: Path, threads: int) -> str:
+def hash_values(path: Path, resources: Resources) -> str:
     """The SHA-256 of the values in one of our copies, whatever bytes the Parquet writer chose."""
 
     def update(column: tuple[str, pa.Array]) -> None:
@@ -78,7 +78,7 @@ def hash_values(path: Path, threads: int) -> str:
     with pq.ParquetFile(path, pre_buffer=False) as file:
         digests = {name: [hashlib.sha256() for _ in range(5)] for name in file.schema_arrow.names}
         for batch in file.iter_batches(BATCH_ROWS):
-            list(map_ahead(update, zip(batch.column_names, batch.columns, strict=True), threads))
+            resources.map(update, zip(batch.column_names, batch.columns, strict=True))
     return content_hash([[name, *(digest.hexdigest() for digest in own)] for name, own in digests.items()])
 
 

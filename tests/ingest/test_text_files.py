@@ -150,6 +150,10 @@ def test_the_last_value_of_a_column_counts_as_much_as_the_first(read, small_bloc
     assert (result.types["v"], result.values["v"][0], result.snapshot.rows) == (type, first, 101)
 
 
+def test_a_number_too_large_for_a_float_is_null(read):
+    assert read(f"k,v\na,1.5\nb,{'9' * 350}.5\n").values["v"] == [1.5, None]
+
+
 def test_a_late_marker_and_a_late_decimal_mark_reach_earlier_rows(read, small_blocks):
     result = read("name;v;w\n" + "NA;1;1.500\n" * 50 + "Bo;NA;2,5\n")
     assert [values[0] for values in result.values.values()] == [None, 1, 1500.0]
