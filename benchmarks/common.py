@@ -19,7 +19,7 @@ def open_store(work: Path, **settings: Any) -> Any:
 
     for name in ("pandas", "pyarrow.dataset", "duckdb", "alembic.command", "sqlalchemy.dialects.sqlite"):
         importlib.import_module(name)
-    for package in ("offline", "ingest", "registry", "transforms", "expr"):
+    for package in ("offline", "engine", "backend", "ingest", "registry", "transforms", "expr"):
         for module in pkgutil.iter_modules([str(Path(featurestore.__file__).with_name(package))]):
             if module.name not in (
                 "points",

@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from featurestore.expr.arrow import flags, slots
+
 Ints: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
@@ -23,11 +25,11 @@ def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values
 
 
-def flags(values: pa.Array) -> Mask:
-    """Booleans, with NULL as false."""
-    values = values.fill_null(False) if values.null_count else values
-    bits = np.unpackbits(np.frombuffer(values.buffers()[1] or b"", np.uint8), bitorder="little")
-    return bits[values.offset : values.offset + len(values)].view(np.bool_)
+def known_numbers(values: pa.Array) -> NDArray[Any]:
+    """The numbers that are not NULL."""
+    if pa.types.is_boolean(values.type):
+        values = values.cast(pa.int8())
+    return slots(values).compress(flags(values.is_valid())) if values.null_count else slots(values)
 
 
 def masked(values: pa.Array | NDArray[Any], valid: Mask) -> pa.Array:
@@ -45,9 +47,7 @@ def take(values: pa.Array, positions: Ints) -> pa.Array:
     if pa.types.is_boolean(values.type):
         data = _packed(flags(values)[positions])
     else:
-        width = values.type.byte_width
-        words = np.frombuffer(values.buffers()[1], f"i{width}", len(values), values.offset * width)
-        data = pa.py_buffer(words.take(positions, mode="clip"))
+        data = pa.py_buffer(slots(values).take(positions, mode="clip"))
     valid = _packed(flags(values.is_valid())[positions]) if values.null_count else None
     return pa.Array.from_buffers(values.type, len(positions), [valid, data])
 

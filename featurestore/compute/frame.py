@@ -15,7 +15,6 @@ from featurestore.expr.types import Type
 PART_ROWS = 1_000_000
 BATCH_ROWS = 2**18
 _BATCH_VALUES = 2**20
-_BUFFER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Frame:
         size = usual if at_least <= BATCH_ROWS else max(usual, min(2 * at_least, 4 * _BATCH_VALUES // len(wanted)))
         # Unlike `ParquetFile`, this does no work in Python for each of the file's columns.
         reader = pq.ParquetReader()
-        reader.open(str(part.path), metadata=part.metadata, read_dictionary=text, buffer_size=_BUFFER_BYTES)
+        reader.open(str(part.path), metadata=part.metadata, read_dictionary=text, use_memory_map=True)
         try:
             for batch in reader.iter_batches(size, part.row_groups, wanted, use_threads=False):
                 yield pa.table(

@@ -25,6 +25,8 @@ class Resources:
         self.scratch = scratch
         self.threads = threads
         self.memory_limit = memory_limit
+        # What one thread may hold in arrays of its own.
+        self.thread_memory = memory_limit // (2 * threads)
         self._config: dict[str, Any] = {
             "TimeZone": "UTC",
             "threads": threads,

@@ -6,8 +6,8 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from featurestore.compute.streams import map_ahead
 from featurestore.errors import DataError
 
 if TYPE_CHECKING:
@@ -56,25 +57,42 @@ def output_path(path: str | os.PathLike[str]) -> Path:
 def write_file(batches: Iterable[pa.Table], path: str | os.PathLike[str]) -> int:
     """Write at least one batch as Parquet or CSV, and count the rows. The file appears whole or not at all."""
     target = output_path(path)
-    is_csv, partial = target.suffix.lower() == ".csv", target.with_name(f".{uuid.uuid4().hex}.partial")
-    tables = map(_lists_as_json, batches) if is_csv else iter(batches)
-    first, count = next(tables), 0
-    # Only text and small codes repeat enough to repay a dictionary.
-    packed = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with (
-            pyarrow.csv.CSVWriter(partial, first.schema)
-            if is_csv
-            else pq.ParquetWriter(partial, first.schema, use_dictionary=packed)
-        ) as writer:
-            for table in chain([first], tables):
-                writer.write_table(table)
-                count += table.num_rows
+        count = (_write_csv if target.suffix.lower() == ".csv" else _write_parquet)(iter(batches), partial)
         partial.replace(target)
     except OSError as error:
         raise DataError(f"cannot write {target}: {os.strerror(error.errno) if error.errno else error}.") from None
     finally:
         partial.unlink(missing_ok=True)
+    return count
+
+
+def _write_csv(tables: Iterator[pa.Table], path: Path) -> int:
+    def as_text(numbered: tuple[int, pa.Table]) -> tuple[int, pa.Buffer]:
+        (number, table), text = numbered, pa.BufferOutputStream()
+        pyarrow.csv.write_csv(_lists_as_json(table), text, pyarrow.csv.WriteOptions(include_header=not number))
+        return table.num_rows, text.getvalue()
+
+    count = 0
+    with path.open("wb") as file:
+        for rows, text in map_ahead(as_text, enumerate(tables), pa.cpu_count()):
+            file.write(text)
+            count += rows
+    return count
+
+
+def _write_parquet(tables: Iterator[pa.Table], path: Path) -> int:
+    """Each batch is encoded while the next is made."""
+    first = next(tables)
+    # Only text and small codes repeat enough to repay a dictionary.
+    packed = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
+    with pq.ParquetWriter(path, first.schema, use_dictionary=packed) as writer, ThreadPoolExecutor(1) as encoder:
+        count, writing = first.num_rows, encoder.submit(writer.write_table, first)
+        for table in tables:
+            writing.result()
+            count, writing = count + table.num_rows, encoder.submit(writer.write_table, table)
+        writing.result()
     return count
 
 

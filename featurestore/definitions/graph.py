@@ -42,8 +42,8 @@ class Graph:
     def training_set(self, key: Key) -> SetSettings:
         return validate(SetSettings, self[key].settings)
 
-    def inputs(self, key: Key) -> list[Key]:
-        return list(dict.fromkeys(link.key for link in self[key].links.values()))
+    def inputs(self, key: Key) -> tuple[Key, ...]:
+        return self._versions[key].inputs
 
     def closure(self, keys: Iterable[Key]) -> list[Key]:
         """`keys` and all that they read, each after its inputs."""

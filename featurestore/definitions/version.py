@@ -49,6 +49,11 @@ class Version:
         inputs = self.body.get("inputs", {})
         return {text: Link(Key(to["kind"], to["name"], to["hash"]), to["part"]) for text, to in inputs.items()}
 
+    @cached_property
+    def inputs(self) -> tuple[Key, ...]:
+        """The versions that it reads, once each."""
+        return tuple(dict.fromkeys(link.key for link in self.links.values()))
+
 
 @dataclass(frozen=True)
 class Head:

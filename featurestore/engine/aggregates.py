@@ -1,12 +1,9 @@
 """Aggregating a table."""
 
-import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from featurestore.compute.groups import rank_words
 from featurestore.compute.resources import Resources
@@ -17,17 +14,8 @@ from featurestore.expr.types import TEMPORAL, Type
 from featurestore.transforms.needs import Aggregate
 
 _SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}
-# For one whole column of numbers, these take half of DuckDB's time, and none to start.
-_ARROW = {
-    "count": pc.count,
-    "min": pc.min,
-    "max": pc.max,
-    "mean": pc.mean,
-    "var": partial(pc.variance, ddof=1),
-    "var_pop": pc.variance,
-}
 _TALLIED_ROWS = 10_000_000
-_TOO_LARGE = "the train values are too large for their mean or variance to be found. Take a log first."
+TOO_LARGE = "the train values are too large for their mean or variance to be found. Take a log first."
 
 
 class Measure(NamedTuple):
@@ -66,8 +54,6 @@ class Aggregator:
         self, keys: Sequence[str], measures: Sequence[Measure], most: int | None, resources: Resources
     ) -> list[pa.ChunkedArray]:
         """A column for each key and then for each measure, in the order of the keys. A list's items are keys."""
-        if not keys and all(map(self._is_plain, measures)):
-            return resources.map(self._in_arrow, measures)
         tallies = Tallies.of([self._table[key] for key in keys]) if keys and all(map(self._is_sum, measures)) else None
         if tallies:
             values = [tallies.measure(agg, self._table[name] if name else None) for agg, name in measures]
@@ -98,7 +84,7 @@ class Aggregator:
         try:
             result = cursor.register("train", self._table).sql(query).to_arrow_table()
         except duckdb.OutOfRangeException:
-            raise DataError(_TOO_LARGE) from None
+            raise DataError(TOO_LARGE) from None
         finally:
             cursor.unregister("train")
         assert result is not None
@@ -108,17 +94,6 @@ class Aggregator:
         """Whether `Tallies` can give it. They hold 16 bytes for each row, so very many rows go to DuckDB."""
         of_floats = measure.agg in ("sum", "mean") and self._types.get(measure.column or "") == "float"
         return (measure.agg == "count" or of_floats) and self._table.num_rows <= _TALLIED_ROWS
-
-    def _is_plain(self, measure: Measure) -> bool:
-        return measure.agg in _ARROW and self._types.get(measure.column or "") in ("int", "float")
-
-    def _in_arrow(self, measure: Measure) -> pa.ChunkedArray:
-        values = self._table[measure.column]
-        # Arrow's mean of integers could wrap on the way.
-        found = _ARROW[measure.agg](values if self._type(measure) == "int" else values.cast("double", safe=False))
-        if found.is_valid and not math.isfinite(found.as_py()):
-            raise DataError(_TOO_LARGE)
-        return conform(pa.chunked_array([pa.repeat(found, 1)]), self._type(measure))
 
     def _as_text(self, name: str | None, values: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.chunked_array([self._words[name]]).take(values) if name in self._words else values

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.engine.aggregates import Aggregator, Measure, result_type
+from featurestore.engine.aggregates import Aggregator, Measure
+from featurestore.engine.numbers import answer_numbers, is_about_numbers
 from featurestore.engine.rows import Rows
-from featurestore.expr.nodes import DRAW, Column, Expr
+from featurestore.expr.nodes import DRAW, Expr, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 
 # The names of some key columns, and the most groups to return. Needs that agree in both share a query.
@@ -23,16 +25,12 @@ def answer(needs: Sequence[Need], train: Rows) -> list[Any]:
     answers: dict[int, Any] = {}
 
     def run(positions: list[int]) -> None:
-        found = _Pass([needs[position] for position in positions], train).answers()
+        shared = [needs[position] for position in positions]
+        found = answer_numbers(shared, train) if is_about_numbers(shared[0]) else _Pass(shared, train).answers()
         answers.update(zip(positions, found, strict=True))
 
     train.resources.map(run, _passes(needs, len(train)))
     return [answers[position] for position in range(len(needs))]
-
-
-def identity(expr: Expr | None) -> Hashable:
-    """Equal for two reads of one column."""
-    return expr.id if isinstance(expr, Column) else expr
 
 
 def reads_of(need: Need) -> list[Expr]:
@@ -52,13 +50,16 @@ def reads_of(need: Need) -> list[Expr]:
 
 def _passes(needs: Sequence[Need], rows: int) -> list[list[int]]:
     """Positions of needs, by pass. On few rows a pass costs more than its columns, so one takes many."""
-    by_column: dict[Hashable, list[int]] = defaultdict(list)
+    by_column: dict[tuple[bool, Hashable], list[int]] = defaultdict(list)
     for position, need in enumerate(needs):
-        by_column[next(map(identity, reads_of(need)), None)].append(position)
-    # The widest go first, so that no thread is left with one at the end.
-    shared = sorted(by_column.values(), key=lambda group: -sum(len(reads_of(needs[position])) for position in group))
-    width = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 128)
-    return [[p for group in shared[start : start + width] for p in group] for start in range(0, len(shared), width)]
+        by_column[is_about_numbers(need), next(map(identity, reads_of(need)), None)].append(position)
+    width, passes = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 128), list[list[int]]()
+    for kind in (False, True):
+        groups = [group for (about_numbers, _), group in by_column.items() if about_numbers == kind]
+        # The widest go first, so that no thread is left with one at the end.
+        groups.sort(key=lambda group: -sum(len(reads_of(needs[position])) for position in group))
+        passes += ([*chain(*groups[start : start + width])] for start in range(0, len(groups), width))
+    return passes
 
 
 class _Pass:
@@ -78,7 +79,7 @@ class _Pass:
         for need in self._needs:
             if isinstance(need, Grouped):
                 measures[self._grouping(need)] |= dict.fromkeys(map(self._measure, need.stats.values()))
-            elif isinstance(need, Stat) and need.of and not _is_plain_median(need):
+            elif isinstance(need, Stat) and need.of:
                 measures[(), None][self._measure(need)] = None
         found = {}
         for (keys, most), each in measures.items():
@@ -90,12 +91,8 @@ class _Pass:
         match need:
             case Stat(of=None):
                 return len(self._train)
-            case Stat(of=Expr() as of) if _is_plain_median(need):
-                return middle[0] if (middle := _quantiles(self._numbers(of), [0.5])) else None
             case Stat():
                 return found[(), None][self._measure(need)][0].as_py()
-            case Quantiles():
-                return _quantiles(self._numbers(need.of), need.at)
             case Grouped():
                 columns = found[self._grouping(need)]
                 keys = {name: columns[self._name(key)] for name, key in need.keys.items()}
@@ -104,6 +101,7 @@ class _Pass:
                 return _sample(self._select([*need.columns.values(), DRAW]), need)
             case Moments():
                 return _moments(self._select(need.of))
+        raise TypeError(need)
 
     def _name(self, expr: Expr) -> str:
         return self._names[identity(expr)]
@@ -117,32 +115,6 @@ class _Pass:
     def _select(self, exprs: Iterable[Expr]) -> pa.Table:
         names = [self._name(expr) for expr in exprs]
         return pa.table([*map(self._aggregator.column, names)], names=names)
-
-    def _numbers(self, expr: Expr) -> NDArray[np.float64]:
-        chunks = self._aggregator.column(self._name(expr)).drop_null().chunks
-        return np.concatenate([np.empty(0), *(chunk.to_numpy(zero_copy_only=False) for chunk in chunks)])
-
-
-def _is_plain_median(stat: Stat) -> bool:
-    """NumPy selects a median of numbers several times faster than DuckDB."""
-    return stat.agg == "median" and result_type(stat.agg, stat.of.type if stat.of else None) == "float"
-
-
-def _quantiles(values: NDArray[np.float64], at: Sequence[float]) -> list[float] | None:
-    """As `np.quantile`, which is several times slower because it selects many ranks without SIMD."""
-    if not len(values):
-        return None
-    position = np.asarray(at) * (len(values) - 1)
-    below = position.astype(np.intp)
-    if len(at) == 1:
-        values.partition(below[0])
-        rest = values[below[0] + 1 :]
-        low, high = values[below], rest.min(keepdims=True) if len(rest) else values[below]
-    else:
-        values.sort()
-        low, high = values[below], values[np.minimum(below + 1, len(values) - 1)]
-    share, step = position - below, high - low
-    return [float(q) for q in np.where(share < 0.5, low + step * share, high - step * (1 - share))]
 
 
 def _sample(table: pa.Table, need: Sample) -> pa.Table:

@@ -1,17 +1,17 @@
 """Evaluating expressions on some of a frame's rows."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from featurestore.compute.arrays import Mask
-from featurestore.compute.frame import Frame, Part
+from featurestore.compute.arrays import Mask, take
+from featurestore.compute.frame import BATCH_ROWS, Frame, Part
 from featurestore.compute.resources import Resources
-from featurestore.compute.streams import map_stream, write_stream
+from featurestore.compute.streams import map_ahead, map_stream, write_stream
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Expr
 
@@ -26,30 +26,28 @@ class Rows:
     definitions: Mapping[str, Expr]
     resources: Resources
     mask: Mask | None = None
-    _positions: dict[tuple[int, int], pa.Array] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
+        return self._count
+
+    @cached_property
+    def _count(self) -> int:
         return len(self.frame) if self.mask is None else int(np.count_nonzero(self.mask))
 
     def program(self, outputs: Mapping[str, Expr]) -> BatchProgram:
         return BatchProgram(outputs, self.definitions)
 
     def batches(self, program: BatchProgram, part: Part | None = None, *, encoded: bool = False) -> Iterator[pa.Table]:
-        """The program's results for one part, or for all in order."""
-        for start, batch in self.frame.scan([column.id for column in program.inputs], part, program.largest_table):
-            if self.mask is not None:
-                batch = self._choose(batch, start, self.mask)
-            yield program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
+        """The program's results for one part or, with threads working ahead, for all in order."""
 
-    def _choose(self, batch: pa.Table, start: int, mask: Mask) -> pa.Table:
-        """Taking rows by position costs half of filtering them, and every pass takes the same ones."""
-        if (positions := self._positions.get(span := (start, batch.num_rows))) is None:
-            positions = pa.array(np.flatnonzero(mask[start : start + batch.num_rows]).astype(np.int32))
-            if 4 * len(mask) <= self.resources.memory_limit // 32:
-                self._positions[span] = positions
-        if len(positions) == batch.num_rows or not batch.num_columns:
-            return batch.slice(0, len(positions))
-        return pc.take(batch, positions, boundscheck=False)
+        def run(scanned: tuple[int, pa.Table]) -> pa.Table:
+            start, batch = scanned
+            if self.mask is not None:
+                batch = _choose(batch, self.mask[start : start + batch.num_rows])
+            return program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
+
+        scan = self.frame.scan([column.id for column in program.inputs], part, program.largest_table)
+        return map_ahead(run, scan, self.resources.threads if part is None and len(self.frame) > BATCH_ROWS else 1)
 
     def collect(self, outputs: Mapping[str, Expr], *, encoded: bool = False) -> pa.Table:
         """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory.
@@ -57,8 +55,7 @@ class Rows:
         With `encoded`, text may be dictionary-encoded.
         """
         program = self.program(outputs)
-        share = self.resources.memory_limit // (2 * self.resources.threads)
-        hold = list if len(self) * len(outputs) * _BYTES_PER_VALUE <= share else self._spill
+        hold = list if len(self) * len(outputs) * _BYTES_PER_VALUE <= self.resources.thread_memory else self._spill
         parts = self.resources.map(lambda part: hold(self.batches(program, part, encoded=encoded)), self.frame.parts)
         batches = list(chain.from_iterable(parts))
         batches = [batch for batch in batches if batch.num_rows] or batches[:1]
@@ -72,3 +69,11 @@ class Rows:
             return []
         write_stream(path := self.resources.new_path(), chain([first], batches))
         return [map_stream(path)]
+
+
+def _choose(batch: pa.Table, mask: Mask) -> pa.Table:
+    """Taking rows by position costs half of filtering them."""
+    if len(positions := np.flatnonzero(mask)) == batch.num_rows or not batch.num_columns:
+        return batch.slice(0, len(positions))
+    columns = batch.combine_chunks().to_batches()[0].columns
+    return pa.table([take(column, positions) for column in columns], batch.column_names)

@@ -20,6 +20,7 @@ from featurestore.engine.fill import fill
 from featurestore.engine.protocol import Work
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
+from featurestore.expr import call
 from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, Invoke, column
 from featurestore.expr.types import Type
 from featurestore.history.order import stable_order
@@ -32,7 +33,8 @@ Splits = NDArray[np.int8]
 OUT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 # The snapshot of a source, by its `name@hash`.
 EventsOf = Callable[[str], tuple[Frame, SortCache]]
-_LONG_CHAIN = 4  # columns behind one
+_SHORT_CHAIN = 2  # a feature and the column that it reads
+_MISSING = "#missing "
 
 
 class Workspace:
@@ -58,7 +60,9 @@ class Workspace:
         self.start = 0
         # For each column of history that has been computed, the rows that found nothing.
         self.found_nothing: dict[str, Mask] = {}
-        self._resting: set[str] = set()
+        # The ids of the columns that `_rest` has attached.
+        self._ends: set[str] = set()
+        self._gaps: set[str] = set()
         self._events_of = events_of
         self._must_match = must_match
         self._draws: Callable[[], NDArray[np.int32]] | None = None
@@ -72,7 +76,7 @@ class Workspace:
 
     def divide(self, splits: Splits, draws: Callable[[], NDArray[np.int32]] | None) -> None:
         """Set each row's split. Columns that depended on the last division are forgotten."""
-        self.frame = self.frame.without(resting_on_splits(self.definitions) | self._resting)
+        self.frame = self.frame.without(resting_on_splits(self.definitions) | self._ends | self._gaps)
         self.splits, self._draws = splits, draws
 
     def rows(self, exprs: Iterable[Expr], mask: Mask | None = None) -> Rows:
@@ -95,6 +99,11 @@ class Workspace:
         """The rows of the set where the condition is true."""
         holds: Mask = self.collect([condition])[0].fill_null(False).to_numpy() & (self.splits != OUT)
         return holds
+
+    def is_missing(self, each: Column) -> Expr:
+        """Where a column is NULL. If that is remembered, the column need not be computed again."""
+        remembered = column(_MISSING + each.id, "bool")
+        return remembered if remembered.id in self.frame else call("is_null", each)
 
     def fill(self, node: Fill) -> pa.ChunkedArray:
         return fill(node, self.collect(node.args), self.splits, self.resources)
@@ -131,19 +140,21 @@ class Workspace:
         """Every step runs here, within limits of its own."""
 
     def _rest(self, reads: list[Expr]) -> None:
-        """Keep the ends of long chains, or each depth of fits would compute its chain again from the start."""
+        """Keep the ends of chains, and where each link is NULL, or every later pass would start from the top again."""
+        self._provide(reads)
         computed = {id: expr for id, expr in self.definitions.items() if id not in self.frame}
-
-        def ends_long_chain(read: Column) -> bool:
+        ends, links = dict[str, Expr](), dict[str, Column]()
+        for read in (read for expr in reads for read in expr.columns() if read.id in computed):
             chain = upstream([read], computed)
             # It would be computed for every row, and a user's function need only accept the set's.
-            return len(chain) > _LONG_CHAIN and not any(isinstance(computed.get(id), Invoke) for id in chain)
-
-        ends = {read.id: read for expr in reads for read in expr.columns() if ends_long_chain(read)}
+            if len(chain) > _SHORT_CHAIN and not any(isinstance(computed.get(id), Invoke) for id in chain):
+                ends[read.id] = read
+                links |= chain
         if ends and len(ends) * len(self) * 8 <= self.resources.memory_limit // 8:
-            values = self.rows(ends.values()).collect(ends)
-            self.frame = self.frame.without(self._resting).attach(values)
-            self._resting = set(ends)
+            gaps = {_MISSING + id: call("is_null", link) for id, link in links.items()}
+            values = self.rows([]).collect(ends | gaps)
+            self.frame = self.frame.without(self._ends).attach(values)
+            self._ends, self._gaps = set(ends), self._gaps | gaps.keys()
 
     def _attach(self, values: pa.Array, type: Type) -> Column:
         new = nameless(type)

@@ -3,8 +3,10 @@
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from featurestore.expr.types import Type
 from featurestore.expr.values import EPOCH
@@ -24,10 +26,24 @@ def conform(values: pa.ChunkedArray, type: Type) -> pa.ChunkedArray:
     """`values` in the Arrow form of `type`, with NaN and infinities as NULL. Text may stay dictionary-encoded."""
     if type == "string" and values.type == pa.dictionary(pa.int32(), pa.string()):
         return values
-    values = values.cast(ARROW_TYPES[type], safe=type == "int")
-    if type == "float" and not pc.all(finite := pc.is_finite(values), min_count=0).as_py():
-        return pc.if_else(finite, values, None)
+    if values.type != ARROW_TYPES[type]:
+        values = values.cast(ARROW_TYPES[type], safe=type == "int")
+    if type == "float" and not all(np.isfinite(slots(chunk)).all() for chunk in getattr(values, "chunks", [values])):
+        return pc.if_else(pc.is_finite(values), values, None)
     return values
+
+
+def slots(values: pa.Array) -> NDArray[Any]:
+    """Fixed-width values with no copy, as floats or else as integers. A NULL's slot holds anything."""
+    width, kind = values.type.byte_width, "f" if pa.types.is_floating(values.type) else "i"
+    return np.frombuffer(values.buffers()[1] or b"", f"{kind}{width}", len(values), values.offset * width)
+
+
+def flags(values: pa.Array) -> NDArray[np.bool_]:
+    """Booleans, with NULL as false. NumPy unpacks bits ten times as fast as Arrow does."""
+    values = values.fill_null(False) if values.null_count else values
+    bits = np.unpackbits(np.frombuffer(values.buffers()[1] or b"", np.uint8), bitorder="little")
+    return bits[values.offset : values.offset + len(values)].view(np.bool_)
 
 
 def type_from_arrow(arrow: pa.DataType) -> Type:

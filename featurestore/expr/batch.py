@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from featurestore.expr import invoke
 from featurestore.expr.arrow import ARROW_TYPES
-from featurestore.expr.matching import Answers, Index
+from featurestore.expr.matching import MANY_KEYS, Answers, Index
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Kernel
@@ -37,6 +37,7 @@ class _Batch:
 
     rows: int
     values: dict[Expr, pa.ChunkedArray]
+    cursor: DuckDBPyConnection | None
     matches: dict[Hashable, pa.ChunkedArray] = field(default_factory=dict)
 
     def column(self, node: Expr) -> pa.ChunkedArray:
@@ -74,7 +75,7 @@ class BatchProgram:
         self.largest_table = 0
         self._steps = list(self._plan(graph))
         # If not, `run` needs no cursor.
-        self.uses_sql = any(isinstance(step.work, Query) for step in self._steps)
+        self.uses_sql = self.largest_table > MANY_KEYS or any(isinstance(step.work, Query) for step in self._steps)
         last_readers = {node: step for step in self._steps for node in step.reads}
         for node in last_readers.keys() - graph.outputs.values():
             last_readers[node].spent.append(node)
@@ -88,7 +89,7 @@ class BatchProgram:
             return table.select([])
         if not table.num_rows:
             return pa.table({name: pa.array([], output_type(node)) for name, node in self._outputs.items()})
-        batch = _Batch(table.num_rows, {node: table[node.id] for node in self.inputs})
+        batch = _Batch(table.num_rows, {node: table[node.id] for node in self.inputs}, cursor)
         for step in self._steps:
             if isinstance(step.work, Query):
                 assert cursor
@@ -100,8 +101,8 @@ class BatchProgram:
                 batch.values.pop(node, None)
         columns = {name: batch.column(node) for name, node in self._outputs.items()}
         for name, node in self._outputs.items():
-            if not (encoded and node.type == "string"):
-                columns[name] = columns[name].cast(output_type(node))
+            if columns[name].type != (type := output_type(node)) and not (encoded and node.type == "string"):
+                columns[name] = columns[name].cast(type)
         return pa.table(columns)
 
     def _plan(self, graph: SharedWork) -> Iterator[_Step]:
@@ -151,7 +152,7 @@ class BatchProgram:
 
         def compute(batch: _Batch) -> pa.ChunkedArray:
             if match not in batch.matches:
-                batch.matches[match] = index().find([*map(batch.column, keys)])
+                batch.matches[match] = index().find([*map(batch.column, keys)], batch.cursor)
             return answers().read(batch.matches[match], *map(batch.column, pick))
 
         return compute

@@ -1,8 +1,10 @@
-"""Finding a batch's values in a table, in Arrow. A SQL join would lose the order of the rows."""
+"""Finding a batch's values in a table, with the rows kept in order."""
+
+from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,12 @@ import pyarrow.compute as pc
 from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.expr.nodes import Lookup
 from featurestore.expr.types import Type
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+# Past so many keys a hash table outgrows the processor's cache, and DuckDB's takes half of the time of Arrow's.
+MANY_KEYS = 250_000
 
 
 def _comparable(values: Any, type: Type) -> Any:
@@ -29,10 +37,24 @@ class _Finder:
         self._type = type
         self._recent = threading.local()
 
-    def __call__(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        if not pa.types.is_dictionary(column.type):
-            return pc.index_in(_comparable(column, self._type), self._known)
-        return pa.chunked_array(map(self._through_dictionary, column.chunks), pa.int32())
+    def __call__(self, column: pa.ChunkedArray, cursor: DuckDBPyConnection | None = None) -> pa.ChunkedArray:
+        if pa.types.is_dictionary(column.type):
+            return pa.chunked_array(map(self._through_dictionary, column.chunks), pa.int32())
+        values = _comparable(column, self._type)
+        if cursor and len(self._known) > MANY_KEYS:
+            return self._through_join(values, cursor)
+        return pc.index_in(values, self._known)
+
+    def _through_join(self, values: pa.ChunkedArray, cursor: DuckDBPyConnection) -> pa.ChunkedArray:
+        asked, known = (
+            cursor.from_arrow(pa.table({"key": keys, name: np.arange(len(keys), dtype=np.int32)})).set_alias(name)
+            for name, keys in (("asked", values), ("known", self._known))
+        )
+        pairs = asked.join(known, "asked.key IS NOT DISTINCT FROM known.key").project("asked.asked, known.known")
+        at, rows = pairs.to_arrow_table().columns
+        found = np.full(len(values), -1, np.int32)
+        found[at.to_numpy()] = rows.to_numpy()
+        return pa.chunked_array([pa.array(found, mask=found < 0)])
 
     def _through_dictionary(self, chunk: pa.DictionaryArray) -> pa.Array:
         # Each search hashes all of `known`, and the batches of one row group repeat its dictionary.
@@ -73,9 +95,9 @@ class Index:
     def _pair(self, first: Any, second: Any) -> Any:
         return pc.add(pc.multiply(first.cast(pa.int64()), self._size), second)
 
-    def find(self, keys: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    def find(self, keys: Sequence[pa.ChunkedArray], cursor: DuckDBPyConnection | None = None) -> pa.ChunkedArray:
         """The row for each key. One that is not there gets the position after the last row."""
-        found, *others = (find(key) for find, key in zip(self._finders, keys, strict=True))
+        found, *others = (find(key, cursor) for find, key in zip(self._finders, keys, strict=True))
         for codes, pairs in zip(others, self._pairs, strict=True):
             found = pc.index_in(self._pair(found, codes), pairs)
         return found.fill_null(self._size) if found.null_count else found

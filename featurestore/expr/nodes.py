@@ -6,7 +6,7 @@ Nodes compare by identity; compare their serialized forms to compare their meani
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -34,7 +34,11 @@ class Expr:
 
     def columns(self) -> list[Column]:
         """The columns that this reads, once each."""
-        return list({node.id: node for node in self.walk() if isinstance(node, Column)}.values())
+        return [self] if isinstance(self, Column) else list(self._columns)
+
+    @cached_property
+    def _columns(self) -> tuple[Column, ...]:
+        return tuple({node.id: node for node in self.walk() if isinstance(node, Column)}.values())
 
     def substitute(self, swap: Callable[[Column], Expr]) -> Expr:
         """A copy in which `swap` has replaced each column. Shared nodes stay shared."""
@@ -181,6 +185,11 @@ class History(Expr):
     agg: str  # "lookup", or the name of an aggregate
     window: int | None  # microseconds; for a lookup, its max_age
     q: float | None
+
+
+def identity(expr: Expr | None) -> Hashable:
+    """Equal for two reads of one column."""
+    return expr.id if isinstance(expr, Column) else expr
 
 
 def column(id: str, type: Type) -> Column:

@@ -20,7 +20,9 @@ class SharedWork:
             if isinstance(node, Column) and args:
                 merged[node] = args[0]
             else:
-                merged[node] = distinct.setdefault((node.type, args, _identity(node)), replace(node, args=args))
+                merged[node] = distinct.setdefault(
+                    (node.type, args, _identity(node)), replace(node, args=args) if args else node
+                )
         self.nodes = list(distinct.values())
         self.inputs = [node for node in self.nodes if isinstance(node, Column)]
         self.outputs = {name: merged[node] for name, node in outputs.items()}

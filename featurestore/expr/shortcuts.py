@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.expr.arrow import ARROW_TYPES, conform
+from featurestore.expr.arrow import ARROW_TYPES, conform, flags
 from featurestore.expr.nodes import Call, Constant
 
 _ARITHMETIC = {"add": pc.add, "sub": pc.subtract, "mul": pc.multiply, "div": pc.divide}
@@ -42,12 +42,12 @@ def shortcut(node: Call) -> Any:
         case "case", "float", _:
             return _case
         case "sum", "int", args if all(isinstance(arg, Call) and arg.op == "flag" for arg in args):
-            return lambda *flags: reduce(pc.add, flags, pa.scalar(0))
+            return lambda *ones: reduce(pc.add, ones, pa.scalar(0))
         case "cast", "int", [arg] if arg.type == "bool":
             return lambda column: column.cast(pa.int64())
         case "cast", "float", [arg] if arg.type == "int":
             return lambda column: column.cast(pa.float64(), safe=False)
-        case "is_null", _, [arg] if arg.type != "string":
+        case "is_null", _, _:
             return lambda column: column.is_null()
         case "flag", _, _:
             return _flag
@@ -63,15 +63,7 @@ def _arithmetic(function: Callable[..., Any], left: Any, right: Any) -> pa.Chunk
 
 
 def _flag(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """NumPy unpacks bits ten times as fast as Arrow casts them."""
-    import numpy as np
-
-    def unpack(chunk: pa.Array) -> Any:
-        bits = np.frombuffer(chunk.buffers()[1], np.uint8)
-        return np.unpackbits(bits, count=chunk.offset + len(chunk), bitorder="little")[chunk.offset :].view(np.int8)
-
-    known = column.fill_null(False) if column.null_count else column
-    return pa.chunked_array([unpack(chunk) for chunk in known.chunks if len(chunk)], pa.int8())
+    return pa.chunked_array([flags(chunk).view("int8") for chunk in column.chunks], pa.int8())
 
 
 def _case(*args: Any) -> pa.ChunkedArray:

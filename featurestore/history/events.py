@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.compute.arrays import Ints, flags, take, whole
+from featurestore.compute.arrays import Ints, take, whole
 from featurestore.compute.frame import Frame, Part, blank
 from featurestore.compute.groups import group_numbers
 from featurestore.compute.resources import Resources
 from featurestore.compute.streams import in_batches
 from featurestore.errors import DataError, counted
-from featurestore.expr.arrow import ARROW_TYPES
+from featurestore.expr.arrow import ARROW_TYPES, flags
 from featurestore.expr.nodes import Column, History
 from featurestore.expr.types import Type
 from featurestore.hashing import content_hash

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from featurestore.compute.arrays import LOWEST, Ints, Mask, flags, masked, whole
+from featurestore.compute.arrays import LOWEST, Ints, Mask, masked, whole
 from featurestore.compute.groups import group_numbers
+from featurestore.expr.arrow import flags
 from featurestore.history.order import Sort, comparable, search, stable_order
 from featurestore.history.ranked import Distinct, Quantile
 from featurestore.history.spans import Ranges, Runs

@@ -31,8 +31,7 @@ from featurestore.offline.checks import failures
 from featurestore.offline.dataset import read_columns
 from featurestore.offline.earlier import Earlier
 from featurestore.offline.preparation import Preparation, null_refusal
-from featurestore.offline.writer import write_parquet
-from featurestore.offline.written import Written, write_rows
+from featurestore.offline.writer import Written, write_parquet, write_rows
 from featurestore.planner.layout import SetLayout
 from featurestore.registry.events import now
 

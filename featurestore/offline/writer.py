@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +20,7 @@ from featurestore.backend import Progress
 from featurestore.compute.frame import Part
 from featurestore.engine.rows import Rows
 from featurestore.engine.workspace import OUT, Workspace
-from featurestore.expr import call
-from featurestore.expr.nodes import DRAW, Column, Expr, History
+from featurestore.expr.nodes import DRAW, Column, History
 
 _COLUMNS_PER_GROUP = 8
 _ROWS_PER_PAGE = 2**16
@@ -35,6 +35,35 @@ class Group:
     nulls: Counter[str] = field(default_factory=Counter)
     # By id, for each column computed on the way: the NULLs that came from inputs that were not NULL.
     introduced: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class Written:
+    splits: list[StoredFile]
+    groups: list[Group]
+    # By the id of each column of history, the rows that found nothing.
+    found_nothing: Counter[str]
+
+    @classmethod
+    def joined(cls, stretches: Sequence[Self]) -> Self:
+        whole, *rest = stretches
+        for stretch in rest:
+            whole.splits += stretch.splits
+            whole.found_nothing.update(stretch.found_nothing)
+            for group, more in zip(whole.groups, stretch.groups, strict=True):
+                group.files += more.files
+                group.nulls.update(more.nulls)
+                group.introduced.update(more.introduced)
+        return whole
+
+
+def write_rows(
+    columns: Mapping[str, Column], with_splits: bool, staging: Staging, progress: Progress, workspace: Workspace
+) -> Written:
+    splits = _write_splits(workspace, staging) if with_splits else []
+    groups, members = _write_columns(columns, workspace, staging, progress), workspace.splits != OUT
+    counts = {id: int(np.count_nonzero(empty & members)) for id, empty in workspace.found_nothing.items()}
+    return Written(splits, groups, Counter(counts))
 
 
 def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
@@ -61,7 +90,7 @@ def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
     return staging.add("columns", path)
 
 
-def write_splits(workspace: Workspace, staging: Staging) -> list[StoredFile]:
+def _write_splits(workspace: Workspace, staging: Staging) -> list[StoredFile]:
     """The files that hold each row's split, and its position in the source."""
 
     def write(part: Part) -> StoredFile:
@@ -75,16 +104,14 @@ def write_splits(workspace: Workspace, staging: Staging) -> list[StoredFile]:
     return workspace.resources.map(write, workspace.frame.parts)
 
 
-def write_columns(
+def _write_columns(
     columns: Mapping[str, Column], workspace: Workspace, staging: Staging, progress: Progress
 ) -> list[Group]:
     rows, names = workspace.members(columns.values()), list(columns)
     # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
     width = max(_COLUMNS_PER_GROUP, len(names) // 32)
     some = (names[start : start + width] for start in range(0, len(names), width))
-    writers = [
-        _GroupWriter(Group({name: columns[name] for name in group}), rows, workspace.definitions) for group in some
-    ]
+    writers = [_GroupWriter(Group({name: columns[name] for name in group}), rows, workspace) for group in some]
     tasks = [(writer, part) for writer in writers for part in rows.frame.parts]
     finished: list[int] = []
 
@@ -106,8 +133,8 @@ def write_columns(
 class _GroupWriter:
     """Computes a group's columns and, beside them, where each column behind them is NULL."""
 
-    def __init__(self, group: Group, rows: Rows, definitions: Mapping[str, Expr]) -> None:
-        self.group = group
+    def __init__(self, group: Group, rows: Rows, workspace: Workspace) -> None:
+        self.group, definitions = group, workspace.definitions
         self._rows = rows
         self._lock = threading.Lock()
         behind = upstream(group.columns.values(), definitions)
@@ -118,10 +145,8 @@ class _GroupWriter:
             if not isinstance(expr, History)
         }
         self._stored = {column.id: name for name, column in group.columns.items()}
-        # What is in the frame already costs nothing to pass through; the rest need only say where they are NULL.
         watched = {id for output, inputs in self._inputs.items() for id in (output, *inputs)} - self._stored.keys()
-        self._flagged = {id for id in watched if id not in rows.frame}
-        extra = {f"#{id}": call("is_null", behind[id]) if id in self._flagged else behind[id] for id in watched}
+        extra = {f"#{id}": workspace.is_missing(behind[id]) for id in watched}
         self._program = rows.program({**{f".{name}": column for name, column in group.columns.items()}, **extra})
 
     def batches(self, part: Part) -> Iterator[pa.Table]:
@@ -136,9 +161,11 @@ class _GroupWriter:
 
     def _introduced(self, batch: pa.Table, id: str, inputs: Sequence[str]) -> int:
         def is_null(id: str) -> pa.ChunkedArray:
-            values = batch[f".{self._stored[id]}" if id in self._stored else f"#{id}"]
-            return values if id in self._flagged else values.is_null()
+            return batch[f".{self._stored[id]}"].is_null() if id in self._stored else batch[f"#{id}"]
 
-        if not pc.any(nulls := is_null(id)).as_py():
+        if id in self._stored and not batch[f".{self._stored[id]}"].null_count:
+            return 0
+        nulls = is_null(id)
+        if not any(chunk.true_count for chunk in nulls.chunks):
             return 0
         return int(pc.sum(reduce(pc.and_not, map(is_null, inputs), nulls)).as_py())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from featurestore.errors import DataError
-from featurestore.expr.nodes import Column, History
+from featurestore.expr.nodes import Call, Column, History, identity
 from featurestore.planner.binder import Binder
 
 
@@ -29,7 +29,7 @@ def _stray_note(binder: Binder, id: str) -> str | None:
 
 def lookups_of_the_row_itself(binder: Binder) -> Iterator[str]:
     for id, join in binder.definitions.items():
-        if not isinstance(join, History) or join.agg != "lookup" or not join.time:
+        if not isinstance(join, History) or join.agg != "lookup" or not join.time or _fills_gaps(join):
             continue
         ours = [binder.raw[read.id].name for arg in join.args for read in arg.columns() if read.id in binder.raw]
         matches_itself = ours == [binder.raw[column.id].name for column in (*join.keys, join.time)]
@@ -39,3 +39,11 @@ def lookups_of_the_row_itself(binder: Binder) -> Iterator[str]:
                 f"'{binder.origin[id].name}' looks up the set's own source, so a row can find itself. "
                 "For the previous row, use `aggregate` with `agg: last`."
             )
+
+
+def _fills_gaps(join: History) -> bool:
+    """Whether it asks for the last value that is not NULL, which is meant to be the row's own if it has one."""
+    match join.where:
+        case Call(op="not", args=[Call(op="is_null", args=[tested])]):
+            return identity(tested) == identity(join.value)
+    return False

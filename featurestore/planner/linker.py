@@ -73,6 +73,7 @@ class Linker:
         self._features = {name for kind, name in (*current, *drafts) if kind == "feature"}
         self._namespace = Namespace(self._sources, self._features)
         self._linked: dict[Name, Key] = {}
+        self._parsed: dict[str, FeatureSettings] = {}
         self._depths: dict[Key, int] = {}
 
     def link(self) -> dict[Name, Key]:
@@ -107,7 +108,7 @@ class Linker:
         return key
 
     def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
-        parsed = FeatureSettings.parse(settings)
+        parsed = self._parsed[name]
         links = {text: self._link(text, reference) for text, reference in self._references(parsed).items()}
         if isinstance(parsed.transform, HistoryTransform) and self._is_by_key(parsed.transform, links):
             settings = {setting: value for setting, value in settings.items() if setting != "by"}
@@ -133,7 +134,7 @@ class Linker:
             settings = settings.model_copy(update={"split": None})
         columns = self._binder.names(source)
         in_set = [*settings.named_columns(), *(Formula(settings.where).references if settings.where else ())]
-        references = {text: self._namespace.read_in_set(text, source.name, columns) for text in in_set}
+        references = {text: self._namespace.read_in_set(text, source.name, columns, self._gives) for text in in_set}
         for text in settings.features:
             if text in columns and text not in self._features:
                 raise DefinitionError(f"'{text}' is a column. Among `features`, write it {source.name}.{text}.")
@@ -143,6 +144,10 @@ class Linker:
         review = review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
         self.warnings += [*review.about_data, *review.about_definitions]
         return key
+
+    def _gives(self, feature: str, suffix: str) -> bool:
+        sketch_all(self._binder, [key := self._key("feature", feature)])
+        return suffix in self._binder.outputs[key]
 
     def _add(self, kind: Kind, name: str, body: dict[str, Any]) -> Key:
         return self._graph.add(Version(Key(kind, name, version_hash(kind, name, body)), body)).key
@@ -187,7 +192,8 @@ class Linker:
         for name in names:
             draft = self._drafts["feature", name]
             with about(draft.subject):
-                references = self._references(FeatureSettings.parse(draft.settings))
+                self._parsed[name] = FeatureSettings.parse(draft.settings)
+                references = self._references(self._parsed[name])
                 for text, reference in references.items():
                     if reference.name == name and reference.part and not reference.is_column:
                         raise self._namespace.no_feature(text)

@@ -1,7 +1,7 @@
 """What the names in a definition refer to."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from featurestore.errors import DefinitionError, suggest
@@ -35,10 +35,15 @@ class Namespace:
             raise DefinitionError(f"there is no source '{source}'.{suggest(source, self._sources)}")
         raise self.no_feature(text)
 
-    def read_in_set(self, text: str, source: str, columns: ColumnNames) -> Reference:
-        """A reference in which a bare name can also be a column of the set's source."""
+    def read_in_set(self, text: str, source: str, columns: ColumnNames, gives: Callable[[str, str], bool]) -> Reference:
+        """A reference in which a bare name can also be a column of the set's source.
+
+        `gives` tells whether a feature is known to have an output with some suffix.
+        """
         if text in columns:
-            if text in self._features:
+            if any(
+                not each.pin and (not each.part or gives(each.name, each.part)) for each in self._features_named(text)
+            ):
                 raise DefinitionError(
                     f"'{text}' is both a feature and a column of '{source}'. "
                     f"Write {source}.{text} for the column, or give the feature another name."

@@ -97,7 +97,7 @@ class Versions:
             if new:
                 rows = [{**each.key._asdict(), "number": each.number, "body": each.body} for each in new]
                 connection.execute(insert(versions), rows)
-            reads = [(each.key, key) for each in new for key in {link.key for link in each.links.values()}]
+            reads = [(each.key, key) for each in new for key in each.inputs]
             ids = {_key(r): r.id for r in self._rows([*(h.version.key for h in changed), *(key for _, key in reads)])}
             if reads:
                 connection.execute(insert(inputs), [{"version_id": ids[a], "input_id": ids[b]} for a, b in reads])

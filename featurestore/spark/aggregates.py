@@ -11,9 +11,8 @@ from pyspark.sql import Window
 from pyspark.sql import functions as sql
 
 from featurestore.engine.aggregates import result_type
-from featurestore.engine.answers import identity
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import Expr
+from featurestore.expr.nodes import Expr, identity
 from featurestore.expr.types import TEMPORAL, Type
 from featurestore.spark.tasks import by_position, collect
 from featurestore.transforms.needs import Aggregate, Grouped, Stat

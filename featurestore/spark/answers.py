@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from featurestore.compute.arrays import Ints, whole
 from featurestore.compute.frame import Frame
 from featurestore.engine.answers import answer as answer_locally
-from featurestore.engine.answers import identity
 from featurestore.engine.rows import Rows
 from featurestore.engine.workspace import TRAIN, Workspace
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import DRAW, Expr, column
+from featurestore.expr.nodes import DRAW, Expr, column, identity
 from featurestore.expr.types import TEMPORAL, Type
 from featurestore.history.order import ordinals
 from featurestore.spark.aggregates import aggregate, in_order, is_mergeable

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -101,7 +101,10 @@ def ship(work: object, stand_ins: Mapping[int, str]) -> bytes:
             if isinstance(value, ParamTable):
                 return ParamTable.of, (value.rows,)
             if isinstance(value, Invoke):
-                return _importable, (_folder_of(value.function), vars(value))
+                return _importable, (
+                    _folder_of(value.function),
+                    {each.name: getattr(value, each.name) for each in fields(value)},
+                )
             return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
     Pickler(buffer := io.BytesIO()).dump(work)  # type: ignore[no-untyped-call]
@@ -154,8 +157,8 @@ def _folder_of(function: str) -> str | None:
     return str(Path(place).parent) if place else None
 
 
-def _importable(folder: str | None, fields: dict[str, Any]) -> Invoke:
+def _importable(folder: str | None, parts: dict[str, Any]) -> Invoke:
     if folder and folder not in sys.path:
         sys.path.insert(0, folder)
     importlib.invalidate_caches()
-    return Invoke(**fields)
+    return Invoke(**parts)

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from featurestore.expr import call, const
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
-from featurestore.transforms.fitting import Floats, finite, floats, learned
+from featurestore.transforms.fitting import Floats, finite, floats, learned, quietly
 from featurestore.transforms.maths import NumberTransform
 from featurestore.transforms.needs import Aggregate, Need, Quantiles, Sample, Stat
 from featurestore.transforms.values import clamp, number, unless_null
@@ -198,7 +198,8 @@ def _knots(quantiles: Floats) -> tuple[Floats, Floats]:
     middle[-1], middle[0] = 1, 0
     # The floor keeps the slope of a jump at zero finite.
     step = np.spacing(np.clip(np.abs(values), 1e-284, 1e308))
-    xs = np.concatenate([values, (values - step)[repeats > 1], (values + step)[repeats > 1]])
+    with quietly():  # a step beyond the largest float overflows
+        xs = np.nan_to_num(np.concatenate([values, (values - step)[repeats > 1], (values + step)[repeats > 1]]))
     ys = np.concatenate([middle, foot[repeats > 1], top[repeats > 1]])
     xs, kept = np.unique(xs, return_index=True)
     return xs, ys[kept]

@@ -1,3 +1,4 @@
+import math
 import os
 import sys
 from datetime import UTC, date, datetime
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore import FeatureStore, FeatureStoreError
+from featurestore.expr import shortcuts
 
 ROWS = "id,x,colour,y\n1,1,red,0\n2,,blue,1\n3,5,red,1\n"
 FEATURES = {
@@ -82,13 +84,11 @@ def test_a_build_outlives_its_file_and_a_name_follows_it(store, define, tmp_path
 
 
 def test_an_edit_fits_and_stores_only_what_changed(store, define, monkeypatch):
-    from featurestore.engine import aggregates
-
     define(ROWS, FEATURES, **SET)
     store.build("t")
     before = set((store.path / "columns").iterdir())
     define(ROWS, FEATURES | {"unit": {"transform": "formula", "expr": "filled * 2"}}, **SET)
-    monkeypatch.delattr(aggregates.Aggregator, "aggregate")
+    monkeypatch.delattr("featurestore.engine.workspace.answer")
     data = store.fetch("t")
     (new,) = set((store.path / "columns").iterdir()) - before
     assert pq.read_table(new).to_pydict() == {"unit": [2, 6, 10]}
@@ -255,3 +255,26 @@ def test_a_long_chain_of_fits_starts_again_when_rows_are_dropped(fetch):
     features = {f"f{n}": {"transform": "min_max", "input": f"f{n - 1}" if n else "rows.x"} for n in range(12)}
     table = fetch({"x": [1, 2, 3, 4, 5, 90]}, features, features=["f11"], drop={"outliers": True})
     assert table["f11"] == [0, 0.25, 0.5, 0.75, 1]
+
+
+def test_a_long_chain_is_computed_once_and_still_counts_its_new_nulls(store, define, monkeypatch):
+    features, last = {}, "rows.x"
+    for depth in range(3):
+        features[f"unit{depth}"] = {"transform": "min_max", "input": last}
+        features[last := f"log{depth}"] = {"transform": "log", "input": f"unit{depth}"}
+    features["end"] = {"transform": "min_max", "input": last}
+    define({"x": [0.0, 1, 2, 4, 8, 16, None]}, features, features=["end"])
+    logs, ln = [], shortcuts._FUNCTIONS["ln"]
+    monkeypatch.setitem(shortcuts._FUNCTIONS, "ln", lambda values: logs.append(values) or ln(values))
+    data = store.fetch("t")
+    # Each logarithm loses the least value, which was scaled to zero. 2 to 16 become quarters, then 1/2, log4(3) and 1.
+    assert data.to_arrow()["end"].to_pylist() == [
+        None,
+        None,
+        None,
+        0,
+        pytest.approx(1 - math.log(math.log(3, 4)) / math.log(1 / 2)),
+        1,
+        None,
+    ]
+    assert (data.result.nulls_introduced, len(logs)) == ({"log0": 1, "log1": 1, "log2": 1}, 3)

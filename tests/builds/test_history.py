@@ -155,3 +155,10 @@ def test_new_rows_need_todays_history_to_have_the_builds_columns(store, history,
         assert store.transform("t", rows)["last"].tolist() == [7]
         with pytest.raises(FeatureStoreError, match="'at' is NULL in 1 row"):
             store.transform("t", rows.assign(at=None))
+
+
+@pytest.mark.parametrize(("where", "warns"), [(None, True), ("x > 0", True), ("x is not null", False)])
+def test_a_lookup_that_can_find_its_own_row_warns_unless_it_fills_gaps(define, caplog, where, warns):
+    features = {"last": {"transform": "lookup", "input": "rows.x", "where": where}}
+    define("k,at,x\n1,2026-01-01,5\n1,2026-01-02,\n", features, sources={"rows": {"key": "k", "time": "at"}})
+    assert ("can find itself" in caplog.text) == warns

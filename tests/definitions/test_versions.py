@@ -216,6 +216,13 @@ def test_a_name_that_is_both_a_column_and_a_feature_must_be_told_apart(define, f
     assert fetch(ROWS, features, features=["rows.x"], label="rows.y")["y"] == [0, 1]
 
 
+def test_a_name_that_is_both_a_column_and_one_output_of_a_feature_must_be_told_apart(define, fetch):
+    rows, features = {"x": [2], "p_x": [7], "p_y": [8]}, {"p": {"transform": "polynomial", "input": ["rows.x"]}}
+    with pytest.raises(FeatureStoreError, match="'p_x' is both a feature and a column"):
+        define(rows, features, features=["rows.x"], label="p_x")
+    assert fetch(rows, features, features=["rows.x"], label="p_y")["p_y"] == [8]
+
+
 def test_a_password_in_a_url_is_refused_without_being_shown(store):
     with pytest.raises(FeatureStoreError, match="holds a password") as caught:
         store.register(Source("db", url="postgresql://me:hunter2@localhost/db", query="select 1"))

@@ -92,8 +92,16 @@ KEYS = st.tuples(
 )
 
 
+@pytest.fixture(params=["arrow", "join"])
+def either_search(request):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("batch", "matching") if request.param == "join" else ():
+            patch.setattr(f"featurestore.expr.{module}.MANY_KEYS", 0)
+        yield
+
+
 @given(st.lists(KEYS, unique=True, max_size=20), st.lists(KEYS, min_size=1, max_size=20))
-def test_a_compound_lookup_acts_like_a_dict(evaluate, known, asked):
+def test_a_compound_lookup_acts_like_a_dict(evaluate, either_search, known, asked):
     def columns(rows):
         return {name: [row[position] for row in rows] for position, name in enumerate("sxt")}
 

@@ -1,9 +1,9 @@
 """What an operation is made of."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, cast
 
 from featurestore.errors import UnsuitableError, suggest
@@ -28,9 +28,13 @@ class Signature:
 
     def __init__(self, *forms: str) -> None:
         self._forms = [form.replace("->", "").split() for form in forms]
+        self._by_count = cache(lambda count: [*self._spell_out(count)])
 
-    def overloads(self, count: int, options: Options) -> Iterator[Overload]:
+    def overloads(self, count: int, options: Options) -> Iterable[Overload]:
         """The types that `count` arguments may have, each with the type of the result."""
+        return self._by_count(count)
+
+    def _spell_out(self, count: int) -> Iterator[Overload]:
         for *params, result in self._forms:
             if params[-1] == "...":
                 params = params[:1] * max(count, 1)
@@ -84,10 +88,11 @@ class Op:
     rewrite: Callable[[Call], Expr] = lambda node: node
 
     def check(self, args: Sequence[Expr], options: Options) -> Options:
-        try:
-            self._parameters.bind(args, **options)
-        except TypeError as error:
-            raise UnsuitableError(f"{error}.") from None
+        if options or len(self._parameters.parameters) > 1:
+            try:
+                self._parameters.bind(args, **options)
+            except TypeError as error:
+                raise UnsuitableError(f"{error}.") from None
         return self.options(args, **options)
 
     @cached_property
