@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, ingest, page, serving, shapes, survey
+from benchmarks import calls, commands, ingest, page, profiles, serving, shapes, survey
 from benchmarks.harness import Options
 from benchmarks.history import workloads as history
 from benchmarks.spark import workloads as spark
@@ -33,6 +33,8 @@ WORKLOADS = {
     "large-registry": commands.large_registry,
     "csv": ingest.ingest,
     **{name: partial(shapes.shape, name=name) for name in shapes.SIZES},
+    **{name: partial(calls.call, name=name) for name in calls.CALLS},
+    "profiles": profiles.profiles,
     "survey": survey.survey,
     "transforms": transforms.transforms,
     "spark-table": spark.table,

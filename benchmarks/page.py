@@ -8,6 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.calls import CALLS
+from benchmarks.profiles import ACTIVITIES
+from benchmarks.survey import COMMANDS
 from benchmarks.targets import TARGETS
 from docs.generate import table
 
@@ -29,8 +32,9 @@ def describe_machine() -> str:
 def write(results: dict) -> None:
     """`page.md` is the text. Each `{{name}}` in it becomes a table."""
     text = Path(__file__).with_name("page.md").read_text(encoding="utf-8")
-    parts = {name: _times(measured) for name, measured in results.items() if name not in ("machine", "transforms")}
-    parts |= {"machine": results["machine"], "targets": _targets(results), "transforms": _transforms(results)}
+    forms = {"machine": str, "transforms": _transforms, "survey": _survey, "profiles": _profiles}
+    parts = {name: forms.get(name, _times)(measured) for name, measured in results.items()}
+    parts |= {"targets": _targets(results), "calls": _calls(results)}
     absent = "`python -m benchmarks {}` has not been run."
     text = re.sub(r"{{([\w-]+)}}", lambda found: parts.get(found[1]) or absent.format(found[1]), text)
     (DOCS / "performance.md").write_text(f"<!-- Written by `python -m benchmarks`. -->\n\n{text}", encoding="utf-8")
@@ -76,7 +80,7 @@ def _targets(results: dict) -> str:
         ratio, must = target.ratio(results), _ratio(target.must) if target.must else ""
         return [
             target.title,
-            target.best_peer(results),
+            target.best_peer(results).partition(", ")[0],
             _ratio(ratio),
             must,
             _ratio(target.goal),
@@ -90,9 +94,28 @@ def _measured(results: dict) -> list:
     return [target for target in TARGETS if target.workload in results]
 
 
-def _transforms(results: dict) -> str:
-    sizes = results.get("transforms", {"": {}})
+def _calls(results: dict) -> str:
+    titles = {target.workload: target.title for target in _measured(results) if target.workload in CALLS}
+    return _times({f"{title}: {who}": each for name, title in titles.items() for who, each in results[name].items()})
 
+
+def _survey(shapes: dict) -> str:
+    rows = [
+        [name, *(f"{own[name]['seconds']:.1f}" if name in own else "" for own in shapes.values())] for name in COMMANDS
+    ]
+    peaks = [f"{max(each['peak_gb'] for each in own.values()):.2f} GB" for own in shapes.values()]
+    return table(["Seconds", *shapes], [*rows, ["Highest memory of any", *peaks]])
+
+
+def _profiles(runs: dict) -> str:
+    totals = {title: sum(run[activity] for activity in ACTIVITIES) for title, run in runs.items()}
+    rows = [
+        [activity, *(f"{run[activity] / totals[title]:.0%}" for title, run in runs.items())] for activity in ACTIVITIES
+    ]
+    return table(["", *runs], [*rows, ["Time on one thread", *map(_duration, totals.values())]])
+
+
+def _transforms(sizes: dict) -> str:
     def row(name, case):
         times = [size[name] for size in sizes.values()]
         cells = [f"{_duration(each['ours'])}, {_ratio(each['reference'] / each['ours'])}" for each in times]
@@ -105,7 +128,10 @@ def _draw(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     targets = _measured(results)[::-1]
-    ratios, titles = [target.ratio(results) for target in targets], [target.title for target in targets]
+    ratios, titles = (
+        [target.ratio(results) for target in targets],
+        [target.title.replace("`", "") for target in targets],
+    )
     figure = Figure(figsize=(8, 1 + 0.26 * len(targets)), layout="constrained")
     axes = figure.subplots()
     colours = ["#c8553d" if "*" in _verdict(*each) else "#2a7f9e" for each in zip(targets, ratios, strict=True)]

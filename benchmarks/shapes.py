@@ -25,8 +25,8 @@ def features_for(shape, columns):
         kinds = [{"transform": "min_max"}, {"transform": "log", "offset": 1}]
         return {f"step{n}": {"input": name} | kinds[n % 2] for n, name in enumerate(inputs)}
     return {
-        "count": {"transform": "count_encode", "input": "rows.word"},
         "mean": {"transform": "group", "input": "rows.x0", "by": "rows.word"},
+        "count": {"transform": "count_encode", "input": "rows.word"},
     }
 
 
@@ -40,8 +40,8 @@ def definitions(data, shape, **set_settings):
     }
 
 
-def ours(data, work, shape):
-    store, defined = open_store(work), definitions(data, shape)
+def ours(data, work, shape, **settings):
+    store, defined = open_store(work, **settings), definitions(data, shape)
 
     def run():
         store.register(defined)

@@ -37,7 +37,7 @@ COMMANDS = {
     "report": "report -o report.html",
     "profile": "profile {set}",
     "rank": "rank {set}",
-    "compare": "compare {set}",
+    "compare": "compare {set} --model {model}",
     "embed": "embed {set} --sample 1000",
     "publish": "publish {set} --at 2027-01-01",
     "sync": "sync",
@@ -73,14 +73,13 @@ def _run_all(definitions):
     shutil.rmtree(work := CACHE / "survey", ignore_errors=True)
     work.mkdir(parents=True)
     ((name, training_set),) = definitions["training_sets"].items()
-    feature = training_set["features"][0]
-    edit = {feature: {"transform": "formula", "expr": "1"}}
+    features, feature = definitions["features"], training_set["features"][0]
+    edit = {"transform": "robust_scale", "input": features[feature]["input"]}
+    edit = features[feature] | {"window": ["1d", "7d", "30d", "60d"]} if "window" in features[feature] else edit
     (work / "features.yaml").write_text(json.dumps(definitions, indent=1))
-    (work / "edited.yaml").write_text(json.dumps(definitions | {"features": definitions["features"] | edit}, indent=1))
-    if "events" in definitions["sources"]:
-        edit = {feature: definitions["features"][feature] | {"window": ["1d", "7d", "30d", "60d"]}}
-        (work / "edited.yaml").write_text(json.dumps({"features": edit}))
+    (work / "edited.yaml").write_text(json.dumps(definitions | {"features": features | {feature: edit}}, indent=1))
     words = {"set": name, "feature": feature, "rows": shlex.quote(definitions["sources"]["rows"]["path"])}
+    words["model"] = "boosting" if len(features) < 100 else "linear"  # group means have NULLs, which linear refuses
     skipped = _NEED_HISTORY if "label" in training_set else _NEED_A_LABEL
     found = {title: _run(line.format(**words), work) for title, line in COMMANDS.items() if title not in skipped}
     shutil.rmtree(work)
@@ -92,7 +91,10 @@ def _run(line, work):
     command = [Path(sys.executable).with_name("featurestore"), "--store", "store", *shlex.split(line)]
     environment = os.environ | ENVIRONMENT | ({"FEATURESTORE_TRACKING": "on"} if line == "sync" else {})
     start = time.perf_counter()
-    done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
-    measured = {"seconds": time.perf_counter() - start}
-    print(f"  {line}: {measured['seconds']:.3g} s", done.stderr[-300:] if done.returncode else "", file=sys.stderr)
+    with subprocess.Popen(command, cwd=work, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
+        messages, (_, failed, used) = run.stderr.read(), os.wait4(run.pid, 0)
+    measured = {"seconds": time.perf_counter() - start, "peak_gb": used.ru_maxrss * 1024 / 1e9}
+    if failed:
+        raise RuntimeError(f"{line} failed:\n{messages.decode()}")
+    print(f"  {line}: {measured['seconds']:.3g} s, {measured['peak_gb']:.2f} GB", file=sys.stderr)
     return measured

@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks.common import OURS
 from benchmarks.history.workloads import COLD, WARM
+from benchmarks.spark.workloads import PEER
 from benchmarks.table.workloads import EDIT
 
 BY_HAND = ("DuckDB by hand", "Polars by hand")
@@ -43,6 +44,12 @@ def _history(workload: str, keys: str) -> list[Target]:
     ]
 
 
+def _spark(name: str) -> list[Target]:
+    sizes = [f"{times}x the rows" for times in (1, 4)]
+    workload = f"spark-{name.lower()}"
+    return [Target(f"Spark {name}, {size}", workload, 1, 2, f"{OURS}, {size}", (f"{PEER}, {size}",)) for size in sizes]
+
+
 TARGETS = [
     Target("Table", "table", 1.3, peers=BY_HAND),
     Target("Table, against scikit-learn", "table", 9, 14, peers=("scikit-learn and pandas",)),
@@ -58,6 +65,13 @@ TARGETS = [
     Target("list features", "start-up", 4, 8, "featurestore list features"),
     Target("Fetch", "fetch", 1 / 1.2, 1),
     Target("CSV", "csv", 1 / 1.5, 1),
+    *_spark("Table"),
+    *_spark("Windows"),
+    Target("`xy`", "xy"),
+    Target("`write`, Parquet", "write-parquet"),
+    Target("`write`, CSV", "write-csv"),
+    Target("`transform`", "transform"),
+    Target("`profile`", "profile"),
     Target("Table, 1,000 rows", "small-table"),
     Target("2,000 features", "wide-2000"),
     Target("A chain 30 deep", "deep"),

@@ -8,7 +8,7 @@ from benchmarks.entrant import peak_gb
 MASTER, EXECUTORS = "local-cluster[2,1,2048]", 2
 
 
-def start():
+def start(driver_heap="1g"):
     """A session whose executors are up, and have done their imports."""
     import pyspark
 
@@ -25,7 +25,7 @@ def start():
     os.environ["SPARK_HOME"] = pyspark.__path__[0]
     os.environ["PYSPARK_SUBMIT_ARGS"] = " ".join(
         [
-            "--executor-memory 2g",
+            f"--executor-memory 2g --driver-memory {driver_heap}",
             "--conf spark.scheduler.minRegisteredResourcesRatio=1",
             f"--conf spark.cores.max={EXECUTORS}",
             f"--conf spark.sql.shuffle.partitions={4 * EXECUTORS}",  # the default of 200 is for a far larger cluster

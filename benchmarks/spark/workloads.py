@@ -1,5 +1,7 @@
 """Each workload at one and at four times its size, from an empty store."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow.compute as pc
 
@@ -11,10 +13,12 @@ from benchmarks.spark.cluster import measured, start
 from benchmarks.table import data as wide
 
 PEER = "PySpark by hand"
+# Near the least that Spark allows. A JVM fills whatever it is given, so only a tight heap shows what a driver needs.
+OUR_DRIVER_HEAP = "480m"
 
 
 def build(data, work, name):
-    store = open_store(work, spark=(spark := start()))
+    store = open_store(work, spark=(spark := start(OUR_DRIVER_HEAP)))
 
     def run():
         store.register(wide.definitions(data) if name == "table" else history.definitions(data, "windows"))
@@ -38,8 +42,10 @@ def windows(options):
 def _at_two_sizes(contenders, data_at, options, agree):
     return {
         f"{name}, {times}x the rows": results
-        for times in (1, 4)
-        for name, results in race(contenders, data_at(options.scale * times), options, agree).items()
+        for times, repeats in ((1, options.repeats), (4, 1))
+        for name, results in race(
+            contenders, data_at(options.scale * times), replace(options, repeats=repeats), agree
+        ).items()
     }
 
 
