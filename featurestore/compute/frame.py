@@ -81,10 +81,9 @@ class Frame:
         for piece in [part] if part else self.parts:
             start = piece.start
             for batch in self._read([id for id in ids if id not in self.attached], piece, at_least):
-                for id in ids:
-                    if id in self.attached:
-                        batch = batch.append_column(id, self.attached[id].slice(start, batch.num_rows))
-                yield start, batch.select(ids)
+                rows = batch.num_rows
+                columns = [self.attached[id].slice(start, rows) if id in self.attached else batch[id] for id in ids]
+                yield start, pa.table(columns, names=list(ids)) if ids else batch
                 start += batch.num_rows
 
     def _read(self, ids: Sequence[str], part: Part, at_least: int) -> Iterator[pa.Table]:

@@ -9,7 +9,7 @@ from featurestore.artifacts.plan import Plan, upstream
 from featurestore.backend import Backend
 from featurestore.backend.locations import make_importable
 from featurestore.expr.invoke import load
-from featurestore.expr.modules import _texts
+from featurestore.expr.modules import module_texts
 from featurestore.expr.nodes import Invoke
 from featurestore.registry.builds import BuildEntry
 
@@ -31,7 +31,7 @@ def modules_of(plan: Plan) -> dict[Path, str]:
         load(node)  # It refuses a text that has changed.
         own = node.function.partition(":")[0]
         is_package = (spec := find_spec(own)) and spec.submodule_search_locations
-        for name, text in _texts(node.function).items():
+        for name, text in module_texts(node.function).items():
             path = Path(*name.split("."))
             found[path / "__init__.py" if name == own and is_package else path.with_suffix(".py")] = text
     return found

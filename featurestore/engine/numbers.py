@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.compute.arrays import Floats, known_numbers, whole
+from featurestore.compute.arrays import known_numbers, whole
 from featurestore.compute.frame import Part
 from featurestore.compute.resources import Resources
 from featurestore.engine.aggregates import TOO_LARGE
@@ -20,12 +20,13 @@ from featurestore.errors import DataError
 from featurestore.expr.nodes import Expr, identity
 from featurestore.transforms.needs import Need, Quantiles, Stat
 
-_AGGREGATES = {"count", "min", "max", "mean", "var", "var_pop", "median"}
+_SUMMARIZED = {"count", "min", "max", "mean", "var", "var_pop"}
+_SORTED = {"median", "count_distinct"}
 
 
 def is_about_numbers(need: Need) -> TypeGuard[Stat | Quantiles]:
     if isinstance(need, Stat):
-        return need.agg in _AGGREGATES and need.of is not None and need.of.type in ("int", "float")
+        return need.agg in _SUMMARIZED | _SORTED and need.of is not None and need.of.type in ("int", "float")
     return isinstance(need, Quantiles)
 
 
@@ -84,21 +85,21 @@ class _Summary:
 
 
 class _Column:
-    """Only quantiles need all the values at once, and they need them in no order. Threads may share it."""
+    """Only quantiles and distinct counts need all the values at once, and they need them in no order. Threads may share it."""
 
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
         self.summary = _Summary()
         self._moments = False
-        self._values: Floats | None = None
+        self._values: NDArray[Any] | None = None
         self._count = 0
         self._lock = threading.Lock()
 
     def prepare_for(self, need: Stat | Quantiles, train: Rows) -> None:
-        if isinstance(need, Stat) and need.agg != "median":
+        if isinstance(need, Stat) and need.agg in _SUMMARIZED:
             self._moments |= need.agg in ("mean", "var", "var_pop")
         elif self._values is None:
-            self._values = _room_for(len(train), train.resources)
+            self._values = _room_for(len(train), "f8" if self.expr.type == "float" else "i8", train.resources)
 
     def read(self, batch: pa.ChunkedArray) -> _Summary:
         values = known_numbers(whole(batch))
@@ -109,33 +110,37 @@ class _Column:
         return _Summary.of(values, moments=self._moments)
 
     def answer(self, need: Stat | Quantiles) -> Any:
-        if isinstance(need, Stat) and need.agg != "median":
+        if isinstance(need, Stat) and need.agg in _SUMMARIZED:
             return self.summary.answer(need.agg)
-        if self._values is None or not self._count:
-            return None
+        assert self._values is not None
         values = self._values[: self._count]
+        if isinstance(need, Stat) and need.agg == "count_distinct":
+            values.sort()
+            return int(np.count_nonzero(values[1:] != values[:-1])) + bool(len(values))
+        if not len(values):
+            return None
         return _quantiles(values, need.at) if isinstance(need, Quantiles) else _quantiles(values, [0.5])[0]
 
 
-def _room_for(count: int, resources: Resources) -> Floats:
+def _room_for(count: int, dtype: str, resources: Resources) -> NDArray[Any]:
     if 8 * count > resources.thread_memory:
-        return np.memmap(resources.new_path(), np.float64, "w+", shape=count)
+        return np.memmap(resources.new_path(), dtype, "w+", shape=count)
     # Arrow's allocator reuses the last column's memory, where NumPy's would have the kernel clear more.
-    return np.frombuffer(pa.allocate_buffer(8 * count), np.float64)
+    return np.frombuffer(pa.allocate_buffer(8 * count), dtype)
 
 
-def _quantiles(values: Floats, at: Sequence[float]) -> list[float]:
+def _quantiles(values: NDArray[Any], at: Sequence[float]) -> list[float]:
     """As `np.quantile`, which is several times slower because it selects many ranks without SIMD."""
     position = np.asarray(at) * (len(values) - 1)
     below = position.astype(np.intp)
     above = np.minimum(below + 1, len(values) - 1)
     _put_in_place(values, np.union1d(below, above))
-    low, high = values[below], values[above]
+    low, high = values[below].astype(np.float64), values[above].astype(np.float64)
     share, step = position - below, high - low
     return [float(q) for q in np.where(share < 0.5, low + step * share, high - step * (1 - share))]
 
 
-def _put_in_place(values: Floats, ranks: NDArray[np.intp]) -> None:
+def _put_in_place(values: NDArray[Any], ranks: NDArray[np.intp]) -> None:
     """Move to each of some rising positions the value that sorting would put there."""
     if len(ranks) * 1_000 > len(values):
         values.sort()

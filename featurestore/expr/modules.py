@@ -16,14 +16,14 @@ from featurestore.errors import DefinitionError
 
 def module_digest(function: str) -> str:
     """The SHA-256 of the text behind `function` (`module:name`)."""
-    return hashlib.sha256("\0".join(_texts(function).values()).encode()).hexdigest()
+    return hashlib.sha256("\0".join(module_texts(function).values()).encode()).hexdigest()
 
 
 @cache
 def import_module(function: str, digest: str) -> ModuleType:
     """The module, run anew for each digest: an earlier import need not match the files."""
     name = function.partition(":")[0]
-    (_, source), *helpers = _texts(function).items()
+    (_, source), *helpers = module_texts(function).items()
     spec = cast(ModuleSpec, importlib.util.find_spec(name))
     module, names = importlib.util.module_from_spec(spec), [name, *(helper for helper, _ in helpers)]
     earlier = {each: sys.modules.pop(each) for each in names if each in sys.modules}
@@ -37,7 +37,7 @@ def import_module(function: str, digest: str) -> ModuleType:
     return module
 
 
-def _texts(function: str) -> dict[str, str]:
+def module_texts(function: str) -> dict[str, str]:
     """By name, the module and then the plain modules that it imports from its own project."""
     name = function.partition(":")[0]
     try:

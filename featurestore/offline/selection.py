@@ -20,7 +20,7 @@ def choose_features(select: Select, plan: Plan, train: Rows) -> dict[str, Any]:
     every = np.ones(len(train.frame), bool) if train.mask is None else train.mask
     rows = replace(train, mask=sample(every, most_rows(select.method), len(columns))).collect(columns)
     with about("`select`"):
-        scores = rank_columns(select.method, plan, rows, select.threshold)
+        scores = rank_columns(select.method, plan, rows, select.threshold, threads=train.resources.threads)
         if refused := next((score for score in scores if score.unsuited), None):
             raise UnsuitableError(f"{select.method} cannot score '{refused.column}', which {refused.unsuited}.")
         chosen = {score.column for score in scores[: select.k or _count_within(select, scores)]}

@@ -3,8 +3,8 @@
 from functools import lru_cache
 
 from featurestore.backend import Backend
-from featurestore.backend.locations import make_importable
 from featurestore.deployment.bundling import bundle_of
+from featurestore.deployment.functions import make_functions_importable
 from featurestore.errors import NotFoundError
 from featurestore.online.reader import OnlineFeatures
 from featurestore.online.stores import open_store
@@ -13,10 +13,7 @@ from featurestore.serving.pipeline import Pipeline
 
 
 def open_pipeline(backend: Backend, entry: BuildEntry) -> Pipeline:
-    versions = backend.registry.versions
-    for version in versions.upstream([entry.set]):
-        if "function" in version.settings:
-            make_importable(versions.head(version.key).location, backend.settings.home)
+    make_functions_importable(backend, entry)
     return Pipeline(bundle_of(backend.open(entry)))
 
 

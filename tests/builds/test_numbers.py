@@ -14,6 +14,7 @@ from featurestore.transforms.needs import Quantiles, Stat
 X = column("x", "float")
 REFERENCES = {
     "count": len,
+    "count_distinct": lambda values: len(set(values)),
     "min": np.min,
     "max": np.max,
     "mean": np.mean,
@@ -46,14 +47,14 @@ def test_batches_and_parts_add_up_to_the_whole_column(resources, monkeypatch, sh
 
 
 def test_the_extremes_of_integers_are_exact_and_their_mean_does_not_wrap(resources):
-    needs = [Stat(agg, column("x", "int")) for agg in ("min", "max", "mean")]
-    assert answers(needs, [2**63 - 1, None, 2**63 - 3], resources) == [2**63 - 3, 2**63 - 1, 2.0**63]
+    needs = [Stat(agg, column("x", "int")) for agg in ("min", "max", "mean", "count_distinct")]
+    assert answers(needs, [2**63 - 1, None, 2**63 - 3], resources) == [2**63 - 3, 2**63 - 1, 2.0**63, 2]
 
 
 def test_too_few_values_give_no_statistic(resources):
     needs = [Stat(agg, X) for agg in REFERENCES]
-    assert answers(needs, pa.array([None], pa.float64()), resources) == [0, *[None] * 6]
-    assert answers(needs, [2.0], resources) == [1, 2, 2, 2, 2, None, 0]
+    assert answers(needs, pa.array([None], pa.float64()), resources) == [0, 0, *[None] * 6]
+    assert answers(needs, [2.0], resources) == [1, 1, 2, 2, 2, 2, None, 0]
 
 
 def test_a_variance_that_overflows_is_refused(resources):
