@@ -85,7 +85,7 @@ class _Summary:
 
 
 class _Column:
-    """Only quantiles and distinct counts need all the values at once, and they need them in no order. Threads may share it."""
+    """Only quantiles and distinct counts need all the values at once, in any order. Threads may share it."""
 
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
