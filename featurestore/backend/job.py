@@ -20,7 +20,7 @@ from featurestore.definitions.graph import Graph
 from featurestore.definitions.validation import dump
 from featurestore.definitions.version import Key
 from featurestore.errors import DataError, StoreError, about
-from featurestore.ingest.options import Query
+from featurestore.ingest.options import DatabaseQuery
 from featurestore.ingest.origins import in_turn
 from featurestore.ingest.snapshots import take_snapshot
 from featurestore.registry.ingests import Ingest, Ingests
@@ -124,7 +124,7 @@ class Job:
         if "path" in location:
             origin = find_path(location, self.backend.settings.home)
         elif "url" in location:
-            origin = Query(location["url"], settings.query or "")
+            origin = DatabaseQuery(location["url"], settings.query or "")
         else:
             origin = location["data"]
         memo = _Memo(self._ingests, self.backend.registry.ingests)
@@ -168,7 +168,7 @@ def surviving_gc(work: Callable[P, T]) -> Callable[P, T]:
 def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseException | None:
     """What to raise for a failure that came from outside the job, under whichever library's name it arrived."""
     settings, reason = backend.settings, str(error).partition("\n")[0]
-    if isinstance(error, RuntimeError) and reason == "Query interrupted":  # all that DuckDB leaves of Ctrl-C
+    if isinstance(error, RuntimeError) and reason == "DatabaseQuery interrupted":  # all that DuckDB leaves of Ctrl-C
         return KeyboardInterrupt()
     if file := backend.files.vanished(started):
         return CollectedError.of(file)

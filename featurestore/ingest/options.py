@@ -68,6 +68,3 @@ class DatabaseQuery:
 
     url: str = field(repr=False)
     sql: str
-
-
-Query = DatabaseQuery  # the name that `backend.job` imports
