@@ -48,6 +48,7 @@ def race(
             work.mkdir(parents=True)
             if contender.before:
                 _run(contender, contender.before, data, work)
+            _cache(data)
             os.sync()  # so that nobody pays for another's writes
             runs[contender.name].append(measured := _run(contender, contender.run, data, work))
             print(f"  {contender.name}: {measured['seconds']:.4g} s, {measured['peak_gb']:.2f} GB", file=sys.stderr)
@@ -77,6 +78,14 @@ def feast_python() -> str:
         subprocess.run([sys.executable, "-m", "venv", CACHE / "feast"], check=True)
         subprocess.run([CACHE / "feast" / "bin" / "pip", "install", "--quiet", "feast[duckdb]~=0.69.0"], check=True)
     return str(CACHE / "feast" / "bin" / "python")
+
+
+def _cache(data: Path) -> None:
+    """Read the input, or whoever ran first would fetch it from the disk for the others."""
+    for path in data.iterdir():
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass
 
 
 def _run(contender: Contender, entrant: Entrant, data: Path, work: Path) -> dict[str, float]:

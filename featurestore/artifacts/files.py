@@ -176,7 +176,9 @@ class Staging:
     def add(self, area: Area, path: Path, sha256: str | None = None) -> StoredFile:
         """Take over a finished file that was written at a `new_path`. It goes to disk while the work goes on."""
         syncing = self._pool.submit(_sync, path)
-        file = StoredFile(path=f"{area}/{sha256 or sha256_of(path)}{path.suffix}", size=path.stat().st_size)
+        file = StoredFile(
+            path=f"{area}/{sha256 or sha256_of(path, is_ours=True)}{path.suffix}", size=path.stat().st_size
+        )
         if self._staged.setdefault(file, path) is path:
             self._syncs[file] = syncing
         return file

@@ -1,6 +1,7 @@
 """File checksums, remembered for as long as the file system proves that a file has not changed."""
 
 import hashlib
+import mmap
 import os
 import time
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 # File times are coarse: a file written again within one tick keeps its stamp, so a young file's stamp proves nothing.
 _SETTLED_NS = 2 * 10**9
+_MAPPED_BYTES = 2**27
 
 
 def stamp(path: Path) -> str:
@@ -21,8 +23,12 @@ def is_settled(path: Path) -> bool:
     return os.name == "posix" and time.time_ns() - path.stat().st_ctime_ns > _SETTLED_NS
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path, *, is_ours: bool = False) -> str:
+    """Mapping a file saves a copy, but is safe only if nobody else can cut it short."""
     with path.open("rb") as file:
+        if is_ours and 0 < path.stat().st_size < _MAPPED_BYTES:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                return hashlib.sha256(content).hexdigest()
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

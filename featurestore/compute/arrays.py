@@ -25,11 +25,14 @@ def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values
 
 
-def known_numbers(values: pa.Array) -> NDArray[Any]:
-    """The numbers that are not NULL."""
+def known_numbers(values: pa.Array, wanted: Mask | None = None) -> NDArray[Any]:
+    """The numbers that are not NULL, among those that are wanted."""
     if pa.types.is_boolean(values.type):
         values = values.cast(pa.int8())
-    return slots(values).compress(flags(values.is_valid())) if values.null_count else slots(values)
+    if values.null_count:
+        known = flags(values.is_valid())
+        wanted = known if wanted is None else known & wanted
+    return slots(values) if wanted is None else slots(values).compress(wanted)
 
 
 def masked(values: pa.Array | NDArray[Any], valid: Mask) -> pa.Array:

@@ -7,14 +7,13 @@ import pyarrow as pa
 
 from featurestore.compute.groups import rank_words
 from featurestore.compute.resources import Resources
-from featurestore.engine.tallies import Tallies
+from featurestore.engine.tallies import tally
 from featurestore.errors import DataError
 from featurestore.expr.arrow import conform
 from featurestore.expr.types import TEMPORAL, Type
 from featurestore.transforms.needs import Aggregate
 
 _SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}
-_TALLIED_ROWS = 10_000_000
 TOO_LARGE = "the train values are too large for their mean or variance to be found. Take a log first."
 
 
@@ -54,10 +53,8 @@ class Aggregator:
         self, keys: Sequence[str], measures: Sequence[Measure], most: int | None, resources: Resources
     ) -> list[pa.ChunkedArray]:
         """A column for each key and then for each measure, in the order of the keys. A list's items are keys."""
-        tallies = Tallies.of([self._table[key] for key in keys]) if keys and all(map(self._is_sum, measures)) else None
-        if tallies:
-            values = [tallies.measure(agg, self._table[name] if name else None) for agg, name in measures]
-            columns = [column.slice(0, most) for column in (*tallies.keys(), *values)]
+        if keys and all(map(self._is_sum, measures)) and (tallied := tally(self._table, keys, measures)):
+            columns = [column.slice(0, most) for column in tallied]
         else:
             columns = self._in_sql(keys, measures, most, resources)
         sources = [*keys, *(measure.column if measure.agg in ("min", "max") else None for measure in measures)]
@@ -91,9 +88,9 @@ class Aggregator:
         return list(result.columns)
 
     def _is_sum(self, measure: Measure) -> bool:
-        """Whether `Tallies` can give it. They hold 16 bytes for each row, so very many rows go to DuckDB."""
+        """Whether `tally` can give it."""
         of_floats = measure.agg in ("sum", "mean") and self._types.get(measure.column or "") == "float"
-        return (measure.agg == "count" or of_floats) and self._table.num_rows <= _TALLIED_ROWS
+        return measure.agg == "count" or of_floats
 
     def _as_text(self, name: str | None, values: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.chunked_array([self._words[name]]).take(values) if name in self._words else values

@@ -20,7 +20,8 @@ from featurestore.errors import DataError
 from featurestore.expr.nodes import Expr, identity
 from featurestore.transforms.needs import Need, Quantiles, Stat
 
-_SUMMARIZED = {"count", "min", "max", "mean", "var", "var_pop"}
+_MOMENTS = {"mean", "var", "var_pop"}
+_SUMMARIZED = {"count", "min", "max", *_MOMENTS}
 _SORTED = {"median", "count_distinct"}
 
 
@@ -38,7 +39,13 @@ def answer_numbers(needs: Sequence[Any], train: Rows) -> list[Any]:
     program = train.program({str(number): each.expr for number, each in enumerate(columns.values())})
 
     def read(part: Part) -> list[list["_Summary"]]:
-        return [[*map(_Column.read, columns.values(), batch.columns)] for batch in train.batches(program, part)]
+        return [
+            [
+                column.read(known_numbers(whole(values), wanted))
+                for column, values in zip(columns.values(), batch.columns, strict=True)
+            ]
+            for batch, wanted in train.marked_batches(program, part)
+        ]
 
     # Merged in the order of the rows, so that the last digits do not depend on which thread was first.
     batches = [batch for part in train.resources.map(read, train.frame.parts) for batch in part]
@@ -90,24 +97,25 @@ class _Column:
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
         self.summary = _Summary()
-        self._moments = False
+        self._summarized: set[str] = set()
         self._values: NDArray[Any] | None = None
         self._count = 0
         self._lock = threading.Lock()
 
     def prepare_for(self, need: Stat | Quantiles, train: Rows) -> None:
         if isinstance(need, Stat) and need.agg in _SUMMARIZED:
-            self._moments |= need.agg in ("mean", "var", "var_pop")
+            self._summarized.add(need.agg)
         elif self._values is None:
             self._values = _room_for(len(train), "f8" if self.expr.type == "float" else "i8", train.resources)
 
-    def read(self, batch: pa.ChunkedArray) -> _Summary:
-        values = known_numbers(whole(batch))
+    def read(self, values: NDArray[Any]) -> _Summary:
         if self._values is not None:
             with self._lock:
                 start, self._count = self._count, self._count + len(values)
             self._values[start : start + len(values)] = values
-        return _Summary.of(values, moments=self._moments)
+        return (
+            _Summary.of(values, moments=not self._summarized.isdisjoint(_MOMENTS)) if self._summarized else _Summary()
+        )
 
     def answer(self, need: Stat | Quantiles) -> Any:
         if isinstance(need, Stat) and need.agg in _SUMMARIZED:

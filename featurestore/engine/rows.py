@@ -1,7 +1,7 @@
 """Evaluating expressions on some of a frame's rows."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
@@ -48,6 +48,16 @@ class Rows:
 
         scan = self.frame.scan([column.id for column in program.inputs], part, program.largest_table)
         return map_ahead(run, scan, self.resources.threads if part is None and len(self.frame) > BATCH_ROWS else 1)
+
+    def marked_batches(self, program: BatchProgram, part: Part) -> Iterator[tuple[pa.Table, Mask | None]]:
+        """As `batches`, but where most rows are chosen, the others are left in beside a mask. That saves a copy."""
+        # A user's function need only accept the rows that are chosen.
+        if self.mask is None or program.invokes or 2 * len(self) < len(self.frame):
+            yield from ((batch, None) for batch in self.batches(program, part))
+            return
+        start = part.start
+        for batch in replace(self, mask=None).batches(program, part):
+            yield batch, self.mask[start : (start := start + batch.num_rows)]
 
     def collect(self, outputs: Mapping[str, Expr], *, encoded: bool = False) -> pa.Table:
         """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory.

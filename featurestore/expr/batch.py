@@ -76,6 +76,8 @@ class BatchProgram:
         self._steps = list(self._plan(graph))
         # If not, `run` needs no cursor.
         self.uses_sql = self.largest_table > MANY_KEYS or any(isinstance(step.work, Query) for step in self._steps)
+        # Whether it runs a user's function.
+        self.invokes = any(isinstance(node, Invoke) for node in graph.nodes)
         last_readers = {node: step for step in self._steps for node in step.reads}
         for node in last_readers.keys() - graph.outputs.values():
             last_readers[node].spent.append(node)
