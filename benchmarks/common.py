@@ -11,21 +11,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 OURS = "featurestore"
+_NEED_SCIKIT_LEARN = ("points", "resampling", "selection")  # which no workload does
 
 
 def open_store(work: Path, **settings: Any) -> Any:
     """A store in `work`, with the imports that it would make along the way already done."""
     import featurestore
 
-    for name in ("pandas", "pyarrow.dataset", "duckdb", "alembic.command", "sqlalchemy.dialects.sqlite"):
+    for name in ("pandas", "pyarrow.dataset", "duckdb", "alembic.command", "sqlalchemy.dialects.sqlite", "filelock"):
         importlib.import_module(name)
     for package in ("offline", "engine", "backend", "ingest", "registry", "transforms", "expr"):
         for module in pkgutil.iter_modules([str(Path(featurestore.__file__).with_name(package))]):
-            if module.name not in (
-                "points",
-                "resampling",
-                "selection",
-            ):  # they load scikit-learn, which no workload needs
+            if module.name not in _NEED_SCIKIT_LEARN:
                 importlib.import_module(f"featurestore.{package}.{module.name}")
     importlib.import_module("featurestore.registration")
     return featurestore.FeatureStore(work / "store", **settings)

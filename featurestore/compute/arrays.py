@@ -59,5 +59,12 @@ def take_rows(table: pa.Table, positions: Ints) -> pa.RecordBatch:
     return pa.record_batch([take(whole(column), positions) for column in table.columns], schema=table.schema)
 
 
+def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function, in which each bit depends on all. Splits rest on it, so it must never change."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
 def _packed(mask: Mask) -> pa.Buffer:
     return pa.py_buffer(np.packbits(mask, bitorder="little"))

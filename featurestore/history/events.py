@@ -26,7 +26,7 @@ from featurestore.history.order import running_total, stable_order
 from featurestore.history.spill import Buckets, sort_on_disk
 
 # Raise it with any change to what the cached files hold.
-_FORMAT = 2
+_FORMAT = 3
 # The events in an average bucket: few enough for the processor's cache, and enough to keep Python's share small.
 _BUCKET_EVENTS = 2**18
 # Each batch leaves a slice in each bucket, and small slices are slow. So past this many, buckets grow if they can.

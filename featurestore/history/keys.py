@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.compute.arrays import HIGHEST, LOWEST, Ints, whole
+from featurestore.compute.arrays import HIGHEST, LOWEST, Ints, mix, whole
 from featurestore.compute.frame import Frame
 from featurestore.compute.resources import Resources
 from featurestore.expr.arrow import ARROW_TYPES
@@ -43,8 +43,12 @@ def bucket_of(keys: pa.Table, buckets: int, resources: Resources) -> Ints:
     """A bucket for each key. It may differ between releases of DuckDB."""
     if buckets == 1 or not keys.num_rows:
         return np.zeros(keys.num_rows, np.int64)
-    hashes = resources.cursor.from_arrow(keys).project(f"hash({', '.join(keys.column_names)})").to_arrow_table()
-    found: Ints = ((hashes[0].to_numpy() >> 32) * buckets >> 32).view(np.int64)
+    if keys.schema.types == [pa.int64()]:  # most keys, for which no database need be opened
+        hashes = mix(keys[0].fill_null(0).to_numpy().view(np.uint64))
+    else:
+        query = resources.cursor.from_arrow(keys).project(f"hash({', '.join(keys.column_names)})")
+        hashes = query.to_arrow_table()[0].to_numpy()
+    found: Ints = ((hashes >> 32) * buckets >> 32).view(np.int64)
     return found
 
 

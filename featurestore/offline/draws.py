@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.compute.arrays import Mask
+from featurestore.compute.arrays import Mask, mix
 from featurestore.compute.frame import BATCH_ROWS
 from featurestore.definitions.training_set import Split
 from featurestore.engine.workspace import OUT, Splits, Workspace
@@ -66,14 +66,14 @@ def shares(split: Split) -> tuple[float, float]:
 
 
 def hash_positions(start: int, stop: int, seed: int) -> Hashes:
-    return _mix(np.arange(start, stop, dtype=np.uint64), _start(seed))
+    return _step(np.arange(start, stop, dtype=np.uint64), _start(seed))
 
 
 def hash_values(table: pa.Table, seed: int) -> Hashes:
     """A hash of each row's values, whatever its position."""
     hashes = _start(seed)
     for column in table.columns:
-        hashes = _mix(_numbers(column), hashes)
+        hashes = _step(_numbers(column), hashes)
     return hashes
 
 
@@ -88,15 +88,12 @@ def _draws(hashes: Hashes) -> NDArray[np.int32]:
 
 
 def _start(seed: int) -> Hashes:
-    return _mix(np.array([seed], np.uint64), np.zeros(1, np.uint64))
+    return _step(np.array([seed], np.uint64), np.zeros(1, np.uint64))
 
 
-def _mix(values: Hashes, state: Hashes) -> Hashes:
+def _step(values: Hashes, state: Hashes) -> Hashes:
     """SplitMix64's output for the `values`-th step from `state`."""
-    x = (values + np.uint64(1)) * _GOLDEN + state
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    return mix((values + np.uint64(1)) * _GOLDEN + state)
 
 
 def _numbers(column: pa.ChunkedArray) -> Hashes:

@@ -25,11 +25,14 @@ class Defining(Area):
         A `dry_run` also names the registered models that were trained on a version that would be replaced.
         """
         from featurestore.registration import register
-        from featurestore.tracking.links import models_replaced
 
         retiring = [archive] if isinstance(archive, str) else [*archive]
         done = register(self._backend, definitions, message, retiring, dry_run=dry_run)
-        return replace(done, models=models_replaced(self._backend, done.changes)) if dry_run else done
+        if not dry_run:
+            return done
+        from featurestore.tracking.links import models_replaced
+
+        return replace(done, models=models_replaced(self._backend, done.changes))
 
     def list(self, kind: str, *, archived: bool = False) -> builtins.list[dict[str, Any]]:
         """The current `features`, `sources` or `sets`, or all the `builds`. With `archived`, those that are retired."""
