@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 
 from featurestore.artifacts.manifest import SPLIT, SYNTHETIC
 from featurestore.backend.job import Job
-from featurestore.compute.arrays import Mask, flags
+from featurestore.compute.arrays import Mask
 from featurestore.compute.streams import map_ahead
 from featurestore.definitions.version import Key
+from featurestore.expr.arrow import flags
 from featurestore.offline.dataset import TrainingData
 from featurestore.ranking.arrays import sample, undictionary
 

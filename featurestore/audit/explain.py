@@ -176,7 +176,7 @@ class _Trace:
         numbered = arguments.set_column(0, "position", positions)
         for method in ("forward", "backward"):
             if node.method in (method, "interpolate"):
-                filled = fill(replace(node, type="int", method=method), numbered, workspace.splits, workspace.resources)
+                filled = fill(replace(node, type="int", method=method), numbered, workspace.splits)
                 if (source := filled[self._position].as_py()) not in (None, self._position):
                     yield place_of(self._replay.snapshot, source) | {"value": plain_value(arguments[0][source:][:1])}
 

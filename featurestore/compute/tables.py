@@ -93,7 +93,7 @@ def _write_parquet(tables: Iterator[pa.Table], path: Path) -> int:
             writing.result()
             count, writing = count + table.num_rows, encoder.submit(writer.write_table, table)
         writing.result()
-    return count
+    return int(count)
 
 
 def _lists_as_json(table: pa.Table) -> pa.Table:

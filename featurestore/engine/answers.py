@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from featurestore.compute.arrays import take, whole
 from featurestore.engine.aggregates import Aggregator, Measure
 from featurestore.engine.numbers import answer_numbers, is_about_numbers
 from featurestore.engine.rows import Rows
+from featurestore.expr.arrow import slots
 from featurestore.expr.nodes import DRAW, Expr, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 
@@ -118,11 +120,13 @@ class _Pass:
 
 
 def _sample(table: pa.Table, need: Sample) -> pa.Table:
-    table = table.rename_columns([*need.columns, DRAW.id]).drop_null()
-    if table.num_rows > need.most:
-        draws = table[DRAW.id].to_numpy()
-        table = table.filter(draws <= np.partition(draws, need.most - 1)[need.most - 1]).slice(0, need.most)
-    return table.drop_columns(DRAW.id)
+    """The complete rows with the lowest draws, which are the table's last column."""
+    *columns, draws = table.drop_null().columns
+    if len(draws) > need.most:
+        numbers = np.concatenate([slots(chunk) for chunk in draws.chunks], dtype=np.int32)
+        chosen = np.flatnonzero(numbers <= np.partition(numbers, need.most - 1)[need.most - 1])[: need.most]
+        columns = [take(whole(column), chosen) for column in columns]
+    return pa.table(columns, names=list(need.columns))
 
 
 def _moments(table: pa.Table) -> tuple[int, NDArray[np.float64], NDArray[np.float64]]:

@@ -5,19 +5,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from featurestore.compute.arrays import whole
 from featurestore.compute.groups import group_numbers
-from featurestore.compute.resources import Resources
-from featurestore.expr.arrow import conform
+from featurestore.expr.arrow import conform, flags
 from featurestore.expr.nodes import Fill
 
 
-def fill(node: Fill, arguments: pa.Table, splits: NDArray[np.int8], resources: Resources) -> pa.ChunkedArray:
+def fill(node: Fill, arguments: pa.Table, splits: NDArray[np.int8]) -> pa.ChunkedArray:
     """The filled column. `arguments` has a column for each of the node's, and `splits` a code for each row."""
     values, *rest = arguments.columns
-    order, first, last = _arrange([pa.chunked_array([splits]), *rest[: node.by]], rest[node.by :])
+    if rest or (splits != splits[:1]).any():
+        order, first, last = _arrange([pa.chunked_array([splits]), *rest[: node.by]], rest[node.by :])
+    else:
+        order, first, last = None, np.zeros(1, np.int64), np.full(1, len(values) - 1)
     if order is not None:
         values = values.take(order)
-    here, known = np.arange(len(values)), values.is_valid().to_numpy()
+    here, known = np.arange(len(values)), flags(whole(values.is_valid()))
 
     def before() -> pa.Array:
         found = np.maximum.accumulate(np.where(known, here, -1))
@@ -38,8 +41,6 @@ def _arrange(
     groups: list[pa.ChunkedArray], order_by: list[pa.ChunkedArray]
 ) -> tuple[NDArray[np.int64] | None, NDArray[np.int64], NDArray[np.int64]]:
     """The order that brings each group together (None if the rows have it), and there each group's ends, by row."""
-    if len(groups) == 1 and not order_by and len(groups[0].unique()) < 2:
-        return None, np.zeros(1, np.int64), np.full(1, len(groups[0]) - 1)
     group = group_numbers(groups)
     order = None
     if order_by:

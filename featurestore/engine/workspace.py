@@ -106,7 +106,7 @@ class Workspace:
         return remembered if remembered.id in self.frame else call("is_null", each)
 
     def fill(self, node: Fill) -> pa.ChunkedArray:
-        return fill(node, self.collect(node.args), self.splits, self.resources)
+        return fill(node, self.collect(node.args), self.splits)
 
     def each(self, work: Work[T], reads: Iterable[Expr]) -> list[T]:
         return [work(self)]

@@ -41,7 +41,7 @@ class Copier:
         if draft := _if_it_follows(file.draft, rules):
             return self._store(draft)
         with self._open(file) as rows:
-            if not self._is_ready(file, rows, rules):
+            if rules.keys() != set(rows.names) or not is_ready(file, rows, rules):
                 return self._store(self._write(rows, rules))
         if not file.copy:
             file.copy = self._staging.new_path()
@@ -68,13 +68,6 @@ class Copier:
         with open_file(file, self._options, self._staging, self._resources.threads) as table:
             yield TableReader(table, file.partition, self._resources)
 
-    def _is_ready(self, file: UserFile, rows: TableReader, rules: FileRules) -> bool:
-        """Whether the user's own bytes can be the copy."""
-        table = rows.table
-        if not isinstance(table, Parquet) or not is_parquet(file.path):
-            return False
-        return table.is_plain() and table.follows({name: rule for name, (_, rule) in rules.items()})
-
     def _survey(self, rows: TableReader) -> tuple[TableFacts, Draft]:
         with hashing_as_written(path := self._staging.new_path()) as digest:
             survey, guess = survey_and_write(rows, self._options, path)
@@ -94,6 +87,15 @@ def _if_it_follows(draft: Draft | None, rules: FileRules) -> Draft | None:
         draft.path.unlink(missing_ok=True)
         return None
     return draft
+
+
+def is_ready(file: UserFile, rows: TableReader, rules: FileRules) -> bool:
+    """Whether the user's own bytes hold the columns of `rules`, under those names and with nothing to convert."""
+    table = rows.table
+    if not isinstance(table, Parquet) or not is_parquet(file.path) or file.partition:
+        return False
+    is_as_named = all(name == own for name, (own, _) in rules.items())
+    return is_as_named and table.is_plain() and table.follows({name: rule for name, (_, rule) in rules.items()})
 
 
 def open_rows(origin: object, staging: Staging) -> RawTable:

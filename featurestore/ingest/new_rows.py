@@ -1,5 +1,6 @@
 """Reads new rows as the training rows were read."""
 
+import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,11 @@ from featurestore.compute.frame import Frame, blank
 from featurestore.compute.resources import Resources
 from featurestore.errors import DataError
 from featurestore.expr.types import Type
-from featurestore.ingest.copies import open_rows
+from featurestore.ingest.copies import is_ready, open_rows
 from featurestore.ingest.formats import open_file
 from featurestore.ingest.frames import InMemory
 from featurestore.ingest.options import DatabaseQuery, ReadOptions
-from featurestore.ingest.origins import find_files, holding_still
+from featurestore.ingest.origins import UserFile, find_files, holding_still
 from featurestore.ingest.passes import TableReader, write
 from featurestore.ingest.rules import Rule
 from featurestore.ingest.tables import Batch
@@ -62,25 +63,25 @@ def read_new_rows(
         return Frame.of_table(pa.concat_tables(tables) if rules else blank(sum(map(len, tables))))
 
     options = ReadOptions(**reading.get("settings", {}))
-    files, paths, rules_by_file = find_files(origin), [], []
+    files, paths, held = find_files(origin), [], set(wanted.values())
     with holding_still(files, staging):
         for file in files:
             file.was_read = True
             with open_file(file, options, staging, resources.threads) as table:
                 rows = TableReader(table, file.partition, resources)
-                rules = _rules_for(rows, {id: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()})
-                paths.append(staging.new_path())
-                # A Parquet file with no columns forgets how many rows it has.
-                write(rows, rules or {"": (rows.names[0], Rule())}, paths[-1])
-                rules_by_file.append(rules)
-    return Frame.of_files(
-        paths,
-        {
-            id: (id, snapshot_columns[name])
-            for id, name in wanted.items()
-            if all(id in rules for rules in rules_by_file)
-        },
-    )
+                rules = {wanted[id]: (own, recorded[wanted[id]]) for id, own in find(rows, "it").items()}
+                paths.append(_copy(file, rows, rules, staging.new_path(), trim=trim and not table.is_text))
+                held &= rules.keys()
+    return Frame.of_files(paths, {id: (name, snapshot_columns[name]) for id, name in wanted.items() if name in held})
+
+
+def _copy(file: UserFile, rows: TableReader, rules: FileRules, path: Path, *, trim: bool) -> Path:
+    """A Parquet file of our own that holds the columns of `rules`."""
+    if not trim and is_ready(file, rows, rules):
+        return file.copy or shutil.copyfile(file.path, path)
+    # A Parquet file with no columns forgets how many rows it has.
+    write(rows, _rules_for(rows, rules) or {"": (rows.names[0], Rule())}, path, trim=trim)
+    return path
 
 
 def _rules_for(rows: TableReader, recorded: FileRules) -> FileRules:

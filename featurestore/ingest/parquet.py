@@ -35,8 +35,9 @@ class Parquet(RawTable):
         )
 
     def follows(self, rules: dict[str, Rule]) -> bool:
-        """Whether casting alone gives what the rules ask for."""
-        return rules.keys() == set(self.names) and all(_follows(field.type, rules[field.name]) for field in self.schema)
+        """Whether casting alone gives what the rules ask of their columns."""
+        types = dict(zip(self.schema.names, self.schema.types, strict=True))
+        return all(name in types and _follows(types[name], rule) for name, rule in rules.items())
 
 
 def _casts_exactly(type: pa.DataType) -> bool:

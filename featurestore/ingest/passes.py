@@ -115,9 +115,9 @@ def _extends(rules: FileRules, earlier: FileRules) -> bool:
     return rules.keys() == earlier.keys() and all(agrees(rules[name][1], earlier[name][1]) for name in rules)
 
 
-def write(rows: TableReader, rules: FileRules, path: Path) -> None:
+def write(rows: TableReader, rules: FileRules, path: Path, *, trim: bool = False) -> None:
     with Writer(path) as writer:
         types = {name: ARROW_TYPES[rule.type] if rule.type else pa.null() for name, (_, rule) in rules.items()}
         writer.write(pa.schema(types).empty_table())
         for batch in rows.batches():
-            writer.write(rows.converted(batch, rules))
+            writer.write(rows.converted(batch.trimmed() if trim else batch, rules))

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from featurestore.compute.arrays import flags
 from featurestore.compute.frame import BATCH_ROWS
 from featurestore.compute.resources import Resources
+from featurestore.expr.arrow import flags
 from featurestore.hashing import content_hash
 from featurestore.ingest.numbers import bytes_of
 

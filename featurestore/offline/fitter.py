@@ -7,11 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 from featurestore.artifacts.plan import Step
+from featurestore.compute.frame import Frame
 from featurestore.definitions.version import Key
 from featurestore.engine.protocol import Engine
+from featurestore.engine.rows import Rows
 from featurestore.engine.workspace import Workspace
 from featurestore.errors import about
-from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Expr
 from featurestore.planner.steps import Request, Steps
 
@@ -91,8 +92,8 @@ class Fitter:
                 heads = engine.each(partial(_first_train_rows, inputs), inputs)
                 samples.append(next(head for head in heads if head is not None))
             chosen = samples[0] if positions is None else samples[0].take(pa.array(positions, pa.int64()))
-            values: list[Any] = BatchProgram({"": expr}).run(chosen, self._engine.resources.cursor)[0].to_pylist()
-            return values
+            rows = Rows(Frame.of_table(chosen), {}, self._engine.resources)
+            return list(rows.collect({"": expr})[0].to_pylist())
 
         return run
 

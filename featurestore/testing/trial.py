@@ -111,7 +111,7 @@ class Trial:
         if isinstance(node := next(iter(exprs.values())), Fill):
             arguments = self.run({str(position): arg for position, arg in enumerate(node.args)}, rows)
             splits = rows[DRAW.id].is_null().to_numpy().astype(np.int8)
-            return pa.table([fill(node, arguments, splits, self.resources)], names=list(exprs))
+            return pa.table([fill(node, arguments, splits)], names=list(exprs))
         return BatchProgram(exprs).run(rows, self.resources.cursor)
 
     def invert(self, params: Params, columns: pa.Table) -> pa.Table | None:

@@ -160,10 +160,12 @@ def _tree_edges(values: Floats, label: pa.ChunkedArray, bins: int) -> Floats:
     else:
         estimator, target = DecisionTreeClassifier, pc.dictionary_encode(label.combine_chunks()).indices.to_numpy()
     # A tree rounds its input to float32, in which ranks are exact and values such as epoch seconds are not.
-    distinct, ranks = np.unique(values, return_inverse=True)
+    # It also sorts them at each node, which is quicker if they are in order.
+    values = values[order := np.argsort(values)]
+    is_new = np.append(True, values[1:] != values[:-1])
     with quietly():
-        tree = estimator(max_leaf_nodes=bins, random_state=0).fit(ranks[:, None], target).tree_
-    return _midpoints(distinct)[np.asarray(tree.threshold[tree.feature == 0], np.intp)]
+        tree = estimator(max_leaf_nodes=bins, random_state=0).fit(is_new.cumsum()[:, None] - 1, target[order]).tree_
+    return _midpoints(values[is_new])[np.asarray(tree.threshold[tree.feature == 0], np.intp)]
 
 
 def _midpoints(points: Floats) -> Floats:

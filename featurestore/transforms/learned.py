@@ -141,16 +141,17 @@ class KMeans(_Geometric):
 
         if (rows := results["sample"].num_rows) < self.clusters:
             raise _too_few_rows(rows, f"{self.clusters} clusters")
-        columns, params = np.array([floats(column) for column in results["sample"].columns]), {}
+        columns, params = np.stack([floats(column) for column in results["sample"].columns]), {}
         with quietly():
             mean, scale = columns.mean(axis=1), columns.std(axis=1)
             finite(mean, scale)
             if self.standardize:
                 scale[(np.ptp(columns, axis=1) == 0) | (scale == 0)] = 1
-                columns = (columns - mean[:, None]) / scale[:, None]
+                columns -= mean[:, None]
+                columns /= scale[:, None]
                 params = {"mean": mean.tolist(), "scale": scale.tolist()}
             settings = {"n_init": self.n_init, "max_iter": self.max_iter, "random_state": self.seed}
-            model = cluster.KMeans(self.clusters, **settings).fit(columns.T)
+            model = cluster.KMeans(self.clusters, copy_x=False, **settings).fit(columns.T)
         sizes = np.bincount(model.labels_, minlength=self.clusters)
         if not sizes.all():
             found = counted(int(np.count_nonzero(sizes)), "distinct cluster")

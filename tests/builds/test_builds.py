@@ -278,3 +278,22 @@ def test_a_long_chain_is_computed_once_and_still_counts_its_new_nulls(store, def
         None,
     ]
     assert (data.result.nulls_introduced, len(logs)) == ({"log0": 1, "log1": 1, "log2": 1}, 3)
+
+
+@pytest.mark.parametrize("training", ["word,x\n a ,1\nb,3\n", {"word": [" a ", "b"], "x": [1, 3]}])
+@pytest.mark.parametrize("x", ["x", "X"])
+def test_new_rows_in_parquet_are_read_as_the_same_rows_in_a_frame(store, define, training, x):
+    features = {
+        "n": {"transform": "count_encode", "input": "rows.word"},
+        "u": {"transform": "min_max", "input": "rows.x"},
+    }
+    define(training, features)
+    store.build("t")
+    rows = pa.table({"word": [" a ", "c"], x: pa.array([2, None], pa.int16())})
+    pq.write_table(rows, "new.parquet")
+    store.transform("t", "new.parquet", "out.parquet")
+    assert (
+        pq.read_table("out.parquet").to_pydict()
+        == store.transform("t", rows).to_pydict()
+        == {"n": [1, 0], "u": [0.5, None]}
+    )
