@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import calls, commands, ingest, page, profiles, serving, shapes, survey
+from benchmarks import calls, commands, ingest, page, profiles, serving, shapes, survey, tracking
 from benchmarks.harness import Options
 from benchmarks.history import workloads as history
 from benchmarks.spark import workloads as spark
@@ -21,7 +21,7 @@ WORKLOADS = {
     "small-table": lambda options: table.table(replace(options, scale=1_000 / table.ROWS)),
     "ten-times": table.ten_times,
     "fetch": table.fetch,
-    "tracking": table.tracking,
+    "tracking": tracking.tracking,
     "lookup": history.lookup,
     "lookup-text": partial(history.lookup, skewed_text=True),
     "windows": history.windows,

@@ -11,7 +11,7 @@ import psutil
 from benchmarks.calls import CALLS
 from benchmarks.profiles import ACTIVITIES
 from benchmarks.survey import COMMANDS
-from benchmarks.targets import TARGETS
+from benchmarks.targets import BOUNDS, TARGETS
 from docs.generate import table
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -34,7 +34,7 @@ def write(results: dict) -> None:
     text = Path(__file__).with_name("page.md").read_text(encoding="utf-8")
     forms = {"machine": str, "transforms": _transforms, "survey": _survey, "profiles": _profiles}
     parts = {name: forms.get(name, _times)(measured) for name, measured in results.items()}
-    parts |= {"targets": _targets(results), "calls": _calls(results)}
+    parts |= {"targets": _targets(results), "bounds": _bounds(results), "calls": _calls(results)}
     absent = "`python -m benchmarks {}` has not been run."
     text = re.sub(r"{{([\w-]+)}}", lambda found: parts.get(found[1]) or absent.format(found[1]), text)
     (DOCS / "performance.md").write_text(f"<!-- Written by `python -m benchmarks`. -->\n\n{text}", encoding="utf-8")
@@ -88,6 +88,15 @@ def _targets(results: dict) -> str:
         ]
 
     return table(["Workload", "Fastest peer", "Our speed", "Target", "Goal", ""], [*map(row, _measured(results))])
+
+
+def _bounds(results: dict) -> str:
+    def row(bound):
+        figure = bound.figure(*(results[name] for name in bound.workloads))
+        verdict = "met" if figure <= bound.most else "**missed**"
+        return [bound.title, f"{figure:.3g}{bound.unit}", f"{bound.most:g}{bound.unit}", verdict]
+
+    return table(["", "Measured", "At most", ""], [row(each) for each in BOUNDS if results.keys() >= {*each.workloads}])
 
 
 def _measured(results: dict) -> list:

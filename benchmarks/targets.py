@@ -1,5 +1,6 @@
 """What each workload must reach, and its goal."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,4 +77,54 @@ TARGETS = [
     Target("2,000 features", "wide-2000"),
     Target("A chain 30 deep", "deep"),
     Target("A million categories", "million"),
+]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A figure that must be at most `most`. It is worked out from the results of some `workloads`."""
+
+    title: str
+    workloads: tuple[str, ...]
+    figure: Callable[..., float]
+    most: float
+    unit: str
+
+
+def _growth(times: dict[str, Any], measure: str, larger: int, who: str = "") -> float:
+    return times[f"{who}{larger}x the rows"][measure] / times[f"{who}1x the rows"][measure]
+
+
+def _logging(size: str) -> Bound:
+    def added(times: dict[str, Any]) -> float:
+        return times[f"{size}, tracking on"]["seconds"] - times[f"{size}, tracking off"]["seconds"]
+
+    return Bound(f"Time that MLflow adds, {size}", ("tracking",), added, 3, " s")
+
+
+BOUNDS = [
+    Bound("Table's memory", ("table",), lambda times: times[OURS]["peak_gb"], 1, " GB"),
+    Bound("Time for ten times the rows", ("ten-times",), lambda times: _growth(times, "seconds", 10), 12, "x"),
+    Bound(
+        "Memory for them, under a 2 GB limit", ("ten-times",), lambda times: times["10x the rows"]["peak_gb"], 3, " GB"
+    ),
+    Bound(
+        "Time for four times the features",
+        ("wide-500", "wide-2000"),
+        lambda few, many: many[OURS]["seconds"] / few[OURS]["seconds"],
+        4.8,
+        "x",
+    ),
+    _logging("36 features"),
+    _logging("2,000 features"),
+    *(
+        Bound(
+            f"Spark driver's memory for four times {name}'s rows",
+            (f"spark-{name.lower()}",),
+            lambda times: _growth(times, "driver_gb", 4, f"{OURS}, "),
+            1.1,
+            "x",
+        )
+        for name in ("Table", "Windows")
+    ),
 ]

@@ -72,13 +72,3 @@ def read_files(data, work):
 def fetch(options):
     contenders = [Contender(OURS, fetch_build, before=build), Contender("pyarrow", read_files, before=build)]
     return race(contenders, table_data(int(ROWS * options.scale)), options)
-
-
-def tracking(options):
-    """A second build in a new process, so that MLflow's import counts and the creation of its database does not."""
-    contenders = [Contender(f"tracking {state}", tracked_edit, {"tracking": state}, build) for state in ("off", "on")]
-    return race(contenders, table_data(10_000), options)
-
-
-def tracked_edit(data, work, tracking):
-    return build(data, work, log_offset=2, tracking=tracking)

@@ -59,6 +59,14 @@ def take_rows(table: pa.Table, positions: Ints) -> pa.RecordBatch:
     return pa.record_batch([take(whole(column), positions) for column in table.columns], schema=table.schema)
 
 
+def choose_rows(table: pa.Table, wanted: Mask) -> pa.Table:
+    """As `filter`, at half of the cost."""
+    if len(positions := np.flatnonzero(wanted)) == table.num_rows or not table.num_columns:
+        return table.slice(0, len(positions))
+    arrays = (column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns)
+    return pa.table([take(values, positions) for values in arrays], table.column_names)
+
+
 def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function, in which each bit depends on all. Splits rest on it, so it must never change."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -21,6 +21,8 @@ from featurestore.errors import DataError
 if TYPE_CHECKING:
     import pandas as pd
 
+_CSV_VALUES = 2**19  # that are turned into text at once
+
 
 def to_pandas(table: pa.Table) -> pd.DataFrame:
     """Integers and booleans with NULLs get pandas' nullable types, so that they stay exact."""
@@ -74,9 +76,14 @@ def _write_csv(tables: Iterator[pa.Table], path: Path) -> int:
         pyarrow.csv.write_csv(_lists_as_json(table), text, pyarrow.csv.WriteOptions(include_header=not number))
         return table.num_rows, text.getvalue()
 
+    def pieces() -> Iterator[pa.Table]:
+        for table in tables:
+            size = max(_CSV_VALUES // table.num_columns, 1_000)
+            yield from (table.slice(start, size) for start in range(0, max(table.num_rows, 1), size))
+
     count = 0
     with path.open("wb") as file:
-        for rows, text in map_ahead(as_text, enumerate(tables), pa.cpu_count()):
+        for rows, text in map_ahead(as_text, enumerate(pieces()), pa.cpu_count()):
             file.write(text)
             count += rows
     return count

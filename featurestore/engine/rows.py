@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from featurestore.compute.arrays import Mask, take
+from featurestore.compute.arrays import Mask, choose_rows
 from featurestore.compute.frame import BATCH_ROWS, Frame, Part
 from featurestore.compute.resources import Resources
 from featurestore.compute.streams import map_ahead, map_stream, write_stream
@@ -43,7 +43,7 @@ class Rows:
         def run(scanned: tuple[int, pa.Table]) -> pa.Table:
             start, batch = scanned
             if self.mask is not None:
-                batch = _choose(batch, self.mask[start : start + batch.num_rows])
+                batch = choose_rows(batch, self.mask[start : start + batch.num_rows])
             return program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
 
         scan = self.frame.scan([column.id for column in program.inputs], part, program.largest_table)
@@ -79,11 +79,3 @@ class Rows:
             return []
         write_stream(path := self.resources.new_path(), chain([first], batches))
         return [map_stream(path)]
-
-
-def _choose(batch: pa.Table, mask: Mask) -> pa.Table:
-    """Taking rows by position costs half of filtering them."""
-    if len(positions := np.flatnonzero(mask)) == batch.num_rows or not batch.num_columns:
-        return batch.slice(0, len(positions))
-    columns = batch.combine_chunks().to_batches()[0].columns
-    return pa.table([take(column, positions) for column in columns], batch.column_names)

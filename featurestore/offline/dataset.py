@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -17,9 +18,11 @@ import pyarrow.parquet as pq
 from featurestore.artifacts.build import Build, Locate
 from featurestore.artifacts.files import RECOVERY, StoredFile
 from featurestore.artifacts.manifest import ROW, SPLIT, SPLITS, BuildColumn
+from featurestore.compute.arrays import Mask, choose_rows, whole
 from featurestore.compute.streams import in_step
 from featurestore.compute.tables import to_pandas, write_file
 from featurestore.errors import NotFoundError, StoreError, listed, suggest
+from featurestore.expr.arrow import flags
 from featurestore.results import BuildResult
 
 if TYPE_CHECKING:
@@ -88,7 +91,11 @@ class TrainingData:
     def to_arrow(self, split: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
         """The whole table, or one split. Name `_row` among `columns` to get each row's position in its source."""
         wanted, names = self._wanted(split, columns)
-        return _choose(read_columns(self.stored.manifest.groups, wanted, self.stored.locate), split, names)
+        read = partial(read_columns, self.stored.manifest.groups, locate=self.stored.locate)
+        rows = None
+        if split and len(self.rows) > 1:
+            rows = flags(whole(pc.equal(read([each for each in wanted if each.name == SPLIT])[0], split)))
+        return _choose(read([each for each in wanted if each.name != SPLIT or SPLIT in names], rows=rows), None, names)
 
     def to_pandas(self, split: str | None = None, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """As `to_arrow`. Integers and booleans that have NULLs get pandas' nullable types."""
@@ -101,8 +108,9 @@ class TrainingData:
 
     def xy(self, split: str | None = "train") -> tuple[pd.DataFrame, pd.Series | pd.DataFrame | None]:
         """The features and the label of one split, ready for scikit-learn."""
-        frame, labels = self.to_pandas(split, [*self.features, *self.labels]), self.labels
-        return frame[self.features], frame[labels[0] if len(labels) == 1 else labels] if labels else None
+        table, labels = self.to_arrow(split, [*self.features, *self.labels]), self.labels
+        X, y = (to_pandas(table.select(names)) for names in (self.features, labels))
+        return X, y[labels[0]] if len(labels) == 1 else y if labels else None
 
     def batches(
         self, split: str | None = None, columns: Sequence[str] | None = None, size: int | None = None
@@ -134,21 +142,35 @@ class TrainingData:
         return [by_name[name] for name in dict.fromkeys([*names, *([SPLIT] if split else [])])], names
 
 
-def read_columns(groups: Groups, columns: Sequence[BuildColumn], locate: Locate) -> pa.Table:
-    """Some of a build's columns, whole."""
+def read_columns(groups: Groups, columns: Sequence[BuildColumn], locate: Locate, rows: Mask | None = None) -> pa.Table:
+    """Some of a build's columns: whole, or for some `rows`, which are chosen from each file as it is read."""
     by_group = _by_group(columns)
-    tasks = [(group, file) for group in by_group for file in groups[group]]
+    tasks = [(group, file, wanted) for group in by_group for file, wanted in _shares(groups[group], locate, rows)]
 
-    def read(task: tuple[int, StoredFile]) -> pa.Table:
-        held = by_group[task[0]]
-        with _opened(task[1], locate) as parquet:
-            return _named(parquet.read(_stored_names(held), use_threads=len(tasks) < pa.cpu_count()), held)
+    def read(task: tuple[int, StoredFile, Mask | None]) -> pa.Table:
+        group, file, wanted = task
+        with _opened(file, locate) as parquet:
+            table = parquet.read(_stored_names(by_group[group]), use_threads=len(tasks) < pa.cpu_count())
+        return _named(table if wanted is None else choose_rows(table, wanted), by_group[group])
 
     pieces = defaultdict(list)
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        for (group, _), piece in zip(tasks, pool.map(read, tasks), strict=True):
+        for (group, *_), piece in zip(tasks, pool.map(read, tasks), strict=True):
             pieces[group].append(piece)
     return _join([pa.concat_tables(each) for each in pieces.values()]).select([column.name for column in columns])
+
+
+def _shares(files: Sequence[StoredFile], locate: Locate, rows: Mask | None) -> Iterator[tuple[StoredFile, Mask | None]]:
+    """Each of a group's files, with its part of `rows`."""
+    start = 0
+    for file in files:
+        if rows is None:
+            yield file, None
+            continue
+        with _opened(file, locate) as parquet:
+            stop = start + parquet.metadata.num_rows
+        yield file, rows[start:stop]
+        start = stop
 
 
 @contextmanager
