@@ -54,7 +54,7 @@ def polars(data, work, shape):
     import polars as pl
 
     def run():
-        rows, x, every = pl.scan_parquet(data / "rows.parquet").drop("y").collect(), pl.col("x0"), pl.all()
+        rows, x, every = pl.read_parquet(data / "rows.parquet").drop("y"), pl.col("x0"), pl.all()
         if shape == "wide":
             out = rows.select(((every - every.mean()) / every.std(ddof=0)).name.suffix("_z"))
         elif shape == "deep":
