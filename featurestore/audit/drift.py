@@ -60,6 +60,8 @@ def drift(backend: Backend, entry: BuildEntry, other: Any, threshold: float) -> 
             before = _train(replay)
             after = stack.enter_context(_new_rows(replay, before, other))
         columns = _judge(_compare(before, after, replay.job.resources), before, after, threshold)
+        if not second:
+            _excuse_encodings(columns, replay, before, threshold)
         drifted = [each["name"] for each in columns if each["verdict"] == "drifted"]
         return {
             "ok": not drifted,
@@ -162,3 +164,23 @@ def _judge(found: dict[str, dict[str, Any]], before: _Side, after: _Side, thresh
         | {"unseen": unseen(name)}
         for name, measures in found.items()
     ]
+
+
+def _excuse_encodings(columns: list[dict[str, Any]], replay: Replay, train: _Side, threshold: float) -> None:
+    """Encoded as a new row, a train row of a rare category reads its own label, as no later row does.
+
+    So where train's cross-fitted values would count as drift too, only the categories themselves can be compared.
+    """
+    drifted = {each["name"]: each for each in columns if each["verdict"] == "drifted"}
+    suspects = {
+        name: train.columns[name].categorical
+        for name, each in drifted.items()
+        if each["inputs"]
+        and drifted.keys().isdisjoint(each["inputs"])
+        and replay.is_cross_fitted(train.columns[name].column)
+    }
+    if suspects:
+        as_trained = replace(train, read=partial(replay.read, chosen=replay.rows_in(["train"])))
+        found = compare_distributions(train.population(), as_trained.population(), suspects, replay.job.resources)
+        for name in (name for name in suspects if found[name]["psi"] > threshold):
+            drifted[name]["verdict"] = "cross-fitted"

@@ -113,7 +113,7 @@ class Replay:
 
     def read_as_new(self, columns: Mapping[str, Column], chosen: Mask) -> Iterator[pa.Table]:
         """As `read`, but a cross-fitted column has the value that a new row would get."""
-        crossed = {name: each for name, each in columns.items() if self._is_cross_fitted(each)}
+        crossed = {name: each for name, each in columns.items() if self.is_cross_fitted(each)}
         plain = {name: each for name, each in columns.items() if name not in crossed}
         parts = [(self.read, plain), (self._compute_as_new, crossed)]
         return side_by_side([read(some, chosen) for read, some in parts if some])
@@ -131,7 +131,7 @@ class Replay:
         workspace.splits = self.splits
         return workspace
 
-    def _is_cross_fitted(self, each: Column) -> bool:
+    def is_cross_fitted(self, each: Column) -> bool:
         return DRAW.id in upstream([each], self.definitions)
 
     def _fetch(self, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:

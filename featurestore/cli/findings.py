@@ -13,6 +13,7 @@ _TESTS = {"ks": "KS", "chi_square": "chi²"}
 _VERDICTS = {
     "within chance": "the PSI is above the threshold, but so few rows could give that by chance.",
     "refitted": "each build fitted its own encoding, so the feature is judged by its input.",
+    "cross-fitted": "the encoding differs as much between folds of train, so the feature is judged by its input.",
 }
 
 

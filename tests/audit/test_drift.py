@@ -123,3 +123,22 @@ def test_a_weak_feature_is_cleared_of_leaking_without_a_tree(store, built, monke
     x, noise = np.random.default_rng(0).normal(size=(2, 1000))
     build = built({"x": x, "y": x + noise > 0}, features=["rows.x"], label="y")
     assert store.drift(build, build)["predicts_label"] == []
+
+
+def test_an_encoding_of_rare_categories_does_not_drift_between_random_splits(store, built):
+    random = np.random.default_rng(0)
+    rows = {"c": [f"c{n}" for n in random.integers(2000, size=1500)], "y": random.integers(2, size=1500)}
+    features = {"risk": {"transform": "target_encode", "input": "rows.c"}}
+    build = built(rows, features, label="y", split={"method": "random", "test": 0.3})
+    found = store.drift(build)
+    assert (found["ok"], by_name(found)["risk"]["verdict"]) == (True, "cross-fitted")
+
+
+def test_an_encoding_of_common_categories_shows_a_shift_among_those_past_the_twentieth(store, built):
+    random = np.random.default_rng(0)
+    codes = random.integers(400, size=40_000)
+    rows = {"c": codes.astype(str), "y": codes + random.normal(size=len(codes))}
+    build = built(rows, {"risk": {"transform": "target_encode", "input": "rows.c"}}, label="y")
+    common = np.argsort(-np.bincount(codes))[:40]
+    later = codes[(codes >= 100) | np.isin(codes, common)]
+    assert store.drift(build, pa.table({"c": later.astype(str)}))["drifted"] == ["risk"]
