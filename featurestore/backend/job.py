@@ -168,7 +168,7 @@ def surviving_gc(work: Callable[P, T]) -> Callable[P, T]:
 def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseException | None:
     """What to raise for a failure that came from outside the job, under whichever library's name it arrived."""
     settings, reason = backend.settings, str(error).partition("\n")[0]
-    if isinstance(error, RuntimeError) and reason == "DatabaseQuery interrupted":  # all that DuckDB leaves of Ctrl-C
+    if isinstance(error, RuntimeError) and reason == "Query interrupted":  # all that DuckDB leaves of Ctrl-C
         return KeyboardInterrupt()
     if file := backend.files.vanished(started):
         return CollectedError.of(file)
