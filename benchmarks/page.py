@@ -1,4 +1,4 @@
-"""Writes docs/performance.md, and its chart, from the results."""
+"""Writes docs/performance.md, its chart, and the estimate in docs/spark.md, from the results."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ import psutil
 
 from benchmarks.calls import CALLS
 from benchmarks.profiles import ACTIVITIES
+from benchmarks.spark.estimate import estimate
 from benchmarks.survey import COMMANDS
 from benchmarks.targets import BOUNDS, TARGETS
 from docs.generate import table
@@ -38,6 +39,11 @@ def write(results: dict) -> None:
     absent = "`python -m benchmarks {}` has not been run."
     text = re.sub(r"{{([\w-]+)}}", lambda found: parts.get(found[1]) or absent.format(found[1]), text)
     (DOCS / "performance.md").write_text(f"<!-- Written by `python -m benchmarks`. -->\n\n{text}", encoding="utf-8")
+    spark = (DOCS / "spark.md").read_text(encoding="utf-8")
+    spark = re.sub(
+        r"(<!-- Written by [^\n]*\n\n)(\|[^\n]*\n)+", lambda found: f"{found[1]}{estimate(results).strip()}\n", spark
+    )
+    (DOCS / "spark.md").write_text(spark, encoding="utf-8")
     _draw(results, DOCS / "images" / "performance.png")
 
 
@@ -105,7 +111,8 @@ def _measured(results: dict) -> list:
 
 def _calls(results: dict) -> str:
     titles = {target.workload: target.title for target in _measured(results) if target.workload in CALLS}
-    return _times({f"{title}: {who}": each for name, title in titles.items() for who, each in results[name].items()})
+    times = {f"{title}: {who}": each for name, title in titles.items() for who, each in results[name].items()}
+    return _times(times) if times else ""
 
 
 def _survey(shapes: dict) -> str:

@@ -8,11 +8,11 @@ from featurestore.artifacts.manifest import ROW
 from featurestore.artifacts.plan import Plan
 from featurestore.backend import Backend
 from featurestore.backend.engines import events_of, own_frame
+from featurestore.compute.arrays import Floats
 from featurestore.engine.workspace import OUT, TRAIN, Workspace
 from featurestore.expr.nodes import DRAW, Column, Fill
 from featurestore.expr.types import NUMERIC
 from featurestore.offline.dataset import TrainingData
-from featurestore.ranking.arrays import Floats
 from featurestore.ranking.kinds import reads
 
 

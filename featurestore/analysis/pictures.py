@@ -11,7 +11,8 @@ from matplotlib.ticker import PercentFormatter
 from scipy import ndimage, special
 
 from featurestore.analysis.drawing import BLUE, COLOURS, GREY, ORANGE, first, heat_map, named_rows, panels, short
-from featurestore.ranking.arrays import Floats, codes, floats, plain
+from featurestore.compute.arrays import Floats
+from featurestore.ranking.arrays import codes, floats, plain
 from featurestore.ranking.kinds import is_number
 
 Named = tuple[str, pa.ChunkedArray]

@@ -11,7 +11,7 @@ from featurestore.artifacts.manifest import ROW, SPLIT, SYNTHETIC
 from featurestore.artifacts.plan import Output, Step, upstream
 from featurestore.audit.replay import Replay, replaying
 from featurestore.audit.streams import differing
-from featurestore.audit.witnesses import history_rows, place_of, plain_value
+from featurestore.audit.witnesses import Witnesses, place_of, plain_value
 from featurestore.backend import Backend
 from featurestore.compute.frame import Frame
 from featurestore.engine.fill import fill
@@ -88,6 +88,7 @@ class _Trace:
 
     def __init__(self, replay: Replay, position: int) -> None:
         self._replay, self._plan, self._position = replay, replay.plan, position
+        self._witnesses = Witnesses(replay)
         self._mask = np.arange(replay.manifest.source_rows) == position
         frame = Frame.of_table(pa.table({ROW: [position]}))
         self._row = Workspace(frame, replay.definitions, replay.events_of, replay.job.resources)
@@ -148,7 +149,7 @@ class _Trace:
 
     def _evidence(self, expr: Expr) -> dict[str, Any]:
         if isinstance(expr, History):
-            return {"history": history_rows(self._replay, expr, [self.values(arg) for arg in expr.args])}
+            return {"history": self._witnesses.rows_behind(expr, [self.values(arg) for arg in expr.args])}
         if isinstance(expr, Fill):
             return {"filled_from": list(self._neighbours(expr))}
         found: dict[str, Any] = {}

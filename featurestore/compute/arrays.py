@@ -35,6 +35,12 @@ def known_numbers(values: pa.Array, wanted: Mask | None = None) -> NDArray[Any]:
     return slots(values) if wanted is None else slots(values).compress(wanted)
 
 
+def sort_and_count(numbers: NDArray[Any]) -> int:
+    """How many are distinct. Sorting, which is done in place, is several times faster than hashing many values."""
+    numbers.sort(kind="stable" if numbers.itemsize == 1 else None)  # by radix, or else with SIMD
+    return int(np.count_nonzero(numbers[1:] != numbers[:-1])) + bool(len(numbers))
+
+
 def masked(values: pa.Array | NDArray[Any], valid: Mask) -> pa.Array:
     """The values, flattened, and made NULL where they are not valid."""
     array = pa.array(values.ravel()) if isinstance(values, np.ndarray) else values

@@ -95,7 +95,8 @@ class Frame:
         wanted = sorted({part.leaves[name] for name, _ in columns.values()})
         text = [part.leaves[name] for name, type in columns.values() if type == "string"]
         text = [leaf for leaf in text if _repeats(part.metadata, leaf)]
-        usual = min(BATCH_ROWS, max(_BATCH_VALUES // len(wanted), 2**14))
+        # Each column of a batch costs a call, so very wide batches are allowed more values.
+        usual = min(BATCH_ROWS, max(_BATCH_VALUES // len(wanted), min(2**14, 8 * _BATCH_VALUES // len(wanted))))
         size = usual if at_least <= BATCH_ROWS else max(usual, min(2 * at_least, 4 * _BATCH_VALUES // len(wanted)))
         # Unlike `ParquetFile`, this does no work in Python for each of the file's columns.
         reader = pq.ParquetReader()

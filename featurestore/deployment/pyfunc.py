@@ -10,10 +10,10 @@ from itertools import chain
 from pathlib import Path
 
 import mlflow.pyfunc
+import yaml
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, Schema
 from mlflow.types.schema import AnyType, Array
-from mlflow.utils import yaml_utils
 
 from featurestore.artifacts.build import Build
 from featurestore.deployment import loader
@@ -65,7 +65,7 @@ def write_model(
     model.metadata = (model.metadata or {}) | {"featurestore": described}
     mlflow.pyfunc.add_to_model(model, _LOADER, DATA, _CODE, conda_env="conda.yaml", python_env="python_env.yaml")
     # `model.save` would write this several times more slowly, which shows with thousands of columns.
-    text = yaml_utils.yaml.dump(model.to_dict(), Dumper=yaml_utils.YamlSafeDumper)  # type: ignore[attr-defined]
+    text = yaml.dump(model.to_dict(), Dumper=yaml.CSafeDumper)
     (folder / "MLmodel").write_text(text, encoding="ascii")
 
 

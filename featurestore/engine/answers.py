@@ -10,9 +10,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from featurestore.compute.arrays import take, whole
+from featurestore.compute.frame import Part
 from featurestore.engine.aggregates import Aggregator, Measure
 from featurestore.engine.numbers import answer_numbers, is_about_numbers
 from featurestore.engine.rows import Rows
+from featurestore.engine.totals import Totals, adds_up
 from featurestore.expr.arrow import slots
 from featurestore.expr.nodes import DRAW, Expr, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
@@ -27,12 +29,24 @@ def answer(needs: Sequence[Need], train: Rows) -> list[Any]:
     answers: dict[int, Any] = {}
 
     def run(positions: list[int]) -> None:
-        shared = [needs[position] for position in positions]
-        found = answer_numbers(shared, train) if is_about_numbers(shared[0]) else _Pass(shared, train).answers()
+        found = _answer_together([needs[position] for position in positions], train)
         answers.update(zip(positions, found, strict=True))
 
     train.resources.map(run, _passes(needs, len(train)))
     return [answers[position] for position in range(len(needs))]
+
+
+def _answer_together(needs: Sequence[Need], train: Rows) -> list[Any]:
+    if is_about_numbers(needs[0]):
+        return answer_numbers(needs, train)
+    stretches = train.stretches(len({identity(expr) for need in needs for expr in reads_of(need)}))
+    totals = [Totals(need, train.resources) for need in needs if adds_up(need)]
+    if len(stretches) == 1 or len(totals) < len(needs):
+        return _Pass(needs, train).answers()
+    for parts in stretches:
+        for total, found in zip(totals, _Pass([each.partial for each in totals], train, parts).answers(), strict=True):
+            total.add(found)
+    return [total.answer() for total in totals]
 
 
 def reads_of(need: Need) -> list[Expr]:
@@ -67,13 +81,13 @@ def _passes(needs: Sequence[Need], rows: int) -> list[list[int]]:
 class _Pass:
     """The train values that some needs read, and the answers from them."""
 
-    def __init__(self, needs: Sequence[Need], train: Rows) -> None:
+    def __init__(self, needs: Sequence[Need], train: Rows, parts: Sequence[Part] = ()) -> None:
         reads = {identity(expr): expr for need in needs for expr in reads_of(need)}
         self._needs = needs
         self._train = train
         self._names = {identity: f"c{number}" for number, identity in enumerate(reads)}
         outputs = {self._name(expr): expr for expr in reads.values()}
-        table = train.collect(outputs, encoded=True) if reads else pa.table({})
+        table = train.collect(outputs, parts, encoded=True) if reads else pa.table({})
         self._aggregator = Aggregator(table, {name: expr.type for name, expr in outputs.items()})
 
     def answers(self) -> list[Any]:

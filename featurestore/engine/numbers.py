@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.compute.arrays import known_numbers, whole
+from featurestore.compute.arrays import known_numbers, sort_and_count, whole
 from featurestore.compute.frame import Part
 from featurestore.compute.resources import Resources
 from featurestore.engine.aggregates import TOO_LARGE
@@ -123,8 +123,7 @@ class _Column:
         assert self._values is not None
         values = self._values[: self._count]
         if isinstance(need, Stat) and need.agg == "count_distinct":
-            values.sort()
-            return int(np.count_nonzero(values[1:] != values[:-1])) + bool(len(values))
+            return sort_and_count(values)
         if not len(values):
             return None
         return _quantiles(values, need.at) if isinstance(need, Quantiles) else _quantiles(values, [0.5])[0]

@@ -1,6 +1,6 @@
 """Evaluating expressions on some of a frame's rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -59,18 +59,27 @@ class Rows:
         for batch in replace(self, mask=None).batches(program, part):
             yield batch, self.mask[start : (start := start + batch.num_rows)]
 
-    def collect(self, outputs: Mapping[str, Expr], *, encoded: bool = False) -> pa.Table:
+    def stretches(self, columns: int) -> list[Sequence[Part]]:
+        """The parts, in runs of which so many columns fit in a thread's share of memory."""
+        parts = self.frame.parts
+        largest = max(part.stop - part.start for part in parts) * columns * _BYTES_PER_VALUE
+        count = max(self.resources.thread_memory // max(largest, 1), 1)
+        return [parts[start : start + count] for start in range(0, len(parts), count)]
+
+    def collect(self, outputs: Mapping[str, Expr], parts: Sequence[Part] = (), *, encoded: bool = False) -> pa.Table:
         """The results as one table, memory-mapped from disk if it would take more than a thread's share of memory.
 
-        With `encoded`, text may be dictionary-encoded.
+        Given `parts`, it holds only those. With `encoded`, text may be dictionary-encoded.
         """
-        program = self.program(outputs)
-        hold = list if len(self) * len(outputs) * _BYTES_PER_VALUE <= self.resources.thread_memory else self._spill
-        parts = self.resources.map(lambda part: hold(self.batches(program, part, encoded=encoded)), self.frame.parts)
-        batches = list(chain.from_iterable(parts))
+        program, parts = self.program(outputs), parts or self.frame.parts
+        start, stop = parts[0].start, parts[-1].stop
+        count = stop - start if self.mask is None else np.count_nonzero(self.mask[start:stop])
+        hold = list if count * len(outputs) * _BYTES_PER_VALUE <= self.resources.thread_memory else self._spill
+        held = self.resources.map(lambda part: hold(self.batches(program, part, encoded=encoded)), parts)
+        batches = list(chain.from_iterable(held))
         batches = [batch for batch in batches if batch.num_rows] or batches[:1]
         if encoded and any(batch.schema != batches[0].schema for batch in batches):  # a folder's files may differ
-            return self.collect(outputs)
+            return self.collect(outputs, parts)
         return pa.concat_tables(batches)
 
     def _spill(self, batches: Iterator[pa.Table]) -> list[pa.Table]:

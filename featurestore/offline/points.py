@@ -6,8 +6,9 @@ from sklearn.neighbors import NearestNeighbors
 
 from featurestore import limits
 from featurestore.artifacts.plan import Plan
+from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError, UnsuitableError, counted
-from featurestore.ranking.arrays import Codes, Floats, codes, floats
+from featurestore.ranking.arrays import Codes, codes, floats
 from featurestore.ranking.kinds import follows_categories, is_flag, is_number
 
 _LARGEST_INTEGER = np.nextafter(2.0**63, 0)

@@ -12,10 +12,11 @@ from imblearn.under_sampling import ClusterCentroids, RandomUnderSampler, TomekL
 from featurestore import limits
 from featurestore.artifacts.manifest import ROW, SPLIT, SYNTHETIC
 from featurestore.artifacts.plan import Plan
+from featurestore.compute.arrays import Floats
 from featurestore.definitions.training_set import Resample
 from featurestore.errors import DataError, UnsuitableError, about, counted
 from featurestore.offline.points import Points, refuse_size
-from featurestore.ranking.arrays import Codes, Floats, codes
+from featurestore.ranking.arrays import Codes, codes
 from featurestore.ranking.kinds import MOST_CLASSES, label_holds_classes
 
 _NEIGHBOURS = 5

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from featurestore.compute.arrays import Floats, known_numbers, sort_and_count
+
 Codes = NDArray[np.int64]
 # The most values that a sample holds, however wide its table.
 _SAMPLE_VALUES = 20_000_000
@@ -43,13 +44,9 @@ def codes(values: pa.ChunkedArray) -> Codes:
 
 
 def count_distinct(numbers: pa.ChunkedArray) -> int:
-    """NULL is not counted. It sorts a copy, which is several times faster than hashing many values."""
-    if not len(numbers := numbers.drop_null()):
-        return 0
-    pieces = [chunk.to_numpy(zero_copy_only=False) for chunk in numbers.chunks]
-    line = np.concatenate(pieces)
-    line.sort(kind="stable" if line.itemsize == 1 else None)  # by radix, or else with SIMD
-    return 1 + int(np.count_nonzero(line[1:] != line[:-1]))
+    """NULL is not counted."""
+    pieces = [*map(known_numbers, numbers.chunks)]
+    return sort_and_count(np.concatenate(pieces)) if pieces else 0
 
 
 def standardized(values: Floats) -> Floats:

@@ -5,7 +5,8 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from featurestore.ranking.arrays import Codes, Floats, codes, floats
+from featurestore.compute.arrays import Floats
+from featurestore.ranking.arrays import Codes, codes, floats
 from featurestore.ranking.kinds import is_number
 
 

@@ -9,7 +9,8 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import digamma
 
-from featurestore.ranking.arrays import Codes, Floats, standardized
+from featurestore.compute.arrays import Floats
+from featurestore.ranking.arrays import Codes, standardized
 from featurestore.ranking.contingency import Contingency
 
 _NEIGHBOURS = 3

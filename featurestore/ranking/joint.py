@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from featurestore.ranking.arrays import Floats, correlations, standardized
+from featurestore.compute.arrays import Floats
+from featurestore.ranking.arrays import correlations, standardized
 from featurestore.ranking.evidence import Label, Score
 
 

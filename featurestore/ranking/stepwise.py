@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featurestore import limits
+from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError, counted
-from featurestore.ranking.arrays import Floats, standardized
+from featurestore.ranking.arrays import standardized
 from featurestore.ranking.evidence import Label, Score
 
 _FOLDS = 5

@@ -8,15 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from featurestore import limits
+from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.needs import Grouped, Sample, Stat
 
 T = TypeVar("T")
-Floats = NDArray[np.float64]
 
 # The most rows, and the most values, that a fit hands to scikit-learn or SciPy. Past either, it takes a seeded sample.
 SAMPLE_ROWS = 1_000_000

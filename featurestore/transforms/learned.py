@@ -7,10 +7,11 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from featurestore import limits
+from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError, counted
 from featurestore.expr import Expr, Type, call
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
-from featurestore.transforms.fitting import Floats, finite, floats, quietly, sample
+from featurestore.transforms.fitting import finite, floats, quietly, sample
 from featurestore.transforms.needs import Moments, Need
 from featurestore.transforms.values import number
 

@@ -9,12 +9,13 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from featurestore import limits
+from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.expr import call, const
 from featurestore.expr.nodes import Expr
 from featurestore.expr.types import Type
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, RowTransform
-from featurestore.transforms.fitting import Floats, floats, quietly, sample
+from featurestore.transforms.fitting import floats, quietly, sample
 from featurestore.transforms.needs import Need, Stat
 from featurestore.transforms.values import number
 

@@ -7,10 +7,11 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from featurestore.compute.arrays import Floats
 from featurestore.expr import call, const
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
-from featurestore.transforms.fitting import Floats, finite, floats, learned, quietly
+from featurestore.transforms.fitting import finite, floats, learned, quietly
 from featurestore.transforms.maths import NumberTransform
 from featurestore.transforms.needs import Aggregate, Need, Quantiles, Sample, Stat
 from featurestore.transforms.values import clamp, number, unless_null
