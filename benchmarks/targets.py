@@ -119,7 +119,7 @@ BOUNDS = [
     _logging("2,000 features"),
     *(
         Bound(
-            f"Spark driver's memory for four times {name}'s rows",
+            f"Spark driver's memory for four times the rows, {name}",
             (f"spark-{name.lower()}",),
             lambda times: _growth(times, "driver_gb", 4, f"{OURS}, "),
             1.1,
