@@ -24,7 +24,7 @@ def open_store(work: Path, **settings: Any) -> Any:
         for module in pkgutil.iter_modules([str(Path(featurestore.__file__).with_name(package))]):
             if module.name not in _NEED_SCIKIT_LEARN:
                 importlib.import_module(f"featurestore.{package}.{module.name}")
-    importlib.import_module("featurestore.registration")
+    importlib.import_module("featurestore.build.register")
     return featurestore.FeatureStore(work / "store", **settings)
 
 

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from featurestore.build.contract import check_transform
+    from featurestore.build.dataset import TrainingData
     from featurestore.definitions.objects import Feature, Source, TrainingSet
+    from featurestore.deployment.pipeline import Pipeline
     from featurestore.errors import FeatureStoreError
-    from featurestore.offline.dataset import TrainingData
-    from featurestore.serving.pipeline import Pipeline
     from featurestore.store import FeatureStore
-    from featurestore.testing import check_transform
 
 __all__ = [
     "Feature",
@@ -27,11 +27,11 @@ _MODULES = {
     "Feature": "definitions.objects",
     "FeatureStore": "store",
     "FeatureStoreError": "errors",
-    "Pipeline": "serving.pipeline",
+    "Pipeline": "deployment.pipeline",
     "Source": "definitions.objects",
-    "TrainingData": "offline.dataset",
+    "TrainingData": "build.dataset",
     "TrainingSet": "definitions.objects",
-    "check_transform": "testing",
+    "check_transform": "build.contract",
 }
 
 

@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from featurestore.registry.tables import VERSION_TABLE, metadata
+from featurestore.storage.registry.tables import VERSION_TABLE, metadata
 
 context.configure(
     connection=context.config.attributes["connection"],

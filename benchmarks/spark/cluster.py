@@ -12,13 +12,12 @@ def start(driver_heap="1g"):
     """A session whose executors are up, and have done their imports."""
     import pyspark
 
-    from featurestore.spark.session import open_session
+    from featurestore.engine.spark.session import open_session
 
     def imports(batches):
         import pyarrow.dataset  # noqa: F401
 
-        import featurestore.ingest.copies
-        import featurestore.spark.engine  # noqa: F401
+        import featurestore.engine.spark.engine  # noqa: F401
 
         return batches
 

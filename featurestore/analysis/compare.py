@@ -23,14 +23,14 @@ from featurestore.analysis.folds import Fold, cut_folds
 from featurestore.analysis.recipe import Recipe
 from featurestore.analysis.refit import Refit, apply
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
-from featurestore.backend import Backend
-from featurestore.backend.job import Job
-from featurestore.compute.frame import Frame
+from featurestore.build.dataset import TrainingData
+from featurestore.build.job import Job
+from featurestore.build.ranking.arrays import codes, floats, sample, undictionary
+from featurestore.build.ranking.kinds import holds_classes, is_number, label_holds_classes
+from featurestore.definitions.layout import SetLayout
+from featurestore.engine.frame import Frame
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
-from featurestore.offline.dataset import TrainingData
-from featurestore.planner.layout import SetLayout
-from featurestore.ranking.arrays import codes, floats, sample, undictionary
-from featurestore.ranking.kinds import holds_classes, is_number, label_holds_classes
+from featurestore.storage.backend import Backend
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.analysis.reading import Stream
-from featurestore.compute.resources import Resources
+from featurestore.build.ranking.arrays import count_distinct, floats
+from featurestore.build.ranking.kinds import is_number
+from featurestore.engine.resources import Resources
 from featurestore.errors import StoreError
-from featurestore.ranking.arrays import count_distinct, floats
-from featurestore.ranking.kinds import is_number
 
 # Each count of distinct values needs a hash table of its own.
 _COLUMNS_PER_QUERY = 8

@@ -18,13 +18,13 @@ import pyarrow as pa
 from featurestore import limits
 from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, FilePath, one_of, sample_note, within
-from featurestore.artifacts.manifest import ROW, Manifest
-from featurestore.compute.arrays import Floats
-from featurestore.compute.tables import output_path, write_file
+from featurestore.build.dataset import TrainingData
+from featurestore.build.ranking.arrays import codes, floats, matrix, plain, standardized
+from featurestore.build.ranking.kinds import is_number, label_holds_classes
+from featurestore.engine.tables import output_path, write_file
 from featurestore.errors import DataError, DefinitionError, StoreError, UnsuitableError, about, counted, listed
-from featurestore.offline.dataset import TrainingData
-from featurestore.ranking.arrays import codes, floats, matrix, plain, standardized
-from featurestore.ranking.kinds import is_number, label_holds_classes
+from featurestore.expr.arrays import Floats
+from featurestore.storage.manifest import ROW, Manifest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

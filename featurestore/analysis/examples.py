@@ -8,21 +8,21 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from featurestore.artifacts.manifest import ROW, SPLITS
-from featurestore.artifacts.plan import RawColumn
-from featurestore.backend.job import Job
-from featurestore.compute.arrays import Mask
-from featurestore.compute.tables import to_pandas
-from featurestore.engine.workspace import OUT
+from featurestore.build.earlier import Earlier
+from featurestore.build.fit import Preparation
+from featurestore.build.job import Job
+from featurestore.build.ranking.arrays import undictionary
+from featurestore.definitions.binder import Binder
+from featurestore.definitions.joins import look_up_other_sources
+from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.sketch import sketch_all
+from featurestore.engine.local import OUT
+from featurestore.engine.tables import to_pandas
 from featurestore.errors import NotFoundError, suggest
+from featurestore.expr.arrays import Mask
 from featurestore.expr.nodes import Column
-from featurestore.offline.earlier import Earlier
-from featurestore.offline.preparation import Preparation
-from featurestore.planner.binder import Binder
-from featurestore.planner.joins import look_up_other_sources
-from featurestore.planner.layout import SetLayout
-from featurestore.planner.sketch import sketch_all
-from featurestore.ranking.arrays import undictionary
+from featurestore.expr.plan import RawColumn
+from featurestore.storage.manifest import ROW, SPLITS
 
 
 def fit_references(layout: SetLayout, *, outliers: bool = True) -> list[str]:

@@ -4,16 +4,16 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.analysis.recipe import Recipe
-from featurestore.artifacts.manifest import ROW
-from featurestore.artifacts.plan import Plan
-from featurestore.backend import Backend
-from featurestore.backend.engines import events_of, own_frame
-from featurestore.compute.arrays import Floats
-from featurestore.engine.workspace import OUT, TRAIN, Workspace
+from featurestore.build.dataset import TrainingData
+from featurestore.build.engines import events_of, own_frame
+from featurestore.build.ranking.kinds import reads
+from featurestore.engine.local import OUT, TRAIN, Workspace
+from featurestore.expr.arrays import Floats
 from featurestore.expr.nodes import DRAW, Column, Fill
+from featurestore.expr.plan import Plan
 from featurestore.expr.types import NUMERIC
-from featurestore.offline.dataset import TrainingData
-from featurestore.ranking.kinds import reads
+from featurestore.storage.backend import Backend
+from featurestore.storage.manifest import ROW
 
 
 def origins(plan: Plan, names: list[str]) -> dict[str, Column]:

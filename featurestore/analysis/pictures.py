@@ -11,9 +11,9 @@ from matplotlib.ticker import PercentFormatter
 from scipy import ndimage, special
 
 from featurestore.analysis.drawing import BLUE, COLOURS, GREY, ORANGE, first, heat_map, named_rows, panels, short
-from featurestore.compute.arrays import Floats
-from featurestore.ranking.arrays import codes, floats, plain
-from featurestore.ranking.kinds import is_number
+from featurestore.build.ranking.arrays import codes, floats, plain
+from featurestore.build.ranking.kinds import is_number
+from featurestore.expr.arrays import Floats
 
 Named = tuple[str, pa.ChunkedArray]
 _MOST_PANELS = 24

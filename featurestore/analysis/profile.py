@@ -14,15 +14,15 @@ from featurestore import limits
 from featurestore.analysis import counts, origins, statistics
 from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
-from featurestore.artifacts.manifest import ROW
-from featurestore.backend import Backend
-from featurestore.backend.job import Job, start_job
+from featurestore.build.dataset import TrainingData
+from featurestore.build.job import Job, start_job
+from featurestore.build.ranking.arrays import correlations, matrix, standardized
+from featurestore.build.ranking.kinds import holds_classes, is_discrete, is_flag, is_number
 from featurestore.definitions.version import Version
 from featurestore.errors import DataError, UnsuitableError, about, counted
 from featurestore.names import ColumnNames
-from featurestore.offline.dataset import TrainingData
-from featurestore.ranking.arrays import correlations, matrix, standardized
-from featurestore.ranking.kinds import holds_classes, is_discrete, is_flag, is_number
+from featurestore.storage.backend import Backend
+from featurestore.storage.manifest import ROW
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

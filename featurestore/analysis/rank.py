@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, get_args
 
 from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
+from featurestore.build.dataset import TrainingData
+from featurestore.build.ranking.evidence import Score
+from featurestore.build.ranking.methods import most_rows, rank_columns
 from featurestore.definitions.training_set import RankMethod
 from featurestore.errors import about
-from featurestore.offline.dataset import TrainingData
-from featurestore.ranking.evidence import Score
-from featurestore.ranking.methods import most_rows, rank_columns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

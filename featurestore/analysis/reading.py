@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.artifacts.manifest import SPLIT, SYNTHETIC
-from featurestore.backend.job import Job
-from featurestore.compute.arrays import Mask
-from featurestore.compute.streams import map_ahead
+from featurestore.build.dataset import TrainingData
+from featurestore.build.job import Job
+from featurestore.build.ranking.arrays import sample, undictionary
 from featurestore.definitions.version import Key
+from featurestore.engine.streams import map_ahead
+from featurestore.expr.arrays import Mask
 from featurestore.expr.arrow import flags
-from featurestore.offline.dataset import TrainingData
-from featurestore.ranking.arrays import sample, undictionary
+from featurestore.storage.manifest import SPLIT, SYNTHETIC
 
 _VALUES_PER_PASS = 2_000_000
 _MOST_COLUMNS_PER_PASS = 128

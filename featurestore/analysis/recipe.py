@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from featurestore.artifacts.manifest import Manifest
-from featurestore.artifacts.snapshot import Snapshot
-from featurestore.backend import Backend
-from featurestore.backend.job import Job, start_job
+from featurestore.build.job import Job, start_job
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.graph import Graph
+from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.training_set import Select
 from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import Key, Version
 from featurestore.errors import DefinitionError, about
-from featurestore.planner.layout import SetLayout
 from featurestore.settings import Settings
+from featurestore.storage.backend import Backend
+from featurestore.storage.manifest import Manifest
+from featurestore.storage.snapshot import Snapshot
 
 # What parameters call the set's own step.
 _SELECT = "select"

@@ -10,23 +10,23 @@ import pyarrow as pa
 
 from featurestore.analysis.examples import as_frame, fit_references, raw_inputs
 from featurestore.analysis.recipe import Recipe
-from featurestore.artifacts.manifest import ROW, SPLIT
-from featurestore.artifacts.plan import Plan, RawColumn, upstream
-from featurestore.backend.engines import events_of
-from featurestore.backend.job import Job
-from featurestore.compute.frame import Frame
-from featurestore.engine.workspace import OUT, Workspace
+from featurestore.build import drops
+from featurestore.build.apply import read_as_trained
+from featurestore.build.draws import RowHashes
+from featurestore.build.engines import events_of
+from featurestore.build.fitter import Fitter
+from featurestore.build.job import Job
+from featurestore.definitions.binder import Binder
+from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.review import review_set
+from featurestore.definitions.steps import Steps
+from featurestore.engine.frame import Frame
+from featurestore.engine.local import OUT, Workspace
 from featurestore.errors import DataError, about, counted
 from featurestore.expr.arrow import conform, type_from_arrow
 from featurestore.expr.nodes import DRAW, Column, column
-from featurestore.offline import drops
-from featurestore.offline.draws import RowHashes
-from featurestore.offline.fitter import Fitter
-from featurestore.offline.new_rows import read_as_trained
-from featurestore.planner.binder import Binder
-from featurestore.planner.layout import SetLayout
-from featurestore.planner.review import review_set
-from featurestore.planner.steps import Steps
+from featurestore.expr.plan import Plan, RawColumn, upstream
+from featurestore.storage.manifest import ROW, SPLIT
 
 # The label as the caller gives it, rather than as the set computes it.
 _GIVEN = "#y"
@@ -73,7 +73,7 @@ class Refit:
         table = self._workspace.train(columns.values()).collect(columns)
         if not self._settings.resample:
             return table
-        from featurestore.offline.resampling import resample
+        from featurestore.build.resampling import resample
 
         table = table.append_column(SPLIT, pa.repeat("train", len(table))).append_column(ROW, [np.arange(len(table))])
         return resample(self._settings.resample, self.plan, table).select(list(columns))
@@ -123,7 +123,7 @@ class Refit:
         plan = replace(self._steps.plan(self._layout), label=self._label)
         if not self._settings.select:
             return plan
-        from featurestore.offline.selection import choose_features
+        from featurestore.build.selection import choose_features
 
         train = self._workspace.train([DRAW, *plan.features.values()])
         chosen = choose_features(self._settings.select, plan, train)["columns"]

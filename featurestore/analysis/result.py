@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from featurestore.backend import Backend
-from featurestore.compute.tables import to_pandas
+from featurestore.engine.tables import to_pandas
 from featurestore.errors import DataError, DefinitionError, suggest
+from featurestore.storage.backend import Backend
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -83,8 +83,8 @@ def picture_path(path: FilePath) -> Path:
 
 def published(backend: Backend, plot: FilePath | None, analyse: Callable[[], Analysis]) -> Analysis:
     """Run an analysis, save its figure if asked to, and log both to the runs of its builds."""
-    from featurestore.backend.outputs import check_output
-    from featurestore.tracking.analyses import log_analysis
+    from featurestore.audit.tracking.analyses import log_analysis
+    from featurestore.storage.outputs import check_output
 
     check_output(backend, plot)
     target = picture_path(plot) if plot else None  # before work that may be long

@@ -12,11 +12,11 @@ from sklearn.utils.validation import check_is_fitted
 from featurestore.analysis.examples import Examples, as_frame
 from featurestore.analysis.recipe import Recipe
 from featurestore.analysis.refit import Refit, apply, read_to_apply, read_to_fit
-from featurestore.artifacts.plan import Plan
-from featurestore.backend.job import Job
+from featurestore.build.job import Job
+from featurestore.definitions.layout import SetLayout
 from featurestore.errors import DefinitionError, suggest
 from featurestore.expr.nodes import ParamTable
-from featurestore.planner.layout import SetLayout
+from featurestore.expr.plan import Plan
 
 
 class UnknownParameterError(DefinitionError, ValueError):

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from featurestore.audit.columns import as_text
 from featurestore.audit.streams import spool
-from featurestore.compute.resources import Resources
+from featurestore.engine.resources import Resources
 
 _CATEGORIES, _EXAMPLES = 20, 5
 _BATCH_ROWS = 2**18

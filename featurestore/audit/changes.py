@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from featurestore.artifacts.plan import Step
+from featurestore.definitions.layout import SOURCE
 from featurestore.definitions.source import SourceSettings
 from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import dump, validate
@@ -13,8 +13,8 @@ from featurestore.definitions.version import Key, Version
 from featurestore.errors import DefinitionError
 from featurestore.expr.formula import Formula
 from featurestore.expr.nodes import Lookup, ParamTable
+from featurestore.expr.plan import Step
 from featurestore.expr.values import as_json
-from featurestore.planner.layout import SOURCE
 from featurestore.transforms.catalogue import find_transform
 
 # Fits use iterative solvers and parallel sums, so two of the same rows agree only this closely.

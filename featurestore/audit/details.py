@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from featurestore.artifacts.build import Build, StoredTable
-from featurestore.artifacts.plan import Step, map_tables
 from featurestore.audit.listing import location_of, summarize_build
 from featurestore.audit.trail import builds_using, last_used
-from featurestore.backend import Backend
 from featurestore.definitions.version import Version
 from featurestore.expr.nodes import ParamTable
+from featurestore.expr.plan import Step, map_tables
 from featurestore.expr.values import as_json
-from featurestore.registry.builds import BuildEntry
+from featurestore.storage.backend import Backend
+from featurestore.storage.build import Build, StoredTable
+from featurestore.storage.registry.builds import BuildEntry
 
 # A longer fitted table is shown in part, with the file that holds it all.
 TABLE_ROWS = 1_000

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from featurestore.artifacts.manifest import Manifest
-from featurestore.artifacts.plan import Step, upstream
 from featurestore.audit.alignment import Pairs
 from featurestore.audit.changes import differences, inherited_changes, parameter_pairs, setting_changes, with_split
-from featurestore.audit.replay import Replay, replaying
 from featurestore.audit.trail import builds_using, last_used
 from featurestore.audit.values import compare_values
-from featurestore.backend import Backend
+from featurestore.build.replay import Replay, replaying
 from featurestore.definitions.version import Key, Version
 from featurestore.errors import DefinitionError, NotFoundError
 from featurestore.expr.nodes import Column
-from featurestore.registry.builds import BuildEntry
+from featurestore.expr.plan import Step, upstream
+from featurestore.storage.backend import Backend
+from featurestore.storage.manifest import Manifest
+from featurestore.storage.registry.builds import BuildEntry
 
 # Of one feature's fitted parameters, only so many are listed. All the changes are counted.
 _MOST_PARAMETERS = 1_000

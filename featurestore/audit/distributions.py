@@ -10,9 +10,9 @@ from scipy import special
 
 from featurestore.audit.categories import Categories, by_category
 from featurestore.audit.ranks import Numbers, by_rank
-from featurestore.compute.resources import Resources
-from featurestore.compute.streams import map_ahead
-from featurestore.registry.database import chunks
+from featurestore.engine.resources import Resources
+from featurestore.engine.streams import map_ahead
+from featurestore.storage.registry.database import chunks
 
 # The usual stand-in for the share of an empty bin, whose logarithm would be infinite.
 _LEAST_SHARE = 1e-4

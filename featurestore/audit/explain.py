@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.artifacts.manifest import ROW, SPLIT, SYNTHETIC
-from featurestore.artifacts.plan import Output, Step, upstream
-from featurestore.audit.replay import Replay, replaying
+from featurestore.audit.source_rows import Witnesses, place_of, plain_value
 from featurestore.audit.streams import differing
-from featurestore.audit.witnesses import Witnesses, place_of, plain_value
-from featurestore.backend import Backend
-from featurestore.compute.frame import Frame
+from featurestore.build.replay import Replay, replaying
 from featurestore.engine.fill import fill
-from featurestore.engine.workspace import Workspace
+from featurestore.engine.frame import Frame
+from featurestore.engine.local import Workspace
 from featurestore.errors import DefinitionError, NotFoundError, counted, suggest
 from featurestore.expr.matching import Index
 from featurestore.expr.nodes import DRAW, Call, Column, Expr, Fill, History, Lookup, ParamTable, bottom_up
+from featurestore.expr.plan import Output, Step, upstream
 from featurestore.expr.serial import describe
 from featurestore.names import fold
-from featurestore.registry.builds import BuildEntry
+from featurestore.storage.backend import Backend
+from featurestore.storage.manifest import ROW, SPLIT, SYNTHETIC
+from featurestore.storage.registry.builds import BuildEntry
 
 
 def explain(backend: Backend, entry: BuildEntry, feature: str, row: int) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from featurestore.backend import Backend
 from featurestore.definitions.version import Head, Kind
 from featurestore.errors import NotFoundError, suggest
-from featurestore.registry.builds import BuildEntry
+from featurestore.storage.backend import Backend
+from featurestore.storage.registry.builds import BuildEntry
 
 _KINDS: dict[str, Kind | None] = {"features": "feature", "sources": "source", "sets": "set", "builds": None}
 

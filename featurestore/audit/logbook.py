@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from featurestore.definitions.version import KINDS, Head, Version
-from featurestore.registry.builds import BuildEntry
-from featurestore.registry.events import Event
+from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.registry.events import Event
 
 _LOST = "The log may have lost its last events."
 

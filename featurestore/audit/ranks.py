@@ -10,8 +10,8 @@ import pyarrow as pa
 from scipy import special
 
 from featurestore.audit.columns import as_number
-from featurestore.compute.arrays import Floats
-from featurestore.compute.resources import Resources
+from featurestore.engine.resources import Resources
+from featurestore.expr.arrays import Floats
 
 _BINS = 10
 _VALUES_AT_ONCE = 2**20

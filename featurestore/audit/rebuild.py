@@ -7,13 +7,13 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from featurestore.artifacts.manifest import ROW, SPLIT
-from featurestore.artifacts.plan import Plan, Step
 from featurestore.audit.changes import close, differences, parameter_pairs
-from featurestore.audit.replay import POSITION, SIDE, Replay
 from featurestore.audit.streams import differing
-from featurestore.compute.streams import in_step
+from featurestore.build.replay import POSITION, SIDE, Replay
+from featurestore.engine.streams import in_step
 from featurestore.errors import counted, listed
+from featurestore.expr.plan import Plan, Step
+from featurestore.storage.manifest import ROW, SPLIT
 
 
 def check_values(replay: Replay) -> Iterator[str]:
@@ -53,7 +53,7 @@ def _computed(replay: Replay, plan: Plan) -> Iterator[pa.Table]:
     tables = replay.compute({SPLIT: SIDE, ROW: POSITION, **plan.keep, **plan.features, **plan.label})
     if not (settings := replay.layout.settings.resample):
         return tables
-    from featurestore.offline.resampling import resample
+    from featurestore.build.resampling import resample
 
     return iter([resample(settings, plan, pa.concat_tables(tables))])
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from featurestore.audit.logbook import Finding
-from featurestore.backend import Backend
-from featurestore.backend.locations import make_importable
 from featurestore.definitions.feature import FeatureSettings
+from featurestore.definitions.hashes import version_hash
 from featurestore.definitions.version import Version
 from featurestore.errors import FeatureStoreError
-from featurestore.planner.identity import version_hash
+from featurestore.storage.backend import Backend
+from featurestore.storage.locations import make_importable
 from featurestore.transforms.base import Transform
 from featurestore.transforms.catalogue import find_transform
 

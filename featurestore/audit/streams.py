@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.compute.arrays import Mask
-from featurestore.compute.resources import Resources
-from featurestore.compute.streams import in_step
-from featurestore.compute.tables import write_file
+from featurestore.engine.resources import Resources
+from featurestore.engine.streams import in_step
+from featurestore.engine.tables import write_file
+from featurestore.expr.arrays import Mask
 from featurestore.expr.arrow import ARROW_TYPES, conform, type_from_arrow
 
 # Sums taken in another order differ in their last digits. So little is no change.

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from featurestore.backend import Backend
 from featurestore.definitions.version import Key
-from featurestore.registry import Registry
-from featurestore.registry.builds import BuildEntry
-from featurestore.registry.events import Event
-from featurestore.registry.versions import split_reference
+from featurestore.storage.backend import Backend
+from featurestore.storage.registry import Registry
+from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.registry.events import Event
+from featurestore.storage.registry.versions import split_reference
 
 
 def trail(backend: Backend, reference: str | None = None) -> list[dict[str, Any]]:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.artifacts.manifest import ROW, SPLIT
 from featurestore.audit.alignment import Pairs, find_keys
 from featurestore.audit.columns import is_categorical
-from featurestore.audit.replay import COLUMNS_AT_ONCE, POSITION, SIDE, Replay
+from featurestore.audit.source_rows import plain_value
 from featurestore.audit.streams import differing, spool
-from featurestore.audit.witnesses import plain_value
-from featurestore.compute.streams import in_step
-from featurestore.engine.workspace import OUT
+from featurestore.build.replay import COLUMNS_AT_ONCE, POSITION, SIDE, Replay
+from featurestore.engine.local import OUT
+from featurestore.engine.streams import in_step
 from featurestore.expr.arrow import conform
 from featurestore.expr.nodes import Column
 from featurestore.expr.types import NUMERIC
-from featurestore.registry.database import chunks
+from featurestore.storage.manifest import ROW, SPLIT
+from featurestore.storage.registry.database import chunks
 
 _BATCH_ROWS = 2**16
 # A batch of the rows that both builds have: the columns before, those after, and the rows' positions after.

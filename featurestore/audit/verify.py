@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from featurestore.artifacts.files import StoredFile
 from featurestore.audit import logbook
 from featurestore.audit.logbook import Finding
 from featurestore.audit.rebuild import check_fits, check_values
 from featurestore.audit.rehash import check_hashes
-from featurestore.audit.replay import replaying
-from featurestore.backend import Backend
-from featurestore.compute.streams import map_ahead
+from featurestore.build.replay import replaying
+from featurestore.engine.streams import map_ahead
 from featurestore.errors import DefinitionError, FeatureStoreError
-from featurestore.registry.builds import BuildEntry
+from featurestore.storage.backend import Backend
+from featurestore.storage.files import StoredFile
+from featurestore.storage.registry.builds import BuildEntry
 
 Fault = Callable[[StoredFile], str | None]
 

@@ -13,7 +13,7 @@ from featurestore.cli.text import sizes
 from featurestore.errors import counted, listed
 
 if TYPE_CHECKING:
-    from featurestore.offline.dataset import TrainingData
+    from featurestore.build.dataset import TrainingData
     from featurestore.results import BuildResult
 
 _PREVIEW_ROWS = 10
@@ -47,7 +47,7 @@ def fetch(reference: str, output: str | None, split: str | None, as_json: bool) 
     Example: featurestore fetch fraud --split train -o train.parquet
     """
     if output:
-        from featurestore.compute.tables import output_path
+        from featurestore.engine.tables import output_path
 
         output_path(output)  # before a build that may be long
     data = open_store().fetch(reference)

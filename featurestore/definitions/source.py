@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from featurestore.definitions.checks import Checks
+from featurestore.definitions.reading import ReadOptions
 from featurestore.definitions.validation import StrictModel
-from featurestore.ingest.options import ReadOptions
 from featurestore.names import fold
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from featurestore.artifacts.build import Build
-from featurestore.ingest.facts import MARKERS
-from featurestore.serving.bundle import Bundle, Index
+from featurestore.deployment.bundle import Bundle, Index
+from featurestore.sources.facts import MARKERS
+from featurestore.storage.build import Build
 
 
 def bundle_of(build: Build) -> Bundle:

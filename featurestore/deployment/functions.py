@@ -5,13 +5,13 @@ from io import BytesIO
 from pathlib import Path
 from tokenize import detect_encoding
 
-from featurestore.artifacts.plan import Plan, upstream
-from featurestore.backend import Backend
-from featurestore.backend.locations import make_importable
 from featurestore.expr.invoke import load
 from featurestore.expr.modules import module_texts
 from featurestore.expr.nodes import Invoke
-from featurestore.registry.builds import BuildEntry
+from featurestore.expr.plan import Plan, upstream
+from featurestore.storage.backend import Backend
+from featurestore.storage.locations import make_importable
+from featurestore.storage.registry.builds import BuildEntry
 
 
 def make_functions_importable(backend: Backend, entry: BuildEntry) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
 
-from featurestore.serving.bundle import Bundle
+from featurestore.deployment.bundle import Bundle
 
 _FOLDER, _ARCHIVE = "pipeline", "pipeline.zip"
 _MOST_LOOSE_TABLES = 4

@@ -8,8 +8,8 @@ from typing import Any
 import mlflow.pyfunc
 
 from featurestore.deployment.packing import unpack
+from featurestore.deployment.pipeline import Pipeline
 from featurestore.errors import DataError
-from featurestore.serving.pipeline import Pipeline
 
 # Within the data folder of a model that holds a user's.
 MODEL, WIRING, FUNCTIONS = "model", "wiring.json", "functions"

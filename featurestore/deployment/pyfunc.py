@@ -15,13 +15,13 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, Schema
 from mlflow.types.schema import AnyType, Array
 
-from featurestore.artifacts.build import Build
 from featurestore.deployment import loader
+from featurestore.deployment.bundle import Bundle
 from featurestore.deployment.bundling import bundle_of
+from featurestore.deployment.inputs import Inputs
 from featurestore.deployment.packing import pack
 from featurestore.expr.types import Type
-from featurestore.serving.bundle import Bundle
-from featurestore.serving.inputs import Inputs
+from featurestore.storage.build import Build
 
 DATA = "data"
 _CODE, _LOADER = "code", "featurestore_model"

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from featurestore.compute.groups import rank_words
-from featurestore.compute.resources import Resources
+from featurestore.engine.keys import rank_words
+from featurestore.engine.resources import Resources
 from featurestore.engine.tallies import tally
 from featurestore.errors import DataError
 from featurestore.expr.arrow import conform

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.compute.arrays import take, whole
-from featurestore.compute.frame import Part
 from featurestore.engine.aggregates import Aggregator, Measure
+from featurestore.engine.frame import Part
 from featurestore.engine.numbers import answer_numbers, is_about_numbers
 from featurestore.engine.rows import Rows
 from featurestore.engine.totals import Totals, adds_up
+from featurestore.expr.arrays import take, whole
 from featurestore.expr.arrow import slots
 from featurestore.expr.nodes import DRAW, Expr, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat

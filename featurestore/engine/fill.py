@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.compute.arrays import whole
-from featurestore.compute.groups import group_numbers
+from featurestore.engine.keys import group_numbers
+from featurestore.expr.arrays import whole
 from featurestore.expr.arrow import conform, flags
 from featurestore.expr.nodes import Fill
 

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.compute.arrays import known_numbers, sort_and_count, whole
-from featurestore.compute.frame import Part
-from featurestore.compute.resources import Resources
 from featurestore.engine.aggregates import TOO_LARGE
+from featurestore.engine.frame import Part
+from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
+from featurestore.expr.arrays import known_numbers, sort_and_count, whole
 from featurestore.expr.nodes import Expr, identity
 from featurestore.transforms.needs import Need, Quantiles, Stat
 

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
-    from featurestore.compute.resources import Resources
+    from featurestore.engine.local import Splits, Workspace
+    from featurestore.engine.resources import Resources
     from featurestore.engine.rows import Rows
-    from featurestore.engine.workspace import Splits, Workspace
     from featurestore.expr.nodes import Column, Expr
     from featurestore.expr.types import Type
     from featurestore.transforms.needs import Need

@@ -8,10 +8,10 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from featurestore.compute.arrays import Mask, choose_rows
-from featurestore.compute.frame import BATCH_ROWS, Frame, Part
-from featurestore.compute.resources import Resources
-from featurestore.compute.streams import map_ahead, map_stream, write_stream
+from featurestore.engine.frame import BATCH_ROWS, Frame, Part
+from featurestore.engine.resources import Resources
+from featurestore.engine.streams import map_ahead, map_stream, write_stream
+from featurestore.expr.arrays import Mask, choose_rows
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Expr
 

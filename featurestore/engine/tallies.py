@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.compute.arrays import Ints
+from featurestore.expr.arrays import Ints
 from featurestore.expr.arrow import flags, slots
 
 _MOST_CELLS = 2**21

@@ -6,8 +6,8 @@ from typing import TypeGuard
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.compute.resources import Resources
 from featurestore.engine.aggregates import Aggregator, Measure
+from featurestore.engine.resources import Resources
 from featurestore.expr.arrow import conform, type_from_arrow
 from featurestore.transforms.needs import Grouped, Need, Stat
 

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from featurestore.backend import Backend, Progress
+from featurestore.build.cluster import Spark
 from featurestore.settings import Settings
-from featurestore.spark import Spark
+from featurestore.storage.backend import Backend, Progress
 from featurestore.store.analysis import Analysing
 from featurestore.store.audit import Auditing
 from featurestore.store.building import Building

@@ -10,7 +10,7 @@ from featurestore.store.area import Area, Reference, as_text
 if TYPE_CHECKING:
     from featurestore.analysis.result import Analysis, FilePath
     from featurestore.analysis.transformer import SetTransformer
-    from featurestore.offline.dataset import TrainingData
+    from featurestore.build.dataset import TrainingData
 
 
 class Analysing(Area):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
-from featurestore.backend import Backend
+from featurestore.audit.tracking import is_model_uri
+from featurestore.build.cluster import Spark
 from featurestore.errors import NotFoundError
-from featurestore.spark import Spark
-from featurestore.tracking import is_model_uri
+from featurestore.storage.backend import Backend
 
 if TYPE_CHECKING:
-    from featurestore.offline.dataset import TrainingData
+    from featurestore.build.dataset import TrainingData
 
 Reference: TypeAlias = "str | TrainingData"
 
@@ -23,7 +23,7 @@ class Area:
     _spark: Spark
 
     def _check_output(self, output: str | os.PathLike[str] | None, rows: object = None) -> None:
-        from featurestore.backend.outputs import check_output
+        from featurestore.storage.outputs import check_output
 
         check_output(self._backend, output, rows)
 
@@ -31,7 +31,7 @@ class Area:
         """The id of the build behind `runs:/ID` or `models:/NAME/VERSION`. Any other reference stays as it is."""
         if not is_model_uri(reference := as_text(reference)):
             return reference
-        from featurestore.tracking.models import build_behind
+        from featurestore.audit.tracking.models import build_behind
 
         return build_behind(self._backend, reference)
 
@@ -40,7 +40,7 @@ def as_text(reference: Reference) -> str:
     """What `fetch` returns stands for its build."""
     if isinstance(reference, str):
         return reference
-    from featurestore.offline.dataset import TrainingData
+    from featurestore.build.dataset import TrainingData
 
     if not isinstance(reference, TrainingData):
         raise NotFoundError(

@@ -12,13 +12,13 @@ from featurestore.store.area import Area, Reference, as_text
 class Auditing(Area):
     def audit(self, reference: Reference | None = None) -> list[dict[str, Any]]:
         """Who changed what, when and why, and which builds used it: for the store, a name, a version or a build."""
+        from featurestore.audit.tracking import is_model_uri
         from featurestore.audit.trail import trail, trail_of_run
-        from featurestore.tracking import is_model_uri
 
         reference = None if reference is None else as_text(reference)
         if reference is None or not is_model_uri(reference):
             return trail(self._backend, reference)
-        from featurestore.tracking.models import origin
+        from featurestore.audit.tracking.models import origin
 
         found = origin(self._backend, reference)
         return trail_of_run(self._backend, found.run_id, found.builds)
@@ -51,21 +51,21 @@ class Auditing(Area):
 
         `ok` is false if a column's PSI is above `threshold`, and more than chance explains.
         """
-        from featurestore.audit.drift import drift
-        from featurestore.offline.dataset import TrainingData
+        from featurestore.analysis.drift import drift
+        from featurestore.build.dataset import TrainingData
 
         other = self._resolve(other) if isinstance(other, str | TrainingData) else other
         return drift(self._backend, self._backend.find_build(self._resolve(build)), other, threshold)
 
     def archive(self, name: str, *, message: str = "") -> dict[str, Any]:
         """Retire a definition that nothing current needs. Its history stays, and registering it again restores it."""
-        from featurestore.audit.archive import archive
+        from featurestore.build.archive import archive
 
         return archive(self._backend, name, message)
 
     def report(self, output: str | os.PathLike[str]) -> Path:
         """Write the whole store as one HTML page that works offline."""
-        from featurestore.report import write_report
+        from featurestore.audit.report import write_report
 
         self._backend.registry.database.require()
         self._check_output(output)

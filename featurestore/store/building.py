@@ -11,25 +11,25 @@ from featurestore.results import BuildResult
 from featurestore.store.area import Area, Reference
 
 if TYPE_CHECKING:
-    from featurestore.offline.dataset import TrainingData
+    from featurestore.build.dataset import TrainingData
 
 
 class Building(Area):
     def build(self, training_set: str) -> BuildResult:
         """Materialize a set (`name` or `name@2`) on today's data. The same inputs reuse the same build."""
-        from featurestore.offline.build import build
+        from featurestore.build.builds import build
 
         result = build(self._backend, training_set)
         if result.reused or not self._backend.settings.tracking:
             return result
-        from featurestore.tracking.builds import log_new_build
+        from featurestore.audit.tracking.builds import log_new_build
 
         return replace(result, mlflow_run=log_new_build(self._backend, result.build))
 
     def fetch(self, reference: Reference) -> TrainingData:
         """The table of a set, built first if need be, or of a build or a model. It links an active MLflow run."""
-        from featurestore.offline.build import describe
-        from featurestore.offline.dataset import TrainingData
+        from featurestore.build.builds import describe
+        from featurestore.build.dataset import TrainingData
 
         reference = self._resolve(reference)
         if entry := self._backend.registry.builds.get(reference):
@@ -40,7 +40,7 @@ class Building(Area):
             result = self.build(reference)
             stored = self._backend.open(self._backend.find_build(result.build))
         if "mlflow" in sys.modules:
-            from featurestore.tracking.links import link_active_run
+            from featurestore.audit.tracking.links import link_active_run
 
             link_active_run(self._backend, result.build)
         return TrainingData(stored, result, self._spark.read, self._check_output)
@@ -55,7 +55,7 @@ class Building(Area):
         With `output`, it is streamed to that Parquet or CSV file, and the number of rows is returned.
         A Spark DataFrame gives one too, which is computed on the executors when it is used.
         """
-        from featurestore.offline.new_rows import transform
+        from featurestore.build.apply import transform
 
         self._check_output(output, rows)
         run = self._spark.transform if self._spark.takes(rows) else transform

@@ -24,13 +24,13 @@ class Defining(Area):
         `archive` retires names in the same step, if nothing current needs them afterwards.
         A `dry_run` also names the registered models that were trained on a version that would be replaced.
         """
-        from featurestore.registration import register
+        from featurestore.build.register import register
 
         retiring = [archive] if isinstance(archive, str) else [*archive]
         done = register(self._backend, definitions, message, retiring, dry_run=dry_run)
         if not dry_run:
             return done
-        from featurestore.tracking.links import models_replaced
+        from featurestore.audit.tracking.links import models_replaced
 
         return replace(done, models=models_replaced(self._backend, done.changes))
 

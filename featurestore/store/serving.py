@@ -13,15 +13,15 @@ if TYPE_CHECKING:
 
     from mlflow.models.model import ModelInfo
 
-    from featurestore.online.publish import Publication
-    from featurestore.online.reader import OnlineFeatures
-    from featurestore.serving.pipeline import Pipeline
+    from featurestore.deployment.online.publish import Publication
+    from featurestore.deployment.online.reader import OnlineFeatures
+    from featurestore.deployment.pipeline import Pipeline
 
 
 class Serving(Area):
     def pipeline(self, reference: Reference) -> Pipeline:
         """A build's fitted plan, for single rows and frames. A set's name means its last-used build."""
-        from featurestore.online.opening import open_pipeline
+        from featurestore.deployment.online.opening import open_pipeline
 
         return open_pipeline(self._backend, self._backend.find_build(self._resolve(reference)))
 
@@ -40,7 +40,7 @@ class Serving(Area):
         The logged model's `predict` takes raw rows, and gives labels in their original form.
         `flavor` is the MLflow module that saves `model`, by default `mlflow.sklearn`. It receives the `options`.
         """
-        from featurestore.tracking.logged import log_model
+        from featurestore.audit.tracking.logged import log_model
 
         entry = self._backend.find_build(self._resolve(reference))
         return log_model(self._backend, entry, model, name, flavor, registered_model_name, options)
@@ -50,7 +50,7 @@ class Serving(Area):
 
         They come from today's data, and replace the set's last publication in one step.
         """
-        from featurestore.online.publish import publish
+        from featurestore.deployment.online.publish import publish
 
         return publish(self._backend, self._backend.find_build(self._resolve(reference)), at)
 
@@ -60,7 +60,7 @@ class Serving(Area):
         A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build.
         A publication older than `max_staleness`, by default the set's shortest window, is refused.
         """
-        from featurestore.online.opening import open_online
+        from featurestore.deployment.online.opening import open_online
 
         return open_online(self._backend, self._resolve(reference), max_staleness)
 
@@ -77,6 +77,6 @@ class Serving(Area):
 
         Callers must send the token in `FEATURESTORE_TOKEN`. Without one, only a loopback address can be served.
         """
-        from featurestore.online.server import serve
+        from featurestore.deployment.online.server import serve
 
         serve(self._backend, self._resolve(reference), host, port, max_staleness, ready)

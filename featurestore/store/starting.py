@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from featurestore.starter import Project, start
+from featurestore.analysis.starter import Project, start
 from featurestore.store.area import Area
 
 

@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING, Any
 from featurestore.store.area import Area, Reference, as_text
 
 if TYPE_CHECKING:
-    from featurestore.registry.runs import LinkedRun
-    from featurestore.tracking.sync import Synced
+    from featurestore.audit.tracking.sync import Synced
+    from featurestore.storage.registry.runs import LinkedRun
 
 
 class Tracking(Area):
     @property
     def tracking_uri(self) -> str:
         """Where builds are logged. Give it to `mlflow.set_tracking_uri` to keep your own runs there too."""
-        from featurestore.tracking.connection import ready_uri
+        from featurestore.audit.tracking.connection import ready_uri
 
         return ready_uri(self._backend)
 
     def sync(self) -> Synced:
         """Log to MLflow the builds and links that it lacks, even with tracking off. Doing it again changes nothing."""
-        from featurestore.tracking.sync import sync
+        from featurestore.audit.tracking.sync import sync
 
         return sync(self._backend)
 
     def link(self, build: Reference, run_id: str | None = None) -> LinkedRun:
         """Record that an MLflow run, by default the active one, trained on a build. `fetch` does so unasked."""
-        from featurestore.tracking.links import link
+        from featurestore.audit.tracking.links import link
 
         return link(self._backend, self._resolve(build), run_id)
 
@@ -37,6 +37,6 @@ class Tracking(Area):
         With no reference, the whole store. `json` gives a dict with `nodes` and `edges`; `tree`, `mermaid` and `dot`
         give text; `openlineage` gives a list of the events of the builds concerned.
         """
-        from featurestore.tracking.trace import lineage
+        from featurestore.audit.tracking.trace import lineage
 
         return lineage(self._backend, None if reference is None else as_text(reference), format, downstream=downstream)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from featurestore.store.area import Area
 
 if TYPE_CHECKING:
-    from featurestore.upkeep.report import Collected
+    from featurestore.storage.gc_report import Collected
 
 
 class Upkeep(Area):
@@ -19,7 +19,7 @@ class Upkeep(Area):
 
         `delete` names builds to remove first, by id. One that a model, a run or the online store uses needs `force`.
         """
-        from featurestore.upkeep.collect import collect
+        from featurestore.storage.gc import collect
 
         builds = [delete] if isinstance(delete, str) else delete
         return collect(self._backend, builds, message, force=force, dry_run=dry_run)

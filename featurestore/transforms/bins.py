@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, field_validator, model_validator
 
-from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError, counted
 from featurestore.expr import call, const
+from featurestore.expr.arrays import Floats
 from featurestore.expr.types import NUMERIC, Type
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
 from featurestore.transforms.fitting import finite, floats, learned, quietly, sample

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore import limits
-from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError
+from featurestore.expr.arrays import Floats
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.needs import Grouped, Sample, Stat
 

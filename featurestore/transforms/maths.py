@@ -9,9 +9,9 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from featurestore import limits
-from featurestore.compute.arrays import Floats
 from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.expr import call, const
+from featurestore.expr.arrays import Floats
 from featurestore.expr.nodes import Expr
 from featurestore.expr.types import Type
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, RowTransform

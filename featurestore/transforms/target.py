@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from featurestore import limits
-from featurestore.compute.arrays import Floats
 from featurestore.expr import DRAW, NUMERIC, Expr, ParamTable, Type, call, const, lookup, pick_lookup
+from featurestore.expr.arrays import Floats
 from featurestore.expr.values import as_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
 from featurestore.transforms.fitting import counts, finite, known, learned, limit_width, quietly

@@ -8,7 +8,7 @@ import pytest
 from featurestore import FeatureStore
 from featurestore.analysis import counts, profile
 from featurestore.cli import analysis as commands
-from featurestore.compute import frame
+from featurestore.engine import frame
 from featurestore.errors import FeatureStoreError
 
 MEASURES = ["mean", "std", "min", "median", "max", "skew", "kurtosis"]

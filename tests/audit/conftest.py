@@ -17,17 +17,6 @@ def sql(store):
 
 
 @pytest.fixture
-def built(store, define):
-    """As `define`, and gives the id of the build."""
-
-    def run(*args, **settings):
-        define(*args, **settings)
-        return store.build("t").build
-
-    return run
-
-
-@pytest.fixture
 def doubling(tmp_path, monkeypatch):
     """A feature that runs a user's function, and the file that holds it."""
     monkeypatch.syspath_prepend(tmp_path)

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from featurestore.audit.distributions import Population, compare_distributions
-from featurestore.compute.resources import Resources
+from featurestore.engine.resources import Resources
 
 
 @pytest.fixture(params=[10**9, 8 * 10**7], ids=["in memory", "on disk"])

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStore
+from featurestore.audit.report.fits import histogram
 from featurestore.errors import DataError
 from featurestore.expr import column
-from featurestore.report.fits import histogram
 
 MARKUP = "</script><img src=x onerror=\"document.title='hit'\"><!-- $data &amp;"
 ROWS = {"x": [1.0, 2.0, 9.0, None], MARKUP: [MARKUP, "b", "b", "__proto__"]}

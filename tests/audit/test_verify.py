@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.artifacts.stamps import stamp
+from featurestore.build import writer
 from featurestore.errors import StoreError
-from featurestore.offline import writer
+from featurestore.storage.stamps import stamp
 from featurestore.transforms.catalogue import find_transform
 
 ROWS = {"X": [float(n) for n in range(20)], "c": ["a", "b"] * 10, "y": [0, 1, 1, 0] * 5}

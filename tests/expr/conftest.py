@@ -3,7 +3,7 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-from featurestore.compute.resources import Resources
+from featurestore.engine.resources import Resources
 from featurestore.expr import Call
 from featurestore.expr.arrow import ARROW_TYPES, python_values
 from featurestore.expr.batch import BatchProgram

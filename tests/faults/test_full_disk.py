@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 SCRIPT = """
 import resource
 from featurestore import FeatureStore, FeatureStoreError
-from featurestore.backend.job import start_job
+from featurestore.build.job import start_job
 
 store = FeatureStore(memory_limit="100MB", threads=1)
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))

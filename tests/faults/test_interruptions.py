@@ -115,7 +115,7 @@ def test_a_machine_that_is_killed_leaves_a_shared_store_that_others_can_use(shar
 QUERY = """
 import os, signal, threading
 from featurestore import FeatureStore
-from featurestore.backend.job import start_job
+from featurestore.build.job import start_job
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:

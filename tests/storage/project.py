@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from featurestore.artifacts.files import AREAS
+from featurestore.storage.files import AREAS
 
 ROWS = "id,at,x,city\n1,2024-01-10,1,a\n2,2024-01-10,2,a\n1,2024-01-20,5,b\n"
 PAYMENTS = "id,at,amount\n1,2024-01-05,10\n1,2024-01-15,30\n2,2024-01-11,7\n"

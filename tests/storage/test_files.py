@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.artifacts.files import CollectedError, Files, StoredFile
 from featurestore.errors import FeatureStoreError, StoreError
 from featurestore.settings import Settings
+from featurestore.storage.files import CollectedError, Files, StoredFile
 from tests.storage.project import LARGE, ROWS, contents, read_only, table, write_project
 
 HELLO = StoredFile(path=f"plans/{hashlib.sha256(b'hello').hexdigest()}.json", size=5)

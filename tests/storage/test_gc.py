@@ -5,10 +5,10 @@ import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStore, Source
-from featurestore.artifacts.files import Staging
 from featurestore.errors import NotFoundError, StoreError
-from featurestore.ingest.copies import Copier
-from featurestore.registry.runs import LinkedRun
+from featurestore.sources.copies import Copier
+from featurestore.storage.files import Staging
+from featurestore.storage.registry.runs import LinkedRun
 from tests.storage.project import LARGE, ROWS, SMALL, contents, stored, table
 
 

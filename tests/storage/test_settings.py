@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from featurestore.audit.tracking.address import tracking_uri
 from featurestore.errors import StoreError
 from featurestore.settings import Settings
-from featurestore.tracking.address import tracking_uri
 
 CONFIG = Path(__file__).parents[2] / "config"
 EXAMPLES = {

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.artifacts.files import Files, Staging
 from featurestore.errors import StoreError
+from featurestore.storage.files import Files, Staging
 from tests.storage.project import LARGE, SMALL, contents, stored, table, write_project
 from tests.storage.servers import PASSWORD, SECRET_KEY, closed_port
 
@@ -108,6 +108,6 @@ def test_storage_that_cannot_be_used_is_refused_with_the_reason(bucket, aws, tmp
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3", None)
-    monkeypatch.delitem(sys.modules, "featurestore.artifacts.bucket", raising=False)
+    monkeypatch.delitem(sys.modules, "featurestore.storage.s3", raising=False)
     with pytest.raises(StoreError, match=r"pip install 'featurestore\[s3\]'"):
         _ = Files(tmp_path, "s3://team").bucket

@@ -6,9 +6,9 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
+from featurestore import check_transform
 from featurestore.errors import LeakError
 from featurestore.expr import ParamTable, call, lookup
-from featurestore.testing import check_transform
 from featurestore.transforms.base import ColumnTransform, Several
 from featurestore.transforms.catalogue import all_transforms
 from featurestore.transforms.categories import CountEncode

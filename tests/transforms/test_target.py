@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from sklearn.preprocessing import TargetEncoder
 
+from featurestore.build.trial import engine_rows
 from featurestore.expr import DRAW
-from featurestore.testing.trial import engine_rows
 
 
 def reference(seen, rows, column, label, smoothing, kind):

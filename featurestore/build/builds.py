@@ -1,0 +1,83 @@
+"""Finding the build of a set on today's data, or making and publishing it."""
+
+import logging
+
+from featurestore.build.job import Job, start_job, surviving_gc
+from featurestore.definitions.version import Version
+from featurestore.errors import about
+from featurestore.hashing import content_hash
+from featurestore.results import BuildResult
+from featurestore.storage.authorship import git_commit
+from featurestore.storage.backend import Backend
+from featurestore.storage.manifest import Manifest
+from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.registry.events import Event
+
+log = logging.getLogger("featurestore")
+
+
+@surviving_gc
+def build(backend: Backend, reference: str) -> BuildResult:
+    builds, version = backend.registry.builds, backend.registry.versions.find(reference, "set")
+    if backend.registry.versions.head(version.key).archived:
+        log.warning("Set '%s' is archived. Register it again to restore it.", version.key.name)
+    with start_job(backend) as job, about(f"set {version}"):
+        job.load([version.key])
+        sources = [key for key in job.graph.closure([version.key]) if key.kind == "source"]
+        snapshots = {key.hash: job.snapshot_of(key).id for key in sources}
+        id = content_hash([version.key.name, version.key.hash, snapshots, backend.settings.engine])[:16]
+        if builds.get(id):
+            job.keep_ingests()
+        elif result := _make(job, version, id):
+            return result
+    entry = backend.find_build(id)
+    builds.mark_used(entry)
+    return describe(backend.open(entry).manifest, entry.mlflow_run)
+
+
+def describe(manifest: Manifest, mlflow_run: str | None, *, columns_reused: int | None = None) -> BuildResult:
+    """`columns_reused` is given for a new build."""
+    members = manifest.source_rows + sum(n for step, n in manifest.row_changes.items() if step != "resample")
+    columns, gaps = sum(column.role != "bookkeeping" for column in manifest.columns), manifest.gaps.values()
+    return BuildResult(
+        build=manifest.id,
+        set=manifest.set.name,
+        version=manifest.set.version,
+        reused=columns_reused is None,
+        rows=manifest.rows,
+        row_changes=manifest.row_changes,
+        columns_reused=columns if columns_reused is None else columns_reused,
+        columns=columns,
+        nulls_introduced={gap.name: gap.introduced for gap in gaps if gap.introduced},
+        found_nothing={gap.name: gap.found_nothing / members for gap in gaps if gap.found_nothing is not None},
+        mlflow_run=mlflow_run,
+    )
+
+
+def _make(job: Job, version: Version, id: str) -> BuildResult | None:
+    """None if another process published the same build first."""
+    from featurestore.build.materialize import Materializer
+
+    log.info("Building %s.", version)
+    registry, materializer = job.backend.registry, Materializer(job, version.key, id)
+    manifest, plan = materializer.run()
+    file, at = job.staging.add_json("manifests", manifest.model_dump_json(indent=1)), manifest.created_at
+    entry = BuildEntry(id, version.key, version.number, file.model_dump(), manifest.rows, at, at)
+    keys = [*(step.key for step in plan.steps if step.fitted), *(column.key for column in manifest.columns)]
+    details = {"set": version.key.name, "manifest": file.sha256}
+    event = Event(
+        author=manifest.author,
+        action="built",
+        kind="build",
+        name=id,
+        version=version.number,
+        hash=version.key.hash,
+        git_commit=git_commit(),
+        details=details | ({"allow_leak": list(manifest.allow_leak)} if manifest.allow_leak else {}),
+    )
+    with job.committing(manifest.files()):
+        if registry.builds.get(id):
+            return None
+        registry.builds.add(entry, keys)
+        registry.events.append([event])
+    return describe(manifest, None, columns_reused=materializer.columns_reused)

@@ -1,0 +1,202 @@
+"""The checks that every transform must pass."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from featurestore.build.trial import SAMPLE_ROWS, Trial, engine_rows, scratch_resources
+from featurestore.errors import DataError, FeatureStoreError
+from featurestore.expr import DRAW, Expr, Fill, Lookup, ParamTable
+from featurestore.expr.arrow import python_values
+from featurestore.expr.plan import map_tables
+from featurestore.expr.scalar import RowProgram
+from featurestore.transforms.base import Params, Several, Transform
+
+# By chance, a correlation on a thousand rows stays within about 0.1.
+_LEAKING_CORRELATION = 0.3
+
+
+def check_transform(transform: Transform, data: Any, *, label: str | None = None) -> None:
+    """Raise `AssertionError` unless the transform keeps the contract that a build relies on.
+
+    `data` is a pandas or Arrow table, of some hundreds of rows, whose columns the transform's references name. Every
+    fifth row is held out. The checks run again with NULLs added, with constant columns and with empty ones, where a
+    transform may refuse with a `DataError` but may not fail in any other way.
+    """
+    rows = engine_rows(data, np.arange(len(data)) % 5 != 4)
+    with scratch_resources() as resources:
+        for each in _one_input_each(transform):
+            trial = Trial(each, rows, label, resources)
+            _check_settings(trial)
+            _check_all(trial, "on the given rows")
+            for situation, awkward in _awkward(trial):
+                with suppress(DataError):
+                    _check_all(replace(trial, rows=awkward), situation)
+            if each.uses_label and not each.leak:
+                _check_random_labels(trial)
+
+
+def _check_settings(trial: Trial) -> None:
+    transform = trial.transform
+    stored = json.dumps(transform.model_dump(mode="json", by_alias=True, exclude_defaults=True))
+    references = {text: text for texts in transform.references().values() for text in texts}
+    identities = [each.identity(references) for each in (transform, transform.model_validate_json(stored))]
+    _expect(identities[0] == identities[1], "its settings change when they are stored as JSON")
+
+
+def _check_all(trial: Trial, situation: str) -> None:
+    try:
+        params = trial.fit()
+        for check in (_check_parameters, _check_types, _check_held_out_rows, _check_rows_alone, _check_inverse):
+            check(trial, params)
+    except FeatureStoreError:
+        raise
+    except AssertionError as error:
+        raise AssertionError(f"{trial.transform.name}: {error} ({situation}).") from error
+    except Exception as error:
+        raise AssertionError(f"{trial.transform.name}: it raised {error!r} ({situation}).") from error
+
+
+def _check_parameters(trial: Trial, params: Params) -> None:
+    tables = {name: value for name, value in params.items() if isinstance(value, ParamTable)}
+    try:
+        restored = json.loads(json.dumps({name: params[name] for name in params.keys() - tables}, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise AssertionError(f"its parameters are not plain JSON: {error}") from error
+    for name, table in tables.items():
+        pq.write_table(table.rows, file := pa.BufferOutputStream())
+        restored[name] = ParamTable.of(pq.read_table(pa.BufferReader(file.getvalue())))
+    _expect_same(trial.apply(restored), trial.apply(params), "stored parameters give other values")
+    looked_up = {
+        node.table for expr in trial.exprs(params).values() for node in expr.walk() if isinstance(node, Lookup)
+    }
+    _expect(looked_up <= set(tables.values()), "it looks values up in a table that is not among its parameters")
+
+
+def _check_types(trial: Trial, params: Params) -> None:
+    promised, outputs = trial.transform.check(trial.inputs), trial.transform.apply(trial.inputs, params)
+    suffixes = None if isinstance(outputs, Expr) else tuple(suffix for suffix, _ in outputs)
+    if isinstance(promised, Several):
+        _expect(promised.suffixes in (None, suffixes), f"`check` promises {promised.suffixes}, not {suffixes}")
+        promised = promised.type
+    else:
+        _expect(suffixes is None, "`check` promises one column, but `apply` gives several")
+    found = {expr.type for expr in trial.exprs(params).values()}
+    _expect(found == {promised}, f"`check` promises {promised}, but `apply` gives {', '.join(sorted(found))}")
+
+
+def _check_held_out_rows(trial: Trial, params: Params) -> None:
+    held_out = trial.rows[DRAW.id].is_null()
+    alone = replace(trial, rows=trial.rows.filter(pc.invert(held_out)))
+    fault = "a second fit, without the held-out rows, gives other parameters"
+    refitted, fitted = (map_tables(each, lambda table: table.rows) for each in (alone.fit(), params))
+    _expect_same(refitted, fitted, fault, 1e-6)
+    if label := trial.inputs.label:
+        new = trial.rows.filter(held_out)
+        unlabelled = _with(new, label.name, pa.nulls(len(new), new[label.name].type))
+        _expect_same(trial.apply(params, unlabelled), trial.apply(params, new), "a new row's value needs its label")
+
+
+def _check_rows_alone(trial: Trial, params: Params) -> None:
+    exprs, rows = trial.exprs(params), trial.rows
+    if any(isinstance(expr, Fill) for expr in exprs.values()):
+        return
+    whole, shuffled = trial.apply(params), np.random.default_rng(0).permutation(len(rows))
+    for chosen in (shuffled, shuffled[: len(rows) // 3], shuffled[:0]):
+        fault = "a row's value depends on the order or the choice of the other rows"
+        _expect_same(trial.apply(params, rows.take(chosen)), whole.take(chosen), fault)
+    program, few = RowProgram(exprs), shuffled[:50]
+    values = {read.id: python_values(rows[read.id].take(few), read.type) for read in program.inputs}
+    singly = [program.run({id: each[row] for id, each in values.items()}) for row in range(len(few))]
+    _expect_same(pa.Table.from_pylist(singly, whole.schema), whole.take(few), "one row and a batch disagree")
+
+
+def _check_inverse(trial: Trial, params: Params) -> None:
+    """A transform may lose detail, so the inverse need only give some input that has the same output."""
+    columns, rows = trial.apply(params), trial.rows
+    if (inverted := trial.invert(params, columns)) is None:
+        return
+    for name in inverted.column_names:
+        rows = _with(rows, name, inverted[name])
+    recovered, present = _complete(inverted), _complete(columns) & _complete(trial.rows.select(inverted.column_names))
+    _expect(recovered.any() or not present.any(), "its inverse gives only NULL")
+    again = trial.apply(params, rows.filter(recovered))
+    _expect_same(again, columns.filter(recovered), "its inverse does not lead back to the same values", 1e-6)
+
+
+def _check_random_labels(trial: Trial) -> None:
+    """With nearly a category for each row, anything that lets a row's own label through follows it closely."""
+    assert trial.inputs.label
+    rows = trial.rows.drop_columns(DRAW.id).take(np.arange(SAMPLE_ROWS) % len(trial.rows))
+    for name in trial.reads:
+        if rows[name].type in (pa.string(), pa.int64(), pa.float64()):
+            rows = _with(rows, name, pa.array(np.arange(len(rows)) // 2 + 1).cast(rows[name].type))
+    known = rows[trial.inputs.label.name].drop_null().unique()
+    labels = known.take(np.random.default_rng(1).integers(len(known), size=len(rows)))
+    random = replace(trial, rows=engine_rows(_with(rows, trial.inputs.label.name, labels), None))
+    for values in random.apply(random.fit()).columns:
+        ranks = [pc.rank_quantile(each).to_numpy() for each in (values, labels)]
+        correlation = np.corrcoef(ranks)[0, 1] if np.ptp(ranks, axis=1).all() else 0
+        _expect(abs(correlation) < _LEAKING_CORRELATION, f"it leaks: random labels correlate at {correlation:.2f}.")
+
+
+def _awkward(trial: Trial) -> Iterator[tuple[str, pa.Table]]:
+    size, random = len(trial.rows), np.random.default_rng(2)
+    positions: dict[str, Callable[[], pa.Array]] = {
+        "with NULLs added": lambda: pa.array(np.arange(size), mask=random.random(size) < 0.2),
+        "with constant columns": lambda: pa.array(np.zeros(size, np.int64)),
+        "with nothing but NULLs": lambda: pa.nulls(size, pa.int64()),
+    }
+    for situation, choose in positions.items():
+        rows = trial.rows
+        for name in trial.reads:
+            rows = _with(rows, name, rows[name].take(choose()))
+        yield situation, rows
+
+
+def _one_input_each(transform: Transform) -> list[Transform]:
+    references = transform.references().get("input") if transform.per_column else None
+    return [transform.model_copy(update={"input": each}) for each in references] if references else [transform]
+
+
+def _with(rows: pa.Table, name: str, values: Any) -> pa.Table:
+    return rows.set_column(rows.column_names.index(name), name, values)
+
+
+def _complete(table: pa.Table) -> Any:
+    return np.all([values.is_valid().to_numpy() for values in table.columns], axis=0)
+
+
+def _expect(holds: object, fault: str) -> None:
+    if not holds:
+        raise AssertionError(fault)
+
+
+def _expect_same(found: Any, wanted: Any, fault: str, tolerance: float = 1e-9) -> None:
+    _expect(_same(found, wanted, tolerance), fault)
+
+
+def _same(found: Any, wanted: Any, tolerance: float) -> bool:
+    """Whether two tables or JSON values are equal, but for rounding."""
+    match found, wanted:
+        case pa.Table(), pa.Table():
+            return found.column_names == wanted.column_names and _same(found.columns, wanted.columns, tolerance)
+        case pa.ChunkedArray(), pa.ChunkedArray() if found.type == pa.float64():
+            close = partial(np.allclose, rtol=tolerance, atol=tolerance, equal_nan=True)
+            return len(found) == len(wanted) and close(found.to_numpy(), wanted.to_numpy())
+        case dict(), dict():
+            return found.keys() == wanted.keys() and all(_same(found[key], wanted[key], tolerance) for key in found)
+        case list(), list():
+            return len(found) == len(wanted) and all(map(partial(_same, tolerance=tolerance), found, wanted))
+        case float(), float():
+            return math.isclose(found, wanted, rel_tol=tolerance, abs_tol=tolerance)
+    return bool(found == wanted)

@@ -1,0 +1,45 @@
+"""What earlier builds hold that a new one can reuse."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from featurestore.errors import StoreError
+from featurestore.expr.plan import Step, map_tables
+from featurestore.storage.backend import Backend
+from featurestore.storage.build import Build, StoredTable
+from featurestore.storage.manifest import BuildColumn, Manifest
+
+
+class Earlier:
+    """Anything that rests on a missing or damaged file is passed over, and so computed again."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._opened: dict[str, Build] = {}
+
+    def steps(self, keys: Sequence[str]) -> dict[str, Step]:
+        found, wanted = dict[str, Step](), set(keys)
+        for build in self._holding(keys):
+            with suppress(StoreError):
+                found |= {step.key: step for step in build.plan.steps if step.key in wanted and self._is_whole(step)}
+        return found
+
+    def columns(self, keys: Sequence[str]) -> dict[str, tuple[Manifest, BuildColumn]]:
+        found, wanted = dict[str, tuple[Manifest, BuildColumn]](), set(keys)
+        for build in self._holding(keys):
+            with suppress(StoreError):
+                manifest = build.manifest
+                columns = [column for column in manifest.columns if column.key in wanted]
+                groups = {column.group for column in columns}
+                whole = {group for group in groups if not any(map(self._backend.files.fault, manifest.groups[group]))}
+                found |= {column.key: (manifest, column) for column in columns if column.group in whole}
+        return found
+
+    def _holding(self, keys: Sequence[str]) -> Iterator[Build]:
+        for entry in self._backend.registry.builds.holding(keys):
+            yield self._opened.setdefault(entry.id, self._backend.open(entry))
+
+    def _is_whole(self, step: Step) -> bool:
+        tables: list[object] = []
+        map_tables(step.params, tables.append)
+        return not any(self._backend.files.fault(table.file) for table in tables if isinstance(table, StoredTable))

@@ -1,0 +1,231 @@
+"""Making a new build's files and its manifest."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from importlib.metadata import version
+
+from featurestore.build.checks import failures
+from featurestore.build.dataset import read_columns
+from featurestore.build.earlier import Earlier
+from featurestore.build.engines import OpenEngine, open_locally
+from featurestore.build.fit import Preparation, null_refusal
+from featurestore.build.job import Job
+from featurestore.build.writer import Written, write_parquet, write_rows
+from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.version import Key
+from featurestore.errors import DataError
+from featurestore.expr.nodes import Column, column
+from featurestore.expr.plan import Plan
+from featurestore.hashing import content_hash
+from featurestore.storage.authorship import author
+from featurestore.storage.build import save_plan
+from featurestore.storage.files import StoredFile
+from featurestore.storage.manifest import (
+    ROW,
+    SPLIT,
+    SYNTHETIC,
+    BuildColumn,
+    Gaps,
+    Manifest,
+    Pin,
+    Role,
+    SourceRead,
+)
+from featurestore.storage.registry.events import now
+
+_LIBRARIES = ("featurestore", "duckdb", "pyarrow", "numpy", "pandas", "scipy", "scikit-learn", "imbalanced-learn")
+Files = tuple[StoredFile, ...]
+
+log = logging.getLogger("featurestore")
+_version = cache(version)
+
+
+@dataclass
+class _Table:
+    """A build's columns, as they are gathered from earlier builds and from new files."""
+
+    groups: dict[Files, int] = field(default_factory=dict)
+    columns: dict[str, BuildColumn] = field(default_factory=dict)
+
+    def add(self, slot: "_Slot", files: Files, stored_as: str, nulls: int) -> None:
+        group = self.groups.setdefault(files, len(self.groups))
+        self.columns[slot.name] = BuildColumn(
+            name=slot.name,
+            type=slot.column.type,
+            role=slot.role,
+            id=slot.column.id,
+            key=slot.key,
+            group=group,
+            stored_as=stored_as,
+            nulls=nulls,
+        )
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A column that the table must have."""
+
+    name: str
+    role: Role
+    column: Column
+    key: str
+
+
+class Materializer:
+    """`run` leaves the files staged in the job."""
+
+    def __init__(self, job: Job, key: Key, id: str) -> None:
+        self._job = job
+        self._id = id
+        self._layout = SetLayout(job.graph, key)
+        self._keys = job.graph.closure([key])
+        self._earlier = Earlier(job.backend)
+        self._open: OpenEngine = job.cluster.open if job.cluster else open_locally
+        self._prepared = Preparation(
+            job, self._layout, self._earlier.steps, open_engine=self._open, holding=self._holding
+        )
+        self._table = _Table()
+        self._gaps: dict[str, Gaps] = {}
+        self.columns_reused = 0
+
+    def run(self) -> tuple[Manifest, Plan]:
+        prepared, settings, progress = self._prepared, self._layout.settings, self._job.backend.progress
+        for warning in dict.fromkeys(prepared.review.about_data):
+            log.warning("%s", warning)
+        _refuse(list(self._check_sources()))
+        progress("Splitting rows", 0, 0)
+        prepared.choose_rows()
+        progress("Fitting features", 0, 0)
+        plan = prepared.fit()
+        _refuse(list(self._check_features()))
+        slots = self._slots(plan)
+        if settings.resample:
+            prepared.engine.admit("`resample`", sum(prepared.rows.values()) * len(slots))
+        self._write(self._reuse(slots), plan)
+        for name in plan.label:
+            if count := self._table.columns[name].nulls:
+                raise null_refusal("label", name, count, settings.where)
+        rows, split = prepared.rows, self._layout.split
+        for name, bound in (("test", split.test), ("validation", split.validation)):
+            if bound and name not in rows and split.method in ("random", "time"):
+                log.warning("%s has no %s rows. Check its `split`.", self._job.graph[self._layout.key], name)
+        if settings.resample:
+            progress("Resampling", 0, 0)
+            slots = self._resample(slots, plan, rows)
+        return self._manifest(plan, slots, rows), plan
+
+    def _holding(self, key: str) -> Manifest | None:
+        return next((manifest for manifest, _ in self._earlier.columns([key]).values()), None)
+
+    def _check_sources(self) -> Iterator[str]:
+        for key in (key for key in self._keys if key.kind == "source"):
+            for name, checks in self._job.graph.source(key).checks.items():
+                rows = self._open(self._job, [key], {}, [])
+                column, zone = self._prepared.binder.source_column(key, name), self._prepared.binder.zone(key)
+                yield from failures(f"{key.name}.{name}", column, checks, rows, zone)
+
+    def _check_features(self) -> Iterator[str]:
+        prepared = self._prepared
+        for key, outputs in prepared.binder.outputs.items():
+            if checks := self._job.graph.feature(key).guards.checks:
+                engine = prepared.engine_for(key)
+                for output in outputs.values():
+                    prepared.make_ready([output.column] if engine is prepared.engine else [])
+                    yield from failures(output.name, output.column, checks, engine, prepared.binder.zone(key))
+
+    def _slots(self, plan: Plan) -> list[_Slot]:
+        steps, members = self._prepared.steps, self._prepared.members_key
+        roles: Mapping[Role, dict[str, Column]] = {"keep": plan.keep, "feature": plan.features, "label": plan.label}
+        return [
+            _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), self._prepared.split_key),
+            _Slot(ROW, "bookkeeping", column(ROW, "int"), content_hash([ROW, steps.train_key])),
+            *(
+                _Slot(name, role, each, content_hash([steps.column_key(each), members]))
+                for role, columns in roles.items()
+                for name, each in columns.items()
+            ),
+        ]
+
+    def _reuse(self, slots: list[_Slot]) -> list[_Slot]:
+        """Take what earlier builds hold, and return the slots that are left."""
+        found, binder = self._earlier.columns([slot.key for slot in slots]), self._prepared.binder
+        for slot in slots:
+            if slot.key in found:
+                manifest, held = found[slot.key]
+                self._table.add(slot, manifest.groups[held.group], held.stored_as, held.nulls)
+                self._gaps |= {id: manifest.gaps[id] for id in binder.upstream([slot.column]) if id in manifest.gaps}
+                self.columns_reused += slot.role != "bookkeeping"
+        return [slot for slot in slots if slot.key not in found]
+
+    def _write(self, slots: list[_Slot], plan: Plan) -> None:
+        prepared, job = self._prepared, self._job
+        bookkeeping = [slot for slot in slots if slot.role == "bookkeeping"]
+        by_name = {slot.name: slot for slot in slots if slot.role != "bookkeeping"}
+        columns = {name: slot.column for name, slot in by_name.items()}
+        prepared.make_ready(list(columns.values()))
+        if bookkeeping:
+            prepared.settle()
+        write = partial(write_rows, columns, bool(bookkeeping), job.staging, job.backend.progress)
+        written = Written.joined(prepared.engine.each(write, columns.values()))
+        for slot in bookkeeping:
+            self._table.add(slot, tuple(written.splits), slot.name, 0)
+        for group in written.groups:
+            for name in group.columns:
+                self._table.add(by_name[name], tuple(group.files), name, group.nulls[name])
+            self._gaps |= {id: Gaps(name=plan.name_of(id), introduced=n) for id, n in group.introduced.items() if n}
+        self._gaps |= {id: Gaps(name=plan.name_of(id), found_nothing=n) for id, n in written.found_nothing.items()}
+
+    def _resample(self, slots: list[_Slot], plan: Plan, rows: dict[str, int]) -> list[_Slot]:
+        """Resampled rows belong to this build alone, so its table is written again whole, under keys of its own."""
+        from featurestore.build.resampling import resample
+
+        assert self._layout.settings.resample
+        staging, before = self._job.staging, self._table
+        table = read_columns(list(before.groups), [before.columns[slot.name] for slot in slots], staging.path)
+        resampled = resample(self._layout.settings.resample, plan, table)
+        staging.discard(file for files in before.groups for file in files)
+        files, self._table, self.columns_reused = (write_parquet([resampled], staging),), _Table(), 0
+        slots = [*slots[:2], _Slot(SYNTHETIC, "bookkeeping", column(SYNTHETIC, "bool"), ""), *slots[2:]]
+        for slot in slots:
+            own = replace(slot, key=content_hash([self._id, slot.name]))
+            self._table.add(own, files, slot.name, resampled[slot.name].null_count)
+        self._prepared.row_changes["resample"] = resampled.num_rows - table.num_rows
+        rows["train"] += resampled.num_rows - table.num_rows
+        return slots
+
+    def _manifest(self, plan: Plan, slots: list[_Slot], rows: dict[str, int]) -> Manifest:
+        job, graph = self._job, self._job.graph
+
+        def pin(key: Key) -> Pin:
+            return Pin(name=key.name, version=graph[key].number, hash=key.hash)
+
+        features = [key for key in self._keys if key.kind == "feature"]
+        sources = [key for key in self._keys if key.kind == "source"]
+        plan_file, parameters = save_plan(plan, job.staging)
+        return Manifest(
+            id=self._id,
+            set=pin(self._layout.key),
+            engine=job.backend.settings.engine,
+            created_at=now(),
+            author=author(),
+            sources={key.short: SourceRead(source=pin(key), snapshot=job.snapshot_of(key)) for key in sources},
+            features=tuple(map(pin, features)),
+            allow_leak=tuple(key.name for key in features if graph.feature(key).guards.allow_leak),
+            source_rows=len(self._prepared.engine),
+            row_changes=self._prepared.row_changes,
+            rows=rows,
+            choices=self._prepared.choices,
+            plan=plan_file,
+            parameters=parameters,
+            groups=tuple(self._table.groups),
+            columns=tuple(self._table.columns[slot.name] for slot in slots),
+            gaps=self._gaps,
+            libraries={name: _version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))},
+        )
+
+
+def _refuse(failed: list[str]) -> None:
+    if failed:
+        raise DataError("\n  ".join(["its checks failed.", *failed]))

@@ -1,0 +1,171 @@
+"""A build's rows again, from its own snapshots and its stored plan. Today's data plays no part."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.audit.streams import side_by_side
+from featurestore.build.builds import describe
+from featurestore.build.dataset import TrainingData
+from featurestore.build.draws import RowHashes
+from featurestore.build.engines import events_of, own_frame
+from featurestore.build.fit import Preparation
+from featurestore.build.job import Job, start_job
+from featurestore.definitions.binder import Binder
+from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.version import Key
+from featurestore.engine.local import OUT, Splits, Workspace
+from featurestore.expr.arrays import Mask
+from featurestore.expr.nodes import DRAW, Column, column
+from featurestore.expr.plan import upstream
+from featurestore.storage.backend import Backend
+from featurestore.storage.build import Build
+from featurestore.storage.manifest import ROW, SPLIT, SPLITS, SYNTHETIC
+from featurestore.storage.snapshot import Snapshot
+
+POSITION, SIDE = column(ROW, "int"), column(SPLIT, "string")
+# Columns that are read together, so that a wide build takes no more memory than a narrow one.
+COLUMNS_AT_ONCE = 64
+
+
+class Replay:
+    """Its rows are the set's before any resampling, in the source's order. A mask covers all the source's.
+
+    Ask for streams from one thread. Each may then be read in another.
+    """
+
+    def __init__(self, job: Job, build: Build) -> None:
+        self.job, self.build, self.manifest, self.plan = job, build, build.manifest, build.plan
+        self.table = TrainingData(build, describe(self.manifest, None))
+        self.is_resampled = SYNTHETIC in self.manifest.names("bookkeeping")
+        self.definitions = self.plan.definitions(new_rows=False)
+        self._names = {each.id: each.name for each in self.manifest.columns}
+        for read in self.manifest.sources.values():
+            job.snapshots[Key("source", read.source.name, read.source.hash)] = read.snapshot
+        self.events_of = events_of(job, list(job.snapshots))
+
+    @cached_property
+    def layout(self) -> SetLayout:
+        self.job.load([key := Key("set", self.manifest.set.name, self.manifest.set.hash)])
+        return SetLayout(self.job.graph, key)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """That of the source whose rows are the set's."""
+        return self.job.snapshots[self.layout.source]
+
+    @cached_property
+    def splits(self) -> Splits:
+        if self.is_resampled:  # its table lacks some train rows, and repeats others
+            return self.prepare().workspace.splits
+        splits: Splits = np.full(self.manifest.source_rows, OUT, np.int8)
+        for batch in self.table.batches(columns=[ROW, SPLIT]):
+            splits[batch[ROW].to_numpy()] = pc.index_in(batch[SPLIT], pa.array(SPLITS)).to_numpy()
+        return splits
+
+    @property
+    def size(self) -> int:
+        return int(np.count_nonzero(self.splits != OUT))
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        """Every row of the source, divided as the build divided them."""
+        own = [self.layout.source, *(key for key in self.job.snapshots if key.name == self.plan.source)]
+        workspace = Workspace(own_frame(self.job, own), self.definitions, self.events_of, self.job.resources)
+        splits = self.splits
+        workspace.divide(splits, RowHashes(self.layout.split, self._split_by(), workspace, splits != OUT).draws)
+        return workspace
+
+    def prepare(self) -> Preparation:
+        """The set's rows, chosen afresh by today's code."""
+        prepared = Preparation(self.job, self.layout)
+        prepared.choose_rows()
+        return prepared
+
+    def has(self, columns: Iterable[Column]) -> bool:
+        """Whether the set's rows have these columns. Some exist only on the rows that history reads."""
+        raws = (self.plan.raw.get(id) for id in upstream(columns, self.definitions) if id not in self.definitions)
+        return all(raw.source_name == self.plan.source for raw in raws if raw)
+
+    def is_stored(self, each: Column) -> bool:
+        return each.id in self._names and not self.is_resampled
+
+    def rows_in(self, splits: Collection[str] = SPLITS) -> Mask:
+        return np.isin(self.splits, [SPLITS.index(split) for split in splits])
+
+    def sample(self, most: int, splits: Collection[str] = SPLITS) -> Mask:
+        """Every row or, if there are more, about `most` of them. It is the same rows each time."""
+        chosen = self.rows_in(splits)
+        count = np.count_nonzero(chosen)
+        chosen[chosen.copy()] = np.random.default_rng(0).random(count) * count < most
+        return chosen
+
+    def read(self, columns: Mapping[str, Column], chosen: Mask | None = None) -> Iterator[pa.Table]:
+        """Any of the plan's columns, `POSITION` and `SIDE`: from the table where it holds them, else computed."""
+        stored = {name: each for name, each in columns.items() if self.is_stored(each)}
+        computed = {name: each for name, each in columns.items() if name not in stored}
+        parts = [(self._fetch, stored), (self.compute, computed)]
+        return side_by_side([read(some, chosen) for read, some in parts if some])
+
+    def read_as_new(self, columns: Mapping[str, Column], chosen: Mask) -> Iterator[pa.Table]:
+        """As `read`, but a cross-fitted column has the value that a new row would get."""
+        crossed = {name: each for name, each in columns.items() if self.is_cross_fitted(each)}
+        plain = {name: each for name, each in columns.items() if name not in crossed}
+        parts = [(self.read, plain), (self._compute_as_new, crossed)]
+        return side_by_side([read(some, chosen) for read, some in parts if some])
+
+    def compute(self, columns: Mapping[str, Column], chosen: Mask | None = None) -> Iterator[pa.Table]:
+        return self._run(self.workspace, columns, chosen)
+
+    def _compute_as_new(self, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
+        return self._run(self._unfolded, columns, chosen)
+
+    @cached_property
+    def _unfolded(self) -> Workspace:
+        frame, definitions = self.workspace.frame.without([DRAW.id]), self.plan.definitions(new_rows=True)
+        workspace = Workspace(frame, definitions, self.events_of, self.job.resources)
+        workspace.splits = self.splits
+        return workspace
+
+    def is_cross_fitted(self, each: Column) -> bool:
+        return DRAW.id in upstream([each], self.definitions)
+
+    def _fetch(self, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
+        names = [self._names[each.id] for each in columns.values()]
+        wanted, done = None if chosen is None else chosen[self.splits != OUT], 0
+        for batch in self.table.batches(columns=names):
+            table = pa.table(batch).select(names).rename_columns(list(columns))
+            here, done = slice(done, done + batch.num_rows), done + batch.num_rows
+            yield table if wanted is None or wanted[here].all() else table.take(np.flatnonzero(wanted[here]))
+
+    def _run(self, workspace: Workspace, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
+        chosen = self.rows_in() if chosen is None else chosen
+        computed = {name: each for name, each in columns.items() if each not in (POSITION, SIDE)}
+        rows = workspace.rows(computed.values(), chosen)
+        batches = rows.batches(rows.program(computed))
+        return batches if len(computed) == len(columns) else self._placed(batches, columns, chosen)
+
+    def _placed(self, batches: Iterator[pa.Table], columns: Mapping[str, Column], chosen: Mask) -> Iterator[pa.Table]:
+        """The batches, with those of `columns` that say where a row is."""
+        positions, done = np.flatnonzero(chosen), 0
+        for batch in batches:
+            here, done = positions[done : done + batch.num_rows], done + batch.num_rows
+            own = {POSITION: pa.array(here), SIDE: pa.array(SPLITS).take(self.splits[here])}
+            yield pa.table({name: own[each] if each in own else batch[name] for name, each in columns.items()})
+
+    def _split_by(self) -> list[Column]:
+        binder = Binder(self.job.graph, self.job.snapshot_of, self.layout.source)
+        for step, output in self.plan.outputs.values():
+            if step.kind == "feature":
+                binder.adopt(Key("feature", step.name, step.hash), output)
+        return [self.layout.single(binder, reference) for reference in self.layout.split.by]
+
+
+@contextmanager
+def replaying(backend: Backend, build: Build) -> Iterator[Replay]:
+    with start_job(backend) as job:
+        yield Replay(job, build)

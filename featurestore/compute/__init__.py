@@ -1,1 +1,0 @@
-"""What every pass over rows stands on: batches, threads and DuckDB."""

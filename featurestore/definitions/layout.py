@@ -1,0 +1,79 @@
+"""A training set's settings as columns and expressions."""
+
+from collections.abc import Iterable
+
+from featurestore.definitions.binder import Binder
+from featurestore.definitions.graph import Graph
+from featurestore.definitions.joins import condition
+from featurestore.definitions.version import Key, Link
+from featurestore.errors import DefinitionError
+from featurestore.expr.formula import Formula
+from featurestore.expr.nodes import Column, Expr
+from featurestore.expr.values import local_times
+from featurestore.storage.manifest import ROW, SPLIT, SYNTHETIC
+
+# The name under which a set's version links to its source. No reference can be spelled like it.
+SOURCE = "#source"
+
+
+class SetLayout:
+    """Each method needs a binder that knows the features behind the references that it reads."""
+
+    def __init__(self, graph: Graph, key: Key) -> None:
+        self.key = key
+        self.version = graph[key]
+        self.settings = graph.training_set(key)
+        self.source = self.version.links[SOURCE].key
+        source = graph.source(self.source)
+        self.split = (self.settings.split or self.settings.default_split(source)).in_zone(source.timezone)
+
+    def link(self, reference: str) -> Link:
+        return self.version.links[reference]
+
+    def keys(self, references: Iterable[str | None]) -> list[Key]:
+        return [self.link(reference).key for reference in references if reference]
+
+    @property
+    def row_references(self) -> list[str]:
+        """What decides the rows and their splits, and so must be known before any fit."""
+        where, duplicates = self.settings.where, self.settings.drop.duplicates
+        column = [self.split.column] if self.split.column else []
+        listed = () if isinstance(duplicates, bool) else duplicates
+        return [*(Formula(where).references if where else ()), *column, *self.split.by, *listed]
+
+    def single(self, binder: Binder, reference: str) -> Column:
+        return binder.single(reference, self.link(reference))
+
+    def columns(self, binder: Binder, references: Iterable[str | None]) -> list[tuple[str, Column]]:
+        found = [each for text in references if text for each in binder.columns(text, self.link(text))]
+        return [(each.name, each.expr) for each in found if isinstance(each.expr, Column)]
+
+    def where(self, binder: Binder) -> Expr | None:
+        text = self.settings.where
+        with local_times(binder.zone(self.source)):
+            return condition(Formula(text).bind(lambda name: self.single(binder, name))) if text else None
+
+    def table(self, binder: Binder) -> tuple[dict[str, Column], dict[str, Column], dict[str, Column]]:
+        """The kept, feature and label columns, by their names in a fetched table."""
+        settings = self.settings
+        taken = dict.fromkeys((SPLIT, ROW, SYNTHETIC), "the store itself")
+        raw_spellings: dict[str, set[str]] = {}
+
+        def claim(references: Iterable[str | None]) -> dict[str, Column]:
+            named = {}
+            for reference in references:
+                for name, column in self.columns(binder, [reference]):
+                    folded = name.casefold()
+                    # Raw columns that differ only by case are kept apart, as they are in their file.
+                    apart = column.id in binder.raw and name not in raw_spellings.get(folded, {name})
+                    if folded in taken and not apart:
+                        raise DefinitionError(
+                            f"'{reference}' and {taken[folded]} both give a column named '{name}'. "
+                            "Leave one out, or give it another name with a feature."
+                        )
+                    if column.id in binder.raw:
+                        raw_spellings.setdefault(folded, set()).add(name)
+                    taken[folded], named[name] = f"'{reference}'", column
+            return named
+
+        return claim(settings.keep), claim(settings.features), claim([settings.label])

@@ -1,0 +1,207 @@
+"""Giving definitions their versions: each reference is linked, each type checked, and the result hashed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from featurestore import limits
+from featurestore.definitions.binder import Binder
+from featurestore.definitions.feature import FeatureSettings
+from featurestore.definitions.graph import Graph
+from featurestore.definitions.hashes import version_hash
+from featurestore.definitions.layout import SOURCE, SetLayout
+from featurestore.definitions.references import Namespace, Reference
+from featurestore.definitions.review import review_set, review_source
+from featurestore.definitions.sketch import sketch, sketch_all
+from featurestore.definitions.training_set import SetSettings
+from featurestore.definitions.validation import dump, validate
+from featurestore.definitions.version import KINDS, Key, Kind, Link, Version
+from featurestore.errors import DefinitionError, about, suggest
+from featurestore.expr.formula import Formula
+from featurestore.storage.snapshot import Snapshot
+from featurestore.transforms.history import HistoryTransform
+
+Name = tuple[Kind, str]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A definition that is to be given a version. `subject` names it in messages."""
+
+    settings: dict[str, Any]
+    subject: str
+
+
+def dependents(graph: Graph, current: Mapping[Name, Key], names: Iterable[Name]) -> set[Name]:
+    """The current definitions that read any of `names`, however indirectly."""
+    readers = defaultdict(list)
+    for reader, key in current.items():
+        for read in graph.inputs(key):
+            readers[read.kind, read.name].append(reader)
+    found: set[Name] = set()
+    pending = list(names)
+    while pending:
+        fresh = set(readers[pending.pop()]) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+class Linker:
+    """Links `drafts` against each other and the `current` versions, all of which `graph` holds.
+
+    `pinned` finds the version of a feature that a number or a hash stands for, and adds it to the graph.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        current: Mapping[Name, Key],
+        drafts: Mapping[Name, Draft],
+        pinned: Callable[[str, str], Key],
+        snapshot_of: Callable[[Key], Snapshot],
+    ) -> None:
+        self.warnings: list[str] = []
+        self._graph = graph
+        self._current = current
+        self._drafts = drafts
+        self._pinned = pinned
+        self._binder = Binder(graph, snapshot_of)
+        self._sources = {name for kind, name in (*current, *drafts) if kind == "source"}
+        self._features = {name for kind, name in (*current, *drafts) if kind == "feature"}
+        self._namespace = Namespace(self._sources, self._features)
+        self._linked: dict[Name, Key] = {}
+        self._parsed: dict[str, FeatureSettings] = {}
+        self._depths: dict[Key, int] = {}
+
+    def link(self) -> dict[Name, Key]:
+        """The version of each draft, inputs first. New ones are added to the graph."""
+        self._refuse_takeovers()
+        for kind in KINDS:
+            names = [name for of_kind, name in self._drafts if of_kind == kind]
+            link = {"source": self._link_source, "feature": self._link_feature, "set": self._link_set}[kind]
+            for name in self._in_order(names) if kind == "feature" else names:
+                draft = self._drafts[kind, name]
+                with about(draft.subject):
+                    self._linked[kind, name] = link(name, draft.settings)
+        return self._linked
+
+    def _refuse_takeovers(self) -> None:
+        """A new feature must not change what a registered reference to one column of another means."""
+        for name, key in self._current.items():
+            for text, link in self._graph[key].links.items() if name not in self._drafts else ():
+                if (
+                    link.key.kind == "feature"
+                    and link.part
+                    and (taker := self._namespace.read(text).name) != link.key.name
+                ):
+                    raise DefinitionError(
+                        f"{key.kind} '{key.name}' reads '{text}', a column of '{link.key.name}', "
+                        f"so no feature can be named '{taker}'. Choose another name."
+                    )
+
+    def _link_source(self, name: str, settings: dict[str, Any]) -> Key:
+        key = self._add("source", name, {"settings": settings})
+        review_source(self._binder, key)
+        return key
+
+    def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
+        parsed = self._parsed[name]
+        links = {text: self._link(text, reference) for text, reference in self._references(parsed).items()}
+        if isinstance(parsed.transform, HistoryTransform) and self._is_by_key(parsed.transform, links):
+            settings = {setting: value for setting, value in settings.items() if setting != "by"}
+        body = {"settings": settings, "revision": parsed.transform.fingerprint(), "inputs": self._to_json(links)}
+        key = self._add("feature", name, body)
+        if self._depth(key) > limits.GRAPH_DEPTH:
+            raise DefinitionError(f"it ends a chain of more than {limits.GRAPH_DEPTH} features, which is the limit.")
+        sketch(self._binder, key)
+        return key
+
+    def _is_by_key(self, transform: HistoryTransform, links: Mapping[str, Link]) -> bool:
+        """Whether `by` only spells out its default."""
+        reads = self._graph.closure(link.key for link in links.values())
+        keys = {self._graph.source(key).key for key in reads if key.kind == "source"}
+        return all([*transform.key_pairs(key).items()] == [(name, name) for name in key] for key in keys)
+
+    def _link_set(self, name: str, written: dict[str, Any]) -> Key:
+        settings = validate(SetSettings, written)
+        if settings.source not in self._sources:
+            raise DefinitionError(f"there is no source '{settings.source}'.{suggest(settings.source, self._sources)}")
+        source = self._key("source", settings.source)
+        if settings.split and dump(settings.split) == dump(settings.default_split(self._graph.source(source))):
+            settings = settings.model_copy(update={"split": None})
+        columns = self._binder.names(source)
+        in_set = [*settings.named_columns(), *(Formula(settings.where).references if settings.where else ())]
+        references = {text: self._namespace.read_in_set(text, source.name, columns, self._gives) for text in in_set}
+        for text in settings.features:
+            if text in columns and text not in self._features:
+                raise DefinitionError(f"'{text}' is a column. Among `features`, write it {source.name}.{text}.")
+            references[text] = self._namespace.read(text)
+        links = {SOURCE: Link(source)} | {text: self._link(text, reference) for text, reference in references.items()}
+        key = self._add("set", name, {"settings": dump(settings), "inputs": self._to_json(links)})
+        review = review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
+        self.warnings += [*review.about_data, *review.about_definitions]
+        return key
+
+    def _gives(self, feature: str, suffix: str) -> bool:
+        sketch_all(self._binder, [key := self._key("feature", feature)])
+        return suffix in self._binder.outputs[key]
+
+    def _add(self, kind: Kind, name: str, body: dict[str, Any]) -> Key:
+        return self._graph.add(Version(Key(kind, name, version_hash(kind, name, body)), body)).key
+
+    def _to_json(self, links: Mapping[str, Link]) -> dict[str, Any]:
+        def twinned(link: Link) -> bool:
+            return link.key.kind == "source" and bool(link.part and self._binder.names(link.key).has_twin(link.part))
+
+        return {text: link.to_json() | ({"twinned": True} if twinned(link) else {}) for text, link in links.items()}
+
+    def _references(self, settings: FeatureSettings) -> dict[str, Reference]:
+        texts = [text for texts in settings.transform.references().values() for text in texts]
+        return {text: self._namespace.read(text) for text in texts}
+
+    def _key(self, kind: Kind, name: str) -> Key:
+        return self._linked.get((kind, name)) or self._current[kind, name]
+
+    def _link(self, text: str, reference: Reference) -> Link:
+        if reference.is_column:
+            return Link(self._key("source", reference.name), reference.part)
+        if (
+            reference.pin
+            and ("feature", reference.name) not in self._current
+            and ("feature", reference.name) in self._drafts
+        ):
+            raise DefinitionError(f"'{text}' pins a version that this store lacks. Register '{reference.name}' first.")
+        key = self._pinned(reference.name, reference.pin) if reference.pin else self._key("feature", reference.name)
+        if key not in self._binder.outputs:
+            sketch_all(self._binder, [key])
+        if reference.part is not None and None in self._binder.outputs[key] and key not in self._binder.elastic:
+            raise self._namespace.no_feature(text)
+        return Link(key, reference.part)
+
+    def _depth(self, key: Key) -> int:
+        if key not in self._depths:
+            self._depths[key] = (key.kind == "feature") + max(map(self._depth, self._graph.inputs(key)), default=0)
+        return self._depths[key]
+
+    def _in_order(self, names: list[str]) -> list[str]:
+        """The drafted features, each after the drafts that it reads."""
+        reads = {}
+        for name in names:
+            draft = self._drafts["feature", name]
+            with about(draft.subject):
+                self._parsed[name] = FeatureSettings.parse(draft.settings)
+                references = self._references(self._parsed[name])
+                for text, reference in references.items():
+                    if reference.name == name and reference.part and not reference.is_column:
+                        raise self._namespace.no_feature(text)
+            unpinned = [each.name for each in references.values() if not each.is_column and not each.pin]
+            reads[name] = [read for read in unpinned if ("feature", read) in self._drafts]
+        try:
+            return list(TopologicalSorter(reads).static_order())
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            subject = self._drafts["feature", cycle[0]].subject
+            raise DefinitionError(f"{subject} reads itself: {' -> '.join(cycle)}.") from None

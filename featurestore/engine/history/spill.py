@@ -1,0 +1,102 @@
+"""Grouping and sorting more rows than fit in memory."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain, pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from featurestore.engine.history.order import running_total, sort_in_memory
+from featurestore.engine.resources import Resources
+from featurestore.engine.streams import in_batches, write_stream
+from featurestore.expr.arrays import Ints, take_rows
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The rows that one table gave to one bucket: in memory, or at an offset in a file."""
+
+    rank: int
+    rows: int
+    held: pa.RecordBatch | tuple[int, int]
+
+
+class Buckets:
+    """Rows dealt into numbered buckets. Threads may add at once. Use it as a context manager."""
+
+    def __init__(self, count: int, resources: Resources) -> None:
+        self._slices: list[list[Slice]] = [[] for _ in range(count)]
+        self._room = resources.memory_limit // 4
+        self._path = resources.new_path()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Buckets":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._slices.clear()
+        self._path.unlink(missing_ok=True)
+
+    @property
+    def spilled(self) -> bool:
+        return self._room < 0
+
+    def add(self, table: pa.Table, buckets: Ints, rank: int = 0) -> None:
+        """Deal each row to its bucket. A bucket gives its rows back in order of `rank`, then as they were added."""
+        if not table.num_rows:
+            return
+        # NumPy sorts 8-bit and 16-bit numbers in linear time.
+        order = np.argsort(buckets.astype(np.min_scalar_type(len(self._slices))), kind="stable")
+        dealt = take_rows(table, order)
+        bounds = pairwise(running_total(np.bincount(buckets)).tolist())
+        shares = {bucket: dealt[start:stop] for bucket, (start, stop) in enumerate(bounds) if stop > start}
+        with self._lock, ExitStack() as stack:
+            self._schema = table.schema
+            self._room -= dealt.nbytes
+            file = stack.enter_context(self._path.open("ab")) if self.spilled else None
+            for bucket, share in shares.items():
+                held = (file.tell(), file.write(share.serialize())) if file else share
+                self._slices[bucket].append(Slice(rank, share.num_rows, held))
+
+    def rows(self, bucket: int) -> int:
+        return sum(piece.rows for piece in self._slices[bucket])
+
+    def slices(self, bucket: int) -> list[Slice]:
+        return sorted(self._slices[bucket], key=lambda piece: piece.rank)
+
+    def read(self, slices: Iterable[Slice]) -> Iterator[pa.Table]:
+        with ExitStack() as stack:
+            file = stack.enter_context(pa.OSFile(str(self._path))) if self.spilled else None
+            for piece in slices:
+                batch = piece.held
+                if file and isinstance(batch, tuple):
+                    file.seek(batch[0])
+                    batch = pa.ipc.read_record_batch(file.read_buffer(batch[1]), self._schema)
+                yield pa.Table.from_batches([batch])
+
+
+def sort_within(tables: Iterable[pa.Table], by: Sequence[str], most: int, resources: Resources) -> Iterator[pa.Table]:
+    """A `Sort` that holds about `most` rows at a time."""
+    tables, head, rows = iter(tables), [], 0
+    for table in tables:
+        head.append(table)
+        if (rows := rows + table.num_rows) > most:
+            return in_batches(sort_on_disk(chain(head, tables), by, resources), most)
+    return sort_in_memory(head, by)
+
+
+def sort_on_disk(tables: Iterable[pa.Table], by: Sequence[str], resources: Resources) -> Iterator[pa.Table]:
+    """Sort in DuckDB, which spills. Ties come in any order."""
+    path = resources.new_path()
+    # Through a file, since the tables may come from queries of their own, and DuckDB would hide their errors.
+    schema = write_stream(path, tables)
+    try:
+        with pa.OSFile(str(path)) as file, resources.new_cursor() as cursor:
+            unsorted = cursor.from_arrow(pa.ipc.open_stream(file))
+            for batch in unsorted.order(", ".join(f'"{name}"' for name in by)).to_arrow_reader():
+                yield pa.Table.from_batches([batch]).cast(schema)
+    finally:
+        path.unlink()

@@ -1,0 +1,213 @@
+"""The local engine: a frame that gains, when they are first read, the columns that need all of its rows at once."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from featurestore.engine.answers import answer, reads_of
+from featurestore.engine.fill import fill
+from featurestore.engine.frame import Frame
+from featurestore.engine.history.order import stable_order
+from featurestore.engine.history.read import SortCache, read_history, sample_keys
+from featurestore.engine.protocol import Work
+from featurestore.engine.resources import Resources
+from featurestore.engine.rows import Rows
+from featurestore.errors import DataError
+from featurestore.expr import call
+from featurestore.expr.arrays import Mask
+from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, Invoke, column
+from featurestore.expr.plan import upstream
+from featurestore.expr.types import Type
+from featurestore.transforms.needs import Need
+
+T = TypeVar("T")
+# For each row of the source, its position in `SPLITS`, or OUT if it is not in the set.
+Splits = NDArray[np.int8]
+OUT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
+# The snapshot of a source, by its `name@hash`.
+EventsOf = Callable[[str], tuple[Frame, SortCache]]
+_SHORT_CHAIN = 2  # a feature and the column that it reads
+_MISSING = "#missing "
+
+
+class Workspace:
+    """`definitions` may grow while it is in use. With `must_match`, a join that finds no key at all is an error.
+
+    It is an `Engine`, and it is also what the Spark engine hands to the work in each of its tasks.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        definitions: Mapping[str, Expr],
+        events_of: EventsOf,
+        resources: Resources,
+        *,
+        must_match: bool = False,
+    ) -> None:
+        self.frame = frame
+        self.definitions = definitions
+        self.resources = resources
+        self.splits: Splits = np.zeros(len(frame), np.int8)
+        # The position of the first row in its source.
+        self.start = 0
+        # For each column of history that has been computed, the rows that found nothing.
+        self.found_nothing: dict[str, Mask] = {}
+        # The ids of the columns that `_rest` has attached.
+        self._ends: set[str] = set()
+        self._gaps: set[str] = set()
+        self._events_of = events_of
+        self._must_match = must_match
+        self._draws: Callable[[], NDArray[np.int32]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [int(np.count_nonzero(self.splits == split)) for split in (TRAIN, VALIDATION, TEST)]
+
+    def divide(self, splits: Splits, draws: Callable[[], NDArray[np.int32]] | None) -> None:
+        """Set each row's split. Columns that depended on the last division are forgotten."""
+        self.frame = self.frame.without(resting_on_splits(self.definitions) | self._ends | self._gaps)
+        self.splits, self._draws = splits, draws
+
+    def rows(self, exprs: Iterable[Expr], mask: Mask | None = None) -> Rows:
+        """Rows on which `exprs` can be evaluated."""
+        self._provide(list(exprs))
+        computed = {id: expr for id, expr in self.definitions.items() if id not in self.frame}
+        return Rows(self.frame, computed, self.resources, None if mask is None or mask.all() else mask)
+
+    def members(self, exprs: Iterable[Expr]) -> Rows:
+        return self.rows(exprs, self.splits != OUT)
+
+    def train(self, exprs: Iterable[Expr]) -> Rows:
+        return self.rows(exprs, self.splits == TRAIN)
+
+    def collect(self, exprs: Iterable[Expr], mask: Mask | None = None) -> pa.Table:
+        outputs = {str(position): expr for position, expr in enumerate(exprs)}
+        return self.rows(outputs.values(), mask).collect(outputs)
+
+    def holds(self, condition: Expr) -> Mask:
+        """The rows of the set where the condition is true."""
+        holds: Mask = self.collect([condition])[0].fill_null(False).to_numpy() & (self.splits != OUT)
+        return holds
+
+    def is_missing(self, each: Column) -> Expr:
+        """Where a column is NULL. If that is remembered, the column need not be computed again."""
+        remembered = column(_MISSING + each.id, "bool")
+        return remembered if remembered.id in self.frame else call("is_null", each)
+
+    def fill(self, node: Fill) -> pa.ChunkedArray:
+        return fill(node, self.collect(node.args), self.splits)
+
+    def each(self, work: Work[T], reads: Iterable[Expr]) -> list[T]:
+        return [work(self)]
+
+    def assign(self, work: Work[Splits], reads: Iterable[Expr]) -> None:
+        self.divide(work(self), self._draws)
+
+    def draw_with(self, work: Work[NDArray[np.int32]], reads: Iterable[Expr]) -> None:
+        self.divide(self.splits, partial(work, self))
+
+    def together(
+        self, keys: Sequence[Column], work: Work[pa.Array], type: Type, reads: Sequence[Column] = ()
+    ) -> Column:
+        return self._attach(work(self), type)
+
+    def line_up(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
+        order = stable_order(*map(_in_order, work(self).columns))
+        return self._attach(pc.inverse_permutation(order), "int")
+
+    def nth(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
+        return int(np.partition(work(self), rank)[rank])
+
+    def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
+        self._rest(list(reads))
+        return answer(needs, self.train([expr for need in needs for expr in reads_of(need)]))
+
+    def gather(self, step: str, columns: Sequence[Column]) -> Rows:
+        return self.train([DRAW, *columns])
+
+    def admit(self, step: str, values: int) -> None:
+        """Every step runs here, within limits of its own."""
+
+    def _rest(self, reads: list[Expr]) -> None:
+        """Keep the ends of chains, and where each link is NULL, or every later pass would start from the top again."""
+        self._provide(reads)
+        computed = {id: expr for id, expr in self.definitions.items() if id not in self.frame}
+        ends, links = dict[str, Expr](), dict[str, Column]()
+        for read in (read for expr in reads for read in expr.columns() if read.id in computed):
+            chain = upstream([read], computed)
+            # It would be computed for every row, and a user's function need only accept the set's.
+            if len(chain) > _SHORT_CHAIN and not any(isinstance(computed.get(id), Invoke) for id in chain):
+                ends[read.id] = read
+                links |= chain
+        if ends and len(ends) * len(self) * 8 <= self.resources.memory_limit // 8:
+            gaps = {_MISSING + id: call("is_null", link) for id, link in links.items()}
+            values = self.rows([]).collect(ends | gaps)
+            self.frame = self.frame.without(self._ends).attach(values)
+            self._ends, self._gaps = set(ends), self._gaps | gaps.keys()
+
+    def _attach(self, values: pa.Array, type: Type) -> Column:
+        new = nameless(type)
+        self.frame = self.frame.attach(pa.table({new.id: values}))
+        return new
+
+    def _provide(self, exprs: list[Expr]) -> None:
+        missing = [id for id in upstream(exprs, self.definitions) if id not in self.frame]
+        for nodes in joins_among(missing, self.definitions):
+            self._join(nodes)
+        if DRAW.id in missing and self._draws:
+            self.frame = self.frame.attach(pa.table({DRAW.id: pa.array(self._draws(), mask=self.splits != TRAIN)}))
+        for id in missing:
+            if isinstance(node := self.definitions.get(id), Fill) and id not in self.frame:
+                filled = self.fill(node)
+                self.frame = self.frame.attach(pa.table({id: filled}))
+
+    def _join(self, nodes: dict[str, History]) -> None:
+        node = next(iter(nodes.values()))
+        events, cache = self._events_of(node.source)
+        found = read_history(nodes, self.frame, events, cache, self.resources)
+        if self._must_match and not found.matched:
+            raise no_match(node, self.frame, events)
+        self.frame = self.frame.attach(found.columns)
+        self.found_nothing |= found.empty
+
+
+def nameless(type: Type) -> Column:
+    """A column that is no part of any plan."""
+    return column(f"#{uuid.uuid4().hex}", type)
+
+
+def resting_on_splits(definitions: Mapping[str, Expr]) -> set[str]:
+    """The ids of the columns that change when rows change sides."""
+    return {DRAW.id, *(id for id, expr in definitions.items() if isinstance(expr, Fill))}
+
+
+def joins_among(ids: Iterable[str], definitions: Mapping[str, Expr]) -> list[dict[str, History]]:
+    """The columns of history among `ids`, in groups that one join answers."""
+    joins: dict[object, dict[str, History]] = defaultdict(dict)
+    for id in ids:
+        if isinstance(node := definitions.get(id), History):
+            reads = tuple(read.id for expr in (*node.keys, *node.args) for read in expr.columns())
+            joins[node.source, reads][id] = node
+    return list(joins.values())
+
+
+def no_match(node: History, rows: Frame, events: Frame) -> DataError:
+    return DataError(f"no row's key is in the source that it is joined to: {sample_keys(node, rows, events)}.")
+
+
+def _in_order(values: pa.ChunkedArray) -> NDArray[np.int64]:
+    """Integers that sort as the values do."""
+    if values.null_count or not pa.types.is_integer(values.type):
+        values = pc.rank(values, tiebreaker="dense")
+    return np.asarray(values.to_numpy(), np.int64)

@@ -1,1 +1,0 @@
-"""From definitions to expressions. It reads no rows and no files."""

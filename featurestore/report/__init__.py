@@ -1,5 +1,0 @@
-"""The store as one HTML page. `content` gathers the data, and the scripts in `assets` draw it in the browser."""
-
-from featurestore.report.page import write_report
-
-__all__ = ["write_report"]

@@ -1,1 +1,0 @@
-"""Running a build's stored plan on new rows, with no store behind it."""

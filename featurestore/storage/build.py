@@ -1,0 +1,77 @@
+"""Opening a stored build, and storing a plan."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from featurestore.errors import StoreError
+from featurestore.expr.nodes import ParamTable
+from featurestore.expr.plan import Plan
+from featurestore.storage.files import Staging, StoredFile
+from featurestore.storage.manifest import FORMAT, Manifest
+
+# Where a file can be read, once it is known to be whole.
+Locate = Callable[[StoredFile], Path]
+
+
+class StoredTable(ParamTable):
+    """A fitted table that is already a file."""
+
+    def __init__(self, file: StoredFile, locate: Locate) -> None:
+        super().__init__(lambda: pq.ParquetFile(locate(file)).read())
+        self.file = file
+
+
+class Build:
+    """A finished build. Its files are read, and checked, when they are first needed."""
+
+    def __init__(self, manifest_file: StoredFile, locate: Locate) -> None:
+        self.manifest_file = manifest_file
+        self.locate = locate
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        data = json.loads(self.locate(self.manifest_file).read_bytes())
+        if data["format"] > FORMAT:
+            raise StoreError(
+                f"build {data['id']} has format {data['format']}, from a newer release. Upgrade featurestore."
+            )
+        return Manifest.model_validate(data)
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    @cached_property
+    def plan(self) -> Plan:
+        return load_plan(self.manifest.plan, self.locate)
+
+
+def load_plan(file: StoredFile, locate: Locate) -> Plan:
+    tables: dict[str, StoredTable] = {}
+
+    def load(saved: dict[str, Any]) -> StoredTable:
+        return tables.setdefault(saved["path"], StoredTable(StoredFile(**saved), locate))
+
+    return Plan.from_json(json.loads(locate(file).read_bytes()), load)
+
+
+def save_plan(plan: Plan, staging: Staging) -> tuple[StoredFile, tuple[StoredFile, ...]]:
+    """The plan's file, and the files of its fitted tables."""
+    saved: dict[ParamTable, StoredFile] = {}
+
+    def write(table: ParamTable) -> StoredFile:
+        pq.write_table(table.rows, path := staging.new_path(), use_dictionary=False)
+        return staging.add("parameters", path)
+
+    def save(table: ParamTable) -> dict[str, Any]:
+        if table not in saved:
+            saved[table] = table.file if isinstance(table, StoredTable) else write(table)
+        return saved[table].model_dump()
+
+    file = staging.add_json("plans", json.dumps(plan.to_json(save), allow_nan=False))
+    return file, tuple(dict.fromkeys(saved.values()))

@@ -1,0 +1,268 @@
+"""The store's files: immutable, and named by their content."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+from featurestore.errors import StoreError
+from featurestore.storage.stamps import Checksums, sha256_of, stamp
+
+if TYPE_CHECKING:
+    from featurestore.storage.s3 import Bucket
+
+T = TypeVar("T")
+Area = Literal["snapshots", "columns", "parameters", "plans", "manifests"]
+AREAS: tuple[Area, ...] = get_args(Area)
+Fault = Literal["missing", "damaged"]
+RECOVERY = (
+    "Restore it from a backup, or remove the build with `featurestore gc --delete BUILD` and build its set again."
+)
+# These threads wait for a disk or a server, and need no core of their own.
+_WAITING_THREADS = 6
+
+
+class Record(BaseModel):
+    """Frozen data that is stored as JSON."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class StoredFile(Record):
+    """A file at `{area}/{sha256}.{extension}`, relative to the store."""
+
+    path: str
+    size: int
+
+    @property
+    def sha256(self) -> str:
+        return Path(self.path).stem
+
+
+class CollectedError(StoreError):
+    """A stored file was freed while a job was using it. The job can be done again without it."""
+
+    @classmethod
+    def of(cls, file: StoredFile) -> CollectedError:
+        return cls(f"the store's file {file.path} was removed while it was in use. Run the command again.")
+
+
+class Files:
+    """Reads the store's files. They are written through `staging`.
+
+    With `storage`, they live in that bucket, and `home` holds checked copies of those that this machine has used.
+    """
+
+    def __init__(self, home: Path, storage: str | None = None) -> None:
+        self.home = home
+        self.cache = home / "cache"
+        self.checksums = Checksums(self.cache / "checksums")
+        self._storage = storage
+        self._found_at: dict[StoredFile, float] = {}
+
+    @cached_property
+    def bucket(self) -> Bucket | None:
+        if not self._storage:
+            return None
+        from featurestore.storage.s3 import Bucket
+
+        return Bucket(self._storage)
+
+    def reach(self) -> None:
+        """Refuse storage that cannot be used, before work that may take minutes."""
+        if self.bucket:
+            self.bucket.size("reach")
+
+    def path(self, file: StoredFile, build: str = "BUILD") -> Path:
+        """Where the file can be read, once it is known to be whole. A refusal names `build` in its advice."""
+        if fault := self.fault(file):
+            elsewhere = fault == "missing" and not (self.home / "registry.db").exists()
+            hint = " Check that the setting 'storage' is as it was for the build." if elsewhere else ""
+            raise StoreError(f"the store's file {file.path} is {fault}.{hint} {RECOVERY.replace('BUILD', build)}")
+        return self.home / file.path
+
+    def fault(self, file: StoredFile) -> Fault | None:
+        fault = self._local_fault(file)
+        if fault and self.bucket:
+            fault = self._download(file, self.bucket)
+        if not fault:
+            self._found_at[file] = time.monotonic()
+        return fault
+
+    def inspect(self, file: StoredFile) -> Fault | None:
+        """As `fault`, but the original is read in full, whatever this machine remembers or has copied."""
+        if self.bucket:
+            return self._download(file, self.bucket)
+        try:
+            return None if sha256_of(self.home / file.path) == file.sha256 else "damaged"
+        except FileNotFoundError:
+            return "missing"
+
+    def _download(self, file: StoredFile, bucket: Bucket) -> Fault | None:
+        """Check the bucket's file and, if it is whole, make it this machine's copy."""
+        try:
+            with self.staging() as staging:
+                if not bucket.download(file.path, path := staging.new_path()):
+                    return "missing"
+                if sha256_of(path) != file.sha256:
+                    return "damaged"
+                _sync(path)
+                self.adopt(file, path)
+        except OSError as error:
+            raise StoreError(f"cannot copy {file.path} into {self.home}: {error.strerror or error}.") from None
+        self.checksums.save()
+        return None
+
+    def adopt(self, file: StoredFile, path: Path) -> None:
+        """Give a durable file its final name."""
+        (target := self.home / file.path).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+        # Nothing writes to a stored file again, so its stamp need not settle first.
+        self.checksums.note(stamp(target), file.sha256)
+
+    def vanished(self, since: float = 0) -> StoredFile | None:
+        """A file that was found whole after the monotonic time `since`, and is now gone."""
+        found = (file for file, at in self._found_at.copy().items() if at >= since)
+        return next((file for file in found if not (self.home / file.path).exists()), None)
+
+    @contextmanager
+    def staging(self) -> Iterator[Staging]:
+        """A place for new files. Those that are not committed by the end leave no trace."""
+        from featurestore.storage.scratch import scratch_folder
+
+        with scratch_folder(self.home) as folder:
+            pool = ThreadPoolExecutor(_WAITING_THREADS)
+            try:
+                yield Staging(self, folder, pool)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _local_fault(self, file: StoredFile) -> Fault | None:
+        path = self.home / file.path
+        if not (digest := self.checksums.known(path)):
+            try:
+                digest = self.checksums.of(path)
+            except FileNotFoundError:
+                return "missing"
+            if self.cache.is_dir():  # or a store that was copied would be hashed by every reader
+                self.checksums.save()
+        return None if digest == file.sha256 else "damaged"
+
+
+class Staging:
+    """New files that can be read at once, and that join the store together. Threads may share it."""
+
+    def __init__(self, files: Files, folder: Path, pool: ThreadPoolExecutor) -> None:
+        self.files = files
+        self.folder = folder
+        self._pool = pool
+        self._staged: dict[StoredFile, Path] = {}
+        self._syncs: dict[StoredFile, Future[None]] = {}
+        self._created: list[Path] = []
+
+    def new_path(self, extension: str = "parquet") -> Path:
+        """An unused path in the staging folder."""
+        return self.folder / f"{uuid.uuid4().hex}.{extension}"
+
+    def add(self, area: Area, path: Path, sha256: str | None = None) -> StoredFile:
+        """Take over a finished file that was written at a `new_path`. It goes to disk while the work goes on."""
+        syncing = self._pool.submit(_sync, path)
+        file = StoredFile(
+            path=f"{area}/{sha256 or sha256_of(path, is_ours=True)}{path.suffix}", size=path.stat().st_size
+        )
+        if self._staged.setdefault(file, path) is path:
+            self._syncs[file] = syncing
+        return file
+
+    def add_json(self, area: Area, text: str) -> StoredFile:
+        path = self.new_path("json")
+        path.write_bytes(text.encode())
+        return self.add(area, path)
+
+    def path(self, file: StoredFile) -> Path:
+        """Where a staged or a stored file can be read."""
+        return self._staged.get(file) or self.files.path(file)
+
+    def has(self, file: StoredFile) -> bool:
+        """Whether the file is staged, or stored and whole."""
+        return file in self._staged or not self.files.fault(file)
+
+    def discard(self, files: Iterable[StoredFile]) -> None:
+        for file in files:
+            self._staged.pop(file, None)
+
+    def commit(self) -> None:
+        """`flush`, `place` and `finish`, for files that no registry records."""
+        self.flush()
+        self.place()
+        self.finish()
+
+    def flush(self) -> None:
+        """The slow part of a commit, which needs no lock: make the staged files durable, here and in the bucket."""
+        if bucket := self.files.bucket:
+            self._each(lambda file: bucket.upload(self._staged[file], file.path), self._staged)
+        for file in self._staged:
+            self._syncs[file].result()
+
+    def place(self, needed: Iterable[StoredFile] = ()) -> None:
+        """Give the flushed files their names, and make sure that those and the `needed` ones are all in the store.
+
+        The caller holds the registry's write lock, as gc does when it deletes.
+        """
+        self._each(self._make_sure_of, {*self._staged, *needed})
+        home, self._created = self.files.home, []
+        try:
+            for file, path in self._staged.items():
+                if not (home / file.path).exists():
+                    self._created.append(home / file.path)
+                self.files.adopt(file, path)
+            if os.name == "posix" and self._staged:
+                self._each(_sync, {home, *((home / file.path).parent for file in self._staged)})
+        except BaseException:
+            self.withdraw()
+            raise
+
+    def withdraw(self) -> None:
+        """Undo `place`, under the same lock."""
+        for path in self._created:
+            with suppress(OSError):
+                path.unlink(missing_ok=True)
+                path.parent.rmdir()
+        self._created = []
+
+    def finish(self) -> None:
+        """Settle a commit. Nothing here can fail it."""
+        self._staged.clear()
+        self._created = []
+        self.files.checksums.save()
+        with suppress(OSError):
+            (self.files.home / "tmp").mkdir(exist_ok=True)
+
+    def _make_sure_of(self, file: StoredFile) -> None:
+        bucket, path = self.files.bucket, self._staged.get(file) or self.files.home / file.path
+        if bucket and bucket.size(file.path) == file.size:
+            return
+        if not path.exists():
+            raise CollectedError.of(file)
+        if bucket:  # another machine's gc took it, but this one has a copy
+            bucket.upload(self.path(file), file.path)
+
+    def _each(self, work: Callable[[T], None], items: Collection[T]) -> None:
+        list(self._pool.map(work, items))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,85 @@
+"""A build's manifest: what it was made from, and which files hold it."""
+
+from typing import Any, Literal
+
+from featurestore.expr.types import Type
+from featurestore.storage.files import Record, StoredFile
+from featurestore.storage.snapshot import Snapshot
+
+FORMAT = 1
+SPLITS = ("train", "validation", "test")
+SPLIT = "_split"
+ROW = "_row"  # a row's position in its source
+SYNTHETIC = "_synthetic"
+Role = Literal["bookkeeping", "keep", "feature", "label"]
+
+
+class Pin(Record):
+    """One version of a definition."""
+
+    name: str
+    version: int
+    hash: str
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+class SourceRead(Record):
+    """The snapshot that a build read for one version of a source."""
+
+    source: Pin
+    snapshot: Snapshot
+
+
+class BuildColumn(Record):
+    """Its values are the column `stored_as` of the files of one of the manifest's `groups`, end to end."""
+
+    name: str
+    type: Type
+    role: Role
+    id: str  # in the plan
+    key: str  # the hash of all that decides the values
+    group: int
+    stored_as: str
+    nulls: int
+
+
+class Gaps(Record):
+    """Where one computed column has no value, whether or not it is in the fetched table."""
+
+    name: str
+    introduced: int = 0  # NULLs from inputs that were not NULL
+    found_nothing: int | None = None  # for history, the rows that matched no source row
+
+
+class Manifest(Record):
+    format: int = FORMAT
+    id: str
+    set: Pin
+    engine: str
+    created_at: str
+    author: str
+    sources: dict[str, SourceRead]  # by `name@hash`, as the plan names them
+    features: tuple[Pin, ...]
+    allow_leak: tuple[str, ...]
+    source_rows: int
+    # The rows that each step removed (negative) or added, in order.
+    row_changes: dict[str, int]
+    rows: dict[str, int]
+    # What the set's own steps decided: the split's boundaries, outlier bounds, the selected columns.
+    choices: dict[str, Any]
+    plan: StoredFile
+    parameters: tuple[StoredFile, ...]
+    groups: tuple[tuple[StoredFile, ...], ...]
+    columns: tuple[BuildColumn, ...]
+    gaps: dict[str, Gaps]  # by id
+    libraries: dict[str, str]
+
+    def names(self, role: Role) -> list[str]:
+        return [column.name for column in self.columns if column.role == role]
+
+    def files(self) -> list[StoredFile]:
+        """Every file that the build needs, but for the manifest itself."""
+        snapshots = [part.file for read in self.sources.values() for part in read.snapshot.files]
+        return list(dict.fromkeys([*snapshots, self.plan, *self.parameters, *(f for g in self.groups for f in g)]))

@@ -1,1 +1,0 @@
-"""Freeing what the store no longer needs."""

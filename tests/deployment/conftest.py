@@ -1,0 +1,98 @@
+import shutil
+import socket
+import subprocess
+import time
+from datetime import UTC, datetime
+
+import pytest
+from starlette.testclient import TestClient
+
+from featurestore import FeatureStore
+from featurestore.deployment.online.http import create_app
+
+
+class RedisServer:
+    """A real server of this test's own, on a free loopback port."""
+
+    password = "correct-horse"
+
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.folder, self.url = folder, f"redis://:{self.password}@127.0.0.1:{self.port}/0"
+        self.start()
+
+    def start(self):
+        options = {"bind": "127.0.0.1", "port": self.port, "save": "", "requirepass": self.password, "dir": self.folder}
+        arguments = [text for name, value in options.items() for text in (f"--{name}", str(value))]
+        self.process = subprocess.Popen(["redis-server", *arguments], stdout=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.01)
+        pytest.fail("redis-server did not start")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture(autouse=True)
+def early_batches(monkeypatch):
+    """Frames of over 100 rows run as batches, so that small tests reach both paths."""
+    monkeypatch.setattr("featurestore.deployment.program._FEW_ROWS", 100)
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    assert shutil.which("redis-server"), "Install redis-server to run this test."
+    server = RedisServer(tmp_path)
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["embedded", pytest.param("redis", marks=pytest.mark.slow)])
+def each_store(request, store, monkeypatch):
+    """`store`, with each kind of online store. Other processes that open it get the same."""
+    if request.param == "redis":
+        monkeypatch.setenv("FEATURESTORE_ONLINE", request.getfixturevalue("redis_server").url)
+    return FeatureStore(store.path)
+
+
+@pytest.fixture
+def shop(store, define):
+    """Builds the set `t`. Customer a paid 10 on January 1 and 5 on January 8, and has been gold since January 2."""
+
+    def build(window="7d", paid=5.0, **more):
+        def day(number):
+            return datetime(2024, 1, number, tzinfo=UTC)
+
+        features = {
+            "spend": {"transform": "aggregate", "input": "payments.paid", "agg": "sum", "window": window},
+            "idle": {"transform": "aggregate", "input": "payments.paid", "agg": "time_since_last"},
+            "tier": {"transform": "lookup", "input": "tiers.tier", "max_age": "10d"},
+            "size": {"transform": "max_abs", "input": "rows.amount"},
+        }
+        define(
+            {"customer": ["a", "b"], "seen": [day(3), day(9)], "amount": [2.0, 4.0]},
+            features | more,
+            tables={
+                "payments": {"customer": ["a", "a", "b"], "time": [day(1), day(8), day(9)], "paid": [10.0, paid, paid]},
+                "tiers": {"customer": ["a"], "time": [day(2)], "tier": ["gold"]},
+            },
+            sources={
+                "rows": {"key": "customer", "time": "seen"},
+                "payments": {"key": "customer", "time": "time"},
+                "tiers": {"key": "customer", "time": "time"},
+            },
+        )
+        return store.build("t").build
+
+    return build
+
+
+@pytest.fixture
+def client():
+    """A client of the API for some online features, which calls it with no network."""
+    return lambda online, token=None: TestClient(create_app(online, token), base_url="http://localhost")

@@ -1,0 +1,111 @@
+"""The time rules, one row and one event at a time, and a way to put the same question to the product."""
+
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import pyarrow as pa
+
+from featurestore.engine.frame import Frame
+from featurestore.engine.history.read import SortCache, read_history
+from featurestore.expr.arrow import ARROW_TYPES
+from featurestore.expr.nodes import History, column
+
+ANY_TYPE = ["lookup", "count", "count_distinct", "min", "max", "first", "last", "time_since_last"]
+NUMBERS_ONLY = ["sum", "mean", "range", "std", "var", "median", "quantile"]
+Q = 0.3
+NO_CACHE = SortCache(None, "snapshot")
+
+
+def frame(records, types):
+    return Frame.of_table(
+        pa.table({name: pa.array([record[name] for record in records], ARROW_TYPES[t]) for name, t in types.items()})
+    )
+
+
+def result_type(agg, type):
+    if agg in ("count", "count_distinct") or (agg, type) in [("sum", "int"), ("sum", "bool"), ("range", "int")]:
+        return "int"
+    return type if agg in ("lookup", "min", "max", "first", "last") else "float"
+
+
+@dataclass
+class Case:
+    """Rows have the `keys` and a time `t`. Events also have a value `v`, and may have `known` and `ok`."""
+
+    rows: list
+    events: list
+    type: str = "float"
+    keys: dict = field(default_factory=lambda: {"k": "int"})
+    row_keys: dict | None = None
+    clock: str | None = "timestamp"
+    late: bool = False
+    filtered: bool = False
+
+    def node(self, agg, window=None):
+        keys = tuple(column(*key) for key in self.keys.items())
+        time = self.clock and column("t", self.clock)
+        args = (*(column(*key) for key in (self.row_keys or self.keys).items()), *([time] if time else []))
+        available = column("known", self.clock) if self.late else None
+        where = column("ok", "bool") if self.filtered else None
+        value, q = column("v", self.type), Q if agg == "quantile" else None
+        return History(result_type(agg, self.type), args, "log", keys, time, available, value, where, agg, window, q)
+
+    def frames(self):
+        time = {"t": self.clock} if self.clock else {}
+        extra = ({"known": self.clock} if self.late else {}) | ({"ok": "bool"} if self.filtered else {})
+        rows = frame(self.rows, (self.row_keys or self.keys) | time)
+        return rows, frame(self.events, self.keys | time | extra | {"v": self.type})
+
+    def read(self, resources, aggs, windows=(None,), cache=NO_CACHE):
+        nodes = {f"{agg} {window}": self.node(agg, window) for agg in aggs for window in windows}
+        return read_history(nodes, *self.frames(), cache, resources)
+
+    def values(self, resources, agg, window=None, cache=NO_CACHE):
+        return self.read(resources, [agg], [window], cache).columns[0].to_pylist()
+
+    def visible(self, row, agg, window):
+        found = [e for e in self.events if all(row[k] is not None and row[k] == e[k] for k in self.keys)]
+        found = [e for e in found if (not self.filtered or e["ok"]) and (agg == "lookup" or e["v"] is not None)]
+        if not self.clock:
+            return found
+        if (now := row["t"]) is None:
+            return []
+        found = [e for e in found if e["t"] < now or (agg == "lookup" and e["t"] == now)]
+        found = [e for e in found if window is None or e["t"] >= now - window]
+        found = [e for e in found if not self.late or e["known"] <= now]
+        return sorted(found, key=lambda e: (e["t"], e["known"] if self.late else 0))
+
+    def expected(self, row, agg, window):
+        events = self.visible(row, agg, window)
+        values = [event["v"] for event in events]
+        if agg == "count":
+            return len(values)
+        if agg == "count_distinct":
+            return len({tuple(value) if self.type == "list" else value for value in values})
+        if len(values) < {"sum": 0, "std": 2, "var": 2}.get(agg, 1):
+            return None
+        if agg == "time_since_last":
+            return (row["t"] - events[-1]["t"]) / 10**6
+        if agg in ANY_TYPE:
+            return {"min": min(values) if agg == "min" else None, "first": values[0]}.get(
+                agg, max(values) if agg == "max" else values[-1]
+            )
+        number = _statistic(agg, sorted(map(Fraction, values)))
+        if result_type(agg, self.type) == "int":
+            return int(number) if -(2**63) <= number < 2**63 else None
+        return float(number)
+
+
+def _statistic(agg, values):
+    count, total = len(values), sum(values)
+    if agg in ("sum", "mean"):
+        return total if agg == "sum" else total / count
+    if agg == "range":
+        return values[-1] - values[0]
+    if agg in ("var", "std"):
+        variance = sum((value - total / count) ** 2 for value in values) / (count - 1)
+        return variance if agg == "var" else math.sqrt(variance)
+    position = (count - 1) * (0.5 if agg == "median" else Q)
+    low, high = float(values[math.floor(position)]), float(values[math.ceil(position)])
+    return low + (high - low) * (position % 1)

@@ -1,0 +1,178 @@
+import sqlite3
+import traceback
+import uuid
+from contextlib import closing
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+
+import openpyxl
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from featurestore.definitions.reading import DatabaseQuery
+from featurestore.errors import DataError
+from featurestore.sources import queries
+
+ORDERS = {"id": [1, 2], "zip": ["0150", None], "paid": [2.5, 3.0], "day": [date(2021, 2, 3), None]}
+
+
+def parquet(folder, table):
+    pq.write_table(pa.table(table), folder / "rows.parquet")
+    return folder / "rows.parquet"
+
+
+def workbook(folder, **sheets):
+    book = openpyxl.Workbook()  # its first sheet stays empty
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(folder / "book.xlsx")
+    return folder / "book.xlsx"
+
+
+def database(folder, script):
+    with closing(sqlite3.connect(folder / "shop.db")) as connection:
+        connection.executescript(script)
+    return f"sqlite:///{folder / 'shop.db'}"
+
+
+CAST = [
+    (pa.array([200], pa.uint8()), "int", 200),
+    (pa.array([0.5], pa.float32()), "float", 0.5),
+    (pa.array([float("inf")]), "float", None),
+    (pa.array(["a"], pa.large_string()), "string", "a"),
+    (pa.array(["a"], pa.string_view()), "string", "a"),
+    (pa.array(["a"], pa.dictionary(pa.int8(), pa.string())), "string", "a"),
+    (pa.array([" 1"]), "string", " 1"),
+    (pa.nulls(1), "string", None),
+    (pa.array([1_000_001_999], pa.timestamp("ns")), "timestamp", datetime(1970, 1, 1, 0, 0, 1, 1, UTC)),
+    (pa.array([0], pa.timestamp("ms", "Asia/Tokyo")), "timestamp", datetime(1970, 1, 1, tzinfo=UTC)),
+    (pa.array([[1, 2]], pa.large_list(pa.int32())), "list", ["1", "2"]),
+    (pa.array([["a"]]), "list", ["a"]),
+]
+REWRITTEN = [
+    (pa.array([Decimal("1234567.89")]), "float", 1234567.89),
+    (pa.array([Decimal(2**60 + 1)]), "int", 2**60 + 1),
+    (pa.array([Decimal(10**25)]), "string", str(10**25)),
+    (pa.array([5], pa.uint64()), "int", 5),
+    (pa.array([2**64 - 1], pa.uint64()), "string", str(2**64 - 1)),
+    (pa.array([7]).dictionary_encode(), "int", 7),
+    (pa.array([timedelta(minutes=1.5)]), "float", 90.0),
+    (pa.array([time(4, 5)]), "string", "04:05:00.000000"),
+    (pa.array([uuid.UUID(int=1).bytes], pa.uuid()), "string", str(uuid.UUID(int=1))),
+]
+
+
+@pytest.mark.parametrize(("array", "type", "value"), CAST + REWRITTEN, ids=lambda one: str(getattr(one, "type", "")))
+def test_arrow_types_have_the_same_values_in_a_file_and_in_memory(read, tmp_path, array, type, value):
+    table = pa.table({"a.b": array})
+    for result in (read(parquet(tmp_path, table)), read(table)):
+        assert (result.types, result.values) == ({"a.b": type}, {"a.b": [value]})
+
+
+def test_parquet_that_needs_only_casts_is_copied_byte_for_byte(read, tmp_path):
+    path = parquet(tmp_path, {f"c{n}": array for n, (array, _, _) in enumerate(CAST)})
+    assert read.files.path(read(path).snapshot.files[0].file).read_bytes() == path.read_bytes()
+
+
+def test_settings_apply_to_typed_columns(read, tmp_path):
+    path = parquet(tmp_path, {"id": [7, -1], "at": [datetime(2021, 1, 1, 9), None], "day": ["2021-02-03", "?"]})
+    assert read(path, types={"id": "string", "day": "date"}, nulls=["?", -1], timezone="Asia/Tokyo").values == {
+        "id": ["7", None],
+        "at": [datetime(2021, 1, 1, tzinfo=UTC), None],
+        "day": [date(2021, 2, 3), None],
+    }
+
+
+def test_an_odd_column_is_in_doubt_and_the_rest_are_read(read, tmp_path):
+    path = parquet(tmp_path, {"id": [1], "point": [{"x": 1}], "raw": [b"abc"]})
+    result = read(path)
+    assert (result.values["id"], list(result.doubts)) == ([1], ["point", "raw"])
+    assert read(path, types={"raw": "string"}).values["raw"] == ["abc"]
+
+
+def test_typed_rows_may_be_none(read, tmp_path):
+    table = pa.table(ORDERS).slice(0, 0)
+    for result in (read(parquet(tmp_path, table)), read(table)):
+        assert (result.snapshot.rows, result.types["day"]) == (0, "date")
+
+
+def test_half_a_parquet_file_is_refused(read, tmp_path):
+    with pytest.raises(DataError, match=r"cut\.parquet: it is damaged"):
+        read(parquet(tmp_path, ORDERS).read_bytes()[:100], "cut.parquet")
+
+
+def test_frames_with_equal_values_are_one_snapshot(read):
+    pieces = pa.concat_tables([pa.table(ORDERS).slice(row, 1) for row in (0, 1)])
+    results = [read(frame) for frame in (pd.DataFrame(ORDERS), pl.DataFrame(ORDERS), pieces)]
+    assert all(result.values == ORDERS for result in results)
+    assert len({result.snapshot.id for result in results}) == 1
+
+
+def test_frames_with_other_values_are_other_snapshots(read):
+    columns = [["ab", "c"], ["a", "bc"], ["abc", None], [None, "abc"], ["abc", ""], [0, None], [None, 0], [0, 0]]
+    columns += [[["a"], ["b"]], [["a", "b"], []], [True, False], [False, True]]
+    assert len({read(pa.table({"v": values})).snapshot.id for values in columns}) == len(columns)
+
+
+def test_a_named_index_is_a_column_and_mixed_objects_are_text(read):
+    frame = pd.DataFrame({0: [1, "b", pd.NA]}, index=pd.Index([7, 8, 9], name="id"))
+    assert read(frame).values == {"id": [7, 8, 9], "0": ["1", "b", None]}
+
+
+def test_polars_categories_are_text(read):
+    assert read(pl.DataFrame({"c": ["a", None]}, {"c": pl.Categorical})).values == {"c": ["a", None]}
+
+
+def test_json_lines_have_the_keys_of_every_line(read):
+    text = '{"id": 1, "zip": "0150", "paid": 2.5, "day": "2021-02-03"}\n\n{"paid": 3, "id": 2, "tags": ["x"]}\n'
+    assert read(text, "rows.jsonl").values == {**ORDERS, "tags": [None, ["x"]]}
+    with pytest.raises(DataError, match=r"rows\.jsonl: line 4 is not a JSON object"):
+        read(text + '{"id": 3', "rows.jsonl")
+
+
+def test_a_sheet_is_read_beneath_its_title(read, tmp_path):
+    rows = [["Orders"], [], list(ORDERS), *zip(*ORDERS.values(), strict=True)]
+    assert read(workbook(tmp_path, orders=rows)).values == ORDERS
+
+
+def test_a_number_in_a_sheet_is_never_reread_by_another_columns_marks(read, tmp_path):
+    rows = [["a", "b"], [1.234, "0,5"], ["n/a", "1,5"]]
+    assert read(workbook(tmp_path, sheet1=rows)).values == {"a": [1.234, None], "b": [0.5, 1.5]}
+
+
+def test_one_of_several_sheets_must_be_chosen(read, tmp_path):
+    path = workbook(tmp_path, may=[["n"], [5]], june=[["n"], [6]])
+    with pytest.raises(DataError, match=r"'may', 'june'.*`sheet`"):
+        read(path)
+    assert read(path, sheet="june").values == {"n": [6]}
+
+
+def test_a_querys_types_come_from_all_its_batches(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(queries, "CELLS_IN_BATCH", 4)
+    rows = "(2, null, 3, null), (1, '0150', 2.5, '2021-02-03')"
+    monkeypatch.setenv("SHOP", database(tmp_path, f"create table t (id, zip, paid, day); insert into t values {rows}"))
+    result = read(DatabaseQuery("${SHOP}", "select * from t where 'a:b%' like '%:%'"))
+    assert result.values == {name: values[::-1] for name, values in ORDERS.items()}
+
+
+@pytest.mark.parametrize(
+    "url", ["sqlite:///${SECRET}.db", "nothing://me:${SECRET}@/db", "${SECRET}", "sqlite://me:${SECRET}@/"]
+)
+def test_no_error_shows_a_secret(read, tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SECRET", "open-sesame")
+    with pytest.raises(DataError) as caught:
+        read(DatabaseQuery(url, "select 1"))
+    assert "open-sesame" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_faulty_query_is_refused_in_the_databases_words(read, tmp_path):
+    with pytest.raises(DataError, match="no such table: absent"):
+        read(DatabaseQuery(database(tmp_path, "create table t (a)"), "select * from absent"))
+    with pytest.raises(DataError, match="UNSET_FOR_THIS_TEST, which is not set"):
+        read(DatabaseQuery("${UNSET_FOR_THIS_TEST}", "select 1"))
