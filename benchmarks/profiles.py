@@ -22,7 +22,7 @@ ACTIVITIES = {
     "Decoding Parquet": ("compute.frame",),
     "Joining history": ("history",),
     "Computing columns": ("expr.batch",),
-    "Splitting and fitting": ("engine.answers", "engine.workspace.Workspace._rest", "offline.splits"),
+    "Splitting and fitting": ("engine.answers", "engine.workspace.LocalEngine._rest", "offline.splits"),
     "Encoding and writing Parquet": ("offline.writer.write_parquet", "artifacts.build.save_plan.<locals>.write"),
     "Checking and planning definitions": ("",),
 }

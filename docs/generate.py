@@ -12,7 +12,8 @@ from pydantic import BaseModel
 
 from featurestore import FeatureStore, Pipeline, TrainingData, check_transform, limits
 from featurestore.cli import main
-from featurestore.definitions import checks, feature, objects, source, training_set
+from featurestore.definitions import feature, objects, source, training_set
+from featurestore.definitions import source as checks
 from featurestore.expr.formula import ALIASES, FUNCTIONS
 from featurestore.transforms.catalogue import all_transforms
 

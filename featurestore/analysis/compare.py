@@ -25,8 +25,15 @@ from featurestore.analysis.refit import Refit, apply
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
 from featurestore.build.dataset import TrainingData
 from featurestore.build.job import Job
-from featurestore.build.ranking.arrays import codes, floats, sample, undictionary
-from featurestore.build.ranking.kinds import holds_classes, is_number, label_holds_classes
+from featurestore.build.ranking.columns import (
+    codes,
+    floats,
+    holds_classes,
+    is_number,
+    label_holds_classes,
+    sample,
+    undictionary,
+)
 from featurestore.definitions.layout import SetLayout
 from featurestore.engine.frame import Frame
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, about

@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.analysis.reading import Stream
-from featurestore.build.ranking.arrays import count_distinct, floats
-from featurestore.build.ranking.kinds import is_number
+from featurestore.build.ranking.columns import count_distinct, floats, is_number
 from featurestore.engine.resources import Resources
 from featurestore.errors import StoreError
 

@@ -1,10 +1,12 @@
-"""Whether other rows still look like those of a build."""
+"""The columns in which drift is sought: a build's own, and the inputs whose drift those would hide."""
+
+from __future__ import annotations
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,16 +14,16 @@ from typing import Any
 import pyarrow as pa
 
 from featurestore.analysis.leakage import giveaways
-from featurestore.analysis.watched import Watched, watched_columns
-from featurestore.audit.columns import is_categorical
-from featurestore.audit.distributions import Population, compare_distributions
+from featurestore.audit.distributions import Population, compare_distributions, is_categorical
 from featurestore.build.apply import RowReader, history_of
 from featurestore.build.job import start_job
 from featurestore.build.replay import Replay, replaying
-from featurestore.engine.local import Workspace
+from featurestore.engine.local import LocalEngine
 from featurestore.engine.resources import Resources
 from featurestore.errors import DataError, NotFoundError
-from featurestore.expr.nodes import Column
+from featurestore.expr.history import History
+from featurestore.expr.nodes import TEMPORAL, Column, Lookup
+from featurestore.expr.plan import Plan, upstream
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry.builds import BuildEntry
 
@@ -119,16 +121,16 @@ def _new_rows(replay: Replay, train: _Side, given: Any) -> Iterator[_Side]:
     reader = replace(RowReader.of(replay.build, label=False), required=required, keep={})
     with start_job(replay.job.backend) as job:
         events = history_of(job, replay.build)
-        workspace = Workspace(reader.read(given, job.staging, job.resources), reader.definitions, events, job.resources)
-        if not len(workspace):
+        local = LocalEngine(reader.read(given, job.staging, job.resources), reader.definitions, events, job.resources)
+        if not len(local):
             raise DataError("there are no new rows to compare.")
 
         def read(columns: Mapping[str, Column]) -> Iterator[pa.Table]:
-            rows = workspace.rows(columns.values())
+            rows = local.rows(columns.values())
             return rows.batches(rows.program(columns))
 
         file = str(given) if isinstance(given, str | os.PathLike) else None
-        yield _Side({"file": file, "rows": "new", "count": len(workspace)}, watched, read, len(workspace))
+        yield _Side({"file": file, "rows": "new", "count": len(local)}, watched, read, len(local))
         job.keep_ingests()
 
 
@@ -184,3 +186,48 @@ def _excuse_encodings(columns: list[dict[str, Any]], replay: Replay, train: _Sid
         found = compare_distributions(train.population(), as_trained.population(), suspects, replay.job.resources)
         for name in (name for name in suspects if found[name]["psi"] > threshold):
             drifted[name]["verdict"] = "cross-fitted"
+
+
+@dataclass
+class Watched:
+    """A column of the table, or an `input` whose drift a fit or an encoder would hide from the features `behind` it."""
+
+    column: Column
+    role: str
+    categorical: bool
+    fit: str | None = None  # the key of the step, if its values come from a fitted table
+    behind: list[str] = field(default_factory=list)
+
+
+def watched_columns(plan: Plan) -> dict[str, Watched]:
+    definitions = plan.definitions(new_rows=True)
+    hidden, keys = _hidden_inputs(plan)
+    watched, names = {}, {}
+    for role, columns in (("feature", plan.features), ("label", plan.label)):
+        for name, each in columns.items():
+            step, output = plan.outputs.get(each.id, (None, None))
+            is_code = bool(step and step.discrete) or each.id in keys
+            encoded = step and output and any(isinstance(node, Lookup) for node in output.expr.walk())
+            watched[name] = Watched(each, role, is_code or is_categorical(each), step.key if step and encoded else None)
+            names[each.id] = name
+    for feature, each in plan.features.items():
+        for id, read in upstream([each], definitions).items():
+            if id in hidden and id != each.id:
+                fresh = Watched(read, "input", id in keys or is_categorical(read))
+                watched.setdefault(names.get(id) or plan.name_of(id), fresh).behind.append(feature)
+    return watched
+
+
+def _hidden_inputs(plan: Plan) -> tuple[set[str], set[str]]:
+    """The columns that fits and encoders start from, and those among them that are read as categories."""
+    hidden, keys, after_fit = set[str](), set[str](), set[str]()
+    for step, output in plan.outputs.values():
+        reads = [each for each in output.expr.columns() if each.id in plan.raw or each.id in plan.outputs]
+        if step.fitted or any(each.id in after_fit for each in reads):
+            after_fit.add(output.id)
+        if (step.fitted or step.discrete) and not isinstance(output.expr, History):
+            hidden.update(each.id for each in reads if each.id not in after_fit and each.type not in TEMPORAL)
+        lookups = [node for node in output.expr.walk() if isinstance(node, Lookup)]
+        keys.update(each.id for node in lookups for arg in node.args[: len(node.keys)] for each in arg.columns())
+        keys.update(each.id for each in reads if step.transform == "one_hot")
+    return hidden, keys & hidden

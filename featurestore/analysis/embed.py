@@ -19,12 +19,20 @@ from featurestore import limits
 from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, FilePath, one_of, sample_note, within
 from featurestore.build.dataset import TrainingData
-from featurestore.build.ranking.arrays import codes, floats, matrix, plain, standardized
-from featurestore.build.ranking.kinds import is_number, label_holds_classes
+from featurestore.build.ranking.columns import (
+    codes,
+    floats,
+    is_number,
+    label_holds_classes,
+    matrix,
+    plain,
+    standardized,
+)
 from featurestore.engine.tables import output_path, write_file
 from featurestore.errors import DataError, DefinitionError, StoreError, UnsuitableError, about, counted, listed
-from featurestore.expr.arrays import Floats
-from featurestore.storage.manifest import ROW, Manifest
+from featurestore.expr.arrow import Floats
+from featurestore.expr.plan import ROW
+from featurestore.storage.manifest import Manifest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,7 +11,7 @@ import pyarrow as pa
 from featurestore.build.earlier import Earlier
 from featurestore.build.fit import Preparation
 from featurestore.build.job import Job
-from featurestore.build.ranking.arrays import undictionary
+from featurestore.build.ranking.columns import undictionary
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.joins import look_up_other_sources
 from featurestore.definitions.layout import SetLayout
@@ -19,10 +19,9 @@ from featurestore.definitions.sketch import sketch_all
 from featurestore.engine.local import OUT
 from featurestore.engine.tables import to_pandas
 from featurestore.errors import NotFoundError, suggest
-from featurestore.expr.arrays import Mask
+from featurestore.expr.arrow import Mask
 from featurestore.expr.nodes import Column
-from featurestore.expr.plan import RawColumn
-from featurestore.storage.manifest import ROW, SPLITS
+from featurestore.expr.plan import ROW, SPLITS, RawColumn
 
 
 def fit_references(layout: SetLayout, *, outliers: bool = True) -> list[str]:
@@ -57,14 +56,14 @@ class Examples:
         return cls(job, layout, prepared, prepared.fit().label)
 
     def split(self, name: str | None) -> Mask:
-        splits = self.prepared.workspace.splits
+        splits = self.prepared.local.splits
         found = {each: mask for code, each in enumerate(SPLITS) if (mask := splits == code).any()}
         if name is not None and name not in found:
             raise NotFoundError(f"it has no {name} rows.{suggest(name, found)}")
         return np.asarray(splits != OUT if name is None else found[name])
 
     def values(self, columns: dict[str, Column], rows: Mask) -> pa.Table:
-        return self.prepared.workspace.rows(columns.values(), rows).collect(columns)
+        return self.prepared.local.rows(columns.values(), rows).collect(columns)
 
     def inputs(self) -> dict[str, RawColumn]:
         """The raw columns that a fit reads, by id."""

@@ -7,13 +7,12 @@ import pyarrow as pa
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 from featurestore.analysis.examples import Examples
-from featurestore.build.ranking.arrays import Codes
+from featurestore.build.ranking.columns import Codes
 from featurestore.definitions.joins import time_column
 from featurestore.durations import microseconds
 from featurestore.engine.keys import group_numbers
 from featurestore.errors import DataError, counted
-from featurestore.expr.arrays import Mask
-from featurestore.expr.arrow import conform
+from featurestore.expr.arrow import Mask, conform
 
 # The positions of the rows to fit on, and of those to score.
 Fold = tuple[Codes, Codes]

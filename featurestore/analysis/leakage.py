@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.audit.columns import as_number, as_text, is_categorical
+from featurestore.audit.distributions import as_number, as_text, is_categorical
 from featurestore.build.replay import COLUMNS_AT_ONCE, Replay
 from featurestore.storage.registry.database import chunks
 

@@ -5,15 +5,13 @@ import pyarrow as pa
 
 from featurestore.analysis.recipe import Recipe
 from featurestore.build.dataset import TrainingData
-from featurestore.build.engines import events_of, own_frame
-from featurestore.build.ranking.kinds import reads
-from featurestore.engine.local import OUT, TRAIN, Workspace
-from featurestore.expr.arrays import Floats
-from featurestore.expr.nodes import DRAW, Column, Fill
-from featurestore.expr.plan import Plan
-from featurestore.expr.types import NUMERIC
+from featurestore.build.job import events_of, own_frame
+from featurestore.build.ranking.columns import reads
+from featurestore.engine.local import OUT, TRAIN, LocalEngine
+from featurestore.expr.arrow import Floats
+from featurestore.expr.nodes import DRAW, NUMERIC, Column, Fill
+from featurestore.expr.plan import ROW, Plan
 from featurestore.storage.backend import Backend
-from featurestore.storage.manifest import ROW
 
 
 def origins(plan: Plan, names: list[str]) -> dict[str, Column]:
@@ -35,13 +33,13 @@ def values_at(backend: Backend, data: TrainingData, columns: dict[str, Column], 
     recipe, plan = Recipe.of_build(backend, data.stored.manifest), data.stored.plan
     with recipe.job() as job:
         frame = own_frame(job, [recipe.layout().source, *(key for key in recipe.sources if key.name == plan.source)])
-        workspace = Workspace(frame, plan.definitions(new_rows=True), events_of(job, recipe.sources), job.resources)
-        workspace.splits[:] = OUT
+        local = LocalEngine(frame, plan.definitions(new_rows=True), events_of(job, recipe.sources), job.resources)
+        local.splits[:] = OUT
         for batch in data.batches("train", [ROW]):
-            workspace.splits[batch[ROW].drop_null().to_numpy()] = TRAIN
+            local.splits[batch[ROW].drop_null().to_numpy()] = TRAIN
         chosen = np.zeros(len(frame), bool)
         chosen[rows.to_numpy()] = True
-        return workspace.rows(columns.values(), chosen).collect(columns)
+        return local.rows(columns.values(), chosen).collect(columns)
 
 
 def fitted_loadings(plan: Plan) -> list[tuple[str, float, dict[str, float]]]:

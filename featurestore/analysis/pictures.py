@@ -11,9 +11,8 @@ from matplotlib.ticker import PercentFormatter
 from scipy import ndimage, special
 
 from featurestore.analysis.drawing import BLUE, COLOURS, GREY, ORANGE, first, heat_map, named_rows, panels, short
-from featurestore.build.ranking.arrays import codes, floats, plain
-from featurestore.build.ranking.kinds import is_number
-from featurestore.expr.arrays import Floats
+from featurestore.build.ranking.columns import codes, floats, is_number, plain
+from featurestore.expr.arrow import Floats
 
 Named = tuple[str, pa.ChunkedArray]
 _MOST_PANELS = 24

@@ -16,13 +16,20 @@ from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
 from featurestore.build.dataset import TrainingData
 from featurestore.build.job import Job, start_job
-from featurestore.build.ranking.arrays import correlations, matrix, standardized
-from featurestore.build.ranking.kinds import holds_classes, is_discrete, is_flag, is_number
+from featurestore.build.ranking.columns import (
+    correlations,
+    holds_classes,
+    is_discrete,
+    is_flag,
+    is_number,
+    matrix,
+    standardized,
+)
 from featurestore.definitions.version import Version
 from featurestore.errors import DataError, UnsuitableError, about, counted
+from featurestore.expr.plan import ROW
 from featurestore.names import ColumnNames
 from featurestore.storage.backend import Backend
-from featurestore.storage.manifest import ROW
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

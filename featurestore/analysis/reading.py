@@ -11,12 +11,11 @@ import pyarrow.compute as pc
 
 from featurestore.build.dataset import TrainingData
 from featurestore.build.job import Job
-from featurestore.build.ranking.arrays import sample, undictionary
+from featurestore.build.ranking.columns import sample, undictionary
 from featurestore.definitions.version import Key
 from featurestore.engine.streams import map_ahead
-from featurestore.expr.arrays import Mask
-from featurestore.expr.arrow import flags
-from featurestore.storage.manifest import SPLIT, SYNTHETIC
+from featurestore.expr.arrow import Mask, flags
+from featurestore.expr.plan import SPLIT, SYNTHETIC
 
 _VALUES_PER_PASS = 2_000_000
 _MOST_COLUMNS_PER_PASS = 128

@@ -16,8 +16,7 @@ from featurestore.definitions.version import Key, Version
 from featurestore.errors import DefinitionError, about
 from featurestore.settings import Settings
 from featurestore.storage.backend import Backend
-from featurestore.storage.manifest import Manifest
-from featurestore.storage.snapshot import Snapshot
+from featurestore.storage.manifest import Manifest, Snapshot
 
 # What parameters call the set's own step.
 _SELECT = "select"

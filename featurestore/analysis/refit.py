@@ -12,21 +12,19 @@ from featurestore.analysis.examples import as_frame, fit_references, raw_inputs
 from featurestore.analysis.recipe import Recipe
 from featurestore.build import drops
 from featurestore.build.apply import read_as_trained
-from featurestore.build.draws import RowHashes
-from featurestore.build.engines import events_of
 from featurestore.build.fitter import Fitter
-from featurestore.build.job import Job
+from featurestore.build.job import Job, events_of
+from featurestore.build.splits import RowHashes
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.review import review_set
 from featurestore.definitions.steps import Steps
 from featurestore.engine.frame import Frame
-from featurestore.engine.local import OUT, Workspace
+from featurestore.engine.local import OUT, LocalEngine
 from featurestore.errors import DataError, about, counted
 from featurestore.expr.arrow import conform, type_from_arrow
 from featurestore.expr.nodes import DRAW, Column, column
-from featurestore.expr.plan import Plan, RawColumn, upstream
-from featurestore.storage.manifest import ROW, SPLIT
+from featurestore.expr.plan import ROW, SPLIT, Plan, RawColumn, upstream
 
 # The label as the caller gives it, rather than as the set computes it.
 _GIVEN = "#y"
@@ -45,8 +43,8 @@ class Refit:
         self._layout, self._settings = layout, layout.settings
         self._binder = Binder(job.graph, snapshot_of, layout.source)
         self._steps = Steps(self._binder, job.backend.settings.engine)
-        self._workspace = Workspace(frame, self._binder.definitions, events_of(job, recipe.sources), job.resources)
-        self._fitter = Fitter(self._steps, self._workspace)
+        self._local = LocalEngine(frame, self._binder.definitions, events_of(job, recipe.sources), job.resources)
+        self._fitter = Fitter(self._steps, self._local)
         needs_label = self._uses_label(references) or (row_steps and layout.settings.resample)
         self._label = self._take_label(y) if needs_label else {}
         self._cut_folds()
@@ -56,7 +54,7 @@ class Refit:
 
     def values(self) -> pa.Table:
         """The features of the train rows, cross-fitted where they learn from the label."""
-        return self._workspace.train(self.plan.features.values()).collect(self.plan.features)
+        return self._local.train(self.plan.features.values()).collect(self.plan.features)
 
     def xy(self) -> tuple[pd.DataFrame, Any]:
         """The features and the label of the train rows, after the set's `resample`."""
@@ -66,11 +64,11 @@ class Refit:
             return X, as_frame(table.select(list(self.plan.label))).squeeze("columns")
         if self._y is None:
             return X, None
-        return X, pd.DataFrame(self._y)[self._workspace.splits != OUT].reset_index(drop=True).squeeze("columns")
+        return X, pd.DataFrame(self._y)[self._local.splits != OUT].reset_index(drop=True).squeeze("columns")
 
     def _balanced(self) -> pa.Table:
         columns = {**self.plan.features, **self.plan.label}
-        table = self._workspace.train(columns.values()).collect(columns)
+        table = self._local.train(columns.values()).collect(columns)
         if not self._settings.resample:
             return table
         from featurestore.build.resampling import resample
@@ -86,9 +84,9 @@ class Refit:
 
     def _take_label(self, y: Any) -> dict[str, Column]:
         assert self._settings.label
-        values = _label_values(y, len(self._workspace.frame))
+        values = _label_values(y, len(self._local.frame))
         label = column(_GIVEN, type_from_arrow(values.type))
-        self._workspace.frame = self._workspace.frame.attach(pa.table({_GIVEN: conform(values, label.type)}))
+        self._local.frame = self._local.frame.attach(pa.table({_GIVEN: conform(values, label.type)}))
         self._binder.origin[_GIVEN] = self._layout.source
         self._binder.set_label(self._settings.label, label)
         return {self._settings.label: label}
@@ -100,19 +98,19 @@ class Refit:
         return named
 
     def _cut_folds(self) -> None:
-        split, workspace = self._layout.split, self._workspace
+        split, local = self._layout.split, self._local
         by = [each for _, each in self._columns(split.by)]
-        self._draws = RowHashes(split, by, workspace, np.ones(len(workspace.frame), bool)).draws
-        workspace.divide(workspace.splits, self._draws)
+        self._draws = RowHashes(split, by, local, np.ones(len(local.frame), bool)).draws
+        local.divide(local.splits, self._draws)
 
     def _drop_outliers(self) -> None:
         if not (rule := self._settings.drop.outliers):
             return
-        workspace, columns = self._workspace, self._columns(rule.columns or self._settings.features)
-        is_outlier, _ = drops.find_outliers(rule, columns, self._steps, workspace)
-        if (leaves := workspace.collect([is_outlier])[0].fill_null(False).to_numpy()).all():
+        local, columns = self._local, self._columns(rule.columns or self._settings.features)
+        is_outlier, _ = drops.find_outliers(rule, columns, self._steps, local)
+        if (leaves := local.collect([is_outlier])[0].fill_null(False).to_numpy()).all():
             raise DataError("`drop.outliers` removes every row.")
-        workspace.divide(np.where(leaves, np.int8(OUT), workspace.splits), self._draws)
+        local.divide(np.where(leaves, np.int8(OUT), local.splits), self._draws)
         self._steps.forget_fits("without outliers")
 
     def _fit(self) -> Plan:
@@ -125,15 +123,15 @@ class Refit:
             return plan
         from featurestore.build.selection import choose_features
 
-        train = self._workspace.train([DRAW, *plan.features.values()])
+        train = self._local.train([DRAW, *plan.features.values()])
         chosen = choose_features(self._settings.select, plan, train)["columns"]
         return replace(plan, features={name: plan.features[name] for name in chosen})
 
 
 def apply(recipe: Recipe, job: Job, plan: Plan, frame: Frame) -> pa.Table:
     """The features of rows that are new to the plan."""
-    workspace = Workspace(frame, plan.definitions(new_rows=True), events_of(job, recipe.sources), job.resources)
-    return workspace.rows(plan.features.values()).collect(plan.features)
+    local = LocalEngine(frame, plan.definitions(new_rows=True), events_of(job, recipe.sources), job.resources)
+    return local.rows(plan.features.values()).collect(plan.features)
 
 
 def read_to_fit(recipe: Recipe, job: Job, X: Any, *, row_steps: bool) -> Frame:

@@ -9,11 +9,9 @@ import pyarrow as pa
 
 from featurestore.analysis.counts import can_sort, count_in_sql
 from featurestore.analysis.reading import Stream
-from featurestore.build.ranking.arrays import count_distinct, floats
-from featurestore.build.ranking.kinds import is_number
+from featurestore.build.ranking.columns import count_distinct, floats, is_number
 from featurestore.engine.resources import Resources
-from featurestore.expr.arrays import Floats
-from featurestore.expr.arrow import type_from_arrow
+from featurestore.expr.arrow import Floats, type_from_arrow
 
 # So many values, and their powers, stay in the processor's cache.
 _BLOCK = 2**15

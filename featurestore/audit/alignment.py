@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from featurestore.audit.streams import differing, spool
 from featurestore.build.replay import POSITION, Replay
+from featurestore.engine.comparing import differing, spool
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import in_step
 from featurestore.expr.nodes import Column
-from featurestore.storage.manifest import ROW
+from featurestore.expr.plan import ROW
 
 # By name, a column of each of two builds.
 Pairs = Mapping[str, tuple[Column, Column]]

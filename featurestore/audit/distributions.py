@@ -1,18 +1,190 @@
-"""Comparing columns whose rows need not correspond. Every row counts."""
+"""Comparing the distributions of columns whose rows need not correspond. Every row counts."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import special
 
-from featurestore.audit.categories import Categories, by_category
-from featurestore.audit.ranks import Numbers, by_rank
+from featurestore.engine.comparing import spool
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import map_ahead
+from featurestore.expr.arrow import Floats, conform, type_from_arrow
+from featurestore.expr.nodes import TEMPORAL, Column
 from featurestore.storage.registry.database import chunks
+
+
+def is_categorical(*columns: Column) -> bool:
+    """Whether these forms of one column can be compared only as text."""
+    return not any(all(each.type in ordered for each in columns) for ordered in (("int", "float"), TEMPORAL))
+
+
+def as_text(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.binary_join(values, ", ") if pa.types.is_list(values.type) else values.cast(pa.string())
+
+
+def as_number(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Times become seconds since 1970."""
+    if type_from_arrow(values.type) in TEMPORAL:
+        return pc.divide(conform(conform(values, "timestamp").cast(pa.int64()), "float"), 1e6)
+    return conform(values, "float")
+
+
+_BINS = 10
+_VALUES_AT_ONCE = 2**20
+
+
+class Numbers:
+    """Gathers up to `most` values. If they could take more than `room` bytes, they are kept in a scratch file."""
+
+    def __init__(self, most: int, room: int, resources: Resources) -> None:
+        self.known = self.missing = 0
+        self._values: Floats
+        if 8 * most <= room:
+            self._values = np.empty(most)
+        else:
+            with TemporaryFile(dir=resources.scratch) as file:
+                self._values = np.asarray(np.memmap(file, np.float64, "w+", shape=most))
+
+    def add(self, values: pa.ChunkedArray) -> None:
+        numbers = as_number(values)
+        self.missing += numbers.null_count
+        for chunk in numbers.drop_null().chunks:
+            self._values[self.known : self.known + len(chunk)] = chunk.to_numpy()
+            self.known += len(chunk)
+
+    def sorted(self) -> Floats:
+        values = self._values[: self.known]
+        values.sort()
+        return values
+
+
+def by_rank(before: Numbers, after: Numbers) -> tuple[list[tuple[float, float]], dict[str, Any]]:
+    """Each side's count in each decile of `before`, and the Kolmogorov-Smirnov test."""
+    if not before.known or not after.known:
+        return [(before.known, after.known)], {}
+    a, b = before.sorted(), after.sorted()
+    distance = max(_lead(a, b), _lead(b, a))
+    p_value = float(special.kolmogorov(distance * math.sqrt(len(a) * len(b) / (len(a) + len(b)))))
+    means = {"before": _mean(a), "after": _mean(b)}
+    return _deciles(a, b), {"test": "ks", "statistic": distance, "p_value": p_value, "mean": means}
+
+
+def _deciles(a: Floats, b: Floats) -> list[tuple[float, float]]:
+    """A value's bin comes from the middle of its rank in `a`, so a very common value has a bin to itself."""
+    tenths = np.arange(1, _BINS) * len(a)
+    edges = a[(tenths - 1) // _BINS]
+    goes_above = (a.searchsorted(edges, "left") + a.searchsorted(edges, "right")) * _BINS >= 2 * tenths
+
+    def counts(values: Floats) -> list[int]:
+        cuts = np.where(goes_above, values.searchsorted(edges, "left"), values.searchsorted(edges, "right"))
+        return [stop - start for start, stop in pairwise([0, *cuts.tolist(), len(values)])]
+
+    return list(zip(counts(a), counts(b), strict=True))
+
+
+def _lead(a: Floats, b: Floats) -> float:
+    """The most by which the share of `a` at or below some value exceeds the share of `b`."""
+
+    def leads(positions: Any) -> Any:
+        return (positions + 1) / len(a) - b.searchsorted(a[positions], "right") / len(b)
+
+    # The lead grows by at most 1 / len(a) with each value, so few stretches can beat the best of their starts.
+    stretch = math.isqrt(len(a)) // 16 + 1
+    starts = np.arange(0, len(a), stretch)
+    at_starts = leads(starts)
+    hopeful = starts[at_starts + stretch / len(a) >= at_starts.max()]
+    return max(
+        float(leads(np.minimum(some[:, None] + np.arange(stretch), len(a) - 1)).max())
+        for some in np.array_split(hopeful, len(hopeful) * stretch // _VALUES_AT_ONCE + 1)
+    )
+
+
+def _mean(values: Floats) -> float:
+    """Dividing first keeps the sum of huge values finite."""
+    parts = np.array_split(values, len(values) // 2**16 + 1)
+    return float(sum((part / len(values)).sum() for part in parts))
+
+
+_CATEGORIES, _EXAMPLES = 20, 5
+_BATCH_ROWS = 2**18
+# Adding up tallies takes about so many times their own size.
+_WORKING_ROOM = 4
+_ADD_UP = "SELECT value, sum(a)::BIGINT AS a, sum(b)::BIGINT AS b FROM read_parquet($1) GROUP BY value"
+
+
+class Categories:
+    """Tallies the values of each batch, in the column `side`, `a` or `b`. Past `room` bytes, they go to `files`."""
+
+    def __init__(self, side: str, room: int, resources: Resources) -> None:
+        self.known = self.missing = 0
+        self.tallies: list[pa.Table] = []
+        self.files: list[Path] = []
+        self._side, self._room, self._resources = side, room, resources
+        self._size = 0
+
+    def add(self, values: pa.ChunkedArray) -> None:
+        self.known, self.missing = self.known + len(values) - values.null_count, self.missing + values.null_count
+        found = pc.value_counts((as_text(values) if pa.types.is_list(values.type) else values).drop_null())
+        counts = dict.fromkeys("ab", np.zeros(len(found), np.int64)) | {self._side: found.field("counts")}
+        self.tallies.append(tally := pa.table({"value": as_text(found.field("values")), **counts}))
+        self._size += tally.nbytes
+        if self._size * _WORKING_ROOM > self._room:
+            self.spill()
+
+    def spill(self) -> None:
+        self.files += [spool(self.tallies, self._resources)] if self.tallies else []
+        self.tallies, self._size = [], 0
+
+
+def by_category(
+    before: Categories, after: Categories, resources: Resources
+) -> tuple[list[tuple[float, float]], dict[str, Any]]:
+    """Each side's count of the commonest categories of `before`, of the others and of the new ones."""
+    common: list[dict[str, Any]] = []
+    examples: list[dict[str, Any]] = []
+    totals = Counter[str]()
+    for tally in _added_up(before, after, resources):
+        a, b = tally["a"].to_numpy(), tally["b"].to_numpy()
+        common = _commonest(common, tally.filter(a > 1), "a", _CATEGORIES)
+        examples = _commonest(examples, tally.filter(a == 0), "b", _EXAMPLES)
+        totals.update(categories=int(np.sum(a == 0)), rows=int(b[a == 0].sum()), seen_once=int(np.sum(a == 1)))
+    # The share of categories seen once is the share of new ones to expect (Good-Turing), so identifiers do not drift.
+    surprising = max(totals["rows"] - after.known * totals["seen_once"] / max(before.known, 1), 0)
+    bins = [(each["a"], each["b"]) for each in common]
+    others = before.known - sum(a for a, _ in bins), after.known - sum(b for _, b in bins) - surprising
+    unseen = {"categories": totals["categories"], "rows": totals["rows"], "examples": [e["value"] for e in examples]}
+    return [*bins, others, (0, surprising)], {"unseen": unseen if examples else None}
+
+
+def _added_up(before: Categories, after: Categories, resources: Resources) -> Iterator[pa.Table]:
+    """Batches in which each category comes once, with both its counts."""
+    if not before.files and not after.files:
+        sums = pa.concat_tables([*before.tallies, *after.tallies]).group_by("value", use_threads=False)
+        yield sums.aggregate([("a", "sum"), ("b", "sum")]).rename_columns({"a_sum": "a", "b_sum": "b"})
+        return
+    before.spill()
+    after.spill()
+    files = [*before.files, *after.files]
+    with resources.new_cursor() as cursor:
+        yield from map(pa.table, cursor.sql(_ADD_UP, params=[list(map(str, files))]).to_arrow_reader(_BATCH_ROWS))
+    for file in files:
+        file.unlink()
+
+
+def _commonest(so_far: list[dict[str, Any]], tally: pa.Table, side: str, most: int) -> list[dict[str, Any]]:
+    if not tally.num_rows:
+        return so_far
+    top = tally.take(pc.select_k_unstable(tally, most, [(side, "descending"), ("value", "ascending")]))
+    return sorted([*so_far, *top.to_pylist()], key=lambda each: (-each[side], each["value"]))[:most]
+
 
 # The usual stand-in for the share of an empty bin, whose logarithm would be infinite.
 _LEAST_SHARE = 1e-4

@@ -8,19 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.audit.source_rows import Witnesses, place_of, plain_value
-from featurestore.audit.streams import differing
 from featurestore.build.replay import Replay, replaying
+from featurestore.engine.comparing import differing
 from featurestore.engine.fill import fill
 from featurestore.engine.frame import Frame
-from featurestore.engine.local import Workspace
+from featurestore.engine.local import LocalEngine
 from featurestore.errors import DefinitionError, NotFoundError, counted, suggest
+from featurestore.expr.history import History
 from featurestore.expr.matching import Index
-from featurestore.expr.nodes import DRAW, Call, Column, Expr, Fill, History, Lookup, ParamTable, bottom_up
-from featurestore.expr.plan import Output, Step, upstream
+from featurestore.expr.nodes import DRAW, Call, Column, Expr, Fill, Lookup, ParamTable, bottom_up
+from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Output, Step, upstream
 from featurestore.expr.serial import describe
 from featurestore.names import fold
 from featurestore.storage.backend import Backend
-from featurestore.storage.manifest import ROW, SPLIT, SYNTHETIC
 from featurestore.storage.registry.builds import BuildEntry
 
 
@@ -91,14 +91,14 @@ class _Trace:
         self._witnesses = Witnesses(replay)
         self._mask = np.arange(replay.manifest.source_rows) == position
         frame = Frame.of_table(pa.table({ROW: [position]}))
-        self._row = Workspace(frame, replay.definitions, replay.events_of, replay.job.resources)
+        self._row = LocalEngine(frame, replay.definitions, replay.events_of, replay.job.resources)
 
     def values(self, expr: Expr) -> pa.ChunkedArray:
         """Only what needs the other rows is taken from them, so that history is read for this row alone."""
         definitions = self._replay.definitions
         reads = [each for id, each in upstream([expr], definitions).items() if id not in self._row.frame]
         if given := [each for each in reads if isinstance(definitions.get(each.id), Fill | None)]:
-            table = self._replay.workspace.collect(given, self._mask)
+            table = self._replay.local.collect(given, self._mask)
             self._row.frame = self._row.frame.attach(table.rename_columns([each.id for each in given]))
         return self._row.collect([expr])[0]
 
@@ -171,13 +171,13 @@ class _Trace:
 
     def _neighbours(self, node: Fill) -> Iterator[dict[str, Any]]:
         """Filling each known value's position, in place of the value, tells where a gap was filled from."""
-        workspace = self._replay.workspace
-        arguments = workspace.collect(node.args)
+        local = self._replay.local
+        arguments = local.collect(node.args)
         positions = pa.array(np.arange(arguments.num_rows), mask=arguments[0].is_null().to_numpy())
         numbered = arguments.set_column(0, "position", positions)
         for method in ("forward", "backward"):
             if node.method in (method, "interpolate"):
-                filled = fill(replace(node, type="int", method=method), numbered, workspace.splits)
+                filled = fill(replace(node, type="int", method=method), numbered, local.splits)
                 if (source := filled[self._position].as_py()) not in (None, self._position):
                     yield place_of(self._replay.snapshot, source) | {"value": plain_value(arguments[0][source:][:1])}
 

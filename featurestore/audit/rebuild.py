@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.audit.changes import close, differences, parameter_pairs
-from featurestore.audit.streams import differing
 from featurestore.build.replay import POSITION, SIDE, Replay
+from featurestore.engine.comparing import differing
 from featurestore.engine.streams import in_step
 from featurestore.errors import counted, listed
-from featurestore.expr.plan import Plan, Step
-from featurestore.storage.manifest import ROW, SPLIT
+from featurestore.expr.plan import ROW, SPLIT, Plan, Step
 
 
 def check_values(replay: Replay) -> Iterator[str]:
@@ -37,7 +36,7 @@ def check_values(replay: Replay) -> Iterator[str]:
 def check_fits(replay: Replay) -> Iterator[str]:
     """Choose the rows and fit every feature again, with nothing taken from any build."""
     prepared = replay.prepare()
-    if moved := int(np.count_nonzero(prepared.workspace.splits != replay.splits)):
+    if moved := int(np.count_nonzero(prepared.local.splits != replay.splits)):
         yield f"its definition now puts {counted(moved, 'row')} in another split, or in none."
     plan = prepared.fit()
     refitted = {(step.name, step.hash): step for step in plan.steps}

@@ -14,11 +14,11 @@ from featurestore.engine.frame import BATCH_ROWS
 from featurestore.engine.history.keys import key_table, microseconds
 from featurestore.engine.rows import Rows
 from featurestore.engine.streams import in_batches
-from featurestore.expr.arrays import Mask
-from featurestore.expr.arrow import python_values, type_from_arrow
-from featurestore.expr.nodes import Column, History, identity
+from featurestore.expr.arrow import Mask, python_values, type_from_arrow
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, identity
 from featurestore.expr.values import EPOCH, as_json
-from featurestore.storage.snapshot import Snapshot
+from featurestore.storage.manifest import Snapshot
 
 # Of a longer history, only so many rows are listed. All are counted.
 MOST_ROWS = 1_000

@@ -10,16 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.audit.alignment import Pairs, find_keys
-from featurestore.audit.columns import is_categorical
+from featurestore.audit.distributions import is_categorical
 from featurestore.audit.source_rows import plain_value
-from featurestore.audit.streams import differing, spool
 from featurestore.build.replay import COLUMNS_AT_ONCE, POSITION, SIDE, Replay
+from featurestore.engine.comparing import differing, spool
 from featurestore.engine.local import OUT
 from featurestore.engine.streams import in_step
 from featurestore.expr.arrow import conform
-from featurestore.expr.nodes import Column
-from featurestore.expr.types import NUMERIC
-from featurestore.storage.manifest import ROW, SPLIT
+from featurestore.expr.nodes import NUMERIC, Column
+from featurestore.expr.plan import ROW, SPLIT
 from featurestore.storage.registry.database import chunks
 
 _BATCH_ROWS = 2**16

@@ -9,25 +9,25 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from featurestore.build.engines import events_of
-from featurestore.build.job import Job, start_job, surviving_gc
+from featurestore.build.job import Job, events_of, start_job, surviving_gc
 from featurestore.definitions.version import Key
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import SortCache
-from featurestore.engine.local import EventsOf, Workspace
+from featurestore.engine.local import EventsOf, LocalEngine
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.tables import like, output_path, write_file
 from featurestore.errors import DataError, about, counted
-from featurestore.expr.nodes import Column, Expr, History
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, Expr
 from featurestore.expr.plan import RawColumn, upstream
 from featurestore.names import ColumnNames
 from featurestore.sources.new_rows import read_new_rows
 from featurestore.storage.backend import Backend
 from featurestore.storage.build import Build
 from featurestore.storage.files import Staging
+from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry.builds import BuildEntry
-from featurestore.storage.snapshot import Snapshot
 
 
 @surviving_gc
@@ -51,7 +51,7 @@ def transform_rows(backend: Backend, build: Build, given: Any, *, label: bool = 
         events = history_of(job, build)
         frame = reader.read(given, job.staging, job.resources)
         outputs = reader.outputs(frame)
-        rows = Workspace(frame, reader.definitions, events, job.resources).rows(outputs.values())
+        rows = LocalEngine(frame, reader.definitions, events, job.resources).rows(outputs.values())
         yield rows.batches(rows.program(outputs))
         job.keep_ingests()
 

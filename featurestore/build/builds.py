@@ -7,8 +7,7 @@ from featurestore.definitions.version import Version
 from featurestore.errors import about
 from featurestore.hashing import content_hash
 from featurestore.results import BuildResult
-from featurestore.storage.authorship import git_commit
-from featurestore.storage.backend import Backend
+from featurestore.storage.backend import Backend, git_commit
 from featurestore.storage.manifest import Manifest
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.definitions.checks import Checks
+from featurestore.definitions.source import Checks
 from featurestore.engine.keys import group_numbers
-from featurestore.engine.local import OUT, Workspace
+from featurestore.engine.local import OUT, LocalEngine
 from featurestore.engine.protocol import Engine
 from featurestore.errors import about, counted, listed
 from featurestore.expr import call
@@ -34,7 +34,7 @@ def failures(name: str, column: Column, checks: Checks, engine: Engine, zone: st
         what = f"may lack {checks.max_missing:.1%} of its values, but is missing"
         conditions[what], tolerated[what] = call("is_null", column), checks.max_missing * total
     if checks.unique:
-        conditions["is not unique"] = engine.together([column], partial(_is_repeated, column), "bool")
+        conditions["is not unique"] = engine.by_key([column], partial(_is_repeated, column), "bool")
     found = engine.each(partial(_find, column, conditions), [column, *conditions.values()])
     for what in conditions:
         if (count := sum(each[what][0] for each in found)) > tolerated.get(what, 0):
@@ -54,19 +54,19 @@ def _conditions(column: Column, checks: Checks) -> dict[str, Expr]:
     return conditions
 
 
-def _is_repeated(column: Column, workspace: Workspace) -> pa.Array:
-    (values,) = workspace.collect([column]).columns
+def _is_repeated(column: Column, local: LocalEngine) -> pa.Array:
+    (values,) = local.collect([column]).columns
     numbers = group_numbers([values])
-    return pa.array((np.bincount(numbers, workspace.splits != OUT)[numbers] > 1) & values.is_valid().to_numpy())
+    return pa.array((np.bincount(numbers, local.splits != OUT)[numbers] > 1) & values.is_valid().to_numpy())
 
 
-def _find(column: Column, conditions: Mapping[str, Expr], workspace: Workspace) -> dict[str, _Faults]:
-    (positions,) = np.nonzero(members := workspace.splits != OUT)
-    values, *tests = workspace.collect([column, *conditions.values()], members).columns
+def _find(column: Column, conditions: Mapping[str, Expr], local: LocalEngine) -> dict[str, _Faults]:
+    (positions,) = np.nonzero(members := local.splits != OUT)
+    values, *tests = local.collect([column, *conditions.values()], members).columns
     found = {}
     for what, test in zip(conditions, tests, strict=True):
         (at,) = np.nonzero(test.fill_null(False).to_numpy())
-        rows = (positions[at[:_SHOWN]] + workspace.start).tolist()
+        rows = (positions[at[:_SHOWN]] + local.start).tolist()
         found[what] = len(at), list(zip(rows, values.take(at[:_SHOWN]).to_pylist(), strict=True))
     return found
 

@@ -42,9 +42,12 @@ class Spark:
 
     def open(self, job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> Engine:
         tasks = self._tasks(job)
+        from featurestore.build.job import events_of, older_frames
         from featurestore.engine.spark.engine import SparkEngine
 
-        return SparkEngine(tasks, job, own, definitions, sources)
+        return SparkEngine(
+            tasks, job, [job.frame_of(own[0]), *older_frames(job, own)], definitions, events_of(job, sources)
+        )
 
     def read(self, selection: Selection) -> DataFrame:
         tasks = self._tasks()

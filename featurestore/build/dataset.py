@@ -18,12 +18,12 @@ import pyarrow.parquet as pq
 from featurestore.engine.streams import in_step
 from featurestore.engine.tables import to_pandas, write_file
 from featurestore.errors import NotFoundError, StoreError, listed, suggest
-from featurestore.expr.arrays import Mask, choose_rows, whole
-from featurestore.expr.arrow import flags
+from featurestore.expr.arrow import Mask, choose_rows, flags, whole
+from featurestore.expr.plan import ROW, SPLIT, SPLITS
 from featurestore.results import BuildResult
 from featurestore.storage.build import Build, Locate
 from featurestore.storage.files import RECOVERY, StoredFile
-from featurestore.storage.manifest import ROW, SPLIT, SPLITS, BuildColumn
+from featurestore.storage.manifest import BuildColumn
 
 if TYPE_CHECKING:
     import pandas as pd

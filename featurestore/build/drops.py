@@ -11,7 +11,7 @@ from featurestore.definitions.steps import Steps
 from featurestore.definitions.training_set import Outliers
 from featurestore.definitions.validation import dump, validate
 from featurestore.engine.keys import first_of_each, group_numbers
-from featurestore.engine.local import OUT, TRAIN, Splits, Workspace
+from featurestore.engine.local import OUT, TRAIN, LocalEngine, Splits
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DefinitionError, about
 from featurestore.expr import call
@@ -24,17 +24,17 @@ Named = Sequence[tuple[str, Column]]
 
 
 def keep_where(condition: Expr, engine: Engine) -> None:
-    engine.assign(lambda workspace: np.where(workspace.holds(condition), workspace.splits, np.int8(OUT)), [condition])
+    engine.assign(lambda local: np.where(local.holds(condition), local.splits, np.int8(OUT)), [condition])
 
 
 def keep_firsts(keys: Sequence[Column], engine: Engine) -> None:
     """Keep the first of the rows that agree in `keys`."""
-    keep_where(engine.together(keys, partial(_is_first, keys), "bool"), engine)
+    keep_where(engine.by_key(keys, partial(_is_first, keys), "bool"), engine)
 
 
 def leave_out(condition: Expr, only_train: bool, engine: Engine) -> None:
-    def remaining(workspace: Workspace) -> Splits:
-        leaves, splits = workspace.holds(condition), workspace.splits
+    def remaining(local: LocalEngine) -> Splits:
+        leaves, splits = local.holds(condition), local.splits
         return np.where(leaves & (splits == TRAIN) if only_train else leaves, np.int8(OUT), splits)
 
     engine.assign(remaining, [condition])
@@ -73,9 +73,9 @@ def find_outliers(settings: Outliers, columns: Named, steps: Steps, engine: Engi
     return _any(flags), bounds
 
 
-def _is_first(keys: Sequence[Column], workspace: Workspace) -> pa.Array:
-    members, is_first = workspace.splits != OUT, np.zeros(len(workspace), bool)
-    is_first[members] = first_of_each(group_numbers(workspace.collect([key], members)[0] for key in keys))
+def _is_first(keys: Sequence[Column], local: LocalEngine) -> pa.Array:
+    members, is_first = local.splits != OUT, np.zeros(len(local), bool)
+    is_first[members] = first_of_each(group_numbers(local.collect([key], members)[0] for key in keys))
     return pa.array(is_first)
 
 

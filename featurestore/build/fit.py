@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from featurestore.build import drops
-from featurestore.build.engines import OpenEngine, open_locally
 from featurestore.build.fitter import EarlierSteps, Fitter
-from featurestore.build.job import Job
+from featurestore.build.job import Job, OpenEngine, open_locally
 from featurestore.build.splits import Splitter
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.joins import time_column
@@ -18,15 +17,15 @@ from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.review import review_set
 from featurestore.definitions.steps import Steps
 from featurestore.definitions.version import Key
-from featurestore.engine.local import Workspace, resting_on_splits
+from featurestore.engine.local import LocalEngine, resting_on_splits
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DataError, LeakError, counted, listed
 from featurestore.expr import call
 from featurestore.expr.nodes import Column, Expr
-from featurestore.expr.plan import Plan
+from featurestore.expr.plan import SPLIT, SPLITS, Plan
 from featurestore.expr.serial import to_json
 from featurestore.hashing import content_hash
-from featurestore.storage.manifest import SPLIT, SPLITS, Manifest
+from featurestore.storage.manifest import Manifest
 from featurestore.transforms.base import Input
 
 
@@ -66,9 +65,9 @@ class Preparation:
         self.choices: dict[str, Any] = {}
 
     @property
-    def workspace(self) -> Workspace:
+    def local(self) -> LocalEngine:
         """The engine, for those who opened it locally."""
-        assert isinstance(self.engine, Workspace)
+        assert isinstance(self.engine, LocalEngine)
         return self.engine
 
     @property
@@ -245,12 +244,12 @@ class Preparation:
                 )
 
 
-def _count_members(condition: Expr, workspace: Workspace) -> int:
-    return int(np.count_nonzero(workspace.holds(condition)))
+def _count_members(condition: Expr, local: LocalEngine) -> int:
+    return int(np.count_nonzero(local.holds(condition)))
 
 
-def _count_all(condition: Expr, workspace: Workspace) -> int:
-    return int(np.count_nonzero(workspace.collect([condition])[0].fill_null(False).to_numpy()))
+def _count_all(condition: Expr, local: LocalEngine) -> int:
+    return int(np.count_nonzero(local.collect([condition])[0].fill_null(False).to_numpy()))
 
 
 def null_refusal(what: str, name: str, count: int, where: str | None) -> DataError:

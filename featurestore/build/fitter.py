@@ -9,7 +9,7 @@ import pyarrow as pa
 from featurestore.definitions.steps import Request, Steps
 from featurestore.definitions.version import Key
 from featurestore.engine.frame import Frame
-from featurestore.engine.local import Workspace
+from featurestore.engine.local import LocalEngine
 from featurestore.engine.protocol import Engine
 from featurestore.engine.rows import Rows
 from featurestore.errors import about
@@ -98,7 +98,7 @@ class Fitter:
         return run
 
 
-def _first_train_rows(inputs: list[Expr], workspace: Workspace) -> pa.Table | None:
-    rows = workspace.train(inputs)
+def _first_train_rows(inputs: list[Expr], local: LocalEngine) -> pa.Table | None:
+    rows = local.train(inputs)
     batches = rows.batches(rows.program({read.id: read for each in inputs for read in each.columns()}))
     return next((batch.take(list(range(min(len(batch), _PROBE_ROWS)))) for batch in batches if batch.num_rows), None)

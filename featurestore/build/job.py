@@ -1,8 +1,8 @@
-"""One piece of work that reads sources, and perhaps adds files to the store."""
+"""A job: one piece of work that reads sources, and perhaps adds files to the store."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -14,16 +14,20 @@ from featurestore.definitions.reading import DatabaseQuery
 from featurestore.definitions.validation import dump
 from featurestore.definitions.version import Key
 from featurestore.engine.frame import Frame
+from featurestore.engine.history.read import SortCache
+from featurestore.engine.local import EventsOf, LocalEngine
+from featurestore.engine.protocol import Engine
 from featurestore.engine.resources import Resources
+from featurestore.engine.rows import Rows
 from featurestore.errors import DataError, StoreError, about
+from featurestore.expr.nodes import Expr, column
 from featurestore.sources.origins import in_turn
 from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.backend import Backend
-from featurestore.storage.files import CollectedError, Staging, StoredFile
+from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import find_path, make_importable
-from featurestore.storage.marks import leave_mark
+from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry.ingests import Ingest, Ingests
-from featurestore.storage.snapshot import Snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,6 +55,7 @@ class Job:
     def __init__(self, backend: Backend, staging: Staging, resources: Resources) -> None:
         self.backend = backend
         self.cluster = backend.cluster
+        self.progress = backend.progress
         self.staging = staging
         self.resources = resources
         self.graph = Graph()
@@ -179,3 +184,42 @@ def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseExcep
     if isinstance(error, duckdb.OutOfMemoryException):
         return StoreError(f"{reason}. Raise the setting 'memory_limit', or make room on the disk of {settings.home}.")
     return None
+
+
+# Opens the rows of the first of some versions of one source, given the definitions and the sources of their history.
+OpenEngine = Callable[[Job, Sequence[Key], Mapping[str, Expr], Sequence[Key]], Engine]
+
+
+def open_locally(job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> LocalEngine:
+    return LocalEngine(own_frame(job, own), definitions, events_of(job, sources), job.resources, must_match=True)
+
+
+def older_frames(job: Job, sources: Sequence[Key]) -> list[Frame]:
+    """The same rows as the first of some versions of one source has, as the others read them for pinned features."""
+    rows, others = job.snapshot_of(sources[0]).rows, dict.fromkeys(key for key in sources if key != sources[0])
+    for other in others:
+        if (count := job.snapshot_of(other).rows) != rows:
+            raise DataError(
+                f"a pinned feature reads {job.graph[other]}, which has {count:,} rows, not the {rows:,} of "
+                f"{job.graph[sources[0]]}. Pin a later version."
+            )
+    return [job.frame_of(other) for other in others]
+
+
+def own_frame(job: Job, sources: Sequence[Key]) -> Frame:
+    """The rows of the first of some versions of one source, with the columns of them all."""
+    frame = job.frame_of(sources[0])
+    for older in older_frames(job, sources):
+        columns = {id: column(id, type) for id, (_, type) in older.stored.items()}
+        frame = frame.attach(Rows(older, {}, job.resources).collect(columns))
+    return frame
+
+
+def events_of(job: Job, sources: Sequence[Key]) -> EventsOf:
+    by_name = {key.short: key for key in sources}
+
+    def events(source: str) -> tuple[Frame, SortCache]:
+        key = by_name[source]
+        return job.frame_of(key), SortCache(job.backend.files.cache, job.snapshot_of(key).id)
+
+    return events

@@ -9,30 +9,19 @@ from importlib.metadata import version
 from featurestore.build.checks import failures
 from featurestore.build.dataset import read_columns
 from featurestore.build.earlier import Earlier
-from featurestore.build.engines import OpenEngine, open_locally
 from featurestore.build.fit import Preparation, null_refusal
-from featurestore.build.job import Job
+from featurestore.build.job import Job, OpenEngine, open_locally
 from featurestore.build.writer import Written, write_parquet, write_rows
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
 from featurestore.errors import DataError
 from featurestore.expr.nodes import Column, column
-from featurestore.expr.plan import Plan
+from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Plan
 from featurestore.hashing import content_hash
-from featurestore.storage.authorship import author
+from featurestore.storage.backend import author
 from featurestore.storage.build import save_plan
 from featurestore.storage.files import StoredFile
-from featurestore.storage.manifest import (
-    ROW,
-    SPLIT,
-    SYNTHETIC,
-    BuildColumn,
-    Gaps,
-    Manifest,
-    Pin,
-    Role,
-    SourceRead,
-)
+from featurestore.storage.manifest import BuildColumn, Gaps, Manifest, Pin, Role, SourceRead
 from featurestore.storage.registry.events import now
 
 _LIBRARIES = ("featurestore", "duckdb", "pyarrow", "numpy", "pandas", "scipy", "scikit-learn", "imbalanced-learn")
@@ -102,7 +91,7 @@ class Materializer:
         _refuse(list(self._check_features()))
         slots = self._slots(plan)
         if settings.resample:
-            prepared.engine.admit("`resample`", sum(prepared.rows.values()) * len(slots))
+            prepared.engine.check_fits_on_driver("`resample`", sum(prepared.rows.values()) * len(slots))
         self._write(self._reuse(slots), plan)
         for name in plan.label:
             if count := self._table.columns[name].nulls:

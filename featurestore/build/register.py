@@ -1,4 +1,4 @@
-"""Registering definitions: all or nothing, with the changes that others inherit."""
+"""Registering and archiving definitions: all or nothing, with the changes that others inherit."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from featurestore.build.archive import name_to_archive, refuse_if_needed
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.definitions.linker import Draft, Linker, Name, dependents
 from featurestore.definitions.loading import Definitions, load
 from featurestore.definitions.objects import Definition, Source
 from featurestore.definitions.version import Head, Key, Version
-from featurestore.errors import DefinitionError, FeatureStoreError, about
+from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
 from featurestore.results import Change, Registration
-from featurestore.storage.authorship import author, git_commit
-from featurestore.storage.backend import Backend
+from featurestore.storage.backend import Backend, author, git_commit
 from featurestore.storage.locations import make_importable, record_path, record_url
+from featurestore.storage.registry import Registry
 from featurestore.storage.registry.events import Event
+from featurestore.storage.registry.versions import split_reference
 
 log = logging.getLogger("featurestore")
 
@@ -171,3 +171,45 @@ def _events(changed: Sequence[_Outcome], message: str, folder: Path) -> list[Eve
         )
 
     return [event(outcome.head, outcome.change) for outcome in changed]
+
+
+def archive(backend: Backend, reference: str, message: str = "") -> dict[str, Any]:
+    registry = backend.registry
+    named = name_to_archive(registry, reference)
+    who, commit = author(), git_commit()
+    with registry.transaction():
+        head = registry.versions.head(named)
+        fields: dict[str, Any] = {**head.version.key._asdict(), "version": head.version.number}
+        if not head.archived:
+            refuse_if_needed(named, _readers(registry, head))
+            registry.versions.set_archived(named, True)
+            registry.events.append([Event(author=who, action="archived", message=message, git_commit=commit, **fields)])
+    return fields | {"action": "unchanged" if head.archived else "archived"}
+
+
+def name_to_archive(registry: Registry, reference: str) -> Key:
+    named = registry.versions.find(reference).key
+    if split_reference(reference)[1:] != (named.name, None):
+        raise DefinitionError(f"a name is archived with all its versions. Write '{named.name}', not '{reference}'.")
+    return named
+
+
+def refuse_if_needed(retiring: Key, readers: Iterable[Key]) -> None:
+    """`readers` are the definitions that stay current and read any version of it, since one may have been pinned."""
+    if needing := sorted(readers, key=lambda key: key.kind != "set"):
+        names = listed((f"{key.kind} '{key.name}'" for key in needing), most=10)
+        raise DefinitionError(
+            f"{retiring.kind} '{retiring.name}' is still needed by {names}. "
+            f"Change or archive those first, or change them and retire it at once with `register --archive`."
+        )
+
+
+def _readers(registry: Registry, head: Head) -> list[Key]:
+    kind, name, _ = head.version.key
+    versions = registry.versions
+    readers = {each.key for each in versions.downstream(version.key for version in versions.history(kind, name))}
+    return [
+        each.version.key
+        for each in versions.heads()
+        if not each.archived and each != head and each.version.key in readers
+    ]

@@ -8,24 +8,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.audit.streams import side_by_side
 from featurestore.build.builds import describe
 from featurestore.build.dataset import TrainingData
-from featurestore.build.draws import RowHashes
-from featurestore.build.engines import events_of, own_frame
 from featurestore.build.fit import Preparation
-from featurestore.build.job import Job, start_job
+from featurestore.build.job import Job, events_of, own_frame, start_job
+from featurestore.build.splits import RowHashes
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
-from featurestore.engine.local import OUT, Splits, Workspace
-from featurestore.expr.arrays import Mask
+from featurestore.engine.comparing import side_by_side
+from featurestore.engine.local import OUT, LocalEngine, Splits
+from featurestore.expr.arrow import Mask
 from featurestore.expr.nodes import DRAW, Column, column
-from featurestore.expr.plan import upstream
+from featurestore.expr.plan import ROW, SPLIT, SPLITS, SYNTHETIC, upstream
 from featurestore.storage.backend import Backend
 from featurestore.storage.build import Build
-from featurestore.storage.manifest import ROW, SPLIT, SPLITS, SYNTHETIC
-from featurestore.storage.snapshot import Snapshot
+from featurestore.storage.manifest import Snapshot
 
 POSITION, SIDE = column(ROW, "int"), column(SPLIT, "string")
 # Columns that are read together, so that a wide build takes no more memory than a narrow one.
@@ -61,7 +59,7 @@ class Replay:
     @cached_property
     def splits(self) -> Splits:
         if self.is_resampled:  # its table lacks some train rows, and repeats others
-            return self.prepare().workspace.splits
+            return self.prepare().local.splits
         splits: Splits = np.full(self.manifest.source_rows, OUT, np.int8)
         for batch in self.table.batches(columns=[ROW, SPLIT]):
             splits[batch[ROW].to_numpy()] = pc.index_in(batch[SPLIT], pa.array(SPLITS)).to_numpy()
@@ -72,13 +70,13 @@ class Replay:
         return int(np.count_nonzero(self.splits != OUT))
 
     @cached_property
-    def workspace(self) -> Workspace:
+    def local(self) -> LocalEngine:
         """Every row of the source, divided as the build divided them."""
         own = [self.layout.source, *(key for key in self.job.snapshots if key.name == self.plan.source)]
-        workspace = Workspace(own_frame(self.job, own), self.definitions, self.events_of, self.job.resources)
+        local = LocalEngine(own_frame(self.job, own), self.definitions, self.events_of, self.job.resources)
         splits = self.splits
-        workspace.divide(splits, RowHashes(self.layout.split, self._split_by(), workspace, splits != OUT).draws)
-        return workspace
+        local.divide(splits, RowHashes(self.layout.split, self._split_by(), local, splits != OUT).draws)
+        return local
 
     def prepare(self) -> Preparation:
         """The set's rows, chosen afresh by today's code."""
@@ -119,17 +117,17 @@ class Replay:
         return side_by_side([read(some, chosen) for read, some in parts if some])
 
     def compute(self, columns: Mapping[str, Column], chosen: Mask | None = None) -> Iterator[pa.Table]:
-        return self._run(self.workspace, columns, chosen)
+        return self._run(self.local, columns, chosen)
 
     def _compute_as_new(self, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
         return self._run(self._unfolded, columns, chosen)
 
     @cached_property
-    def _unfolded(self) -> Workspace:
-        frame, definitions = self.workspace.frame.without([DRAW.id]), self.plan.definitions(new_rows=True)
-        workspace = Workspace(frame, definitions, self.events_of, self.job.resources)
-        workspace.splits = self.splits
-        return workspace
+    def _unfolded(self) -> LocalEngine:
+        frame, definitions = self.local.frame.without([DRAW.id]), self.plan.definitions(new_rows=True)
+        local = LocalEngine(frame, definitions, self.events_of, self.job.resources)
+        local.splits = self.splits
+        return local
 
     def is_cross_fitted(self, each: Column) -> bool:
         return DRAW.id in upstream([each], self.definitions)
@@ -142,10 +140,10 @@ class Replay:
             here, done = slice(done, done + batch.num_rows), done + batch.num_rows
             yield table if wanted is None or wanted[here].all() else table.take(np.flatnonzero(wanted[here]))
 
-    def _run(self, workspace: Workspace, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
+    def _run(self, local: LocalEngine, columns: Mapping[str, Column], chosen: Mask | None) -> Iterator[pa.Table]:
         chosen = self.rows_in() if chosen is None else chosen
         computed = {name: each for name, each in columns.items() if each not in (POSITION, SIDE)}
-        rows = workspace.rows(computed.values(), chosen)
+        rows = local.rows(computed.values(), chosen)
         batches = rows.batches(rows.program(computed))
         return batches if len(computed) == len(columns) else self._placed(batches, columns, chosen)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from featurestore.build.ranking.arrays import sample
+from featurestore.build.ranking.columns import sample
 from featurestore.build.ranking.evidence import Score
 from featurestore.build.ranking.methods import most_rows, rank_columns
 from featurestore.definitions.training_set import Select

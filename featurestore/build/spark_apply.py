@@ -13,7 +13,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from featurestore.build.apply import RowReader, history_of
 from featurestore.build.job import start_job
 from featurestore.engine.frame import BATCH_ROWS, Frame
-from featurestore.engine.local import Workspace, joins_among
+from featurestore.engine.local import LocalEngine, joins_among
 from featurestore.engine.spark.groups import already_joined, deal_by_group, open_groups
 from featurestore.engine.spark.joins import Join
 from featurestore.engine.spark.parcels import Delivery, Parcel, receive
@@ -21,12 +21,12 @@ from featurestore.engine.spark.shipping import Task
 from featurestore.engine.spark.tasks import Batches, Tasks, by_position, rows_of
 from featurestore.engine.streams import in_batches
 from featurestore.errors import DataError
-from featurestore.expr.nodes import Column, Expr, Fill, History, bottom_up, column
-from featurestore.expr.plan import upstream
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, Expr, Fill, bottom_up, column
+from featurestore.expr.plan import ROW, SPLIT, upstream
 from featurestore.expr.query import output_type
 from featurestore.names import fold
 from featurestore.storage.backend import Backend
-from featurestore.storage.manifest import ROW, SPLIT
 from featurestore.storage.registry.builds import BuildEntry
 
 # Gives a task's rows, with their columns by id.
@@ -113,18 +113,18 @@ def _join(tasks: Tasks, nodes: Mapping[str, History], events: Frame) -> _Shuffle
 
 def _fill(id: str, node: Fill, definitions: Mapping[str, Expr], count: int) -> _Shuffle:
     def deal(task: Task, rows: pa.Table) -> Iterator[Parcel]:
-        return deal_by_group(node.args[1 : 1 + node.by], count, rows, _workspace(task, rows, definitions))
+        return deal_by_group(node.args[1 : 1 + node.by], count, rows, _local(task, rows, definitions))
 
     def gain(task: Task, delivery: Delivery) -> pa.Table:
-        workspace = open_groups(task, delivery["rows"])
-        workspace.definitions = definitions
-        return pa.table({id: workspace.fill(node)})
+        local = open_groups(task, delivery["rows"])
+        local.definitions = definitions
+        return pa.table({id: local.fill(node)})
 
     return _Shuffle(count, deal, gain)
 
 
-def _workspace(task: Task, rows: pa.Table, definitions: Mapping[str, Expr]) -> Workspace:
-    return Workspace(Frame.of_table(rows), definitions, already_joined, task.resources)
+def _local(task: Task, rows: pa.Table, definitions: Mapping[str, Expr]) -> LocalEngine:
+    return LocalEngine(Frame.of_table(rows), definitions, already_joined, task.resources)
 
 
 def _read(reader: RowReader, names: list[str], task: Task, batches: Batches) -> Iterator[pa.Table]:
@@ -157,5 +157,5 @@ def _compute(
     batches: Batches,
 ) -> Batches:
     for table in source(task, batches):
-        rows = _workspace(task, table, definitions).rows(outputs.values())
+        rows = _local(task, table, definitions).rows(outputs.values())
         yield from rows_of(rows.batches(rows.program({**outputs, ROW: column(ROW, "int")})), schema)

@@ -12,8 +12,8 @@ from featurestore.build.dataset import Groups, Selection
 from featurestore.engine.spark.shipping import SHARING, Task
 from featurestore.engine.spark.tasks import Tasks, by_position
 from featurestore.errors import StoreError
+from featurestore.expr.plan import SPLIT
 from featurestore.sources.origins import UserFile
-from featurestore.storage.manifest import SPLIT
 
 T = TypeVar("T")
 

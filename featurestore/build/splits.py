@@ -1,8 +1,11 @@
-"""Splitting a set's rows into train, validation and test, on any engine."""
+"""Splitting a set's rows into train, validation and test on any engine, and the seeded hash behind random splits."""
 
+from __future__ import annotations
+
+import hashlib
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,17 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.build.draws import RowHashes, shares
 from featurestore.definitions.training_set import Split
 from featurestore.durations import microseconds
+from featurestore.engine.frame import BATCH_ROWS
 from featurestore.engine.keys import first_of_each, group_numbers, rank_words
-from featurestore.engine.local import OUT, TEST, TRAIN, VALIDATION, Splits, Workspace
+from featurestore.engine.local import OUT, TEST, TRAIN, VALIDATION, LocalEngine, Splits
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DataError, counted, listed
-from featurestore.expr.arrays import Mask
-from featurestore.expr.arrow import conform
+from featurestore.expr.arrow import Mask, conform, mix
 from featurestore.expr.nodes import Column, Expr
-from featurestore.storage.manifest import SPLITS
+from featurestore.expr.plan import SPLITS
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 # The split of a row whose column names none.
@@ -39,11 +41,11 @@ class Splitter:
     def run(self, decider: Expr | None) -> dict[str, Any]:
         """Returns what was decided. `decider` is the split's column, the time, or the label to stratify by."""
         hashes, method = self._hashes, self._split.method
-        self._engine.draw_with(lambda workspace: hashes(workspace).draws(), self._by)
+        self._engine.set_draws(lambda local: hashes(local).draws(), self._by)
         boundaries = {}
         if decider is None:
             if method == "random":
-                self._engine.assign(lambda workspace: hashes(workspace).at_random(), self._by)
+                self._engine.assign(lambda local: hashes(local).at_random(), self._by)
         elif method == "time":
             boundaries = self._by_time(decider)
         elif method == "column":
@@ -59,7 +61,7 @@ class Splitter:
             if isinstance(bound, datetime):
                 start = (bound - _EPOCH) // _MICROSECOND
             elif count := min(round(bound * total), free := engine.sizes[TRAIN]):
-                start = engine.nth(partial(_train_times, time), [time], free - count)
+                start = engine.nth_smallest(partial(_train_times, time), [time], free - count)
             else:
                 continue
             boundaries[SPLITS[split]] = (_EPOCH + start * _MICROSECOND).isoformat()
@@ -81,13 +83,13 @@ class Splitter:
         engine, by, hashes = self._engine, self._by, self._hashes
         kind = self._mean_class(label) if by else label
 
-        def order(workspace: Workspace) -> pa.Table:
-            is_out, fractions = workspace.splits == OUT, hashes(workspace).fractions().astype(np.int64)
-            return pa.table({"out": is_out.view(np.int8), "class": _labels(kind, workspace), "fraction": fractions})
+        def order(local: LocalEngine) -> pa.Table:
+            is_out, fractions = local.splits == OUT, hashes(local).fractions().astype(np.int64)
+            return pa.table({"out": is_out.view(np.int8), "class": _labels(kind, local), "fraction": fractions})
 
-        place = engine.line_up(order, ["int", "string" if kind.type == "list" else kind.type, "int"], [kind, *by])
+        place = engine.row_numbers(order, ["int", "string" if kind.type == "list" else kind.type, "int"], [kind, *by])
         if by:
-            place = engine.together(by, partial(_of_first, by, place), "int", [place])
+            place = engine.by_key(by, partial(_of_first, by, place), "int", [place])
         engine.assign(partial(_every_nth, place, *shares(self._split)), [place])
 
     def _mean_class(self, label: Expr) -> Column:
@@ -96,14 +98,14 @@ class Splitter:
         found = self._engine.each(lambda each: _labels(label, each, each.splits != OUT).unique(), [label])
         classes = pa.chunked_array(found).unique().sort()
 
-        def mean(workspace: Workspace) -> pa.Array:
-            members, groups = _groups(by, workspace)
-            numbers = pc.index_in(_labels(label, workspace, members), classes).to_numpy() + 1
-            means = np.full(len(workspace), np.nan)
+        def mean(local: LocalEngine) -> pa.Array:
+            members, groups = _groups(by, local)
+            numbers = pc.index_in(_labels(label, local, members), classes).to_numpy() + 1
+            means = np.full(len(local), np.nan)
             means[np.flatnonzero(members)[first_of_each(groups)]] = np.bincount(groups, numbers) / np.bincount(groups)
             return pa.array(means, from_pandas=True)
 
-        return self._engine.together(by, mean, "float", reads)
+        return self._engine.by_key(by, mean, "float", reads)
 
 
 class _LastHashes:
@@ -113,19 +115,19 @@ class _LastHashes:
         self._new = partial(RowHashes, split, by)
         self._last: RowHashes | None = None
 
-    def __call__(self, workspace: Workspace) -> RowHashes:
-        if not self._last or self._last.workspace is not workspace:
-            self._last = self._new(workspace, workspace.splits != OUT)
+    def __call__(self, local: LocalEngine) -> RowHashes:
+        if not self._last or self._last.local is not local:
+            self._last = self._new(local, local.splits != OUT)
         return self._last
 
 
-def _train_times(time: Expr, workspace: Workspace) -> NDArray[np.int64]:
-    times = conform(workspace.collect([time], workspace.splits == TRAIN)[0], "timestamp")
+def _train_times(time: Expr, local: LocalEngine) -> NDArray[np.int64]:
+    times = conform(local.collect([time], local.splits == TRAIN)[0], "timestamp")
     return np.asarray(times.cast(pa.int64()).to_numpy())
 
 
-def _cut(time: Expr, start: int, gap: int, split: int, workspace: Workspace) -> Splits:
-    times, splits = _train_times(time, workspace), workspace.splits.copy()
+def _cut(time: Expr, start: int, gap: int, split: int, local: LocalEngine) -> Splits:
+    times, splits = _train_times(time, local), local.splits.copy()
     sides = np.zeros(len(times), np.int8)
     sides[times >= start - gap] = OUT
     sides[times >= start] = split
@@ -133,48 +135,139 @@ def _cut(time: Expr, start: int, gap: int, split: int, workspace: Workspace) -> 
     return splits
 
 
-def _words(column: Expr, workspace: Workspace, rows: Mask) -> pa.ChunkedArray:
-    (values,) = workspace.rows([column], rows).collect({"": column}, encoded=True).columns
+def _words(column: Expr, local: LocalEngine, rows: Mask) -> pa.ChunkedArray:
+    (values,) = local.rows([column], rows).collect({"": column}, encoded=True).columns
     if column.type == "string":
         return values
     return pc.binary_join(values, ",") if column.type == "list" else values.cast(pa.string())
 
 
-def _named_by(column: Expr, workspace: Workspace) -> Splits:
-    members, splits = workspace.splits != OUT, workspace.splits.copy()
-    codes, words = rank_words(pc.dictionary_encode(_words(column, workspace, members)))
+def _named_by(column: Expr, local: LocalEngine) -> Splits:
+    members, splits = local.splits != OUT, local.splits.copy()
+    codes, words = rank_words(pc.dictionary_encode(_words(column, local, members)))
     sides = pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(words)), pa.array(SPLITS)).cast(pa.int8())
     splits[members] = sides.take(codes).fill_null(_UNKNOWN).to_numpy()
     return splits
 
 
-def _others(column: Expr, workspace: Workspace) -> list[str | None]:
-    words = _words(column, workspace, workspace.splits == _UNKNOWN)
+def _others(column: Expr, local: LocalEngine) -> list[str | None]:
+    words = _words(column, local, local.splits == _UNKNOWN)
     return list(words.slice(0, 1000).cast(pa.string()).unique().to_pylist())
 
 
-def _labels(label: Expr, workspace: Workspace, rows: Mask | None = None) -> pa.ChunkedArray:
-    (labels,) = workspace.collect([label], rows).columns
+def _labels(label: Expr, local: LocalEngine, rows: Mask | None = None) -> pa.ChunkedArray:
+    (labels,) = local.collect([label], rows).columns
     return pc.binary_join(labels, "\0") if label.type == "list" else labels
 
 
-def _groups(by: Sequence[Column], workspace: Workspace) -> tuple[Mask, NDArray[np.int64]]:
+def _groups(by: Sequence[Column], local: LocalEngine) -> tuple[Mask, NDArray[np.int64]]:
     """The rows of the set, and the number of each one's group."""
-    members = workspace.splits != OUT
-    return members, group_numbers(workspace.collect(by, members).columns)
+    members = local.splits != OUT
+    return members, group_numbers(local.collect(by, members).columns)
 
 
-def _of_first(by: Sequence[Column], place: Column, workspace: Workspace) -> pa.Array:
+def _of_first(by: Sequence[Column], place: Column, local: LocalEngine) -> pa.Array:
     """For each row of the set, the place of the first row of its group."""
-    (members, groups), places = _groups(by, workspace), workspace.collect([place])[0].to_numpy().copy()
+    (members, groups), places = _groups(by, local), local.collect([place])[0].to_numpy().copy()
     places[members] = places[members][first_of_each(groups)][groups]
     return pa.array(places)
 
 
-def _every_nth(place: Column, test: float, validation: float, workspace: Workspace) -> Splits:
-    places, splits = workspace.collect([place])[0].to_numpy(), workspace.splits.copy()
+def _every_nth(place: Column, test: float, validation: float, local: LocalEngine) -> Splits:
+    places, splits = local.collect([place])[0].to_numpy(), local.splits.copy()
     for split, share in ((TEST, test), (VALIDATION, validation / (1 - test))):
         chosen_before = np.floor(places * share + 0.5)
         splits[(splits == TRAIN) & (np.floor((places + 1) * share + 0.5) > chosen_before)] = split
         places = places - chosen_before
     return splits
+
+
+Hashes = NDArray[np.uint64]
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class RowHashes:
+    """Each method gives a value for every row of the workspace. Only `members` get a split."""
+
+    def __init__(self, split: Split, by: list[Column], local: LocalEngine, members: Mask) -> None:
+        self.local = local
+        self._split = split
+        self._by = by
+        self._members = members
+
+    def fractions(self) -> NDArray[np.uint32]:
+        """The numbers that splits are cut from."""
+        return self._hashes[0]
+
+    def draws(self) -> NDArray[np.int32]:
+        """The numbers that folds are cut from."""
+        return self._hashes[1]
+
+    def at_random(self) -> Splits:
+        (test, validation), fractions = shares(self._split), self.fractions()
+        splits = (fractions < int(test * 2**32)).view(np.int8) + (fractions < int((test + validation) * 2**32))
+        return np.where(self._members, splits, np.int8(OUT))
+
+    @cached_property
+    def _hashes(self) -> tuple[NDArray[np.uint32], NDArray[np.int32]]:
+        local, seed, count = self.local, self._split.seed, len(self._members)
+        groups = local.collect(self._by) if self._by else None
+        fractions, folds = np.empty(count, np.uint32), np.empty(count, np.int32)
+        size = BATCH_ROWS * 4 if groups else BATCH_ROWS // 8  # few lookups of each value, or arrays that fit the cache
+
+        def hash_from(start: int) -> None:
+            stop = min(start + size, count)
+            if groups:
+                hashes = hash_values(groups[start:stop], seed)
+            else:
+                hashes = hash_positions(local.start + start, local.start + stop, seed)
+            fractions[start:stop], folds[start:stop] = _fractions(hashes), _draws(hashes)
+
+        local.resources.map(hash_from, range(0, count, size))
+        return fractions, folds
+
+
+def shares(split: Split) -> tuple[float, float]:
+    """Those of test and of validation."""
+    assert isinstance(split.test, float) and isinstance(split.validation, float)
+    return split.test, split.validation
+
+
+def hash_positions(start: int, stop: int, seed: int) -> Hashes:
+    return _step(np.arange(start, stop, dtype=np.uint64), _start(seed))
+
+
+def hash_values(table: pa.Table, seed: int) -> Hashes:
+    """A hash of each row's values, whatever its position."""
+    hashes = _start(seed)
+    for column in table.columns:
+        hashes = _step(_numbers(column), hashes)
+    return hashes
+
+
+def _fractions(hashes: Hashes) -> NDArray[np.uint32]:
+    """The half of each hash that decides its split, as a fraction of 2**32."""
+    return (hashes >> np.uint64(32)).astype(np.uint32)
+
+
+def _draws(hashes: Hashes) -> NDArray[np.int32]:
+    """The other half, which decides its fold."""
+    return (hashes & np.uint64(2**31 - 1)).astype(np.int32)
+
+
+def _start(seed: int) -> Hashes:
+    return _step(np.array([seed], np.uint64), np.zeros(1, np.uint64))
+
+
+def _step(values: Hashes, state: Hashes) -> Hashes:
+    """SplitMix64's output for the `values`-th step from `state`."""
+    return mix((values + np.uint64(1)) * _GOLDEN + state)
+
+
+def _numbers(column: pa.ChunkedArray) -> Hashes:
+    """Values are hashed as text, so that a group stays on its side if its column turns from integers into text."""
+    text = pc.binary_join(column, "\0") if pa.types.is_list(column.type) else column.cast(pa.string())
+    encoded = pc.dictionary_encode(text.cast(pa.binary()).combine_chunks())
+    digests = b"".join([hashlib.blake2b(value, digest_size=8).digest() for value in encoded.dictionary.to_pylist()])
+    codes: NDArray[np.int32] = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
+    return np.frombuffer(digests + bytes(8), "<u8")[codes]

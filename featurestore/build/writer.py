@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from featurestore.engine.frame import Part
-from featurestore.engine.local import OUT, Workspace
+from featurestore.engine.local import OUT, LocalEngine
 from featurestore.engine.rows import Rows
-from featurestore.expr.nodes import DRAW, Column, History
-from featurestore.expr.plan import LABEL_ID, upstream
+from featurestore.expr.history import History
+from featurestore.expr.nodes import DRAW, Column
+from featurestore.expr.plan import LABEL_ID, ROW, SPLIT, SPLITS, upstream
 from featurestore.storage.backend import Progress
 from featurestore.storage.files import Staging, StoredFile
-from featurestore.storage.manifest import ROW, SPLIT, SPLITS
 
 _COLUMNS_PER_GROUP = 8
 _ROWS_PER_PAGE = 2**16
@@ -58,11 +58,11 @@ class Written:
 
 
 def write_rows(
-    columns: Mapping[str, Column], with_splits: bool, staging: Staging, progress: Progress, workspace: Workspace
+    columns: Mapping[str, Column], with_splits: bool, staging: Staging, progress: Progress, local: LocalEngine
 ) -> Written:
-    splits = _write_splits(workspace, staging) if with_splits else []
-    groups, members = _write_columns(columns, workspace, staging, progress), workspace.splits != OUT
-    counts = {id: int(np.count_nonzero(empty & members)) for id, empty in workspace.found_nothing.items()}
+    splits = _write_splits(local, staging) if with_splits else []
+    groups, members = _write_columns(columns, local, staging, progress), local.splits != OUT
+    counts = {id: int(np.count_nonzero(empty & members)) for id, empty in local.found_nothing.items()}
     return Written(splits, groups, Counter(counts))
 
 
@@ -90,28 +90,28 @@ def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
     return staging.add("columns", path)
 
 
-def _write_splits(workspace: Workspace, staging: Staging) -> list[StoredFile]:
+def _write_splits(local: LocalEngine, staging: Staging) -> list[StoredFile]:
     """The files that hold each row's split, and its position in the source."""
 
     def write(part: Part) -> StoredFile:
-        splits = workspace.splits[part.start : part.stop]
-        positions = np.arange(workspace.start + part.start, workspace.start + part.stop)
+        splits = local.splits[part.start : part.stop]
+        positions = np.arange(local.start + part.start, local.start + part.stop)
         if not (members := splits != OUT).all():
             splits, positions = splits[members], positions[members]
         names = pa.DictionaryArray.from_arrays(splits, pa.array(SPLITS), safe=False)
         return write_parquet([pa.table({SPLIT: names, ROW: positions})], staging)
 
-    return workspace.resources.map(write, workspace.frame.parts)
+    return local.resources.map(write, local.frame.parts)
 
 
 def _write_columns(
-    columns: Mapping[str, Column], workspace: Workspace, staging: Staging, progress: Progress
+    columns: Mapping[str, Column], local: LocalEngine, staging: Staging, progress: Progress
 ) -> list[Group]:
-    rows, names = workspace.members(columns.values()), list(columns)
+    rows, names = local.members(columns.values()), list(columns)
     # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
     width = max(_COLUMNS_PER_GROUP, len(names) // 32)
     some = (names[start : start + width] for start in range(0, len(names), width))
-    writers = [_GroupWriter(Group({name: columns[name] for name in group}), rows, workspace) for group in some]
+    writers = [_GroupWriter(Group({name: columns[name] for name in group}), rows, local) for group in some]
     tasks = [(writer, part) for writer in writers for part in rows.frame.parts]
     finished: list[int] = []
 
@@ -133,8 +133,8 @@ def _write_columns(
 class _GroupWriter:
     """Computes a group's columns and, beside them, where each column behind them is NULL."""
 
-    def __init__(self, group: Group, rows: Rows, workspace: Workspace) -> None:
-        self.group, definitions = group, workspace.definitions
+    def __init__(self, group: Group, rows: Rows, local: LocalEngine) -> None:
+        self.group, definitions = group, local.definitions
         self._rows = rows
         self._lock = threading.Lock()
         behind = upstream(group.columns.values(), definitions)
@@ -146,7 +146,7 @@ class _GroupWriter:
         }
         self._stored = {column.id: name for name, column in group.columns.items()}
         watched = {id for output, inputs in self._inputs.items() for id in (output, *inputs)} - self._stored.keys()
-        extra = {f"#{id}": workspace.is_missing(behind[id]) for id in watched}
+        extra = {f"#{id}": local.is_missing(behind[id]) for id in watched}
         self._program = rows.program({**{f".{name}": column for name, column in group.columns.items()}, **extra})
 
     def batches(self, part: Part) -> Iterator[pa.Table]:

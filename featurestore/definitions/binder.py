@@ -3,18 +3,36 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.version import Key, Link
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, listed, suggest
-from featurestore.expr.nodes import Column, Expr, column
+from featurestore.expr.nodes import Column, Expr, Type, column
 from featurestore.expr.plan import LABEL_ID, Output, RawColumn, upstream
 from featurestore.names import ColumnNames
-from featurestore.storage.snapshot import Snapshot
 from featurestore.transforms.base import Input, Inputs, Outputs, Transform
 
 # In a suffix, stands for whatever the data will decide. It is half a surrogate pair, so no real name can hold it.
 UNKNOWN = "\ud800"
+
+
+class Schema(Protocol):
+    """What planning needs to know about a snapshot of a source."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def columns(self) -> Mapping[str, Type]: ...
+
+    @property
+    def reading(self) -> Mapping[str, Any]:
+        """How its text became values, and which columns were doubtful."""
+
+    @property
+    def contents(self) -> str:
+        """Equal for snapshots of the same files, however those were read."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +46,7 @@ class Run:
 class Binder:
     """The columns known so far. `own` is the source whose rows are being described, if there is one."""
 
-    def __init__(self, graph: Graph, snapshot_of: Callable[[Key], Snapshot], own: Key | None = None) -> None:
+    def __init__(self, graph: Graph, snapshot_of: Callable[[Key], Schema], own: Key | None = None) -> None:
         self.graph = graph
         self.snapshot_of = snapshot_of
         self.own = own
@@ -75,7 +93,7 @@ class Binder:
 
     def contents(self, source: Key) -> str:
         """Equal for sources that read the same files, whatever their names and settings."""
-        return "".join(file.origin_sha256 for file in self.snapshot_of(source).files)
+        return self.snapshot_of(source).contents
 
     def holds_own_rows(self, source: Key) -> bool:
         return self.own is not None and self.contents(source) == self.contents(self.own)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field
 
-from featurestore.definitions.checks import Checks
+from featurestore.definitions.source import Checks
 from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
 from featurestore.errors import DefinitionError
 from featurestore.transforms.base import Transform

@@ -6,9 +6,9 @@ from featurestore.definitions.binder import Binder
 from featurestore.definitions.version import Key
 from featurestore.errors import DefinitionError, LeakError, UnsuitableError, about, listed
 from featurestore.expr.formula import Formula
-from featurestore.expr.nodes import Column, Expr, History
+from featurestore.expr.history import History
+from featurestore.expr.nodes import TEMPORAL, Column, Expr
 from featurestore.expr.plan import Output
-from featurestore.expr.types import TEMPORAL
 from featurestore.transforms.base import Input, Outputs
 from featurestore.transforms.history import Aggregate, HistoryTransform, Lookup
 

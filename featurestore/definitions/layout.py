@@ -9,8 +9,8 @@ from featurestore.definitions.version import Key, Link
 from featurestore.errors import DefinitionError
 from featurestore.expr.formula import Formula
 from featurestore.expr.nodes import Column, Expr
+from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC
 from featurestore.expr.values import local_times
-from featurestore.storage.manifest import ROW, SPLIT, SYNTHETIC
 
 # The name under which a set's version links to its source. No reference can be spelled like it.
 SOURCE = "#source"

@@ -6,7 +6,8 @@ from featurestore.definitions.binder import Binder
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
 from featurestore.errors import LeakError
-from featurestore.expr.nodes import Column, Expr, Fill, History
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, Expr, Fill
 
 _ACCEPT = "To accept the leak, set `allow_leak: true` on a feature."
 # Raw columns by what they hold, whichever source or version reads them, each with its name for messages.

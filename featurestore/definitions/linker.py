@@ -1,18 +1,18 @@
 """Giving definitions their versions: each reference is linked, each type checked, and the result hashed."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import Any, NamedTuple
 
 from featurestore import limits
-from featurestore.definitions.binder import Binder
+from featurestore.definitions.binder import Binder, Schema
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.hashes import version_hash
 from featurestore.definitions.layout import SOURCE, SetLayout
-from featurestore.definitions.references import Namespace, Reference
 from featurestore.definitions.review import review_set, review_source
 from featurestore.definitions.sketch import sketch, sketch_all
 from featurestore.definitions.training_set import SetSettings
@@ -20,8 +20,71 @@ from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import KINDS, Key, Kind, Link, Version
 from featurestore.errors import DefinitionError, about, suggest
 from featurestore.expr.formula import Formula
-from featurestore.storage.snapshot import Snapshot
+from featurestore.names import ColumnNames
 from featurestore.transforms.history import HistoryTransform
+
+
+class Reference(NamedTuple):
+    """`source.part`, or `feature[_part][@pin]`."""
+
+    is_column: bool
+    name: str
+    part: str | None
+    pin: str | None = None
+
+
+class Namespace:
+    """The names of today's sources and features."""
+
+    def __init__(self, sources: Collection[str], features: Collection[str]) -> None:
+        self._sources = sources
+        self._features = features
+
+    def read(self, text: str) -> Reference:
+        """A reference in a feature, or among a set's features."""
+        source, dot, column = text.partition(".")
+        if dot and source in self._sources:
+            return Reference(True, source, column)
+        if feature := next(self._features_named(text), None):
+            return feature
+        if dot:
+            raise DefinitionError(f"there is no source '{source}'.{suggest(source, self._sources)}")
+        raise self.no_feature(text)
+
+    def read_in_set(self, text: str, source: str, columns: ColumnNames, gives: Callable[[str, str], bool]) -> Reference:
+        """A reference in which a bare name can also be a column of the set's source.
+
+        `gives` tells whether a feature is known to have an output with some suffix.
+        """
+        if text in columns:
+            if any(
+                not each.pin and (not each.part or gives(each.name, each.part)) for each in self._features_named(text)
+            ):
+                raise DefinitionError(
+                    f"'{text}' is both a feature and a column of '{source}'. "
+                    f"Write {source}.{text} for the column, or give the feature another name."
+                )
+            return Reference(True, source, text)
+        if "." in text or any(self._features_named(text)):
+            return self.read(text)
+        options = [*columns, *self._features]
+        raise DefinitionError(f"'{text}' is neither a column of '{source}' nor a feature.{suggest(text, options)}")
+
+    def no_feature(self, text: str) -> DefinitionError:
+        nearest = suggest(text, self._features)
+        hint = nearest if "Did you mean" in nearest else " A column is written source.column."
+        return DefinitionError(f"there is no feature '{text}'.{hint}")
+
+    def _features_named(self, text: str) -> Iterator[Reference]:
+        """The features that `text` could be, or be one column of, the longest name first."""
+        pinned = re.fullmatch(r"(.+)@([0-9a-f]+)", text)
+        name, pin = pinned.groups() if pinned else (text, None)
+        if name in self._features:
+            yield Reference(False, name, None, pin)
+        for end in range(len(name) - 1, 0, -1):
+            if name[end] == "_" and name[:end] in self._features:
+                yield Reference(False, name[:end], name[end + 1 :], pin)
+
 
 Name = tuple[Kind, str]
 
@@ -61,7 +124,7 @@ class Linker:
         current: Mapping[Name, Key],
         drafts: Mapping[Name, Draft],
         pinned: Callable[[str, str], Key],
-        snapshot_of: Callable[[Key], Snapshot],
+        snapshot_of: Callable[[Key], Schema],
     ) -> None:
         self.warnings: list[str] = []
         self._graph = graph

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
 

@@ -1,13 +1,27 @@
-"""A source's settings."""
+"""A source's settings, and the checks that a column can be given."""
 
+from datetime import date, datetime
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from featurestore.definitions.checks import Checks
 from featurestore.definitions.reading import ReadOptions
 from featurestore.definitions.validation import StrictModel
 from featurestore.names import fold
+
+Bound = int | float | datetime | date
+
+
+class Checks(StrictModel):
+    """Conditions on one column. A failure stops the build. NULLs fail only `not_null` and `max_missing`."""
+
+    not_null: bool = Field(False, description="No value is missing.")
+    unique: bool = Field(False, description="No value appears twice.")
+    min: Bound | None = Field(None, description="The least value allowed.")
+    max: Bound | None = Field(None, description="The greatest value allowed.")
+    allowed: tuple[bool | int | float | str, ...] | None = Field(None, description="The only values allowed.")
+    max_missing: float | None = Field(None, ge=0, le=1, description="The largest share of rows that may be missing.")
+
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 

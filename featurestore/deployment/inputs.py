@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from featurestore.deployment.bundle import Bundle
 from featurestore.errors import UnsuitableError
-from featurestore.expr.nodes import Expr, Fill, History
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Expr, Fill
 from featurestore.expr.plan import upstream
 from featurestore.names import fold
 from featurestore.sources.fields import Field

@@ -16,8 +16,7 @@ from featurestore.deployment.inverse import invert
 from featurestore.deployment.program import Program
 from featurestore.engine.tables import like
 from featurestore.errors import DataError, UnsuitableError, counted, listed
-from featurestore.expr.nodes import Expr
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Expr, Type
 from featurestore.names import ColumnNames
 from featurestore.sources.fields import names_of
 from featurestore.sources.request_frames import columns_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlflow.pyfunc
 
-from featurestore.deployment.packing import unpack
+from featurestore.deployment.bundle import unpack
 from featurestore.deployment.pipeline import Pipeline
 from featurestore.errors import DataError
 

@@ -16,11 +16,10 @@ from mlflow.types import ColSpec, DataType, ParamSchema, Schema
 from mlflow.types.schema import AnyType, Array
 
 from featurestore.deployment import loader
-from featurestore.deployment.bundle import Bundle
+from featurestore.deployment.bundle import Bundle, pack
 from featurestore.deployment.bundling import bundle_of
 from featurestore.deployment.inputs import Inputs
-from featurestore.deployment.packing import pack
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 from featurestore.storage.build import Build
 
 DATA = "data"

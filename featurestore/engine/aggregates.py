@@ -10,7 +10,7 @@ from featurestore.engine.resources import Resources
 from featurestore.engine.tallies import tally
 from featurestore.errors import DataError
 from featurestore.expr.arrow import conform
-from featurestore.expr.types import TEMPORAL, Type
+from featurestore.expr.nodes import TEMPORAL, Type
 from featurestore.transforms.needs import Aggregate
 
 _SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}

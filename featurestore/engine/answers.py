@@ -14,8 +14,7 @@ from featurestore.engine.frame import Part
 from featurestore.engine.numbers import answer_numbers, is_about_numbers
 from featurestore.engine.rows import Rows
 from featurestore.engine.totals import Totals, adds_up
-from featurestore.expr.arrays import take, whole
-from featurestore.expr.arrow import slots
+from featurestore.expr.arrow import slots, take, whole
 from featurestore.expr.nodes import DRAW, Expr, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 

@@ -6,8 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.engine.keys import group_numbers
-from featurestore.expr.arrays import whole
-from featurestore.expr.arrow import conform, flags
+from featurestore.expr.arrow import conform, flags, whole
 from featurestore.expr.nodes import Fill
 
 

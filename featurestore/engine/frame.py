@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from featurestore.errors import DataError
 from featurestore.expr.arrow import conform
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 
 PART_ROWS = 1_000_000
 BATCH_ROWS = 2**18

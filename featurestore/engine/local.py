@@ -21,10 +21,10 @@ from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
 from featurestore.expr import call
-from featurestore.expr.arrays import Mask
-from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, Invoke, column
+from featurestore.expr.arrow import Mask
+from featurestore.expr.history import History
+from featurestore.expr.nodes import DRAW, Column, Expr, Fill, Invoke, Type, column
 from featurestore.expr.plan import upstream
-from featurestore.expr.types import Type
 from featurestore.transforms.needs import Need
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ _SHORT_CHAIN = 2  # a feature and the column that it reads
 _MISSING = "#missing "
 
 
-class Workspace:
+class LocalEngine:
     """`definitions` may grow while it is in use. With `must_match`, a join that finds no key at all is an error.
 
     It is an `Engine`, and it is also what the Spark engine hands to the work in each of its tasks.
@@ -114,19 +114,17 @@ class Workspace:
     def assign(self, work: Work[Splits], reads: Iterable[Expr]) -> None:
         self.divide(work(self), self._draws)
 
-    def draw_with(self, work: Work[NDArray[np.int32]], reads: Iterable[Expr]) -> None:
+    def set_draws(self, work: Work[NDArray[np.int32]], reads: Iterable[Expr]) -> None:
         self.divide(self.splits, partial(work, self))
 
-    def together(
-        self, keys: Sequence[Column], work: Work[pa.Array], type: Type, reads: Sequence[Column] = ()
-    ) -> Column:
+    def by_key(self, keys: Sequence[Column], work: Work[pa.Array], type: Type, reads: Sequence[Column] = ()) -> Column:
         return self._attach(work(self), type)
 
-    def line_up(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
+    def row_numbers(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
         order = stable_order(*map(_in_order, work(self).columns))
         return self._attach(pc.inverse_permutation(order), "int")
 
-    def nth(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
+    def nth_smallest(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
         return int(np.partition(work(self), rank)[rank])
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
@@ -136,7 +134,7 @@ class Workspace:
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
         return self.train([DRAW, *columns])
 
-    def admit(self, step: str, values: int) -> None:
+    def check_fits_on_driver(self, step: str, values: int) -> None:
         """Every step runs here, within limits of its own."""
 
     def _rest(self, reads: list[Expr]) -> None:

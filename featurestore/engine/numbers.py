@@ -16,7 +16,7 @@ from featurestore.engine.frame import Part
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
-from featurestore.expr.arrays import known_numbers, sort_and_count, whole
+from featurestore.expr.arrow import known_numbers, sort_and_count, whole
 from featurestore.expr.nodes import Expr, identity
 from featurestore.transforms.needs import Need, Quantiles, Stat
 

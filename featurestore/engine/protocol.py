@@ -1,6 +1,6 @@
 """What a build asks of an engine.
 
-Work that looks at one row at a time is written once, against a `Workspace`, and an engine decides where it runs.
+Work that looks at one row at a time is written once, against a `LocalEngine`, and an engine decides where it runs.
 The rest of the protocol is the few things that need rows to meet.
 """
 
@@ -14,16 +14,15 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
-    from featurestore.engine.local import Splits, Workspace
+    from featurestore.engine.local import LocalEngine, Splits
     from featurestore.engine.resources import Resources
     from featurestore.engine.rows import Rows
-    from featurestore.expr.nodes import Column, Expr
-    from featurestore.expr.types import Type
+    from featurestore.expr.nodes import Column, Expr, Type
     from featurestore.transforms.needs import Need
 
 T = TypeVar("T")
 # It may be sent to another machine, so it holds little. It evaluates only the `reads` that are given with it.
-Work = Callable[["Workspace"], T]
+Work = Callable[["LocalEngine"], T]
 
 
 class Engine(Protocol):
@@ -49,18 +48,16 @@ class Engine(Protocol):
     def assign(self, work: Work[Splits], reads: Iterable[Expr]) -> None:
         """Give each row a new split."""
 
-    def draw_with(self, work: Work[NDArray[np.int32]], reads: Iterable[Expr]) -> None:
+    def set_draws(self, work: Work[NDArray[np.int32]], reads: Iterable[Expr]) -> None:
         """Say how to find each row's `DRAW`."""
 
-    def together(
-        self, keys: Sequence[Column], work: Work[pa.Array], type: Type, reads: Sequence[Column] = ()
-    ) -> Column:
+    def by_key(self, keys: Sequence[Column], work: Work[pa.Array], type: Type, reads: Sequence[Column] = ()) -> Column:
         """A new column, from work that sees at once, and in order, all the rows that agree in `keys`."""
 
-    def line_up(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
+    def row_numbers(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
         """A new column: each row's place when sorted by the work's columns, with NULL last, and then by position."""
 
-    def nth(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
+    def nth_smallest(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
         """The number that has `rank` others before it, when all that the work gives are sorted."""
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
@@ -69,5 +66,5 @@ class Engine(Protocol):
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
         """The train rows, for a step that runs in this process."""
 
-    def admit(self, step: str, values: int) -> None:
+    def check_fits_on_driver(self, step: str, values: int) -> None:
         """Let a step that runs in this process take so many values, or refuse."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 from featurestore.engine.frame import BATCH_ROWS, Frame, Part
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import map_ahead, map_stream, write_stream
-from featurestore.expr.arrays import Mask, choose_rows
+from featurestore.expr.arrow import Mask, choose_rows
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Expr
 

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.expr.arrays import Ints
-from featurestore.expr.arrow import flags, slots
+from featurestore.expr.arrow import Ints, flags, slots
 
 _MOST_CELLS = 2**21
 _BATCH_ROWS = 2**16  # so that a batch's cells stay in the processor's cache

@@ -1,20 +1,22 @@
 """Expressions: a closed, typed set of operations that can be stored, and run on a batch or on one row."""
 
 from featurestore.expr.build import call, const, lookup, pick_lookup
+from featurestore.expr.history import History
 from featurestore.expr.nodes import (
     DRAW,
+    NUMERIC,
+    TEMPORAL,
     Call,
     Column,
     Constant,
     Expr,
     Fill,
-    History,
     Invoke,
     Lookup,
     ParamTable,
+    Type,
     column,
 )
-from featurestore.expr.types import NUMERIC, TEMPORAL, Type
 
 __all__ = [
     "DRAW",

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from featurestore.expr import invoke
+from featurestore.expr import modules as invoke
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.matching import MANY_KEYS, Answers, Index
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from featurestore.errors import UnsuitableError, about, listed, suggest
-from featurestore.expr.nodes import Call, Constant, Expr, Lookup, ParamTable
+from featurestore.expr.nodes import TEMPORAL, Call, Constant, Expr, Lookup, ParamTable, Type
 from featurestore.expr.ops import OPS
-from featurestore.expr.types import TEMPORAL, Type
 from featurestore.expr.values import as_type, plain, type_of
 
 _PROMOTIONS = {("bool", "int"), ("bool", "float"), ("int", "float"), ("date", "timestamp")}

@@ -8,11 +8,10 @@ from typing import Any
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.build import call, const
-from featurestore.expr.nodes import Constant, Expr
+from featurestore.expr.nodes import TEMPORAL, Constant, Expr, Type
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import one_of, require
 from featurestore.expr.ops.times import MICROSECONDS, MONTHS, PARTS
-from featurestore.expr.types import TEMPORAL, Type
 from featurestore.expr.values import type_of
 
 Value = Expr | None  # A bare NULL has no type until it meets an operation.

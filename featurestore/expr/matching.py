@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import Lookup
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Lookup, Type
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

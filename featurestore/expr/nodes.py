@@ -11,10 +11,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from featurestore.expr.types import Type
-
 if TYPE_CHECKING:
     import pyarrow as pa
+
+Type = Literal["string", "int", "float", "bool", "date", "timestamp", "list"]
+
+NUMERIC: tuple[Type, ...] = ("int", "float", "bool")
+TEMPORAL: tuple[Type, ...] = ("date", "timestamp")
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,25 +169,6 @@ class Fill(Expr):
 
     method: Literal["forward", "backward", "interpolate"]
     by: int
-
-
-@dataclass(frozen=True, eq=False)
-class History(Expr):
-    """What another `source` held for the row's key at the row's time. Programs receive it as an input.
-
-    The arguments are columns of the row: one for each of `keys`, then its time if the source has one.
-    `keys`, `time`, `available`, `value` and `where` are expressions over the source's own columns.
-    """
-
-    source: str
-    keys: tuple[Column, ...]
-    time: Column | None
-    available: Column | None
-    value: Expr
-    where: Expr | None
-    agg: str  # "lookup", or the name of an aggregate
-    window: int | None  # microseconds; for a lookup, its max_age
-    q: float | None
 
 
 def identity(expr: Expr | None) -> Hashable:

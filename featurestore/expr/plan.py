@@ -6,12 +6,16 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from featurestore.expr import const
-from featurestore.expr.nodes import DRAW, Column, Expr, ParamTable, column
+from featurestore.expr.nodes import DRAW, Column, Expr, ParamTable, Type, column
 from featurestore.expr.serial import from_json, to_json
-from featurestore.expr.types import Type
 
 # The set's label as transforms see it. Only train rows ever read it.
 LABEL_ID = "#label"
+
+SPLITS = ("train", "validation", "test")
+SPLIT = "_split"
+ROW = "_row"  # a row's position in its source
+SYNTHETIC = "_synthetic"
 SaveTable = Callable[[ParamTable], Any]
 LoadTable = Callable[[Any], ParamTable]
 

@@ -11,11 +11,10 @@ from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
-from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, ParamTable
+from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, ParamTable, Type
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Function, PerCall
 from featurestore.expr.sharing import SharedWork
-from featurestore.expr.types import Type
 from featurestore.expr.values import INT_MAX, INT_MIN
 
 _CALL = """
@@ -130,7 +129,7 @@ def _invoker(node: Invoke) -> Function:
     import pyarrow as pa
 
     from featurestore.expr.arrow import ARROW_TYPES, python_values
-    from featurestore.expr.invoke import invoke, load
+    from featurestore.expr.modules import invoke, load
 
     function, types = load(node), [ARROW_TYPES[arg.type] for arg in node.args]
 

@@ -9,19 +9,8 @@ from typing import Any
 
 from featurestore.errors import FeatureStoreError, StoreError, listed
 from featurestore.expr.build import call, const
-from featurestore.expr.nodes import (
-    Call,
-    Column,
-    Constant,
-    Expr,
-    Fill,
-    History,
-    Invoke,
-    Lookup,
-    ParamTable,
-    bottom_up,
-    column,
-)
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Call, Column, Constant, Expr, Fill, Invoke, Lookup, ParamTable, bottom_up, column
 from featurestore.expr.ops.base import TYPES, one_of
 from featurestore.expr.values import as_json, as_type
 

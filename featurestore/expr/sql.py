@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 
 # Times have no zone inside DuckDB. They are all UTC, and a zone would send every function through ICU.
 SQL_TYPES: dict[Type, str] = {

@@ -11,9 +11,8 @@ from featurestore.errors import DefinitionError, counted
 from featurestore.expr import functions
 from featurestore.expr.build import call, const
 from featurestore.expr.functions import FUNCTIONS, Build, Step, Value
-from featurestore.expr.nodes import Constant, Expr
+from featurestore.expr.nodes import Constant, Expr, Type
 from featurestore.expr.parsing import DISGUISE
-from featurestore.expr.types import Type
 
 # How to build a node, and from the values of which other nodes.
 _Rule = tuple[Build, Sequence[Any]]

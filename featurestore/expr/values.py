@@ -9,7 +9,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from featurestore.errors import UnsuitableError
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.types import TEMPORAL, Type
+from featurestore.expr.nodes import TEMPORAL, Type
 from featurestore.sources.dates import in_utc, read_moments
 from featurestore.sources.facts import MARKERS, TRUE_FALSE, Sighting
 from featurestore.sources.numbers import read_numbers

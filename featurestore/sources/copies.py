@@ -17,7 +17,7 @@ from featurestore.sources.tables import RawTable
 from featurestore.sources.verdicts import FileRules, TableFacts, judge_source
 from featurestore.sources.writing import hash_values
 from featurestore.storage.files import Staging, StoredFile
-from featurestore.storage.snapshot import SnapshotFile
+from featurestore.storage.manifest import SnapshotFile
 
 
 class Copier:

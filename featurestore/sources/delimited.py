@@ -16,7 +16,7 @@ import pyarrow.csv
 from featurestore.definitions.reading import ReadOptions
 from featurestore.engine.streams import map_ahead
 from featurestore.errors import DataError, counted
-from featurestore.expr.arrays import whole
+from featurestore.expr.arrow import whole
 from featurestore.sources.headers import HEAD_ROWS, Head, filled, find_header, is_value, names_in
 from featurestore.sources.numbers import bytes_of
 from featurestore.sources.tables import Batch, RawTable, batches_of_rows, trimmed, without_total

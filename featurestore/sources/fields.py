@@ -12,7 +12,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from featurestore.errors import DataError, UnsuitableError, suggest
-from featurestore.expr.types import NUMERIC, TEMPORAL, Type
+from featurestore.expr.nodes import NUMERIC, TEMPORAL, Type
 from featurestore.expr.values import INT_MAX, INT_MIN, as_type, plain
 from featurestore.names import ColumnNames, fold
 from featurestore.sources.formatted import AmbiguousError, read_one

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.expr.arrow import python_values
-from featurestore.expr.types import NUMERIC
+from featurestore.expr.nodes import NUMERIC
 from featurestore.sources.convert import convert
 from featurestore.sources.rules import Rule, decide
 from featurestore.sources.survey import survey

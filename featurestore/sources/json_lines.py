@@ -17,7 +17,7 @@ import pyarrow.json
 from featurestore import limits
 from featurestore.engine.streams import map_ahead
 from featurestore.errors import DataError
-from featurestore.expr.arrays import whole
+from featurestore.expr.arrow import whole
 from featurestore.sources.spools import Spool
 from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, check_width, column_of, trimmed
 

@@ -12,7 +12,7 @@ from featurestore.definitions.reading import DatabaseQuery, ReadOptions
 from featurestore.engine.frame import Frame, blank
 from featurestore.engine.resources import Resources
 from featurestore.errors import DataError
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 from featurestore.names import ColumnNames, fold
 from featurestore.sources.copies import is_ready, open_rows
 from featurestore.sources.formats import open_file

@@ -14,8 +14,7 @@ from urllib.parse import unquote
 from featurestore.errors import DataError, FeatureStoreError, suggest
 from featurestore.sources.digests import copy_and_hash, same_bytes
 from featurestore.sources.verdicts import FileRules
-from featurestore.storage.files import Staging
-from featurestore.storage.stamps import is_settled, sha256_of, stamp
+from featurestore.storage.files import Staging, is_settled, sha256_of, stamp
 
 
 class Draft(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from featurestore.expr.types import TEMPORAL, Type
+from featurestore.expr.nodes import TEMPORAL, Type
 from featurestore.sources.facts import TRUE_FALSE, Facts, Sighting, details
 
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}

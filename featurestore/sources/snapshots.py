@@ -15,7 +15,7 @@ from featurestore.sources.origins import EachFile, UserFile, find_files, hash_fi
 from featurestore.sources.rules import Verdict
 from featurestore.sources.verdicts import FileRules, TableFacts, judge_source
 from featurestore.storage.files import Staging, StoredFile
-from featurestore.storage.snapshot import Snapshot, SnapshotFile
+from featurestore.storage.manifest import Snapshot, SnapshotFile
 
 if TYPE_CHECKING:
     from featurestore.engine.resources import Resources

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from featurestore.engine.streams import map_stream, write_stream
-from featurestore.expr.arrays import whole
+from featurestore.expr.arrow import whole
 from featurestore.sources.tables import Batch
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 from featurestore.sources.dates import moment_type, order_facts, read_iso
 from featurestore.sources.facts import MARKERS, TRUE_FALSE, Facts, Sighting, merge
 from featurestore.sources.numbers import bytes_of, number_facts, shapes

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from featurestore import limits
 from featurestore.errors import DataError
-from featurestore.expr.arrays import whole
+from featurestore.expr.arrow import whole
 from featurestore.sources.numbers import bytes_of
 
 CELLS_IN_BATCH = 500_000  # as Python objects

@@ -1,9 +1,13 @@
-"""One store's registry and files, and the work that is under way on them."""
+"""One store's settings, registry and files, and the author of a change to them."""
 
 from __future__ import annotations
 
+import getpass
+import os
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from featurestore.errors import NotFoundError
@@ -65,3 +69,25 @@ class Backend:
         if entry := self.registry.builds.last_used(version.key):
             return entry
         raise NotFoundError(f"set {version} has not been built. Run `featurestore build {reference}`, or name a build.")
+
+
+def author(folder: Path | None = None) -> str:
+    """`FEATURESTORE_AUTHOR`, else git's user name, else the login name."""
+    if name := os.environ.get("FEATURESTORE_AUTHOR") or _git(folder, "config", "user.name"):
+        return name
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"
+
+
+def git_commit(folder: Path | None = None) -> str | None:
+    return _git(folder, "rev-parse", "--verify", "HEAD")
+
+
+def _git(folder: Path | None, *arguments: str) -> str | None:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError:
+        return None
+    return done.stdout.strip() or None if done.returncode == 0 else None

@@ -1,8 +1,13 @@
-"""The store's files: immutable, and named by their content."""
+"""The store's files: immutable, named by their content, and staged in a scratch folder until a job commits."""
 
 from __future__ import annotations
 
+import glob
+import hashlib
+import mmap
 import os
+import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,13 +17,123 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
+from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
 from featurestore.errors import StoreError
-from featurestore.storage.stamps import Checksums, sha256_of, stamp
 
 if TYPE_CHECKING:
     from featurestore.storage.s3 import Bucket
+
+# File times are coarse: a file written again within one tick keeps its stamp, so a young file's stamp proves nothing.
+_SETTLED_NS = 2 * 10**9
+_MAPPED_BYTES = 2**27
+
+
+def stamp(path: Path) -> str:
+    """Text that changes whenever the file does. No program can set a POSIX change time back."""
+    status = path.stat()
+    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def is_settled(path: Path) -> bool:
+    """Whether any later write is certain to change the file's stamp."""
+    return os.name == "posix" and time.time_ns() - path.stat().st_ctime_ns > _SETTLED_NS
+
+
+def sha256_of(path: Path, *, is_ours: bool = False) -> str:
+    """Mapping a file saves a copy, but is safe only if nobody else can cut it short."""
+    with path.open("rb") as file:
+        if is_ours and 0 < path.stat().st_size < _MAPPED_BYTES:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                return hashlib.sha256(content).hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Checksums:
+    """This machine's memory of the files that it has hashed. Losing it costs only time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._new: dict[str, str] = {}
+
+    def known(self, path: Path) -> str | None:
+        """The file's SHA-256, if it can be told without reading the file."""
+        with suppress(OSError):
+            key = stamp(path)
+            digest = self._new.get(key) or (self.folder / key).read_text()
+            return digest if len(digest) == 64 else None
+        return None
+
+    def of(self, path: Path) -> str:
+        """The file's SHA-256."""
+        if digest := self.known(path):
+            return digest
+        before, settled = stamp(path), is_settled(path)
+        digest = sha256_of(path)
+        if settled and stamp(path) == before:
+            self.note(before, digest)
+        return digest
+
+    def note(self, settled_stamp: str, digest: str) -> None:
+        """Remember the checksum of a file that was settled, and had this stamp before and after it was read."""
+        self._new[settled_stamp] = digest
+
+    def save(self) -> None:
+        """Keep what was learned for later processes, if the store is writable."""
+        with suppress(OSError):
+            for key, digest in self._new.copy().items():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                (self.folder / key).write_text(digest)
+                self._new.pop(key, None)
+
+
+@contextmanager
+def scratch_folder(home: Path) -> Iterator[Path]:
+    """A new folder on the store's file system, so that a file joins the store by being renamed.
+
+    It does not create the store. For one that cannot be written to, it is in the system's temporary folder.
+    """
+    place = next(place for place in _places(home) if place.is_dir())
+    if not os.access(place, os.W_OK):
+        place = Path(tempfile.gettempdir())
+    folder = place / f"{_prefix(home, place)}{uuid.uuid4().hex}"
+    try:
+        with FileLock(_lock_of(folder)):
+            folder.mkdir()
+            yield folder
+    finally:
+        remove_scratch(folder)
+
+
+def abandoned(home: Path) -> Iterator[Path]:
+    """The folders of processes that died. Each is locked while the caller has it."""
+    for place in _places(home):
+        found = place.glob(f"{glob.escape(_prefix(home, place))}*")
+        for folder in sorted({path.with_name(path.name.removesuffix(".lock")) for path in found}):
+            if not _lock_of(folder).exists():
+                yield folder
+                continue
+            with suppress(TimeoutError, PermissionError), FileLock(_lock_of(folder), blocking=False):
+                yield folder
+
+
+def remove_scratch(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    _lock_of(folder).unlink(missing_ok=True)
+
+
+def _places(home: Path) -> list[Path]:
+    return [home / "tmp", home, *home.parents]
+
+
+def _prefix(home: Path, place: Path) -> str:
+    return "staging-" if place == home / "tmp" else f".{home.name.lstrip('.')}-staging-"
+
+
+def _lock_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.lock")
+
 
 T = TypeVar("T")
 Area = Literal["snapshots", "columns", "parameters", "plans", "manifests"]
@@ -137,8 +252,6 @@ class Files:
     @contextmanager
     def staging(self) -> Iterator[Staging]:
         """A place for new files. Those that are not committed by the end leave no trace."""
-        from featurestore.storage.scratch import scratch_folder
-
         with scratch_folder(self.home) as folder:
             pool = ThreadPoolExecutor(_WAITING_THREADS)
             try:
@@ -266,3 +379,13 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+MARKS = "marks"
+
+
+def leave_mark(files: Files, chain: str) -> None:
+    if files.bucket:
+        files.bucket.touch(f"{MARKS}/{chain}")
+    (files.home / MARKS).mkdir(exist_ok=True)
+    (files.home / MARKS / chain).touch()

@@ -1,16 +1,44 @@
-"""A build's manifest: what it was made from, and which files hold it."""
+"""The stored records of a snapshot and of a build: what each was made from, and which files hold it."""
 
 from typing import Any, Literal
 
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 from featurestore.storage.files import Record, StoredFile
-from featurestore.storage.snapshot import Snapshot
+
+
+class SnapshotFile(Record):
+    """The Parquet copy of one of the user's files, or of a frame or a query's result."""
+
+    file: StoredFile
+    rows: int
+    origin: str  # the file's name within the source; never a credential
+    origin_sha256: str
+    empty_rows: int = 0
+
+
+class Snapshot(Record):
+    """Its `id` is the hash of what was read and of how it was read.
+
+    Each file holds `columns` under those names, in types that `expr.arrow.conform` can cast.
+    """
+
+    id: str
+    files: tuple[SnapshotFile, ...]
+    columns: dict[str, Type]
+    # How text became values: markers, date order, decimal mark. New rows are read the same way.
+    reading: dict[str, Any]
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @property
+    def contents(self) -> str:
+        """Equal for snapshots of the same files, however those were read."""
+        return "".join(file.origin_sha256 for file in self.files)
+
 
 FORMAT = 1
-SPLITS = ("train", "validation", "test")
-SPLIT = "_split"
-ROW = "_row"  # a row's position in its source
-SYNTHETIC = "_synthetic"
 Role = Literal["bookkeeping", "keep", "feature", "label"]
 
 

@@ -23,7 +23,7 @@ class Area:
     _spark: Spark
 
     def _check_output(self, output: str | os.PathLike[str] | None, rows: object = None) -> None:
-        from featurestore.storage.outputs import check_output
+        from featurestore.storage.locations import check_output
 
         check_output(self._backend, output, rows)
 

@@ -59,7 +59,7 @@ class Auditing(Area):
 
     def archive(self, name: str, *, message: str = "") -> dict[str, Any]:
         """Retire a definition that nothing current needs. Its history stays, and registering it again restores it."""
-        from featurestore.build.archive import archive
+        from featurestore.build.register import archive
 
         return archive(self._backend, name, message)
 

@@ -8,7 +8,7 @@ from featurestore.store.area import Area, Reference, as_text
 
 if TYPE_CHECKING:
     from featurestore.audit.tracking.sync import Synced
-    from featurestore.storage.registry.runs import LinkedRun
+    from featurestore.storage.registry.builds import LinkedRun
 
 
 class Tracking(Area):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from featurestore.store.area import Area
 
 if TYPE_CHECKING:
-    from featurestore.storage.gc_report import Collected
+    from featurestore.storage.gc import Collected
 
 
 class Upkeep(Area):
@@ -19,7 +20,8 @@ class Upkeep(Area):
 
         `delete` names builds to remove first, by id. One that a model, a run or the online store uses needs `force`.
         """
+        from featurestore.audit.tracking.links import models_of
         from featurestore.storage.gc import collect
 
         builds = [delete] if isinstance(delete, str) else delete
-        return collect(self._backend, builds, message, force=force, dry_run=dry_run)
+        return collect(self._backend, builds, partial(models_of, self._backend), message, force=force, dry_run=dry_run)

@@ -7,8 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from featurestore.errors import UnsuitableError
-from featurestore.expr.nodes import Expr
-from featurestore.expr.types import NUMERIC, TEMPORAL, Type
+from featurestore.expr.nodes import NUMERIC, TEMPORAL, Expr, Type
 from featurestore.transforms.needs import Need
 
 References = str | Annotated[tuple[str, ...], Field(min_length=1)]

@@ -12,8 +12,8 @@ from pydantic import Field, field_validator, model_validator
 
 from featurestore.errors import DataError, counted
 from featurestore.expr import call, const
-from featurestore.expr.arrays import Floats
-from featurestore.expr.types import NUMERIC, Type
+from featurestore.expr.arrow import Floats
+from featurestore.expr.nodes import NUMERIC, Type
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
 from featurestore.transforms.fitting import finite, floats, learned, quietly, sample
 from featurestore.transforms.needs import Need, Quantiles, Stat

@@ -7,8 +7,7 @@ from pydantic import Field, field_validator
 
 from featurestore.errors import LeakError
 from featurestore.expr import Invoke, Type
-from featurestore.expr.invoke import load
-from featurestore.expr.modules import module_digest
+from featurestore.expr.modules import load, module_digest
 from featurestore.transforms.base import Evaluate, Inputs, Params, RowTransform
 
 _ROWS_ALONE = 8

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from featurestore import limits
 from featurestore.errors import DataError
-from featurestore.expr.arrays import Floats
+from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.needs import Grouped, Sample, Stat
 

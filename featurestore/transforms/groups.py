@@ -9,8 +9,7 @@ from pydantic import Field
 
 from featurestore.expr import call, lookup
 from featurestore.expr.arrow import conform
-from featurestore.expr.nodes import Expr, ParamTable
-from featurestore.expr.types import NUMERIC, Type
+from featurestore.expr.nodes import NUMERIC, Expr, ParamTable, Type
 from featurestore.expr.values import as_json
 from featurestore.transforms.base import (
     ColumnTransform,

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from featurestore.durations import microseconds
 from featurestore.errors import DefinitionError
 from featurestore.expr.formula import Formula
-from featurestore.expr.nodes import History
-from featurestore.expr.types import NUMERIC, TEMPORAL, Type
+from featurestore.expr.history import History
+from featurestore.expr.nodes import NUMERIC, TEMPORAL, Type
 from featurestore.transforms.base import Input, Inputs, Outputs, References, Several, Transform
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from featurestore import limits
 from featurestore.errors import DataError, counted
 from featurestore.expr import Expr, Type, call
-from featurestore.expr.arrays import Floats
+from featurestore.expr.arrow import Floats
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
 from featurestore.transforms.fitting import finite, floats, quietly, sample
 from featurestore.transforms.needs import Moments, Need

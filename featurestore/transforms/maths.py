@@ -11,9 +11,8 @@ from pydantic import Field, model_validator
 from featurestore import limits
 from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.expr import call, const
-from featurestore.expr.arrays import Floats
-from featurestore.expr.nodes import Expr
-from featurestore.expr.types import Type
+from featurestore.expr.arrow import Floats
+from featurestore.expr.nodes import Expr, Type
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, RowTransform
 from featurestore.transforms.fitting import floats, quietly, sample
 from featurestore.transforms.needs import Need, Stat

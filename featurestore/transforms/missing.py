@@ -10,8 +10,7 @@ from pydantic import Field, model_validator
 
 from featurestore.errors import DataError
 from featurestore.expr import call, const, lookup, nodes
-from featurestore.expr.nodes import ParamTable
-from featurestore.expr.types import NUMERIC, Type
+from featurestore.expr.nodes import NUMERIC, ParamTable, Type
 from featurestore.expr.values import as_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, References, Results
 from featurestore.transforms.fitting import counts, known

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from featurestore.expr import call, const
-from featurestore.expr.arrays import Floats
+from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
 from featurestore.transforms.fitting import finite, floats, learned, quietly

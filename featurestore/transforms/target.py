@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from featurestore import limits
 from featurestore.expr import DRAW, NUMERIC, Expr, ParamTable, Type, call, const, lookup, pick_lookup
-from featurestore.expr.arrays import Floats
+from featurestore.expr.arrow import Floats
 from featurestore.expr.values import as_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
 from featurestore.transforms.fitting import counts, finite, known, learned, limit_width, quietly

@@ -8,7 +8,7 @@ import pytest
 from featurestore import FeatureStore
 from featurestore.build import writer
 from featurestore.errors import StoreError
-from featurestore.storage.stamps import stamp
+from featurestore.storage.files import stamp
 from featurestore.transforms.catalogue import find_transform
 
 ROWS = {"X": [float(n) for n in range(20)], "c": ["a", "b"] * 10, "y": [0, 1, 1, 0] * 5}

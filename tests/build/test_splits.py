@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStoreError
-from featurestore.build.draws import hash_positions, hash_values
+from featurestore.build.splits import hash_positions, hash_values
 
 X = {"features": ["rows.x"]}
 DAYS = {"x": list(range(10)), "t": [datetime(2026, 3, 1) + timedelta(days=n) for n in range(10)]}

@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from featurestore import Feature, FeatureStoreError, Source, TrainingSet, limits
-from featurestore.definitions.loading import from_document, load
-from featurestore.definitions.yaml_file import parse_yaml
+from featurestore.definitions.loading import from_document, load, parse_yaml
 
 CLEAN = """\
 sources:

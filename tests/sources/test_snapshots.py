@@ -11,7 +11,7 @@ import pytest
 
 from featurestore.errors import DataError
 from featurestore.sources import copies, digests, snapshots
-from featurestore.storage import stamps
+from featurestore.storage import files as stamps
 
 
 @pytest.fixture

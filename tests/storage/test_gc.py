@@ -8,7 +8,7 @@ from featurestore import FeatureStore, Source
 from featurestore.errors import NotFoundError, StoreError
 from featurestore.sources.copies import Copier
 from featurestore.storage.files import Staging
-from featurestore.storage.registry.runs import LinkedRun
+from featurestore.storage.registry.builds import LinkedRun
 from tests.storage.project import LARGE, ROWS, SMALL, contents, stored, table
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from featurestore.build.trial import fit_transform
+from featurestore.build.contract import fit_transform
 from featurestore.transforms.catalogue import find_transform
 
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.preprocessing import TargetEncoder
 
-from featurestore.build.trial import engine_rows
+from featurestore.build.contract import engine_rows
 from featurestore.expr import DRAW
 
 

@@ -21,7 +21,7 @@ from featurestore.names import ColumnNames
 from featurestore.settings import Settings
 from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.backend import Backend
-from featurestore.storage.snapshot import Snapshot
+from featurestore.storage.manifest import Snapshot
 from featurestore.transforms.needs import Grouped, Need, Stat
 
 # The items of a list column are counted no further than this.

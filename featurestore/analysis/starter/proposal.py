@@ -11,9 +11,9 @@ from featurestore.analysis.starter.naming import Names
 from featurestore.analysis.starter.spelling import comment, flow
 from featurestore.analysis.starter.traits import nearly_equals
 from featurestore.analysis.starter.treatments import IDENTIFIER, has_classes, is_reserved, objection, treatment_for
+from featurestore.definitions.loading import parse_yaml
 from featurestore.definitions.reading import ReadOptions
 from featurestore.definitions.validation import dump, validate
-from featurestore.definitions.yaml_file import parse_yaml
 from featurestore.errors import DataError, counted, listed
 from featurestore.expr import TEMPORAL
 from featurestore.settings import Settings

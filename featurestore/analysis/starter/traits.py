@@ -10,7 +10,7 @@ from featurestore.analysis.starter.measures import Measures
 from featurestore.build.ranking.contingency import Contingency
 from featurestore.engine.keys import group_numbers
 from featurestore.expr import NUMERIC
-from featurestore.expr.arrays import Floats
+from featurestore.expr.arrow import Floats
 
 FEW_CATEGORIES = 15
 # Fewer values than this show no pattern, and may all fall outside train.

@@ -11,9 +11,9 @@ from featurestore.analysis.starter.naming import Names
 from featurestore.analysis.starter.traits import FEW_CATEGORIES, FEW_VALUES
 from featurestore.errors import counted
 from featurestore.expr import TEMPORAL
+from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC
 from featurestore.expr.values import as_json
 from featurestore.names import fold
-from featurestore.storage.manifest import ROW, SPLIT, SYNTHETIC
 
 IDENTIFIER = "an identifier."
 _SKEWED = 1.0

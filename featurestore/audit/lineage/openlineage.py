@@ -4,7 +4,8 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
-from featurestore.expr.nodes import Column, Expr, Fill, History, bottom_up
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, Expr, Fill, bottom_up
 from featurestore.expr.plan import Plan
 from featurestore.storage.build import Build
 from featurestore.storage.manifest import Manifest, SourceRead

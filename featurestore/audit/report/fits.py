@@ -13,15 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.audit.columns import as_number, as_text, is_categorical
 from featurestore.audit.details import parameters
+from featurestore.audit.distributions import as_number, as_text, is_categorical
 from featurestore.audit.trail import last_used
 from featurestore.build.replay import COLUMNS_AT_ONCE, Replay, replaying
 from featurestore.definitions.version import Key
 from featurestore.errors import DefinitionError, FeatureStoreError
-from featurestore.expr.nodes import Column
+from featurestore.expr.nodes import TEMPORAL, Column
 from featurestore.expr.plan import Step
-from featurestore.expr.types import TEMPORAL
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.database import chunks

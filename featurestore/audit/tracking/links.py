@@ -9,11 +9,9 @@ from featurestore.audit.tracking.models import existing, models_by_run
 from featurestore.definitions.version import Key
 from featurestore.errors import NotFoundError
 from featurestore.results import Change
-from featurestore.storage.authorship import author, git_commit
-from featurestore.storage.backend import Backend
-from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.registry.builds import BuildEntry, LinkedRun
 from featurestore.storage.registry.events import Event, now
-from featurestore.storage.registry.runs import LinkedRun
 
 _RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})(?:/.*)?")
 _LINK_IS_SAFE = "The link is recorded; `featurestore sync` will add it to the run."

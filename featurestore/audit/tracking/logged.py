@@ -20,8 +20,7 @@ from mlflow.types import ParamSchema, ParamSpec
 
 from featurestore.audit.tracking.links import link
 from featurestore.deployment.bundle import Bundle
-from featurestore.deployment.bundling import bundle_of
-from featurestore.deployment.functions import make_functions_importable, modules_of, write_modules
+from featurestore.deployment.bundling import bundle_of, make_functions_importable, modules_of, write_modules
 from featurestore.deployment.inputs import Inputs
 from featurestore.deployment.predictor import FUNCTIONS, MODEL, WIRING
 from featurestore.deployment.pyfunc import DATA, write_model

@@ -14,8 +14,8 @@ from featurestore.audit.tracking.connection import AbsentError, Connection, Mlfl
 from featurestore.audit.tracking.database import ModelVersion, model_versions
 from featurestore.errors import NotFoundError, listed
 from featurestore.storage.backend import Backend
+from featurestore.storage.registry.builds import LinkedRun
 from featurestore.storage.registry.database import chunks
-from featurestore.storage.registry.runs import LinkedRun
 
 log = logging.getLogger("featurestore")
 

@@ -12,7 +12,7 @@ from featurestore.audit.tracking.links import copy_link
 from featurestore.audit.tracking.models import existing
 from featurestore.errors import FeatureStoreError, StoreError
 from featurestore.storage.backend import Backend
-from featurestore.storage.registry.runs import LinkedRun
+from featurestore.storage.registry.builds import LinkedRun
 
 log = logging.getLogger("featurestore")
 

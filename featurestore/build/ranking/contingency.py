@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from featurestore.build.ranking.arrays import Codes
+from featurestore.build.ranking.columns import Codes
 
 
 class Contingency:

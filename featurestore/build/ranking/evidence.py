@@ -5,9 +5,8 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from featurestore.build.ranking.arrays import Codes, codes, floats
-from featurestore.build.ranking.kinds import is_number
-from featurestore.expr.arrays import Floats
+from featurestore.build.ranking.columns import Codes, codes, floats, is_number
+from featurestore.expr.arrow import Floats
 
 
 @dataclass(frozen=True)

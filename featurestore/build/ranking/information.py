@@ -9,9 +9,9 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import digamma
 
-from featurestore.build.ranking.arrays import Codes, standardized
+from featurestore.build.ranking.columns import Codes, standardized
 from featurestore.build.ranking.contingency import Contingency
-from featurestore.expr.arrays import Floats
+from featurestore.expr.arrow import Floats
 
 _NEIGHBOURS = 3
 _JITTER = 1e-10

@@ -8,10 +8,17 @@ import pyarrow.compute as pc
 
 from featurestore import limits
 from featurestore.build.ranking import joint, univariate
-from featurestore.build.ranking.arrays import matrix, plain
+from featurestore.build.ranking.columns import (
+    MOST_CLASSES,
+    is_discrete,
+    is_flag,
+    is_number,
+    label_holds_classes,
+    matrix,
+    plain,
+)
 from featurestore.build.ranking.evidence import Label, Score
-from featurestore.build.ranking.kinds import MOST_CLASSES, is_discrete, is_flag, is_number, label_holds_classes
-from featurestore.build.ranking.stepwise import stepwise
+from featurestore.build.ranking.joint import stepwise
 from featurestore.engine.streams import map_ahead
 from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.expr.plan import Plan

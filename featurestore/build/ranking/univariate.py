@@ -4,11 +4,10 @@ import numpy as np
 import pyarrow as pa
 from scipy import special
 
-from featurestore.build.ranking.arrays import Codes, codes, floats, standardized
+from featurestore.build.ranking.columns import MOST_CLASSES, Codes, codes, floats, is_number, standardized
 from featurestore.build.ranking.contingency import Contingency
 from featurestore.build.ranking.evidence import Label
 from featurestore.build.ranking.information import information
-from featurestore.build.ranking.kinds import MOST_CLASSES, is_number
 
 Found = dict[str, float]
 _BINS = 10

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from datetime import date, datetime, timedelta
 from typing import Any
 
-from featurestore.expr.nodes import History
-from featurestore.expr.types import Type
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Type
 from featurestore.expr.values import EPOCH
 from featurestore.storage.files import Record
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from featurestore import limits
 from featurestore.deployment.online.view import View
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 
 Json = dict[str, Any]
 

@@ -2,8 +2,7 @@
 
 from functools import lru_cache
 
-from featurestore.deployment.bundling import bundle_of
-from featurestore.deployment.functions import make_functions_importable
+from featurestore.deployment.bundling import bundle_of, make_functions_importable
 from featurestore.deployment.online.reader import OnlineFeatures
 from featurestore.deployment.online.stores import open_store
 from featurestore.deployment.pipeline import Pipeline

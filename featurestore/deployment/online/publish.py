@@ -17,8 +17,7 @@ from featurestore.deployment.online.records import Table, tables_of
 from featurestore.deployment.online.stores import Records, open_store
 from featurestore.deployment.online.view import AT
 from featurestore.errors import DataError, about
-from featurestore.storage.authorship import author, git_commit
-from featurestore.storage.backend import Backend
+from featurestore.storage.backend import Backend, author, git_commit
 from featurestore.storage.build import Build
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event

@@ -14,7 +14,7 @@ from featurestore.deployment.online.view import Answer, View
 from featurestore.deployment.pipeline import Pipeline
 from featurestore.durations import microseconds
 from featurestore.errors import NotFoundError, StoreError, about
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Type
 from featurestore.sources.fields import FieldError
 
 Row = Mapping[str, Any]

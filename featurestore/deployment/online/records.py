@@ -19,7 +19,8 @@ from featurestore.engine.history.read import read_history
 from featurestore.engine.local import EventsOf
 from featurestore.expr import call, const
 from featurestore.expr.arrow import ARROW_TYPES, python_values
-from featurestore.expr.nodes import Column, Expr, History, column
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, Expr, column
 
 _AT = column("#at", "timestamp")
 _VALUES_PER_BATCH = 200_000  # as Python objects

@@ -20,7 +20,8 @@ from featurestore.deployment.online.layout import (
 )
 from featurestore.deployment.pipeline import Pipeline
 from featurestore.errors import StoreError
-from featurestore.expr.nodes import Column, History
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column
 from featurestore.expr.values import EPOCH
 from featurestore.names import fold
 from featurestore.sources.fields import Field, FieldError, Fields, names_of

@@ -19,10 +19,9 @@ from featurestore.engine.keys import group_numbers
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import in_batches
 from featurestore.errors import DataError, counted
-from featurestore.expr.arrays import Ints, take, whole
-from featurestore.expr.arrow import ARROW_TYPES, flags
-from featurestore.expr.nodes import Column, History
-from featurestore.expr.types import Type
+from featurestore.expr.arrow import ARROW_TYPES, Ints, flags, take, whole
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, Type
 from featurestore.hashing import content_hash
 
 # Raise it with any change to what the cached files hold.

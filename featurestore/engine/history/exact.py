@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from featurestore.expr.arrays import Floats, Ints, Mask
+from featurestore.expr.arrow import Floats, Ints, Mask
 
 # The widest digit for which the product of two sums of floats cannot overflow 64 bits in any place.
 BITS = 29

@@ -12,8 +12,7 @@ from featurestore.engine.history.ranked import Distinct, Quantile
 from featurestore.engine.history.spans import Ranges, Runs
 from featurestore.engine.history.tally import Tally
 from featurestore.engine.keys import group_numbers
-from featurestore.expr.arrays import LOWEST, Ints, Mask, masked, whole
-from featurestore.expr.arrow import flags
+from featurestore.expr.arrow import LOWEST, Ints, Mask, flags, masked, whole
 
 
 class Subject(NamedTuple):

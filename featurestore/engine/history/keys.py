@@ -9,10 +9,8 @@ import pyarrow.compute as pc
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.order import comparable
 from featurestore.engine.resources import Resources
-from featurestore.expr.arrays import HIGHEST, LOWEST, Ints, mix, whole
-from featurestore.expr.arrow import ARROW_TYPES
-from featurestore.expr.nodes import Column
-from featurestore.expr.types import TEMPORAL, Type
+from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Ints, mix, whole
+from featurestore.expr.nodes import TEMPORAL, Column, Type
 
 _DAY = 86_400_000_000
 

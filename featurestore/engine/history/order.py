@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.expr.arrays import HIGHEST, Ints, Mask, whole
+from featurestore.expr.arrow import HIGHEST, Ints, Mask, whole
 
 # Gives the rows of some tables in batches, in ascending order of the named columns.
 Sort: TypeAlias = Callable[[Iterable[pa.Table], Sequence[str]], Iterator[pa.Table]]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from featurestore.engine.history.order import ordinals, running_total, stable_order
 from featurestore.engine.history.spans import Runs, count_up_to
-from featurestore.expr.arrays import Floats, Ints
+from featurestore.expr.arrow import Floats, Ints
 
 
 class Quantile:

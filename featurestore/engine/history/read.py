@@ -17,10 +17,10 @@ from featurestore.engine.history.spill import Buckets, Slice, sort_within
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import map_stream, write_stream
 from featurestore.errors import DataError, counted, listed
-from featurestore.expr.arrays import Mask, take_rows
-from featurestore.expr.arrow import ARROW_TYPES
+from featurestore.expr.arrow import ARROW_TYPES, Mask, take_rows
 from featurestore.expr.batch import BatchProgram
-from featurestore.expr.nodes import Column, Expr, History
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column, Expr
 
 __all__ = ["Found", "SortCache", "read_history", "sample_keys"]
 

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from featurestore.engine.history.order import running_total, search
-from featurestore.expr.arrays import LOWEST, Ints, Mask
+from featurestore.expr.arrow import LOWEST, Ints, Mask
 
 
 @dataclass(frozen=True)

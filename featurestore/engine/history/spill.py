@@ -12,7 +12,7 @@ import pyarrow as pa
 from featurestore.engine.history.order import running_total, sort_in_memory
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import in_batches, write_stream
-from featurestore.expr.arrays import Ints, take_rows
+from featurestore.expr.arrow import Ints, take_rows
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from featurestore.engine.history import exact
 from featurestore.engine.history.order import comparable, ordinals
 from featurestore.engine.history.spans import Ranges, Runs
-from featurestore.expr.arrays import Floats, Ints, Mask, masked, take
+from featurestore.expr.arrow import Floats, Ints, Mask, masked, take
 
 # What each aggregate is made from, beside the count.
 _PARTS = {

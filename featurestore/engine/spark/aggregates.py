@@ -13,8 +13,7 @@ from pyspark.sql import functions as sql
 from featurestore.engine.aggregates import result_type
 from featurestore.engine.spark.tasks import by_position, collect
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import Expr, identity
-from featurestore.expr.types import TEMPORAL, Type
+from featurestore.expr.nodes import TEMPORAL, Expr, Type, identity
 from featurestore.transforms.needs import Aggregate, Grouped, Stat
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def aggregate(
     reads = [*keys, *(stat.of for stat in stats if stat.of)]
     key_types: list[Type] = ["string" if key.type == "list" else key.type for key in keys]
     schema = by_position(ARROW_TYPES[type] for type in [*key_types, *map(type_of, need.stats.values())])
-    rows = engine.tables(lambda workspace: workspace.answer([need], reads)[0], reads, schema)
+    rows = engine.tables(lambda local: local.answer([need], reads)[0], reads, schema)
     if keys:  # the default of 200 partitions would cost each task more than its groups do
         rows = rows.repartition(engine.tasks.enough_for(len(engine)), *merger.keys)
     if merger.windows:

@@ -15,15 +15,13 @@ from numpy.typing import NDArray
 from featurestore.engine.answers import answer as answer_locally
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.order import ordinals
-from featurestore.engine.local import TRAIN, Workspace
+from featurestore.engine.local import TRAIN, LocalEngine
 from featurestore.engine.rows import Rows
 from featurestore.engine.spark.aggregates import aggregate, in_order, is_mergeable
 from featurestore.engine.spark.ranks import Ranked, Ranking, select
 from featurestore.engine.spark.tasks import reply
-from featurestore.expr.arrays import Ints, whole
-from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import DRAW, Expr, column, identity
-from featurestore.expr.types import TEMPORAL, Type
+from featurestore.expr.arrow import ARROW_TYPES, Ints, conform, whole
+from featurestore.expr.nodes import DRAW, TEMPORAL, Expr, Type, column, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 
 if TYPE_CHECKING:
@@ -92,7 +90,7 @@ def _groups(engine: SparkEngine, needs: Sequence[Grouped]) -> list[pa.Table]:
 
 def _by_group(engine: SparkEngine, keys: Sequence[Expr], needs: Sequence[Need], reads: Sequence[Expr]) -> list[Any]:
     """For each need, the answers of the tasks that hold whole groups."""
-    replies = engine.by_group(keys, lambda task, workspace: [reply(task, workspace.answer(needs, reads))], reads)
+    replies = engine.by_group(keys, lambda task, local: [reply(task, local.answer(needs, reads))], reads)
     return list(zip(*engine.tasks.results(replies), strict=True))
 
 
@@ -128,8 +126,8 @@ def _sorted_as(expr: Expr) -> Type:
     return "timestamp" if expr.type in TEMPORAL else "float"
 
 
-def _ordinals(expr: Expr, workspace: Workspace) -> Ints:
-    values = workspace.collect([expr], workspace.splits == TRAIN)[0].drop_null()
+def _ordinals(expr: Expr, local: LocalEngine) -> Ints:
+    values = local.collect([expr], local.splits == TRAIN)[0].drop_null()
     return ordinals(whole(conform(values, _sorted_as(expr))))[0]
 
 
@@ -154,8 +152,8 @@ def _samples(engine: SparkEngine, needs: Sequence[Sample]) -> list[pa.Table]:
     if any(need.most < engine.sizes[TRAIN] for need in needs):
         highest = [ranked.values[0][0] if ranked.total else 0 for ranked in select(engine, rankings)]
 
-    def take(workspace: Workspace) -> list[pa.Table]:
-        tables = zip(needs, (_complete(need, workspace) for need in needs), highest, strict=True)
+    def take(local: LocalEngine) -> list[pa.Table]:
+        tables = zip(needs, (_complete(need, local) for need in needs), highest, strict=True)
         return [table.take(np.flatnonzero(table[-1].to_numpy() <= top)[: need.most]) for need, table, top in tables]
 
     return [
@@ -164,13 +162,13 @@ def _samples(engine: SparkEngine, needs: Sequence[Sample]) -> list[pa.Table]:
     ]
 
 
-def _complete(need: Sample, workspace: Workspace) -> pa.Table:
+def _complete(need: Sample, local: LocalEngine) -> pa.Table:
     """The train rows with no NULL, and last their draws."""
-    return workspace.collect([*need.columns.values(), DRAW], workspace.splits == TRAIN).drop_null()
+    return local.collect([*need.columns.values(), DRAW], local.splits == TRAIN).drop_null()
 
 
-def _draws(need: Sample, workspace: Workspace) -> Ints:
-    return np.asarray(_complete(need, workspace)[-1].to_numpy(), np.int64)
+def _draws(need: Sample, local: LocalEngine) -> Ints:
+    return np.asarray(_complete(need, local)[-1].to_numpy(), np.int64)
 
 
 def _last_rank(most: int, total: int) -> list[int]:
@@ -179,7 +177,7 @@ def _last_rank(most: int, total: int) -> list[int]:
 
 def _moments(engine: SparkEngine, needs: Sequence[Moments]) -> list[Any]:
     reads = [expr for need in needs for expr in need.of]
-    found = engine.each(lambda workspace: workspace.answer(needs, reads), reads)
+    found = engine.each(lambda local: local.answer(needs, reads), reads)
     return [_merge_moments(parts) for parts in zip(*found, strict=True)]
 
 

@@ -1,6 +1,6 @@
 """A set's rows on Spark.
 
-A task reads one stretch of the snapshot for itself, and works on it as a local `Workspace`. A column that takes a
+A task reads one stretch of the snapshot for itself, and works on it as a local `LocalEngine`. A column that takes a
 shuffle is sent back to the stretches and kept in the job's folder, where it outlives any executor.
 """
 
@@ -18,13 +18,19 @@ from numpy.typing import NDArray
 from pyspark.sql import DataFrame
 
 from featurestore import limits
-from featurestore.build.engines import events_of, older_frames
-from featurestore.build.job import Job
-from featurestore.definitions.version import Key
 from featurestore.engine.frame import Frame, blank
 from featurestore.engine.history.keys import can_match
 from featurestore.engine.history.read import SortCache, read_history
-from featurestore.engine.local import TRAIN, Splits, Workspace, joins_among, nameless, no_match, resting_on_splits
+from featurestore.engine.local import (
+    TRAIN,
+    EventsOf,
+    LocalEngine,
+    Splits,
+    joins_among,
+    nameless,
+    no_match,
+    resting_on_splits,
+)
 from featurestore.engine.protocol import Work
 from featurestore.engine.rows import Rows
 from featurestore.engine.spark.answers import answer
@@ -34,15 +40,13 @@ from featurestore.engine.spark.parcels import Delivery, Parcel, deal
 from featurestore.engine.spark.ranks import Ranking, select
 from featurestore.engine.spark.shipping import Task, explaining
 from featurestore.engine.spark.stretches import Stretch, numbered, save, stretches_of
-from featurestore.engine.spark.tasks import Tasks, by_position, reply
+from featurestore.engine.spark.tasks import Job, Tasks, by_position, reply
 from featurestore.engine.streams import map_stream
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES
-from featurestore.expr.nodes import DRAW, Column, Expr, Fill, History, column
-from featurestore.expr.plan import upstream
-from featurestore.expr.types import Type
-from featurestore.sources.origins import find_files
-from featurestore.storage.manifest import ROW, SPLIT
+from featurestore.expr.history import History
+from featurestore.expr.nodes import DRAW, Column, Expr, Fill, Type, column
+from featurestore.expr.plan import ROW, SPLIT, upstream
 from featurestore.transforms.needs import Need
 
 T = TypeVar("T")
@@ -57,98 +61,96 @@ class _Share:
     stretch: Stretch
     held: list[Path]
 
-    def open(self, task: Task, definitions: Mapping[str, Expr], draws: Work[NDArray[np.int32]] | None) -> Workspace:
-        workspace = Workspace(self.stretch.frame, definitions, already_joined, task.resources)
-        workspace.start = self.stretch.start
+    def open(self, task: Task, definitions: Mapping[str, Expr], draws: Work[NDArray[np.int32]] | None) -> LocalEngine:
+        local = LocalEngine(self.stretch.frame, definitions, already_joined, task.resources)
+        local.start = self.stretch.start
         if draws:
-            workspace.draw_with(draws, [])
+            local.set_draws(draws, [])
         for path in self.held:
-            workspace.frame = workspace.frame.attach(map_stream(path))
-        attached = workspace.frame.attached
+            local.frame = local.frame.attach(map_stream(path))
+        attached = local.frame.attached
         if SPLIT in attached:
-            workspace.splits = attached[SPLIT].to_numpy()
-        workspace.found_nothing = {id: attached[EMPTY + id].to_numpy() for id in attached if EMPTY + id in attached}
-        return workspace
+            local.splits = attached[SPLIT].to_numpy()
+        local.found_nothing = {id: attached[EMPTY + id].to_numpy() for id in attached if EMPTY + id in attached}
+        return local
 
 
 class SparkEngine:
-    """An `Engine` for the rows of the first of `own`, which are versions of one source."""
+    """An `Engine` for the rows of the first of `frames`. The others hold more columns of the same rows."""
 
     def __init__(
-        self, tasks: Tasks, job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]
+        self, tasks: Tasks, job: Job, frames: Sequence[Frame], definitions: Mapping[str, Expr], events_of: EventsOf
     ) -> None:
         self.tasks = tasks
         self.definitions = definitions
         self.resources = job.resources
         self._folder = job.staging.folder
-        self._events_of = events_of(job, sources)
-        self._stretches = stretches_of(frame := job.frame_of(own[0]))
+        self._events_of = events_of
+        self._stretches = stretches_of(frame := frames[0])
         self._count, self.stretches = len(frame), len(frame.parts)
         self.sizes = [len(frame), 0, 0]
         # For the ids of some columns, each stretch's file of them.
         self._held: dict[tuple[str, ...], list[Path]] = {}
         self._draws: Work[NDArray[np.int32]] | None = None
         self._draws_read: list[Expr] = []
-        for older in older_frames(job, own) if len(frame) else ():
+        for older in frames[1:] if len(frame) else ():
             self._hold_stored(older)
 
     def __len__(self) -> int:
         return self._count
 
     def each(self, work: Work[T], reads: Iterable[Expr]) -> list[T]:
-        return self.tasks.map(*self._on_shares(lambda _, workspace: work(workspace), reads))
+        return self.tasks.map(*self._on_shares(lambda _, local: work(local), reads))
 
     def tables(self, work: Work[pa.Table], reads: Iterable[Expr], schema: pa.Schema) -> DataFrame:
         """What the work gives for each stretch, as rows that Spark can sort or aggregate."""
-        return self.tasks.tables(*self._on_shares(lambda _, workspace: [work(workspace)], reads), schema)
+        return self.tasks.tables(*self._on_shares(lambda _, local: [work(local)], reads), schema)
 
     def send(self, work: Work[Iterable[Parcel]], reads: Iterable[Expr]) -> DataFrame:
-        return self.tasks.send(*self._on_shares(lambda _, workspace: work(workspace), reads))
+        return self.tasks.send(*self._on_shares(lambda _, local: work(local), reads))
 
     def assign(self, work: Work[Splits], reads: Iterable[Expr]) -> None:
         folder = self._folder
 
-        def keep(workspace: Workspace) -> tuple[Path, list[int]]:
-            workspace.splits = work(workspace)
-            return save(pa.table({SPLIT: workspace.splits}), folder), workspace.sizes
+        def keep(local: LocalEngine) -> tuple[Path, list[int]]:
+            local.splits = work(local)
+            return save(pa.table({SPLIT: local.splits}), folder), local.sizes
 
         paths, sizes = zip(*self.each(keep, reads), strict=True)
         self._forget_splits()
         self._held[(SPLIT,)], self.sizes = list(paths), np.sum(sizes, axis=0).tolist()
 
-    def draw_with(self, work: Work[NDArray[np.int32]], reads: Iterable[Expr]) -> None:
+    def set_draws(self, work: Work[NDArray[np.int32]], reads: Iterable[Expr]) -> None:
         self._forget_splits()
         self._draws, self._draws_read = work, list(reads)
 
-    def together(
-        self, keys: Sequence[Column], work: Work[pa.Array], type: Type, reads: Sequence[Column] = ()
-    ) -> Column:
+    def by_key(self, keys: Sequence[Column], work: Work[pa.Array], type: Type, reads: Sequence[Column] = ()) -> Column:
         self._hold_by_group((new := nameless(type)).id, keys, work, [*keys, *reads])
         return new
 
     def by_group(
-        self, keys: Sequence[Expr], work: Callable[[Task, Workspace], Iterable[Parcel]], reads: Sequence[Expr]
+        self, keys: Sequence[Expr], work: Callable[[Task, LocalEngine], Iterable[Parcel]], reads: Sequence[Expr]
     ) -> DataFrame:
         """Work on whole groups. It can evaluate `reads`, and has the rows' positions in the column `ROW`."""
         columns = {read.id: read for expr in reads for read in expr.columns()}
         count = self.tasks.enough_for(len(self)) if keys else 1
 
-        def deal_rows(workspace: Workspace) -> Iterator[Parcel]:
-            rows = workspace.rows(columns.values()).collect(columns) if columns else blank(len(workspace))
-            return deal_by_group(keys, count, numbered(rows, workspace.start), workspace)
+        def deal_rows(local: LocalEngine) -> Iterator[Parcel]:
+            rows = local.rows(columns.values()).collect(columns) if columns else blank(len(local))
+            return deal_by_group(keys, count, numbered(rows, local.start), local)
 
         parcels = self.send(deal_rows, [*keys, *reads])
         return self.tasks.deliver(parcels, count, lambda task, got: work(task, open_groups(task, got["rows"])))
 
-    def line_up(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
+    def row_numbers(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
         """Spark sorts the rows' positions into files, where each one's own position is its place."""
         schema = by_position([*(ARROW_TYPES[type] for type in types), pa.int64()])
-        rows = self.tables(lambda workspace: numbered(work(workspace), workspace.start), reads, schema)
+        rows = self.tables(lambda local: numbered(work(local), local.start), reads, schema)
         new, position, back = nameless("int"), schema.names[-1], self._way_back()
         with explaining():
             in_order = rows.orderBy(*(rows[name].asc_nulls_last() for name in schema.names))
             in_order.select(position).write.parquet(f"file:{(folder := self._folder / new.id[1:])}")
-        places = Frame.of_files([file.path for file in find_files(folder)], {ROW: (position, "int")})
+        places = Frame.of_files(sorted(folder.glob("part-*")), {ROW: (position, "int")})
 
         def send_back(_: Task, stretch: Stretch) -> Iterator[Parcel]:
             return back(numbered(stretch.read([column(ROW, "int")]), stretch.start).rename_columns([ROW, new.id]))
@@ -156,7 +158,7 @@ class SparkEngine:
         self._hold([new.id], self.tasks.send(send_back, stretches_of(places)))
         return new
 
-    def nth(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
+    def nth_smallest(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
         return int(select(self, [Ranking(work, list(reads), lambda _: [rank])])[0].values[0][0])
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
@@ -164,12 +166,12 @@ class SparkEngine:
         return answer(needs, self)
 
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
-        self.admit(step, self.sizes[TRAIN] * len(columns))
+        self.check_fits_on_driver(step, self.sizes[TRAIN] * len(columns))
         folder, by_id = self._folder, {each.id: each for each in columns}
-        paths = self.each(lambda workspace: save(workspace.train(by_id.values()).collect(by_id), folder), columns)
+        paths = self.each(lambda local: save(local.train(by_id.values()).collect(by_id), folder), columns)
         return Rows(Frame.of_table(pa.concat_tables(map(map_stream, paths))), {}, self.resources)
 
-    def admit(self, step: str, values: int) -> None:
+    def check_fits_on_driver(self, step: str, values: int) -> None:
         if values > limits.SPARK_DRIVER_VALUES:
             raise DataError(
                 f"{step} runs on the driver alone, and its {values:,} values are past the limit of "
@@ -178,7 +180,7 @@ class SparkEngine:
         log.info("%s runs on the driver alone.", step)
 
     def _on_shares(
-        self, work: Callable[[Task, Workspace], T], reads: Iterable[Expr]
+        self, work: Callable[[Task, LocalEngine], T], reads: Iterable[Expr]
     ) -> tuple[Callable[[Task, _Share], T], list[_Share]]:
         """Work for a task, which takes along only the definitions that it reads, and the items to do it on."""
         definitions, draws = self._provide(list(reads)), self._draws
@@ -196,7 +198,7 @@ class SparkEngine:
             if isinstance(node := self.definitions.get(id), Fill) and not self._holds(id):
                 if not node.by:
                     log.info("A `fill` with no `by` runs in one task.")
-                self._hold_by_group(id, node.args[1 : 1 + node.by], partial(Workspace.fill, node=node), node.args)
+                self._hold_by_group(id, node.args[1 : 1 + node.by], partial(LocalEngine.fill, node=node), node.args)
         return {id: self.definitions[id] for id in ids if id in self.definitions}
 
     def _holds(self, id: str) -> bool:
@@ -213,8 +215,8 @@ class SparkEngine:
         if not all(can_match(own.type, other.type) for own, other in zip(join.reads, node.keys, strict=False)):
             read_history(nodes, self._first_rows(), sample.frame, SortCache(None, ""), self.resources)  # refuses
 
-        def deal_rows(task: Task, workspace: Workspace) -> Iterator[Parcel]:
-            return join.deal_rows(task, numbered(Stretch(workspace.frame, 0).read(join.reads), workspace.start))
+        def deal_rows(task: Task, local: LocalEngine) -> Iterator[Parcel]:
+            return join.deal_rows(task, numbered(Stretch(local.frame, 0).read(join.reads), local.start))
 
         def send_back(task: Task, delivery: Delivery) -> Iterable[Parcel]:
             found = join.answer(task, delivery)
@@ -235,8 +237,8 @@ class SparkEngine:
     def _hold_by_group(self, id: str, keys: Sequence[Expr], work: Work[pa.Array], reads: Sequence[Expr]) -> None:
         back = self._way_back()
 
-        def send_back(_: Task, workspace: Workspace) -> Iterator[Parcel]:
-            return back(pa.table({id: work(workspace), ROW: workspace.frame.attached[ROW]}))
+        def send_back(_: Task, local: LocalEngine) -> Iterator[Parcel]:
+            return back(pa.table({id: work(local), ROW: local.frame.attached[ROW]}))
 
         self._hold([id], self.by_group(keys, send_back, reads))
 

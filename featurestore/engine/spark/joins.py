@@ -17,7 +17,8 @@ from featurestore.engine.spark.stretches import Stretch, stretches_of
 from featurestore.engine.spark.tasks import Tasks
 from featurestore.errors import about
 from featurestore.expr.arrow import ARROW_TYPES
-from featurestore.expr.nodes import Column, History
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Column
 
 # Beside the answers: the rows that found nothing, for each id after this prefix, and whether their task matched a key.
 EMPTY, MATCHED = "#empty ", "#matched"

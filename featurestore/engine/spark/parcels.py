@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from featurestore.engine.history.keys import bucket_of
 from featurestore.engine.history.order import comparable
 from featurestore.engine.resources import Resources
-from featurestore.expr.arrays import whole
+from featurestore.expr.arrow import whole
 
 # A parcel's `rank` says which task made it, and when.
 SCHEMA = pa.schema({"to": pa.int32(), "label": pa.string(), "rank": pa.int64(), "content": pa.binary()})

@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.engine.local import Workspace
+from featurestore.engine.local import LocalEngine
 from featurestore.engine.protocol import Work
 from featurestore.engine.spark.parcels import Delivery, Parcel, deal
 from featurestore.engine.spark.shipping import Task
 from featurestore.engine.spark.tasks import reply
-from featurestore.expr.arrays import LOWEST, Ints
+from featurestore.expr.arrow import LOWEST, Ints
 from featurestore.expr.nodes import Expr
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class _Bracket(NamedTuple):
 def select(engine: SparkEngine, rankings: Sequence[Ranking]) -> list[Ranked]:
     works, reads = [each.values for each in rankings], [read for each in rankings for read in each.reads]
     most = min(max(_MARKS_PER_COLUMN // engine.stretches, 16), _MARKS_PER_STRETCH)
-    marks = engine.each(lambda workspace: [_marks(work(workspace), most) for work in works], reads)
+    marks = engine.each(lambda local: [_marks(work(local), most) for work in works], reads)
     totals, brackets, found = [], list[_Bracket](), dict[_Bracket, tuple[int, int]]()
     for number, (ranking, own) in enumerate(zip(rankings, zip(*marks, strict=True), strict=True)):
         values, weights = map(np.concatenate, zip(*own, strict=True))
@@ -88,9 +88,9 @@ def _search(
 ) -> dict[_Bracket, tuple[int, int]]:
     count = min(engine.tasks.enough_for(len(engine)), len(brackets))
 
-    def send(workspace: Workspace) -> Iterator[Parcel]:
+    def send(local: LocalEngine) -> Iterator[Parcel]:
         for ranking in dict.fromkeys(bracket.ranking for bracket in brackets):
-            values = np.sort(works[ranking](workspace))
+            values = np.sort(works[ranking](local))
             numbers = np.array([number for number, each in enumerate(brackets) if each.ranking == ranking])
             starts = np.searchsorted(values, [brackets[number].low for number in numbers], "right")
             stops = np.searchsorted(values, [brackets[number].high for number in numbers], "left")

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from featurestore.engine.frame import Frame
 from featurestore.engine.streams import write_stream
 from featurestore.expr.nodes import Column
-from featurestore.storage.manifest import ROW
+from featurestore.expr.plan import ROW
 
 
 @dataclass(frozen=True)

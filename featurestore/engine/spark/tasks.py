@@ -3,17 +3,19 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from featurestore.build.job import Job
+from featurestore.engine.resources import Resources
 from featurestore.engine.spark.parcels import SCHEMA, Delivery, Parcel, as_batches, receive
 from featurestore.engine.spark.shipping import Site, Task, explaining, releases, ship, start_task
 from featurestore.settings import Settings
+from featurestore.storage.backend import Progress
+from featurestore.storage.files import Staging
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,6 +26,14 @@ _ROWS_PER_TASK = 3_000_000
 _MEMORY_SHARE = 4
 
 
+class Job(Protocol):
+    """What tasks need of the job that they work for."""
+
+    staging: Staging
+    resources: Resources
+    progress: Progress
+
+
 class Tasks:
     """A method that returns a DataFrame is lazy. With a job, work can add files to it."""
 
@@ -32,7 +42,7 @@ class Tasks:
         self._job = job
         folder = job.staging.folder if job else None
         self._site = Site(settings.home, folder, settings.memory_limit // _MEMORY_SHARE, releases())
-        held = {"staging": job.staging, "resources": job.resources, "progress": job.backend.progress} if job else {}
+        held = {"staging": job.staging, "resources": job.resources, "progress": job.progress} if job else {}
         self._stand_ins = {id(value): name for name, value in held.items()}
 
     def enough_for(self, rows: int) -> int:

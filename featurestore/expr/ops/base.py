@@ -7,8 +7,7 @@ from functools import cache, cached_property
 from typing import Any, cast
 
 from featurestore.errors import UnsuitableError, suggest
-from featurestore.expr.nodes import Call, Expr
-from featurestore.expr.types import Type
+from featurestore.expr.nodes import Call, Expr, Type
 
 Function = Callable[..., Any]
 Options = dict[str, Any]

@@ -6,11 +6,10 @@ from datetime import UTC, date, datetime, time
 from typing import cast
 
 from featurestore.errors import UnsuitableError
-from featurestore.expr.nodes import Call, Expr
+from featurestore.expr.nodes import Call, Expr, Type
 from featurestore.expr.ops.base import TYPES, Function, Op, Options, Overload, PerCall, Signature, one_of
 from featurestore.expr.ops.times import in_calendar
 from featurestore.expr.sql import finite, text
-from featurestore.expr.types import Type
 from featurestore.expr.values import INT_MAX, INT_MIN, as_type
 
 _INT = r"[+-]?[0-9]{1,40}(\.0*)?"

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from featurestore.expr.nodes import Call, Expr
+from featurestore.expr.nodes import Call, Expr, Type
 from featurestore.expr.ops.base import (
     TYPES,
     Function,
@@ -17,7 +17,6 @@ from featurestore.expr.ops.base import (
     slots,
     variadic,
 )
-from featurestore.expr.types import Type
 from featurestore.expr.values import as_json, as_type, plain
 
 COMPARISON, CONNECTIVE = Signature("scalar scalar -> bool"), Signature("bool ... -> bool")

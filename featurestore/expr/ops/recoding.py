@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
-from featurestore.expr.nodes import Call, Expr, Lookup, ParamTable
+from featurestore.expr.nodes import Call, Expr, Lookup, ParamTable, Type
 from featurestore.expr.ops.base import TYPES, Function, Kernel, Op, Options, Overload, PerCall, Signature, one_of
-from featurestore.expr.types import Type
 from featurestore.expr.values import as_json, as_type
 
 _SCALARS = TYPES[:-1]

@@ -3,11 +3,10 @@
 from contextlib import AbstractContextManager
 
 from featurestore.settings import Settings
-from featurestore.storage.registry.builds import Builds
+from featurestore.storage.registry.builds import Builds, Runs
 from featurestore.storage.registry.database import Database
 from featurestore.storage.registry.events import Events
 from featurestore.storage.registry.ingests import Ingests
-from featurestore.storage.registry.runs import Runs
 from featurestore.storage.registry.versions import Versions
 
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import SortCache, read_history
 from featurestore.expr.arrow import ARROW_TYPES
-from featurestore.expr.nodes import History, column
+from featurestore.expr.history import History
+from featurestore.expr.nodes import column
 
 ANY_TYPE = ["lookup", "count", "count_distinct", "min", "max", "first", "last", "time_since_last"]
 NUMBERS_ONLY = ["sum", "mean", "range", "std", "var", "median", "quantile"]

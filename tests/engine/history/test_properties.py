@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from featurestore.engine.resources import Resources
 from featurestore.expr.arrow import ARROW_TYPES
-from featurestore.expr.types import NUMERIC
+from featurestore.expr.nodes import NUMERIC
 from tests.engine.history.reference import ANY_TYPE, NUMBERS_ONLY, Case, result_type
 
 TEXTS = st.sampled_from(["", "a", "A", "ab", "é", "a\0"])

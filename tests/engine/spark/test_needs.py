@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from featurestore.build.engines import open_locally
-from featurestore.build.job import start_job
+from featurestore.build.job import open_locally, start_job
 from featurestore.expr.nodes import column
 from featurestore.transforms.needs import Grouped, Quantiles, Stat
 

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import in_step
 from featurestore.engine.tables import write_file
-from featurestore.expr.arrays import Mask
-from featurestore.expr.arrow import ARROW_TYPES, conform, type_from_arrow
+from featurestore.expr.arrow import ARROW_TYPES, Mask, conform, type_from_arrow
 
 # Sums taken in another order differ in their last digits. So little is no change.
 _RELATIVE, _ABSOLUTE = 1e-9, 1e-12
