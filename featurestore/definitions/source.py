@@ -1,13 +1,16 @@
 """A source's settings, and the checks that a column can be given."""
 
+from collections.abc import Iterable
 from datetime import date, datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from featurestore.definitions.reading import ReadOptions
 from featurestore.definitions.validation import StrictModel
+from featurestore.durations import microseconds
 from featurestore.names import fold
+from featurestore.transforms.history import Duration, Length
 
 Bound = int | float | datetime | date
 
@@ -45,8 +48,20 @@ class Location(StrictModel):
         return self
 
 
+def _divides_a_day(refresh: str) -> str:
+    if refresh != "live" and microseconds("1d") % microseconds(refresh):
+        raise ValueError(f"'{refresh}' does not divide a day. Use `live`, or a length such as 15m, 6h or 1d")
+    return refresh
+
+
+Refresh = Annotated[Literal["live"] | Length, AfterValidator(_divides_a_day)]
+Moment = Annotated[str, BeforeValidator(lambda value: value.isoformat() if isinstance(value, date) else value)]
+_NEED_A_TIME = ("valid_to", "refresh", "delay", "known", "complete_until")
+_OF_A_GRID = ("every", "start", "end", "active")
+
+
 class SourceSettings(ReadOptions):
-    """A table of raw data."""
+    """A table of raw data or, with `keys_of`, a grid of another source's keys and evenly spaced times."""
 
     query: str | None = Field(None, description="The SQL that selects the rows from `url`.")
     key: Names = Field((), description="The column or columns that identify an entity, such as a customer.")
@@ -54,17 +69,77 @@ class SourceSettings(ReadOptions):
     available: str | None = Field(None, description="The column that says when each row became known.")
     checks: dict[str, Checks] = Field({}, description="Checks on the source's rows, by column.")
 
+    id: Names = Field(
+        (),
+        description="The column or columns that identify an event. Rows that share them are states of that event, "
+        "and each replaces the one before from its `available` on.",
+    )
+    deleted: str | None = Field(None, description="A flag column. A state that has it set removes its event.")
+    valid_to: str | None = Field(
+        None, description="The column that says when each row expires for a `lookup`. No feature may read it."
+    )
+
+    refresh: Refresh | None = Field(
+        None,
+        description="How often the source is brought up to date: `live`, or a length that divides a day, such as `1d`.",
+    )
+    delay: Duration | None = Field(None, description="How long the source lags behind the clock, such as `2h`.")
+    known: Literal["start", "end"] | None = Field(
+        None, description="If rows have only dates: whether a day's row is known at its start or at its end."
+    )
+    complete_until: Moment | None = Field(
+        None, description="The time up to which the source holds every row. By default, that of its newest row."
+    )
+
+    keys_of: str | None = Field(None, description="Make a grid, with a row for each key of this source at each step.")
+    every: Length | None = Field(None, description="The length of a grid's steps, such as `14d`.")
+    start: Moment | None = Field(None, description="The date or time of a grid's first step.")
+    end: Moment | None = Field(None, description="The time at which a grid stops. By default, its source's newest.")
+    active: Length | None = Field(None, description="A grid has a key only while it has an event this recent.")
+
     @model_validator(mode="after")
-    def _available_follows_time(self) -> Self:
+    def _events_are_consistent(self) -> Self:
+        if self.keys_of:
+            return self
+        if given := self._given(_OF_A_GRID):
+            raise ValueError(f"`{given[0]}` is a setting of a grid. Remove it, or name a source in `keys_of`")
         if self.available and not self.time:
             raise ValueError("`available` needs a `time`. If they are the same, name the column for both")
+        if not self.time and (given := self._given(_NEED_A_TIME)):
+            raise ValueError(f"`{given[0]}` needs a `time`. Name the column that says when each row happened")
+        if self.deleted and not self.id:
+            raise ValueError("`deleted` needs an `id`, to say which event a row removes")
+        if self.deleted and not self.available:
+            raise ValueError("`deleted` needs an `available`, to say from when the event is gone")
+        for setting in self._given(("deleted", "valid_to")):
+            others = {"key": self.key, "id": self.id, "time": [self.time], "available": [self.available]}
+            for other, names in others.items():
+                if fold(getattr(self, setting)) in (fold(name) for name in names if name):
+                    raise ValueError(f"`{setting}` and `{other}` name the same column. Give `{setting}` its own")
         return self
+
+    @model_validator(mode="after")
+    def _grid_is_complete(self) -> Self:
+        if not self.keys_of:
+            return self
+        if missing := [setting for setting in ("every", "start") if not getattr(self, setting)]:
+            raise ValueError(f"a grid needs `{missing[0]}`, as in `every: 14d, start: 2024-01-01`")
+        if given := self._given(name for name in type(self).model_fields if name not in ("keys_of", *_OF_A_GRID)):
+            raise ValueError(
+                f"`{given[0]}` does not apply to a grid, whose keys and time zone are those of '{self.keys_of}'. "
+                "Remove it"
+            )
+        return self
+
+    def _given(self, settings: Iterable[str]) -> list[str]:
+        """Those of `settings` that are not at their defaults."""
+        return [name for name in settings if getattr(self, name) != type(self).model_fields[name].default]
 
     def read_options(self) -> ReadOptions:
         options = {name: getattr(self, name) for name in ReadOptions.model_fields}
         if self.timezone != "UTC":
             # A row's time that is only a date is midnight in the source's zone.
             typed = set(map(fold, self.types))
-            untyped = [name for name in (self.time, self.available) if name and fold(name) not in typed]
+            untyped = [name for name in (self.time, self.available, self.valid_to) if name and fold(name) not in typed]
             options["types"] = dict.fromkeys(untyped, "timestamp") | self.types
         return ReadOptions.model_construct(**options)

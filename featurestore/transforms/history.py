@@ -22,7 +22,14 @@ def _duration(text: str) -> str:
     return text
 
 
+def _has_length(text: str) -> str:
+    if not microseconds(text):
+        raise ValueError(f"it must be longer than {text}")
+    return text
+
+
 Duration = Annotated[str, BeforeValidator(str), AfterValidator(_duration)]
+Length = Annotated[Duration, AfterValidator(_has_length)]
 Agg = Literal[
     "count", "sum", "mean", "min", "max", "range", "std", "var", "median", "quantile",
     "count_distinct", "first", "last", "time_since_last",
