@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from weakref import WeakSet
+
+from featurestore.threads import ThreadBudget
 
 if TYPE_CHECKING:
     import duckdb
@@ -40,14 +41,13 @@ class Resources:
         self._cursors: WeakSet[duckdb.DuckDBPyConnection] = WeakSet()
         self._opening = threading.Lock()
         self._local = threading.local()
-        # Allocators keep freed memory by thread, so threads that last reuse it.
-        self._pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(self._local, "is_worker", True))
+        self.budget = ThreadBudget(threads, self._interrupt_queries)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown()
+        self.budget.__exit__()
         if self._database:
             self._database.close()
 
@@ -79,20 +79,10 @@ class Resources:
         return cursor
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """`work` on each item, in threads, with the results in order. A failure cancels what has not started.
+        """`work` on each item, within the thread budget, with the results in order."""
+        return self.budget.map(work, items)
 
-        Inside another `map` it starts no more threads.
-        """
-        items = list(items)
-        if len(items) < 2 or self.threads == 1 or hasattr(self._local, "is_worker"):
-            return [work(item) for item in items]
-        futures = [self._pool.submit(work, item) for item in items]
-        try:
-            return [future.result() for future in futures]
-        except KeyboardInterrupt:  # only this thread hears Ctrl-C, and it would wait for the others' queries
-            for cursor in list(self._cursors):
-                with suppress(Exception):  # it may have been closed
-                    cursor.interrupt()
-            raise
-        finally:
-            wait([future for future in futures if not future.cancel()])
+    def _interrupt_queries(self) -> None:
+        for cursor in list(self._cursors):
+            with suppress(Exception):  # it may have been closed
+                cursor.interrupt()

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from featurestore.engine.frame import BATCH_ROWS, Frame, Part
 from featurestore.engine.resources import Resources
-from featurestore.engine.streams import map_ahead, map_stream, write_stream
+from featurestore.engine.streams import map_stream, write_stream
 from featurestore.expr.arrow import Mask, choose_rows
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.nodes import Expr
@@ -47,7 +47,8 @@ class Rows:
             return program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
 
         scan = self.frame.scan([column.id for column in program.inputs], part, program.largest_table)
-        return map_ahead(run, scan, self.resources.threads if part is None and len(self.frame) > BATCH_ROWS else 1)
+        is_long = part is None and len(self.frame) > BATCH_ROWS
+        return self.resources.budget.map_ahead(run, scan) if is_long else map(run, scan)
 
     def marked_batches(self, program: BatchProgram, part: Part) -> Iterator[tuple[pa.Table, Mask | None]]:
         """As `batches`, but where most rows are chosen, the others are left in beside a mask. That saves a copy."""

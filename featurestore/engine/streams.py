@@ -1,33 +1,22 @@
 """Streams of tables, in bounded memory."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
 
+from featurestore.threads import ThreadBudget
+
 T = TypeVar("T")
 R = TypeVar("R")
-_MOST_THREADS = 8  # each holds a batch, and more would only wait for the one thread that writes
 
 
 def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """`work` on each item, in order. Threads work on the next few while one result is in use."""
-    if threads == 1:
-        yield from map(work, items)
-        return
-    threads = min(threads, _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
-        coming: deque[Future[R]] = deque()
-        for item in items:
-            coming.append(pool.submit(work, item))
-            if len(coming) > threads:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
+    with ThreadBudget(threads) as budget:
+        yield from budget.map_ahead(work, items)
 
 
 def in_batches(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:

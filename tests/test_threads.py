@@ -1,0 +1,78 @@
+"""The thread budget is a cap, however the work nests."""
+
+import threading
+import time
+import weakref
+
+import pytest
+
+from featurestore.threads import ThreadBudget
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_nested_work_keeps_its_order_and_uses_just_the_budget(count):
+    threads = set()
+
+    def leaf(number):
+        threads.add(threading.get_ident())
+        time.sleep(0.002)
+        return number
+
+    def branch(tens):
+        with budget.start(leaf, tens) as first:
+            return [*budget.map_ahead(leaf, range(tens + 1, tens + 5)), first.result()]
+
+    with ThreadBudget(count) as budget:
+        found = budget.map(branch, range(0, 80, 10))
+    assert found == [[tens + 1, tens + 2, tens + 3, tens + 4, tens] for tens in range(0, 80, 10)]
+    assert len(threads) == count
+
+
+def test_started_work_overlaps_the_callers():
+    meeting = threading.Barrier(2, timeout=10)
+    with ThreadBudget(2) as budget:
+        pending = budget.start(meeting.wait)
+        assert {meeting.wait(), pending.result()} == {0, 1}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_first_failure_is_raised_and_the_rest_is_dropped(count):
+    started = []
+
+    def fail(number):
+        started.append(number)
+        time.sleep(0.005)
+        raise ValueError(number)
+
+    with ThreadBudget(count) as budget, pytest.raises(ValueError, match=r"^0$"):
+        budget.map(fail, range(1000))
+    assert len(started) < 1000
+
+
+def test_work_that_the_caller_took_over_is_not_kept_by_a_busy_helper():
+    class Batch:
+        pass
+
+    release, batch = threading.Event(), Batch()
+    alive = weakref.ref(batch)
+    with ThreadBudget(2) as budget:
+        budget.start(release.wait)
+        budget.start(id, batch).result()
+        del batch
+        is_freed = alive() is None
+        release.set()
+    assert is_freed
+
+
+def test_ctrl_c_interrupts_the_helpers():
+    stopped, main, meeting = threading.Event(), threading.get_ident(), threading.Barrier(2, timeout=10)
+
+    def work(_):
+        meeting.wait()
+        if threading.get_ident() == main:
+            raise KeyboardInterrupt
+        stopped.wait(10)
+
+    with ThreadBudget(2, stopped.set) as budget, pytest.raises(KeyboardInterrupt):
+        budget.map(work, range(2))
+    assert stopped.is_set()
