@@ -1,14 +1,22 @@
-"""Users' Python functions: finding their modules, hashing their text, and running them."""
+"""Users' Python functions: finding their modules by path, hashing their text, and running them.
+
+A project's modules run under a package name of their own, and their `import` statements look in the project's folder
+first. So `sys.path` is left alone, and two projects can each have a module of one name.
+"""
 
 import ast
+import builtins
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from importlib import machinery
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from threading import RLock
 from types import ModuleType
 from typing import Any, cast
 
@@ -16,85 +24,237 @@ import pyarrow as pa
 
 from featurestore.errors import DataError, DefinitionError, counted, suggest
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import Invoke
+from featurestore.expr.nodes import Expr, Invoke, bottom_up
+from featurestore.expr.plan import Plan
+
+_LOADERS = (
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+)
 
 
-def module_digest(function: str) -> str:
-    """The SHA-256 of the text behind `function` (`module:name`)."""
-    return hashlib.sha256("\0".join(module_texts(function).values()).encode()).hexdigest()
+@dataclass(frozen=True)
+class Code:
+    """The module `name`, whose text is in `file`. `root` is the folder from which its name leads there."""
+
+    name: str
+    file: Path
+    root: Path
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether it is part of a library, so that other people's modules lie beside it."""
+        return self.root.name.endswith("-packages")
+
+    @cached_property
+    def texts(self) -> dict[Path, str]:
+        """The module's text, then that of each plain module which it imports from its own project."""
+        return self._with_imports(".py")
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the texts. Version hashes rest on it, so it must never change."""
+        return hashlib.sha256("\0".join(self.texts.values()).encode()).hexdigest()
+
+    def files(self) -> dict[Path, bytes]:
+        """By its path from the root, each file that a copy needs in order to run: the packages' own files too."""
+        needed = self.texts if self.is_installed else self._with_imports(".py", "/__init__.py")
+        packages = () if self.is_installed else {each / "__init__.py" for file in needed for each in file.parents}
+        inside = [file for file in packages if file.parent.parent.is_relative_to(self.root) and file.is_file()]
+        return {file.relative_to(self.root): file.read_bytes() for file in (*needed, *inside)}
+
+    def _with_imports(self, *endings: str) -> dict[Path, str]:
+        own = f"{self.name.partition('.')[0]}." if self.is_installed else ""
+        texts, pending = dict[Path, str](), [self.file]
+        while pending:
+            if (file := pending.pop()) not in texts:
+                texts[file] = importlib.util.decode_source(file.read_bytes())  # It gives every line ending as \n.
+                names = _imports(texts[file], ".".join(file.parent.relative_to(self.root).parts))
+                paths = (name.replace(".", "/") for name in names if name.startswith(own))
+                pending += filter(Path.is_file, (self.root / (path + end) for path in paths for end in endings))
+        return texts
 
 
 @cache
-def import_module(function: str, digest: str) -> ModuleType:
-    """The module, run anew for each digest: an earlier import need not match the files."""
-    name = function.partition(":")[0]
-    (_, source), *helpers = module_texts(function).items()
-    spec = cast(ModuleSpec, importlib.util.find_spec(name))
-    module, names = importlib.util.module_from_spec(spec), [name, *(helper for helper, _ in helpers)]
-    earlier = {each: sys.modules.pop(each) for each in names if each in sys.modules}
-    sys.modules[name] = module  # A dataclass looks its module up by name.
-    try:
-        exec(compile(source, spec.origin or name, "exec", dont_inherit=True), vars(module))
-    finally:  # Another project in this process may have modules of the same names.
-        for each in names:
-            sys.modules.pop(each, None)
-        sys.modules.update(earlier)
-    return module
-
-
-def module_texts(function: str) -> dict[str, str]:
-    """By name, the module and then the plain modules that it imports from its own project."""
-    name = function.partition(":")[0]
-    try:
-        spec = importlib.util.find_spec(name)
-    except Exception as error:  # Finding a module runs the packages above it.
-        raise DefinitionError(f"The module of {function} cannot be read: {error!r}.") from error
-    if not spec or not spec.origin or not spec.origin.endswith(".py"):
-        raise DefinitionError(f"The source of {function} was not found. Install its module, or put it on PYTHONPATH.")
-    root = Path(spec.origin).parents[name.count(".") + bool(spec.submodule_search_locations)]
-    # Beside an installed package lie other people's.
-    package = f"{name.partition('.')[0]}." if root.name.endswith("-packages") else ""
-    texts, pending = {}, [(name, Path(spec.origin), spec.parent or "")]
-    while pending:
-        name, path, parent = pending.pop()
-        if name not in texts:
-            texts[name] = importlib.util.decode_source(path.read_bytes())  # It gives every line ending as \n.
-            files = {each: root / f"{each.replace('.', '/')}.py" for each in _imports(texts[name], parent)}
-            own = [each for each, file in files.items() if each.startswith(package) and file.is_file()]
-            pending += [(each, files[each], each.rpartition(".")[0]) for each in own]
-    return texts
-
-
-@cache
-def _imports(source: str, parent: str) -> list[str]:
-    """Every name that could be a module which `source` imports."""
+def _imports(source: str, package: str) -> list[str]:
+    """Every name that could be a module which `source` imports, once each."""
     names = []
     with suppress(SyntaxError, ImportError):  # Running the module will report these.
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), parent)
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return names
+    return list(dict.fromkeys(names))
+
+
+def find_code(function: str, folder: Path | None = None) -> Code:
+    """The module of `function` (`module:name`): the one in `folder`, or else the one that Python would import."""
+    name = function.partition(":")[0]
+    try:
+        spec = (folder and _find_in(folder, name)) or importlib.util.find_spec(name)
+    except Exception as error:  # Python runs the packages above a module to find it.
+        raise DefinitionError(f"The module of {function} cannot be read: {error!r}.") from error
+    if not spec or not spec.origin or not spec.origin.endswith(".py"):
+        raise DefinitionError(f"The source of {function} was not found. Install its module, or put it on PYTHONPATH.")
+    file = Path(spec.origin).absolute()
+    return Code(name, file, file.parents[name.count(".") + bool(spec.submodule_search_locations)])
+
+
+def _find_in(folder: Path, name: str, alias: str | None = None) -> ModuleSpec | None:
+    """As in Python, a mere folder is a package only if no real one has its name."""
+    top, *_ = parts = name.split(".")
+    outermost = machinery.FileFinder(str(folder), *_LOADERS).find_spec(top)
+    if not outermost or (not outermost.origin and (real := importlib.util.find_spec(top)) and real.origin):
+        return None
+    return machinery.FileFinder(str(folder.joinpath(*parts[:-1])), *_LOADERS).find_spec(alias or name)
+
+
+class _Project:
+    """One run of a module, and of those that it imports from its folder, apart from the process's own imports."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._prefix = f"_featurestore_{hashlib.sha256(f'{code.file}{code.digest}'.encode()).hexdigest()[:12]}"
+        self._builtins = vars(builtins) | {"__import__": self._import}
+        self._is_own = cache(self._holds)
+        self._lock = RLock()
+        sys.modules[self._prefix] = importlib.util.module_from_spec(ModuleSpec(self._prefix, None, is_package=True))
+
+    def main(self) -> ModuleType:
+        """The module itself. A library's is imported as usual, since its package may not bear running twice."""
+        name = self._code.name
+        return self._module(name) if self._is_own(name.partition(".")[0]) else importlib.import_module(name)
+
+    def _holds(self, top: str) -> bool:
+        if top in ("featurestore", *sys.builtin_module_names) or self._code.root == Path(ast.__file__).parent:
+            return False
+        if self._code.is_installed:
+            return top == self._code.name
+        return bool(_find_in(self._code.root, top))
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] = (),
+        level: int = 0,
+    ) -> ModuleType:
+        """What an `import` statement calls, in the project's modules."""
+        if level and globals:
+            package = globals["__package__"].partition(".")[2]
+            name, level = importlib.util.resolve_name("." * level + name, package), 0
+        if not self._is_own(top := name.partition(".")[0]):
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        module = self._module(name)
+        for member in getattr(module, "__all__", ()) if "*" in (fromlist or ()) else fromlist or ():
+            if not hasattr(module, member) and _find_in(self._code.root, f"{name}.{member}"):
+                self._module(f"{name}.{member}")
+        return module if fromlist else self._module(top)
+
+    def _module(self, name: str) -> ModuleType:
+        above, _, leaf = name.rpartition(".")
+        with self._lock:
+            parent = self._module(above) if above else sys.modules[self._prefix]
+            if (alias := f"{self._prefix}.{name}") not in sys.modules:
+                if not (spec := _find_in(self._code.root, name, alias)):
+                    raise ModuleNotFoundError(f"No module named '{name}'", name=name)
+                setattr(parent, leaf, self._run(spec))
+            return sys.modules[alias]
+
+    def _run(self, spec: ModuleSpec) -> ModuleType:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        vars(module)["__builtins__"] = self._builtins
+        try:
+            if isinstance(spec.loader, machinery.SourceFileLoader):
+                # The text that was hashed, not what the file or Python's cache of it may hold by now.
+                text = self._code.texts.get(file := Path(spec.loader.path)) or file.read_bytes()
+                exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+            elif spec.loader:
+                spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[spec.name]
+            raise
+        return module
+
+
+# By a module's name and digest, and then by its root.
+_PROJECTS: dict[tuple[str, str], dict[Path, _Project]] = {}
+
+
+def code_of(node: Invoke) -> Code:
+    """The code that has the node's digest: in its folders, on `sys.path`, or where this process has found it before."""
+    before = _PROJECTS.get((node.function.partition(":")[0], node.digest), ())
+    refusal = DefinitionError(
+        f"The module of {node.function} has changed since it was registered. "
+        "Restore it, or register the feature again to make a new version."
+    )
+    errors = []
+    for folder in (folders := (*node.folders, None, *(() if node.folders else before))):
+        try:
+            if (code := find_code(node.function, folder)).digest == node.digest:
+                return code
+        except DefinitionError as error:
+            errors.append(error)
+    raise errors[0] if len(errors) == len(folders) else refusal
 
 
 def load(node: Invoke) -> Callable[..., Any]:
     """The function, from exactly the text that has the node's digest."""
-    module_name, _, name = node.function.partition(":")
-    if module_digest(node.function) != node.digest:
-        raise DefinitionError(
-            f"The module of {node.function} has changed since it was registered. "
-            "Restore it, or register the feature again to make a new version."
-        )
+    code, name = code_of(node), node.function.partition(":")[2]
+    projects = _PROJECTS.setdefault((code.name, node.digest), {})
     try:
-        module = import_module(node.function, node.digest)
+        module = (projects.get(code.root) or projects.setdefault(code.root, _Project(code))).main()
     except Exception as error:
         raise DefinitionError(f"Importing the module of {node.function} raised {error!r}.") from error
     if not callable(function := getattr(module, name, None)):
         names = (key for key, value in vars(module).items() if callable(value))
-        raise DefinitionError(f"The module '{module_name}' has no function '{name}'.{suggest(name, names)}")
+        raise DefinitionError(f"The module '{code.name}' has no function '{name}'.{suggest(name, names)}")
     return cast(Callable[..., Any], function)
+
+
+def with_folders(plan: Plan, folders: Callable[[], Sequence[Path]]) -> Plan:
+    """A stored plan whose functions are looked for in `folders()`, which is called only if it has any."""
+    found = cache(lambda: tuple(folders()))
+
+    def located(expr: Expr) -> Expr:
+        if not any(isinstance(node, Invoke) for node in _within(expr)):
+            return expr
+        done: dict[Expr, Expr] = {}
+        for node in bottom_up([expr]):
+            changes: dict[str, Any] = {name: located(part) for name, part in _parts(node).items()}
+            changes |= {"folders": found()} if isinstance(node, Invoke) else {}
+            done[node] = replace(node, args=tuple(done[arg] for arg in node.args), **changes)
+        return done[expr]
+
+    steps = (
+        replace(step, outputs=tuple(replace(output, expr=located(output.expr)) for output in step.outputs))
+        for step in plan.steps
+    )
+    return replace(plan, steps=tuple(steps))
+
+
+def _parts(node: Expr) -> dict[str, Expr]:
+    """The expressions that a node holds beside its arguments, such as the value that history aggregates."""
+    return {name: part for name, part in vars(node).items() if isinstance(part, Expr)}
+
+
+def _within(expr: Expr) -> Iterator[Expr]:
+    for node in expr.walk():
+        yield node
+        for part in _parts(node).values():
+            yield from _within(part)
+
+
+def module_texts(function: str) -> dict[str, str]:
+    """By name, the texts behind a function on `sys.path`."""
+    code = find_code(function)
+    names = (file.relative_to(code.root).with_suffix("").parts for file in code.texts)
+    return {
+        ".".join(parts).removesuffix(".__init__"): text for parts, text in zip(names, code.texts.values(), strict=True)
+    }
 
 
 def invoke(node: Invoke, function: Callable[..., Any], columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

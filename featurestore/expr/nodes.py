@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -153,10 +154,14 @@ class Lookup(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Invoke(Expr):
-    """A user's pandas `function` (`module:name`) of the arguments. It runs only if its module's text has `digest`."""
+    """A user's pandas `function` (`module:name`) of the arguments. It runs only if its module's text has `digest`.
+
+    The module is looked for in `folders` before `sys.path`. They differ from machine to machine, and are not stored.
+    """
 
     function: str
     digest: str
+    folders: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,5 +39,5 @@ def _identity(node: Expr) -> Hashable:
         case Lookup():
             return Lookup, node.table, node.keys, node.values, repr(node.defaults)
         case Invoke():
-            return Invoke, node.function, node.digest
+            return Invoke, node.function, node.digest, node.folders
     raise TypeError(f"A program cannot compute a {type(node).__name__}; give its values as an input column.")

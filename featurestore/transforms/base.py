@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -35,6 +36,7 @@ class Input:
     reference: str  # as the user wrote it, for messages
     name: str  # the column's or feature's own name, for suffixes
     expr: Expr
+    order: tuple[Any, ...] | None = None  # the categories, lowest first, if the source declares an order
 
     @property
     def type(self) -> Type:
@@ -118,6 +120,10 @@ class Transform(BaseModel):
             # A list of one names its column otherwise, so it is another version.
             (settings["input"],) = settings["input"]
         return settings
+
+    def defined_in(self, folder: Path | None) -> Self:
+        """This transform, told which folder its definition came from. Only one that runs a user's code need care."""
+        return self
 
     def fingerprint(self) -> int | str:
         """What stands for the code. A version is not built again once this has changed."""

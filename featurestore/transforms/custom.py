@@ -1,13 +1,14 @@
 """A user's own function."""
 
 import math
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import Field, field_validator
 
 from featurestore.errors import LeakError
 from featurestore.expr import Invoke, Type
-from featurestore.expr.modules import load, module_digest
+from featurestore.expr.modules import find_code, load
 from featurestore.transforms.base import Evaluate, Inputs, Params, RowTransform
 
 _ROWS_ALONE = 8
@@ -26,6 +27,7 @@ class Python(RowTransform):
 
     function: str = Field(description="`module:name`. The module may lie beside the definition file.")
     type: Type = Field("float", description="The type of the result.")
+    _folder: Path | None = None
 
     @field_validator("function")
     @classmethod
@@ -35,8 +37,13 @@ class Python(RowTransform):
             raise ValueError("expected `module:name`, such as `my_features:risk`.")
         return function
 
+    def defined_in(self, folder: Path | None) -> Self:
+        located = self.model_copy()
+        located._folder = folder
+        return located
+
     def fingerprint(self) -> str:
-        return f"{self.revision}:{module_digest(self.function)}"
+        return f"{self.revision}:{find_code(self.function, self._folder).digest}"
 
     def check(self, inputs: Inputs) -> Type:
         load(self.apply(inputs, {}))
@@ -56,7 +63,8 @@ class Python(RowTransform):
 
     def apply(self, inputs: Inputs, params: Params) -> Invoke:
         arguments = tuple(column.expr for column in inputs["input"])
-        return Invoke(self.type, arguments, self.function, module_digest(self.function))
+        code = find_code(self.function, self._folder)
+        return Invoke(self.type, arguments, self.function, code.digest, (code.root,))
 
 
 def _regroupings(columns: list[list[Any]]) -> list[list[int]]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from featurestore.errors import DataError, DefinitionError
 from featurestore.expr import Invoke, ParamTable, call, column, const, lookup, pick_lookup
 from featurestore.expr.batch import BatchProgram
-from featurestore.expr.modules import module_digest
+from featurestore.expr.modules import find_code
 from featurestore.expr.scalar import RowProgram
 
 X, N, S = column("x", "float"), column("n", "int"), column("s", "string")
@@ -133,7 +133,7 @@ def user_function(tmp_path, monkeypatch):
     def write(result, type="int", newline="\n"):
         (tmp_path / "own_code.py").write_text(f"def f(n):\n    return {result}\n", newline=newline)
         importlib.invalidate_caches()
-        return Invoke(type, (N,), "own_code:f", module_digest("own_code:f"))
+        return Invoke(type, (N,), "own_code:f", find_code("own_code:f").digest)
 
     yield write
     sys.modules.pop("own_code", None)
@@ -170,4 +170,4 @@ def test_a_faulty_function_is_named(result, message, user_function, evaluate):
 
 def test_a_missing_module_is_refused():
     with pytest.raises(DefinitionError, match="PYTHONPATH"):
-        module_digest("no_such_module:f")
+        find_code("no_such_module:f")
