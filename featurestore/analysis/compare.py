@@ -18,11 +18,11 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import get_scorer, get_scorer_names
 
 from featurestore.analysis import models
-from featurestore.analysis.examples import Examples, as_frame
+from featurestore.analysis.examples import Examples, as_frame, fit_on, train_xy
 from featurestore.analysis.folds import Fold, cut_folds
 from featurestore.analysis.recipe import Recipe
-from featurestore.analysis.refit import Refit, apply
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
+from featurestore.build.apply import apply
 from featurestore.build.dataset import TrainingData
 from featurestore.build.job import Job
 from featurestore.build.ranking.columns import (
@@ -37,6 +37,7 @@ from featurestore.build.ranking.columns import (
 from featurestore.definitions.layout import SetLayout
 from featurestore.engine.frame import Frame
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
+from featurestore.expr.plan import ROW
 from featurestore.storage.backend import Backend
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class _Task:
 
     data: TrainingData
     recipe: Recipe
-    # The raw columns, by id, and the label.
+    # The raw columns, by id, the label, and each row's position in its source.
     rows: pa.Table
     y: Any
     has_classes: bool
@@ -130,6 +131,7 @@ def _prepare(backend: Backend, data: TrainingData, scoring: Scoring) -> _Task:
         rows = sample(train := whole.split("train"), scoring.sample, len(data.features), scoring.seed)
         inputs = {id: raw.column for id, raw in whole.inputs().items()}
         values = undictionary(whole.values({_LABEL: whole.label[data.labels[0]], **inputs}, rows))
+        values = values.append_column(ROW, [np.flatnonzero(rows)])
         label = values[_LABEL]
         has_classes = _classifies(scoring, data, label)
         seed = scoring.seed if scoring.shuffle else None
@@ -181,9 +183,11 @@ def _score(backend: Backend, task: _Task, scoring: Scoring) -> list[dict[str, An
 def _refit(job: Job, task: _Task, fold: Fold) -> tuple[_Xy, _Xy]:
     """A fold's two parts, with features that are fitted on the first."""
     fit, scored = fold
-    refit = Refit(task.recipe, job, Frame.of_table(task.rows.take(fit)), task.y.iloc[fit], row_steps=True)
-    held_out = apply(task.recipe, job, refit.plan, Frame.of_table(task.rows.take(scored)))
-    return refit.xy(), (as_frame(held_out), task.y.iloc[scored])
+    y, layout = task.y.iloc[fit], SetLayout(job.graph, task.recipe.key)
+    fitted = fit_on(job, layout, Frame.of_table(task.rows.take(fit)), y, change_rows=True)
+    features = fitted.plan.features
+    held_out = apply(job, fitted.plan, Frame.of_table(task.rows.take(scored))).rows(features.values()).collect(features)
+    return train_xy(fitted, y), (as_frame(held_out), task.y.iloc[scored])
 
 
 @contextmanager

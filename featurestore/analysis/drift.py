@@ -15,10 +15,8 @@ import pyarrow as pa
 
 from featurestore.analysis.leakage import giveaways
 from featurestore.audit.distributions import Population, compare_distributions, is_categorical
-from featurestore.build.apply import RowReader, history_of
-from featurestore.build.job import start_job
+from featurestore.build.apply import RowReader, applying
 from featurestore.build.replay import Replay, replaying
-from featurestore.engine.local import LocalEngine
 from featurestore.engine.resources import Resources
 from featurestore.errors import DataError, NotFoundError
 from featurestore.expr.history import History
@@ -118,10 +116,8 @@ def _new_rows(replay: Replay, train: _Side, given: Any) -> Iterator[_Side]:
     """They have a job of their own, since their history comes from today's data."""
     watched = {name: each for name, each in train.columns.items() if each.role != "label"}
     required = {name: each.column for name, each in watched.items()}
-    reader = replace(RowReader.of(replay.build, label=False), required=required, keep={})
-    with start_job(replay.job.backend) as job:
-        events = history_of(job, replay.build)
-        local = LocalEngine(reader.read(given, job.staging, job.resources), reader.definitions, events, job.resources)
+    reader = replace(RowReader.of_build(replay.build), required=required, keep={})
+    with applying(replay.job.backend, replay.build, reader, given) as local:
         if not len(local):
             raise DataError("there are no new rows to compare.")
 
@@ -131,7 +127,6 @@ def _new_rows(replay: Replay, train: _Side, given: Any) -> Iterator[_Side]:
 
         file = str(given) if isinstance(given, str | os.PathLike) else None
         yield _Side({"file": file, "rows": "new", "count": len(local)}, watched, read, len(local))
-        job.keep_ingests()
 
 
 def _compare(before: _Side, after: _Side, resources: Resources) -> dict[str, dict[str, Any]]:

@@ -1,86 +1,123 @@
-"""A set's rows as they are before any feature is computed."""
+"""A set's rows before any feature is computed, and fits of its features on some of them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from featurestore.build.earlier import Earlier
-from featurestore.build.fit import Preparation
+from featurestore.build.fit import GivenRows, fit, fit_features
+from featurestore.build.fitting import Fit
 from featurestore.build.job import Job
 from featurestore.build.ranking.columns import undictionary
+from featurestore.build.reuse import Earlier
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.joins import look_up_other_sources
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.sketch import sketch_all
+from featurestore.engine.frame import Frame
 from featurestore.engine.local import OUT
 from featurestore.engine.tables import to_pandas
-from featurestore.errors import NotFoundError, suggest
-from featurestore.expr.arrow import Mask
+from featurestore.errors import DataError, NotFoundError, counted, suggest
+from featurestore.expr.arrow import Mask, conform, type_from_arrow
 from featurestore.expr.nodes import Column
-from featurestore.expr.plan import ROW, SPLITS, RawColumn
-
-
-def fit_references(layout: SetLayout, *, outliers: bool = True) -> list[str]:
-    """What a fit must compute: the features, what folds are grouped by, and perhaps where outliers are looked for."""
-    rule = layout.settings.drop.outliers
-    return [*layout.settings.features, *layout.split.by, *(rule.columns if rule and outliers else ())]
-
-
-def raw_inputs(binder: Binder, layout: SetLayout, references: Iterable[str]) -> dict[str, RawColumn]:
-    """The columns of the set's own rows that some references read, by id. `binder` is used up."""
-    references = list(references)
-    sketch_all(binder, layout.keys(references))
-    columns = [column for _, column in layout.columns(binder, references)]
-    look_up_other_sources(binder, columns)
-    return {id: binder.raw[id] for id in binder.upstream(columns) if binder.is_own(id)}
+from featurestore.expr.plan import ROW, SPLIT, SPLITS, RawColumn
 
 
 @dataclass(frozen=True)
 class Examples:
     """The rows of a set, chosen and split as a build does it."""
 
-    job: Job
-    layout: SetLayout
-    prepared: Preparation
-    label: dict[str, Column]
+    fitted: Fit
 
     @classmethod
-    def of(cls, job: Job, layout: SetLayout) -> "Examples":
-        prepared = Preparation(job, layout, Earlier(job.backend).steps)
-        prepared.choose_rows()
-        layout.settings = layout.settings.model_copy(update={"select": None})  # only the label is wanted of the fit
-        return cls(job, layout, prepared, prepared.fit().label)
+    def of(cls, job: Job, layout: SetLayout) -> Self:
+        return cls(fit(job, layout, earlier=Earlier(job.backend), until=fit_features))
+
+    @property
+    def label(self) -> dict[str, Column]:
+        return self.fitted.plan.label
 
     def split(self, name: str | None) -> Mask:
-        splits = self.prepared.local.splits
+        """Which of the source's rows are in one split or, with None, in any."""
+        splits = self.fitted.local.splits
         found = {each: mask for code, each in enumerate(SPLITS) if (mask := splits == code).any()}
         if name is not None and name not in found:
             raise NotFoundError(f"it has no {name} rows.{suggest(name, found)}")
         return np.asarray(splits != OUT if name is None else found[name])
 
     def values(self, columns: dict[str, Column], rows: Mask) -> pa.Table:
-        return self.prepared.local.rows(columns.values(), rows).collect(columns)
+        return self.fitted.local.rows(columns.values(), rows).collect(columns)
 
     def inputs(self) -> dict[str, RawColumn]:
         """The raw columns that a fit reads, by id."""
-        binder = Binder(self.job.graph, self.job.snapshot_of, self.layout.source)
-        return raw_inputs(binder, self.layout, fit_references(SetLayout(self.job.graph, self.layout.key)))
+        job = self.fitted.job
+        return raw_inputs(job, SetLayout(job.graph, self.fitted.layout.key), drop_outliers=True)
 
     def xy(self, rows: Mask) -> tuple[pd.DataFrame, Any]:
         """The raw columns that the features read, and the label. The index is each row's position in its source."""
-        source = self.layout.source
+        columns = self.fitted.job.snapshot_of(self.fitted.layout.source).columns
         by_name = {raw.name: raw.column for raw in self.inputs().values()}
         # In the source's order, and then any that only a pinned version of it has.
-        ordered = {name: by_name[name] for name in self.job.snapshot_of(source).columns if name in by_name} | by_name
+        ordered = {name: by_name[name] for name in columns if name in by_name} | by_name
         index = pd.Index(np.flatnonzero(rows), name=ROW)
         X = as_frame(self.values(ordered, rows)).set_axis(index)
         return X, as_frame(self.values(self.label, rows)).set_axis(index).squeeze("columns") if self.label else None
 
 
+def raw_inputs(job: Job, layout: SetLayout, *, drop_outliers: bool) -> dict[str, RawColumn]:
+    """By id, the columns that given rows must hold to be fitted on."""
+    rule, binder = layout.settings.drop.outliers, Binder(job.graph, job.snapshot_of, layout.source)
+    references = [*layout.settings.features, *layout.split.by, *(rule.columns if rule and drop_outliers else ())]
+    sketch_all(binder, layout.keys(references))
+    columns = [column for _, column in layout.columns(binder, references)]
+    look_up_other_sources(binder, columns)
+    return {id: binder.raw[id] for id in binder.upstream(columns) if binder.is_own(id)}
+
+
+def fit_on(job: Job, layout: SetLayout, rows: Frame, y: Any, *, change_rows: bool = False) -> Fit:
+    """Fit a set's features on `rows`, whose label is `y`. With `change_rows`, `drop.outliers` applies."""
+    settings, features = layout.settings, (key for key in job.graph.closure([layout.key]) if key.kind == "feature")
+    needs_label = (
+        any(job.graph.feature(key).transform.uses_label for key in features)
+        or (settings.select and settings.select.method != "redundancy")
+        or (settings.resample and change_rows)
+    )
+    return fit(job, layout, GivenRows(rows, _label_values(y, len(rows)) if needs_label else None, change_rows))
+
+
+def train_xy(fitted: Fit, y: Any) -> tuple[pd.DataFrame, Any]:
+    """The features and the label of the rows that `fit_on` kept, after the set's `resample`."""
+    plan = fitted.plan
+    table = fitted.local.train((columns := {**plan.features, **plan.label}).values()).collect(columns)
+    if settings := fitted.layout.settings.resample:
+        from featurestore.build.resampling import resample
+
+        table = table.append_column(SPLIT, pa.repeat("train", len(table))).append_column(ROW, [np.arange(len(table))])
+        table = resample(settings, plan, table)
+    X = as_frame(table.select(list(plan.features)))
+    if plan.label:
+        return X, as_frame(table.select(list(plan.label))).squeeze("columns")
+    if y is None:
+        return X, None
+    return X, pd.DataFrame(y)[fitted.local.splits != OUT].reset_index(drop=True).squeeze("columns")
+
+
 def as_frame(table: pa.Table) -> pd.DataFrame:
-    """As estimators take it."""
+    """A table as estimators take it."""
     return to_pandas(undictionary(table))
+
+
+def _label_values(y: Any, rows: int) -> pa.ChunkedArray:
+    if y is None:
+        raise DataError("it learns from the label, so it needs `y` to be fitted.")
+    if (array := np.asarray(y)).shape not in ((rows,), (rows, 1)):
+        raise DataError(f"y must have one value for each of {counted(rows, 'row')}, but its shape is {array.shape}.")
+    try:
+        values = pa.chunked_array([pa.array(pd.Series(array.ravel()), from_pandas=True)])
+    except pa.ArrowException:
+        raise DataError("y mixes values of different types. Give it one type.") from None
+    if (values := conform(values, type_from_arrow(values.type))).null_count:
+        raise DataError(f"y is missing in {counted(values.null_count, 'row')}. Leave those rows out.")
+    return values

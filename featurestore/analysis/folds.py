@@ -22,7 +22,7 @@ def cut_folds(
     examples: Examples, rows: Mask, classes: Codes | None, count: int, seed: int | None
 ) -> tuple[str, list[Fold]]:
     """How the folds were cut, and the folds. With no `seed`, rows are not shuffled."""
-    layout, binder = examples.layout, examples.prepared.binder
+    layout, binder = examples.fitted.layout, examples.fitted.binder
     # An unsplit set may hold history of its label, which is safe only if every fold is fitted on the past.
     if layout.split.method in ("time", "none") and (time := time_column(binder, layout.source)):
         times = conform(examples.values({"time": time}, rows)[0], "timestamp").cast(pa.int64()).to_numpy()

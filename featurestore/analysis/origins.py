@@ -3,14 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
-from featurestore.analysis.recipe import Recipe
 from featurestore.build.dataset import TrainingData
-from featurestore.build.job import events_of, own_frame
 from featurestore.build.ranking.columns import reads
-from featurestore.engine.local import OUT, TRAIN, LocalEngine
+from featurestore.build.replay import replaying
 from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import DRAW, NUMERIC, Column, Fill
-from featurestore.expr.plan import ROW, Plan
+from featurestore.expr.plan import Plan
 from featurestore.storage.backend import Backend
 
 
@@ -30,16 +28,10 @@ def origins(plan: Plan, names: list[str]) -> dict[str, Column]:
 
 def values_at(backend: Backend, data: TrainingData, columns: dict[str, Column], rows: pa.ChunkedArray) -> pa.Table:
     """Any columns of a build's plan, for the train rows at some positions in its source, which must be in order."""
-    recipe, plan = Recipe.of_build(backend, data.stored.manifest), data.stored.plan
-    with recipe.job() as job:
-        frame = own_frame(job, [recipe.layout().source, *(key for key in recipe.sources if key.name == plan.source)])
-        local = LocalEngine(frame, plan.definitions(new_rows=True), events_of(job, recipe.sources), job.resources)
-        local.splits[:] = OUT
-        for batch in data.batches("train", [ROW]):
-            local.splits[batch[ROW].drop_null().to_numpy()] = TRAIN
-        chosen = np.zeros(len(frame), bool)
+    with replaying(backend, data.stored) as replay:
+        chosen = np.zeros(replay.manifest.source_rows, bool)
         chosen[rows.to_numpy()] = True
-        return local.rows(columns.values(), chosen).collect(columns)
+        return pa.concat_tables(replay.compute(columns, chosen))
 
 
 def fitted_loadings(plan: Plan) -> list[tuple[str, float, dict[str, float]]]:

@@ -45,9 +45,8 @@ class Recipe:
 
     @classmethod
     def of_build(cls, backend: Backend, manifest: Manifest) -> Self:
-        recipe = cls._of(backend, Key("set", manifest.set.name, manifest.set.hash))
-        snapshots = {key: manifest.sources[key.short].snapshot for key in recipe.sources}
-        return replace(recipe, snapshots=snapshots, frozen=True)
+        recipe = cls._of(backend, manifest.set_key)
+        return replace(recipe, snapshots=manifest.snapshots, frozen=True)
 
     @classmethod
     def _of(cls, backend: Backend, key: Key) -> Self:

@@ -1,5 +1,6 @@
 """A training set's features as a scikit-learn transformer."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,14 +10,16 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from featurestore.analysis.examples import Examples, as_frame
+from featurestore.analysis.examples import Examples, as_frame, fit_on, raw_inputs, train_xy
 from featurestore.analysis.recipe import Recipe
-from featurestore.analysis.refit import Refit, apply, read_to_apply, read_to_fit
+from featurestore.build.apply import RowReader, apply
+from featurestore.build.fitting import Fit
 from featurestore.build.job import Job
 from featurestore.definitions.layout import SetLayout
-from featurestore.errors import DefinitionError, suggest
-from featurestore.expr.nodes import ParamTable
-from featurestore.expr.plan import Plan
+from featurestore.engine.frame import Frame
+from featurestore.errors import DataError, DefinitionError, suggest
+from featurestore.expr.nodes import Column, Expr, ParamTable
+from featurestore.expr.plan import ROW, Plan, RawColumn
 
 
 class UnknownParameterError(DefinitionError, ValueError):
@@ -42,24 +45,29 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any = None) -> Self:
         with self.recipe.job(self.changes) as job:
-            self._refit(job, X, y)
+            self._fit(job, X, y)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> pd.DataFrame:
-        """Unlike `fit` and then `transform`, it gives cross-fitted values, as a build does to its train rows."""
+        """Unlike `fit` and then `transform`, it gives cross-fitted values, as a build does to its train rows.
+
+        Rows from `xy` carry their positions in the source as their index, and so get the build's own folds.
+        """
         with self.recipe.job(self.changes) as job:
-            return _indexed_like(X, self._refit(job, X, y).values())
+            local, features = self._fit(job, X, y).local, self.plan_.features
+            return _indexed_like(X, local.train(features.values()).collect(features))
 
     def fit_train(self, X: Any, y: Any) -> tuple[pd.DataFrame, Any]:
         """As `fit_transform`, with the steps that change train rows: `drop.outliers` and `resample`. Gives X and y."""
         with self.recipe.job(self.changes) as job:
-            return self._refit(job, X, y, row_steps=True).xy()
+            return train_xy(self._fit(job, X, y, change_rows=True), y)
 
     def transform(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
         with self.recipe.job() as job:
-            frame = read_to_apply(self.recipe, job, X, self.plan_)
-            return _indexed_like(X, apply(self.recipe, job, self.plan_, frame))
+            plan = self.plan_
+            rows = self._read(job, X, plan.features, plan.raw, plan.definitions(new_rows=True))
+            return _indexed_like(X, apply(job, plan, rows).rows(plan.features.values()).collect(plan.features))
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
         check_is_fitted(self)
@@ -93,12 +101,31 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
         return tags
 
-    def _refit(self, job: Job, X: Any, y: Any, *, row_steps: bool = False) -> Refit:
-        refit = Refit(self.recipe, job, read_to_fit(self.recipe, job, X, row_steps=row_steps), y, row_steps=row_steps)
-        self.plan_ = refit.plan
-        if isinstance(X, pd.DataFrame):
+    def _fit(self, job: Job, X: Any, y: Any, *, change_rows: bool = False) -> Fit:
+        job.review(layout := SetLayout(job.graph, self.recipe.key))
+        raw = raw_inputs(job, layout, drop_outliers=change_rows)
+        if not len(rows := self._read(job, X, {id: each.column for id, each in raw.items()}, raw, {})):
+            raise DataError("X has no rows to fit on.")
+        is_pandas = isinstance(X, pd.DataFrame)
+        if is_pandas and X.index.name == ROW and pd.api.types.is_integer_dtype(X.index):
+            rows = rows.attach(pa.table({ROW: X.index.to_numpy(np.int64)}))
+        fitted = fit_on(job, layout, rows, y, change_rows=change_rows)
+        self.plan_ = fitted.plan
+        if is_pandas:
             self.feature_names_in_, self.n_features_in_ = X.columns.to_numpy(object), X.shape[1]
-        return refit
+        return fitted
+
+    def _read(
+        self,
+        job: Job,
+        X: Any,
+        wanted: Mapping[str, Column],
+        raw: Mapping[str, RawColumn],
+        definitions: Mapping[str, Expr],
+    ) -> Frame:
+        versions = job.versions_of(self.recipe.key, self.recipe.layout().source)
+        snapshots = {key.short: self.recipe.snapshots[key] for key in versions}
+        return RowReader(definitions, wanted, {}, raw, snapshots, "X").read(X, job.staging, job.resources)
 
 
 def _indexed_like(X: Any, table: pa.Table) -> pd.DataFrame:

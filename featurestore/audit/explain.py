@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from featurestore.audit.source_rows import Witnesses, place_of, plain_value
+from featurestore.build.apply import Placement, apply
 from featurestore.build.replay import Replay, replaying
 from featurestore.engine.comparing import differing
 from featurestore.engine.fill import fill
@@ -91,16 +93,21 @@ class _Trace:
         self._witnesses = Witnesses(replay)
         self._mask = np.arange(replay.manifest.source_rows) == position
         frame = Frame.of_table(pa.table({ROW: [position]}))
-        self._row = LocalEngine(frame, replay.definitions, replay.events_of, replay.job.resources)
+        self._row = apply(replay.job, replay.plan, frame, Placement(replay.splits[self._mask], self._draw))
 
     def values(self, expr: Expr) -> pa.ChunkedArray:
         """Only what needs the other rows is taken from them, so that history is read for this row alone."""
         definitions = self._replay.definitions
         reads = [each for id, each in upstream([expr], definitions).items() if id not in self._row.frame]
-        if given := [each for each in reads if isinstance(definitions.get(each.id), Fill | None)]:
+        if given := [
+            each for each in reads if each.id != DRAW.id and isinstance(definitions.get(each.id), Fill | None)
+        ]:
             table = self._replay.local.collect(given, self._mask)
             self._row.frame = self._row.frame.attach(table.rename_columns([each.id for each in given]))
         return self._row.collect([expr])[0]
+
+    def _draw(self, _: LocalEngine) -> NDArray[np.int32]:
+        return np.asarray(self._replay.local.collect([DRAW], self._mask)[0].fill_null(0).to_numpy(), np.int32)
 
     def attempt(self, expr: Expr) -> pa.ChunkedArray | None:
         """None if it needs a user's function that has changed since."""

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.audit.changes import close, differences, parameter_pairs
+from featurestore.build.fit import fit
 from featurestore.build.replay import POSITION, SIDE, Replay
 from featurestore.engine.comparing import differing
 from featurestore.engine.streams import in_step
@@ -34,16 +35,21 @@ def check_values(replay: Replay) -> Iterator[str]:
 
 
 def check_fits(replay: Replay) -> Iterator[str]:
-    """Choose the rows and fit every feature again, with nothing taken from any build."""
-    prepared = replay.prepare()
-    if moved := int(np.count_nonzero(prepared.local.splits != replay.splits)):
+    """Choose the rows and fit every feature again, with nothing taken from any build.
+
+    A build from before a fix that changed values would differ, so it is checked against its stored plan alone.
+    """
+    if not replay.manifest.is_current:
+        return
+    fitted = fit(replay.job, replay.layout)
+    if moved := int(np.count_nonzero(fitted.local.splits != replay.splits)):
         yield f"its definition now puts {counted(moved, 'row')} in another split, or in none."
-    plan = prepared.fit()
+    plan = fitted.plan
     refitted = {(step.name, step.hash): step for step in plan.steps}
     for step in replay.plan.steps:
         if step.kind == "feature" and (difference := _step_difference(step, refitted.get((step.name, step.hash)))):
             yield f"feature {step.name}@{step.version} {difference}."
-    for change in differences(replay.manifest.choices, prepared.choices):
+    for change in differences(replay.manifest.choices, dict(fitted.choices)):
         if not close(change["before"], change["after"]):
             yield f"its {change['name']} is stored as {change['before']!r:.80}, but is now {change['after']!r:.80}."
 

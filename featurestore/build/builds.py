@@ -8,7 +8,7 @@ from featurestore.errors import about
 from featurestore.hashing import content_hash
 from featurestore.results import BuildResult
 from featurestore.storage.backend import Backend, git_commit
-from featurestore.storage.manifest import Manifest
+from featurestore.storage.manifest import REVISION, Manifest
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
 
@@ -20,17 +20,17 @@ def build(backend: Backend, reference: str) -> BuildResult:
     builds, version = backend.registry.builds, backend.registry.versions.find(reference, "set")
     if backend.registry.versions.head(version.key).archived:
         log.warning("Set '%s' is archived. Register it again to restore it.", version.key.name)
-    with start_job(backend) as job, about(f"set {version}"):
+    with start_job(backend, distribute=True) as job, about(f"set {version}"):
         job.load([version.key])
         sources = [key for key in job.graph.closure([version.key]) if key.kind == "source"]
         snapshots = {key.hash: job.snapshot_of(key).id for key in sources}
-        id = content_hash([version.key.name, version.key.hash, snapshots, backend.settings.engine])[:16]
+        id = content_hash([version.key.name, version.key.hash, snapshots, backend.settings.engine, REVISION])[:16]
         if builds.get(id):
             job.keep_ingests()
         elif result := _make(job, version, id):
             return result
     entry = backend.find_build(id)
-    builds.mark_used(entry)
+    backend.check_out(entry)
     return describe(backend.open(entry).manifest, entry.mlflow_run)
 
 

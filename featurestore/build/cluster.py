@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
     from featurestore.build.dataset import Selection
     from featurestore.build.job import Job
-    from featurestore.definitions.version import Key
+    from featurestore.engine.frame import Frame
     from featurestore.engine.protocol import Engine
     from featurestore.engine.spark.tasks import Tasks
     from featurestore.expr.nodes import Expr
     from featurestore.sources.origins import UserFile
     from featurestore.storage.backend import Backend
-    from featurestore.storage.registry.builds import BuildEntry
+    from featurestore.storage.build import Build
 
 T = TypeVar("T")
 
@@ -40,14 +40,11 @@ class Spark:
 
         return each_file(tasks, work, files)
 
-    def open(self, job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> Engine:
+    def open(self, job: Job, frames: Sequence[Frame], definitions: Mapping[str, Expr]) -> Engine:
         tasks = self._tasks(job)
-        from featurestore.build.job import events_of, older_frames
         from featurestore.engine.spark.engine import SparkEngine
 
-        return SparkEngine(
-            tasks, job, [job.frame_of(own[0]), *older_frames(job, own)], definitions, events_of(job, sources)
-        )
+        return SparkEngine(tasks, job, frames, definitions, job.events_of)
 
     def read(self, selection: Selection) -> DataFrame:
         tasks = self._tasks()
@@ -61,11 +58,11 @@ class Spark:
         return (sql := sys.modules.get("pyspark.sql")) is not None and isinstance(rows, sql.DataFrame)
 
     def transform(
-        self, backend: Backend, entry: BuildEntry, given: Any, output: str | os.PathLike[str] | None, *, label: bool
+        self, backend: Backend, build: Build, given: Any, output: str | os.PathLike[str] | None, *, label: bool
     ) -> DataFrame:
         from featurestore.build.spark_apply import transform
 
-        return transform(self._tasks(session=given.sparkSession), backend, entry, given, output, label=label)
+        return transform(self._tasks(session=given.sparkSession), backend, build, given, output, label=label)
 
     def _tasks(self, job: Job | None = None, session: SparkSession | None = None) -> Tasks:
         from featurestore.engine.spark.session import open_session

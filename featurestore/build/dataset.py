@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +23,7 @@ from featurestore.results import BuildResult
 from featurestore.storage.build import Build, Locate
 from featurestore.storage.files import RECOVERY, StoredFile
 from featurestore.storage.manifest import BuildColumn
+from featurestore.threads import ThreadBudget
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,11 +56,13 @@ class TrainingData:
         self,
         stored: Build,
         result: BuildResult,
+        threads: int,
         on_spark: Callable[[Selection], Any] | None = None,
         check_output: Callable[[str | os.PathLike[str]], None] = lambda _: None,
     ) -> None:
         self._check_output = check_output
         self._on_spark = on_spark
+        self._threads = threads
         self.stored = stored
         self.result = result
 
@@ -91,7 +93,7 @@ class TrainingData:
     def to_arrow(self, split: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
         """The whole table, or one split. Name `_row` among `columns` to get each row's position in its source."""
         wanted, names = self._wanted(split, columns)
-        read = partial(read_columns, self.stored.manifest.groups, locate=self.stored.locate)
+        read = partial(read_columns, self.stored.manifest.groups, locate=self.stored.locate, threads=self._threads)
         rows = None
         if split and len(self.rows) > 1:
             rows = flags(whole(pc.equal(read([each for each in wanted if each.name == SPLIT])[0], split)))
@@ -142,7 +144,9 @@ class TrainingData:
         return [by_name[name] for name in dict.fromkeys([*names, *([SPLIT] if split else [])])], names
 
 
-def read_columns(groups: Groups, columns: Sequence[BuildColumn], locate: Locate, rows: Mask | None = None) -> pa.Table:
+def read_columns(
+    groups: Groups, columns: Sequence[BuildColumn], locate: Locate, threads: int, rows: Mask | None = None
+) -> pa.Table:
     """Some of a build's columns: whole, or for some `rows`, which are chosen from each file as it is read."""
     by_group = _by_group(columns)
     tasks = [(group, file, wanted) for group in by_group for file, wanted in _shares(groups[group], locate, rows)]
@@ -150,12 +154,12 @@ def read_columns(groups: Groups, columns: Sequence[BuildColumn], locate: Locate,
     def read(task: tuple[int, StoredFile, Mask | None]) -> pa.Table:
         group, file, wanted = task
         with _opened(file, locate) as parquet:
-            table = parquet.read(_stored_names(by_group[group]), use_threads=len(tasks) < pa.cpu_count())
+            table = parquet.read(_stored_names(by_group[group]), use_threads=len(tasks) < pa.cpu_count() <= threads)
         return _named(table if wanted is None else choose_rows(table, wanted), by_group[group])
 
     pieces = defaultdict(list)
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        for (group, *_), piece in zip(tasks, pool.map(read, tasks), strict=True):
+    with ThreadBudget(threads) as budget:
+        for (group, *_), piece in zip(tasks, budget.map(read, tasks), strict=True):
             pieces[group].append(piece)
     return _join([pa.concat_tables(each) for each in pieces.values()]).select([column.name for column in columns])
 
@@ -188,7 +192,7 @@ def _stream_group(
 ) -> Iterator[pa.Table]:
     for file in files:
         with _opened(file, locate) as parquet:
-            for batch in parquet.iter_batches(size, columns=_stored_names(held)):
+            for batch in parquet.iter_batches(size, columns=_stored_names(held), use_threads=False):
                 yield _named(pa.table(batch), held)
 
 

@@ -1,255 +1,221 @@
-"""From a source's rows to a set's: which rows are in it, on which side, and every feature fitted on them."""
+"""The one fit: from a source's rows to a set's rows, their splits and a fitted plan.
+
+A build, `verify`, the scikit-learn transformer and `compare` all call `fit`, so they cannot disagree.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
+import pyarrow as pa
 
 from featurestore.build import drops
-from featurestore.build.fitter import EarlierSteps, Fitter
-from featurestore.build.job import Job, OpenEngine, open_locally
+from featurestore.build.checks import failures
+from featurestore.build.fitting import Fit
+from featurestore.build.job import Job, refuse_failed_checks
+from featurestore.build.reuse import Earlier
 from featurestore.build.splits import Splitter
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.joins import time_column
 from featurestore.definitions.layout import SetLayout
-from featurestore.definitions.review import review_set
 from featurestore.definitions.steps import Steps
-from featurestore.definitions.version import Key
-from featurestore.engine.local import LocalEngine, resting_on_splits
+from featurestore.engine.frame import Frame
+from featurestore.engine.local import LocalEngine
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DataError, LeakError, counted, listed
 from featurestore.expr import call
-from featurestore.expr.nodes import Column, Expr
-from featurestore.expr.plan import SPLIT, SPLITS, Plan
-from featurestore.expr.serial import to_json
+from featurestore.expr.arrow import type_from_arrow
+from featurestore.expr.nodes import Column, Expr, column
+from featurestore.expr.plan import SPLITS
 from featurestore.hashing import content_hash
-from featurestore.storage.manifest import Manifest
-from featurestore.transforms.base import Input
+from featurestore.storage.manifest import REVISION
+
+_GIVEN_LABEL = "#y"
 
 
-class Preparation:
-    """Call `choose_rows`, then `fit`.
+@dataclass(frozen=True)
+class GivenRows:
+    """Rows to fit on in place of the source's. They are all train rows, so none is filtered out or held out.
 
-    If `holding` finds a build with the column of a key, and that has this split, the rows are not split until needed.
+    `frame` holds raw columns by id. With the column `ROW`, the rows get the folds that they have in a build.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        layout: SetLayout,
-        earlier: EarlierSteps = lambda _: {},
-        *,
-        open_engine: OpenEngine = open_locally,
-        holding: Callable[[str], Manifest | None] = lambda _: None,
-    ) -> None:
-        self._job = job
-        self._layout = layout
-        self._holding = holding
-        self._open_engine = open_engine
-        self.review = review_set(job.graph, layout, job.snapshot_of)
-        self.binder = Binder(job.graph, job.snapshot_of, layout.source)
-        self.steps = Steps(self.binder, job.backend.settings.engine)
-        sources = [key for key in job.graph.closure([layout.key]) if key.kind == "source"]
-        own = [layout.source, *(key for key in sources if key.name == layout.source.name)]
-        self.engine = open_engine(job, own, self.binder.definitions, sources)
-        self._fitter = Fitter(self.steps, self.engine, earlier, self.settle)
-        self._postponed: Callable[[], None] | None = None
-        # The hash of all that decides which rows are in the set.
-        self.members_key = content_hash(
-            [job.backend.settings.engine, layout.source.hash, job.snapshot_of(layout.source).id]
-        )
-        self.rows: dict[str, int] = {}
-        self.row_changes: dict[str, int] = {}
-        self.choices: dict[str, Any] = {}
+    frame: Frame
+    label: pa.ChunkedArray | None = None
+    drop_outliers: bool = False
 
-    @property
-    def local(self) -> LocalEngine:
-        """The engine, for those who opened it locally."""
-        assert isinstance(self.engine, LocalEngine)
-        return self.engine
 
-    @property
-    def split_key(self) -> str:
-        """The key of a build's column of splits."""
-        return content_hash([SPLIT, self.steps.train_key])
+def fit(
+    job: Job,
+    layout: SetLayout,
+    given: GivenRows | None = None,
+    *,
+    earlier: Earlier | None = None,
+    until: Callable[[Fit], Fit] | None = None,
+) -> Fit:
+    """Fit a set on its source's rows, or on `given` ones. `resample` comes later, on the finished table.
 
-    def choose_rows(self) -> None:
-        settings = self._layout.settings
-        if not len(self.engine):
-            raise DataError(f"source '{self._layout.source.name}' has no rows.")
-        self._fitter.fit(
-            [*self._layout.keys(self._layout.row_references), *(link.key for link in self.review.plain_label)]
-        )
-        if where := self._layout.where(self.binder):
-            self._narrow("where", [where], partial(drops.keep_where, where))
-        if settings.drop.duplicates:
-            self._narrow("duplicates", keys := self._duplicate_keys(), partial(drops.keep_firsts, keys))
-        self._split()
-        self._drop_missing()
-        for label in self._plain_label():
-            self._refuse_nulls("label", label.name, label.expr)
-        if outliers := settings.drop.outliers:
-            columns = self._named(outliers.columns or True, label=False)
-            self.settle()
-            is_outlier, self.choices["outliers"] = drops.find_outliers(outliers, columns, self.steps, self.engine)
-            if self._drop("outliers", is_outlier, only_train=True):
-                self._drop_missing()
+    Whatever `earlier` builds hold is taken from them. With `until`, the work stops after that step.
+    """
+    state = _start(job, layout, given, earlier or Earlier(None))
+    for step in (
+        check_sources,
+        filter_rows,
+        drop_duplicates,
+        split_rows,
+        drop_missing,
+        refuse_null_labels,
+        drop_outliers,
+        fit_features,
+        check_features,
+        select_features,
+    ):
+        state = step(state)
+        if step is until:
+            break
+    return state
 
-    def fit(self) -> Plan:
-        self._fit([self._layout.key])
-        for key in self.binder.outputs:
-            self._fitter.probe(key, self.engine_for(key))
-        self._refuse_own_label_lookups()
-        plan = self.steps.plan(self._layout)
-        if self._layout.settings.select:
-            plan = self._select(plan)
-        return plan
 
-    def engine_for(self, feature: Key) -> Engine:
-        """The rows that a feature is computed on: the set's or, if it only feeds history, those of its source."""
-        if not (source := self.review.feeding_history.get(feature)):
-            return self.engine
-        formulas = {id: expr for id, expr in self.binder.definitions.items() if id not in self.binder.raw}
-        return self._open_engine(self._job, [source], formulas, [])
+def _start(job: Job, layout: SetLayout, given: GivenRows | None, earlier: Earlier) -> Fit:
+    review, binder = job.review(layout), Binder(job.graph, job.snapshot_of, layout.source)
+    code = f"{job.backend.settings.engine} {REVISION}"
+    planner, source = Steps(binder, code), layout.source
+    members_key = content_hash([code, source.hash, job.snapshot_of(source).id])
+    if not given:
+        engine = job.open(job.versions_of(layout.key, source), binder.definitions)
+        return Fit(job, layout, review, earlier, planner, engine, members_key)
+    frame, label = given.frame, {}
+    if given.label is not None and (name := layout.settings.label):
+        frame = frame.attach(pa.table({_GIVEN_LABEL: given.label}))
+        label[name] = column(_GIVEN_LABEL, type_from_arrow(given.label.type))
+        binder.origin[_GIVEN_LABEL] = source
+        binder.set_label(name, label[name])
+    engine = LocalEngine(frame, binder.definitions, job.events_of, job.resources)
+    layout, review = layout.of_given_rows(drop_outliers=given.drop_outliers), replace(review, plain_label=[])
+    return Fit(job, layout, review, earlier, planner, engine, members_key, given_label=label)
 
-    def _select(self, plan: Plan) -> Plan:
-        from featurestore.build.selection import choose_features
 
-        assert self._layout.settings.select
-        self._job.backend.progress("Selecting features", 0, 0)
-        self.settle()
-        train = self.engine.gather("`select`", [*plan.features.values(), *plan.label.values()])
-        choice = self.choices["select"] = choose_features(self._layout.settings.select, plan, train)
-        return replace(plan, features={name: each for name, each in plan.features.items() if name in choice["columns"]})
+def check_sources(state: Fit) -> Fit:
+    job, layout = state.job, state.layout
+    if state.given_label is None:  # the sources of given rows' history are checked as they are read
+        job.check(key for key in job.graph.closure([layout.key]) if key.kind == "source")
+    if not len(state.engine):
+        raise DataError(f"source '{layout.source.name}' has no rows.")
+    return state
 
-    def settle(self) -> None:
-        """Split the rows, if that was put off."""
-        if split := self._postponed:
-            self._postponed = None
-            split()
 
-    def make_ready(self, exprs: Sequence[Expr]) -> None:
-        """Let the engine compute `exprs` for the rows of the set."""
-        self.steps.look_up_other_sources(exprs)
-        if not resting_on_splits(self.binder.definitions).isdisjoint(self.binder.upstream(exprs)):
-            self.settle()
+def filter_rows(state: Fit) -> Fit:
+    """Apply the set's `where`."""
+    layout = state.layout
+    state.job.progress("Splitting rows", 0, 0)
+    state.fit_features([*layout.keys(layout.row_references), *(link.key for link in state.review.plain_label)])
+    where = layout.where(state.binder)
+    return _narrowed(state, "where", [where], partial(drops.keep_where, where)) if where else state
 
-    def _fit(self, keys: Sequence[Key]) -> None:
-        layout, graph = self._layout, self._job.graph
-        features = [key for key in graph.closure(keys) if key.kind == "feature"]
-        if (label := layout.settings.label) and any(graph.feature(key).transform.uses_label for key in features):
-            self._fitter.fit(layout.keys([label]))
-            self.binder.set_label(label, layout.single(self.binder, label))
-        self._fitter.fit(keys)
 
-    def _key(self, *parts: object, reads: Sequence[Expr]) -> str:
-        """The hash of some settings, and of all that decides the values of some expressions."""
-        self.steps.look_up_other_sources(reads)
-        forms = [to_json(expr, lambda _: None) for expr in reads]  # fitted tables are behind columns, never in these
-        return content_hash([*parts, forms, [self.steps.column_key(read) for expr in reads for read in expr.columns()]])
+def drop_duplicates(state: Fit) -> Fit:
+    layout, binder = state.layout, state.binder
+    if not (chosen := layout.settings.drop.duplicates):
+        return state
+    if chosen is True:
+        keys = [binder.raw_column(layout.source, name) for name in state.job.snapshot_of(layout.source).columns]
+    else:
+        keys = [layout.single(binder, reference) for reference in chosen]
+    return _narrowed(state, "duplicates", keys, partial(drops.keep_firsts, keys))
 
-    def _narrow(self, step: str, reads: Sequence[Expr], narrow: Callable[[Engine], None], after: str = "") -> bool:
-        """Take a step, and tell whether it left any row out. One that did not changes no key."""
-        before, key = sum(self.engine.sizes), self._key(self.members_key, step, after, reads=reads)
-        narrow(self.engine)
-        if change := sum(self.engine.sizes) - before:
-            self.members_key = key
-        self.row_changes[step] = self.row_changes.get(step, 0) + change
-        return bool(change)
 
-    def _duplicate_keys(self) -> list[Column]:
-        listed_, source = self._layout.settings.drop.duplicates, self._layout.source
-        if isinstance(listed_, tuple):
-            return [self._layout.single(self.binder, reference) for reference in listed_]
-        return [self.binder.raw_column(source, name) for name in self._job.snapshot_of(source).columns]
+def split_rows(state: Fit) -> Fit:
+    """Give each row its split and its fold. If an earlier build had this split, that waits until it is needed."""
+    layout, split, engine = state.layout, state.layout.split, state.engine
+    by = [layout.single(state.binder, reference) for reference in split.by]
+    time = time_column(state.binder, layout.source) if state.given_label is None else None
+    decider: Expr | None = time if split.method == "time" else None
+    if split.column:
+        decider = layout.single(state.binder, split.column)
+    elif split.stratify:
+        decider = state.plain_label()[0][1]
+    key = state.key_of(state.members_key, split.model_dump(mode="json"), reads=[*by, *filter(None, [decider])])
+    state.planner.forget_fits(key)
+    divide = cache(partial(Splitter(split, by, engine).run, decider))
+    if not split.gap and (built := state.earlier.build_with(state.split_key)):
+        return replace(state.chose("split", built.choices["split"]), rows=dict(built.rows), pending_split=divide)
+    if time:
+        _refuse_nulls(state, "time", state.job.graph.source(layout.source).time or "", time)
+    if split.gap:
+        state = _narrowed(state, "gap", [], lambda _: divide(), key)
+    return _counted(state.chose("split", divide()))
 
-    def _split(self) -> None:
-        layout, split = self._layout, self._layout.split
-        by = [layout.single(self.binder, reference) for reference in split.by]
-        time = time_column(self.binder, layout.source)
-        decider: Expr | None = time if split.method == "time" else None
-        if split.column:
-            decider = layout.single(self.binder, split.column)
-        elif split.stratify:
-            decider = self._plain_label()[0].expr
-        key = self._key(self.members_key, split.model_dump(mode="json"), reads=[*by, *([decider] if decider else [])])
-        self.steps.forget_fits(key)
 
-        def divide() -> None:
-            if time:
-                self._refuse_nulls("time", self._job.graph.source(layout.source).time, time)
-            self.choices["split"] = Splitter(split, by, self.engine).run(decider)
-
-        if split.gap:
-            self._narrow("gap", [], lambda _: divide(), key)
-        elif earlier := self._holding(self.split_key):
-            self._postponed, self.rows, self.choices["split"] = divide, dict(earlier.rows), earlier.choices["split"]
-            return
+def drop_missing(state: Fit) -> Fit:
+    """It repeats, since a refit on fewer rows can leave new gaps, such as the spread of a group that is down to one."""
+    settings, binder = state.layout.settings, state.binder
+    while chosen := settings.drop.missing:
+        if chosen is True:
+            columns = [*state.columns([*settings.features, *filter(None, [settings.label])]), *state.plain_label()]
         else:
-            divide()
-        self._count()
-
-    def _count(self) -> None:
-        self.rows = {name: size for name, size in zip(SPLITS, self.engine.sizes, strict=True) if size}
-        if "train" not in self.rows:
-            went = [f"{count:,} are in {name}" for name, count in self.rows.items()]
-            went += [f"`{step}` removed {-count:,}" for step, count in self.row_changes.items() if count]
-            raise DataError(f"the train split is empty: of {counted(len(self.engine), 'row')}, {listed(went)}.")
-
-    def _named(self, references: Sequence[str] | bool, *, label: bool) -> list[tuple[str, Column]]:
-        """Some columns, or all the set's, fitted if need be on the train rows as they now stand."""
-        settings = self._layout.settings
-        every = [*settings.features, *([settings.label] if label and settings.label else [])]
-        chosen = every if isinstance(references, bool) else references
-        self._fit(self._layout.keys(chosen))
-        return self._layout.columns(self.binder, chosen)
-
-    def _drop_missing(self) -> None:
-        """A refit on fewer rows can leave new gaps, such as the spread of a group that is down to one."""
-        while missing := self._layout.settings.drop.missing:
-            label = [(each.name, each.expr) for each in self._plain_label()] if missing is True else []
-            columns = [*self._named(missing, label=True), *label]
-            behind = {self.binder.origin.get(id) for id in self.binder.upstream(each for _, each in columns)}
-            if not self._drop("missing", drops.has_missing(columns), only_train=False) or behind.isdisjoint(
-                self.binder.fitted
-            ):
-                break
-
-    def _drop(self, step: str, leaves: Expr, *, only_train: bool) -> bool:
-        self.settle()
-        # Which rows leave depends on the split only through fits, whose keys say so, or by sparing held-out rows.
-        after, leave = self.steps.train_key if only_train else "", partial(drops.leave_out, leaves, only_train)
-        if dropped := self._narrow(step, [leaves], leave, after):
-            self._count()
-            self.steps.forget_fits(content_hash([self.steps.train_key, self.members_key]))
-        return dropped
-
-    def _plain_label(self) -> list[Input]:
-        return [each for link in self.review.plain_label for each in self.binder.columns("", link)]
-
-    def _refuse_nulls(self, what: str, name: str | None, column: Expr) -> None:
-        self.make_ready([column])
-        if count := sum(self.engine.each(partial(_count_members, call("is_null", column)), [column])):
-            raise null_refusal(what, name or "", count, self._layout.settings.where)
-
-    def _refuse_own_label_lookups(self) -> None:
-        for join in self.review.own_label_lookups:
-            is_early = call("le", join.available, join.time)
-            if count := sum(self.engine.each(partial(_count_all, is_early), [is_early])):
-                raise LeakError(
-                    f"the label of {counted(count, 'row')} is `available` by the row's own time, so a lookup of it "
-                    "would find the row itself. Use `aggregate` with `agg: last`."
-                )
+            columns = state.columns(chosen)
+        rests_on_fits = any(binder.origin.get(id) in binder.fitted for id in binder.upstream(c for _, c in columns))
+        before, state = state.rows, _dropped(state, "missing", drops.has_missing(columns), only_train=False)
+        if state.rows == before or not rests_on_fits:
+            break
+    return state
 
 
-def _count_members(condition: Expr, local: LocalEngine) -> int:
-    return int(np.count_nonzero(local.holds(condition)))
+def refuse_null_labels(state: Fit) -> Fit:
+    for name, label in state.plain_label():
+        _refuse_nulls(state, "label", name, label)
+    return state
 
 
-def _count_all(condition: Expr, local: LocalEngine) -> int:
-    return int(np.count_nonzero(local.collect([condition])[0].fill_null(False).to_numpy()))
+def drop_outliers(state: Fit) -> Fit:
+    settings = state.layout.settings
+    if not (rule := settings.drop.outliers):
+        return state
+    columns = state.columns(rule.columns or settings.features)
+    is_outlier, bounds = drops.find_outliers(rule, columns, state.planner, state.split_engine())
+    after = _dropped(state.chose("outliers", bounds), "outliers", is_outlier, only_train=True)
+    return after if after.rows == state.rows else drop_missing(after)
+
+
+def fit_features(state: Fit) -> Fit:
+    state.job.progress("Fitting features", 0, 0)
+    settings = state.layout.settings
+    state.columns([*settings.features, *settings.named_columns()])
+    state.probe_features()
+    for join in state.review.own_label_lookups if state.given_label is None else ():
+        is_early = call("le", join.available, join.time)
+        if count := sum(state.engine.each(partial(_count_all, is_early), [is_early])):
+            raise LeakError(
+                f"the label of {counted(count, 'row')} is `available` by the row's own time, so a lookup of it "
+                "would find the row itself. Use `aggregate` with `agg: last`."
+            )
+    return state
+
+
+def check_features(state: Fit) -> Fit:
+    """Run each feature's `checks`. Those are promises about the whole set, which given rows are not."""
+    failed: list[str] = []
+    for key, outputs in state.binder.outputs.items() if state.given_label is None else ():
+        if checks := state.job.graph.feature(key).guards.checks:
+            engine = state.engine_of(key, [output.column for output in outputs.values()])
+            for output in outputs.values():
+                failed += failures(output.name, output.column, checks, engine, state.binder.zone(key))
+    refuse_failed_checks(failed)
+    return state
+
+
+def select_features(state: Fit) -> Fit:
+    if not (select := state.layout.settings.select):
+        return state
+    from featurestore.build.selection import choose_features
+
+    state.job.progress("Selecting features", 0, 0)
+    plan = state.plan
+    train = state.split_engine().gather("`select`", [*plan.features.values(), *plan.label.values()])
+    return state.chose("select", choose_features(select, plan, train))
 
 
 def null_refusal(what: str, name: str, count: int, where: str | None) -> DataError:
@@ -258,3 +224,46 @@ def null_refusal(what: str, name: str, count: int, where: str | None) -> DataErr
     return DataError(
         f"the {what} '{name}' is NULL in {counted(count, 'row')}. To leave them out, set `where: {condition}`."
     )
+
+
+def _narrowed(state: Fit, step: str, reads: Sequence[Expr], narrow: Callable[[Engine], object], after: str = "") -> Fit:
+    """Let `narrow` leave rows out, and count them under `step`. If none leaves, no key changes, so reuse goes on."""
+    before, key = sum(state.engine.sizes), state.key_of(state.members_key, step, after, reads=reads)
+    narrow(state.engine)
+    change = sum(state.engine.sizes) - before
+    row_changes = {**state.row_changes, step: state.row_changes.get(step, 0) + change}
+    return replace(state, members_key=key if change else state.members_key, row_changes=row_changes)
+
+
+def _dropped(state: Fit, step: str, leaves: Expr, *, only_train: bool) -> Fit:
+    """As `_narrowed`, for rows that have been split. Fits that saw the rows which leave are forgotten."""
+    state.split_engine()
+    # Which rows leave depends on the split only through fits, whose keys say so, or by sparing held-out rows.
+    split_key = state.planner.train_key if only_train else ""
+    after = _narrowed(state, step, [leaves], partial(drops.leave_out, leaves, only_train), split_key)
+    if after.members_key == state.members_key:
+        return after
+    state.planner.forget_fits(content_hash([state.planner.train_key, after.members_key]))
+    return _counted(after)
+
+
+def _counted(state: Fit) -> Fit:
+    rows = {name: size for name, size in zip(SPLITS, state.engine.sizes, strict=True) if size}
+    if "train" not in rows:
+        went = [f"{count:,} are in {name}" for name, count in rows.items()]
+        went += [f"`{step}` removed {-count:,}" for step, count in state.row_changes.items() if count]
+        raise DataError(f"the train split is empty: of {counted(len(state.engine), 'row')}, {listed(went)}.")
+    return replace(state, rows=rows)
+
+
+def _refuse_nulls(state: Fit, what: str, name: str, values: Column) -> None:
+    if count := sum(state.engine_for([values]).each(partial(_count_members, call("is_null", values)), [values])):
+        raise null_refusal(what, name, count, state.layout.settings.where)
+
+
+def _count_members(condition: Expr, local: LocalEngine) -> int:
+    return int(np.count_nonzero(local.holds(condition)))
+
+
+def _count_all(condition: Expr, local: LocalEngine) -> int:
+    return int(np.count_nonzero(local.collect([condition])[0].fill_null(False).to_numpy()))

@@ -5,28 +5,33 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import duckdb
 
+from featurestore.build.checks import failures
+from featurestore.definitions.binder import Binder
 from featurestore.definitions.graph import Graph
+from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.reading import DatabaseQuery
+from featurestore.definitions.review import Review, review_set
 from featurestore.definitions.validation import dump
 from featurestore.definitions.version import Key
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import SortCache
-from featurestore.engine.local import EventsOf, LocalEngine
+from featurestore.engine.local import LocalEngine
 from featurestore.engine.protocol import Engine
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError, StoreError, about
 from featurestore.expr.nodes import Expr, column
-from featurestore.sources.origins import in_turn
+from featurestore.hashing import content_hash
+from featurestore.sources.origins import UserFile, in_turn
 from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.backend import Backend
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import find_path, make_importable
-from featurestore.storage.manifest import Snapshot
+from featurestore.storage.manifest import Manifest, Snapshot
 from featurestore.storage.registry.ingests import Ingest, Ingests
 
 P = ParamSpec("P")
@@ -34,6 +39,16 @@ T = TypeVar("T")
 _ATTEMPTS = 3
 
 log = logging.getLogger("featurestore")
+
+
+class Cluster(Protocol):
+    """The other machines, on which a job works when its engine is not the local one."""
+
+    def each_file(self, job: "Job", work: Callable[[UserFile], T], files: Sequence[UserFile]) -> list[T]:
+        """Run `work` on each of a source's files."""
+
+    def open(self, job: "Job", frames: Sequence[Frame], definitions: Mapping[str, Expr]) -> Engine:
+        """An engine on the rows of the first of `frames`. The others hold more columns of the same rows."""
 
 
 class _Memo(dict[str, Any]):
@@ -50,11 +65,15 @@ class _Memo(dict[str, Any]):
 
 
 class Job:
-    """It sees one snapshot of each source from start to end, and changes nothing in the store until it commits."""
+    """A job sees one snapshot of each source from start to end, and changes nothing in the store until it commits.
 
-    def __init__(self, backend: Backend, staging: Staging, resources: Resources) -> None:
+    With `distribute`, it opens rows on the store's cluster, if there is one.
+    """
+
+    def __init__(self, backend: Backend, staging: Staging, resources: Resources, *, distribute: bool = False) -> None:
         self.backend = backend
-        self.cluster = backend.cluster
+        self.cluster: Cluster | None = backend.cluster
+        self._distribute = distribute
         self.progress = backend.progress
         self.staging = staging
         self.resources = resources
@@ -64,6 +83,8 @@ class Job:
         # Set an entry to make the job read that snapshot, rather than today's data.
         self.snapshots: dict[Key, Snapshot] = {}
         self._ingests: dict[str, Ingest] = {}
+        self._checked: set[Key] = set()
+        self._reviews: dict[Key, Review] = {}
 
     def load(self, keys: Iterable[Key]) -> None:
         """Add versions to the graph, with all that they read."""
@@ -72,6 +93,27 @@ class Job:
             self.graph.add(version)
             if "function" in version.settings:
                 make_importable(versions.head(version.key).location, self.backend.settings.home)
+
+    def read_as_built(self, manifest: Manifest) -> None:
+        """Read the snapshots of a build, which passed their checks then, in place of today's data."""
+        self.snapshots |= manifest.snapshots
+        self._checked |= manifest.snapshots.keys()
+
+    def review(self, layout: SetLayout) -> Review:
+        """Refuse a set that cannot be built on this job's snapshots. Each set is reviewed once."""
+        if layout.key not in self._reviews:
+            self._reviews[layout.key] = review_set(self.graph, SetLayout(self.graph, layout.key), self.snapshot_of)
+        return self._reviews[layout.key]
+
+    def source(self, short: str) -> Key:
+        """The version of a source that a plan calls `name@hash`."""
+        return next(key for key in (*self.snapshots, *self.graph) if key.kind == "source" and key.short == short)
+
+    def versions_of(self, training_set: Key, source: Key) -> list[Key]:
+        """`source`, then the other versions of it that a set reads through pinned features."""
+        return list(
+            dict.fromkeys([source, *(key for key in self.graph.closure([training_set]) if key[:2] == source[:2])])
+        )
 
     def snapshot_of(self, source: Key) -> Snapshot:
         if source not in self.snapshots:
@@ -84,6 +126,30 @@ class Job:
         snapshot = self.snapshot_of(source)
         stored = {f"{source.short}.{name}": (name, type) for name, type in snapshot.columns.items()}
         return Frame.of_files([self.staging.path(part.file) for part in snapshot.files], stored)
+
+    def rows_of(self, versions: Sequence[Key]) -> Frame:
+        """The rows of the first of some versions of one source, with the columns of them all."""
+        frame, *older = self._frames(versions)
+        for each in older:
+            columns = {id: column(id, type) for id, (_, type) in each.stored.items()}
+            frame = frame.attach(Rows(each, {}, self.resources).collect(columns))
+        return frame
+
+    def open(self, versions: Sequence[Key], definitions: Mapping[str, Expr]) -> Engine:
+        """An engine on `rows_of(versions)`, which computes other columns by `definitions`."""
+        if self.cluster and self._distribute:
+            return self.cluster.open(self, self._frames(versions), definitions)
+        return LocalEngine(self.rows_of(versions), definitions, self.events_of, self.resources, must_match=True)
+
+    def events_of(self, short: str) -> tuple[Frame, SortCache]:
+        """A source's rows as history, once they have passed its checks."""
+        self.check([source := self.source(short)])
+        return self.frame_of(source), SortCache(self.backend.files.cache, self.snapshot_of(source).id)
+
+    def check(self, sources: Iterable[Key]) -> None:
+        """Refuse sources that fail their `checks`. The store remembers a snapshot that has passed."""
+        failed = [failure for source in sources if source not in self._checked for failure in self._failures(source)]
+        refuse_failed_checks(failed)
 
     @contextmanager
     def committing(self, needed: Iterable[StoredFile] = ()) -> Iterator[None]:
@@ -114,6 +180,30 @@ class Job:
             with suppress(OSError, StoreError), self.committing():
                 pass
 
+    def _frames(self, versions: Sequence[Key]) -> list[Frame]:
+        rows = self.snapshot_of(versions[0]).rows
+        for other in versions[1:]:
+            if (count := self.snapshot_of(other).rows) != rows:
+                raise DataError(
+                    f"a pinned feature reads {self.graph[other]}, which has {count:,} rows, not the {rows:,} of "
+                    f"{self.graph[versions[0]]}. Pin a later version."
+                )
+        return [self.frame_of(version) for version in versions]
+
+    def _failures(self, source: Key) -> list[str]:
+        snapshot, checks = self.snapshot_of(source), self.graph.source(source).checks
+        memo_key, failed = content_hash(["checks", source.hash, snapshot.id]), list[str]()
+        if checks and not self.backend.registry.ingests.get(memo_key):
+            binder, rows = Binder(self.graph, self.snapshot_of), self.open([source], {})
+            for name, each in checks.items():
+                values = binder.source_column(source, name)
+                failed += failures(f"{source.name}.{name}", values, each, rows, binder.zone(source))
+            if not failed:
+                self._ingests[memo_key] = Ingest(learned=True, file=snapshot.files[-1].file.path)
+        if not failed:
+            self._checked.add(source)
+        return failed
+
     def _take(self, source: Key) -> Snapshot:
         settings = self.graph.source(source)
         location = self.locations.get(source.name) or self.backend.registry.versions.head(source).location
@@ -141,7 +231,7 @@ class Job:
 
 
 @contextmanager
-def start_job(backend: Backend) -> Iterator[Job]:
+def start_job(backend: Backend, *, distribute: bool = False) -> Iterator[Job]:
     settings, started = backend.settings, time.monotonic()
     backend.files.reach()
     try:
@@ -149,7 +239,7 @@ def start_job(backend: Backend) -> Iterator[Job]:
             backend.files.staging() as staging,
             Resources(staging.folder, settings.threads, settings.memory_limit) as resources,
         ):
-            yield Job(backend, staging, resources)
+            yield Job(backend, staging, resources, distribute=distribute)
     except Exception as error:
         if meaning := _meaning_of(error, backend, started):
             raise meaning from None
@@ -186,40 +276,6 @@ def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseExcep
     return None
 
 
-# Opens the rows of the first of some versions of one source, given the definitions and the sources of their history.
-OpenEngine = Callable[[Job, Sequence[Key], Mapping[str, Expr], Sequence[Key]], Engine]
-
-
-def open_locally(job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> LocalEngine:
-    return LocalEngine(own_frame(job, own), definitions, events_of(job, sources), job.resources, must_match=True)
-
-
-def older_frames(job: Job, sources: Sequence[Key]) -> list[Frame]:
-    """The same rows as the first of some versions of one source has, as the others read them for pinned features."""
-    rows, others = job.snapshot_of(sources[0]).rows, dict.fromkeys(key for key in sources if key != sources[0])
-    for other in others:
-        if (count := job.snapshot_of(other).rows) != rows:
-            raise DataError(
-                f"a pinned feature reads {job.graph[other]}, which has {count:,} rows, not the {rows:,} of "
-                f"{job.graph[sources[0]]}. Pin a later version."
-            )
-    return [job.frame_of(other) for other in others]
-
-
-def own_frame(job: Job, sources: Sequence[Key]) -> Frame:
-    """The rows of the first of some versions of one source, with the columns of them all."""
-    frame = job.frame_of(sources[0])
-    for older in older_frames(job, sources):
-        columns = {id: column(id, type) for id, (_, type) in older.stored.items()}
-        frame = frame.attach(Rows(older, {}, job.resources).collect(columns))
-    return frame
-
-
-def events_of(job: Job, sources: Sequence[Key]) -> EventsOf:
-    by_name = {key.short: key for key in sources}
-
-    def events(source: str) -> tuple[Frame, SortCache]:
-        key = by_name[source]
-        return job.frame_of(key), SortCache(job.backend.files.cache, job.snapshot_of(key).id)
-
-    return events
+def refuse_failed_checks(failed: Sequence[str]) -> None:
+    if failed:
+        raise DataError("\n  ".join(["its checks failed.", *failed]))

@@ -1,27 +1,25 @@
 """Making a new build's files and its manifest."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.metadata import version
 
-from featurestore.build.checks import failures
 from featurestore.build.dataset import read_columns
-from featurestore.build.earlier import Earlier
-from featurestore.build.fit import Preparation, null_refusal
-from featurestore.build.job import Job, OpenEngine, open_locally
+from featurestore.build.fit import fit, null_refusal
+from featurestore.build.job import Job
+from featurestore.build.reuse import Earlier
 from featurestore.build.writer import Written, write_parquet, write_rows
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
-from featurestore.errors import DataError
 from featurestore.expr.nodes import Column, column
 from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Plan
 from featurestore.hashing import content_hash
 from featurestore.storage.backend import author
 from featurestore.storage.build import save_plan
 from featurestore.storage.files import StoredFile
-from featurestore.storage.manifest import BuildColumn, Gaps, Manifest, Pin, Role, SourceRead
+from featurestore.storage.manifest import REVISION, BuildColumn, Gaps, Manifest, Pin, Role, SourceRead
 from featurestore.storage.registry.events import now
 
 _LIBRARIES = ("featurestore", "duckdb", "pyarrow", "numpy", "pandas", "scipy", "scikit-learn", "imbalanced-learn")
@@ -63,7 +61,7 @@ class _Slot:
 
 
 class Materializer:
-    """`run` leaves the files staged in the job."""
+    """Fits a set when it is made. `run` then writes the table, and leaves the files staged in the job."""
 
     def __init__(self, job: Job, key: Key, id: str) -> None:
         self._job = job
@@ -71,32 +69,23 @@ class Materializer:
         self._layout = SetLayout(job.graph, key)
         self._keys = job.graph.closure([key])
         self._earlier = Earlier(job.backend)
-        self._open: OpenEngine = job.cluster.open if job.cluster else open_locally
-        self._prepared = Preparation(
-            job, self._layout, self._earlier.steps, open_engine=self._open, holding=self._holding
-        )
+        self._fitted = fit(job, self._layout, earlier=self._earlier)
+        self._row_changes = dict(self._fitted.row_changes)
         self._table = _Table()
         self._gaps: dict[str, Gaps] = {}
         self.columns_reused = 0
 
     def run(self) -> tuple[Manifest, Plan]:
-        prepared, settings, progress = self._prepared, self._layout.settings, self._job.backend.progress
-        for warning in dict.fromkeys(prepared.review.about_data):
-            log.warning("%s", warning)
-        _refuse(list(self._check_sources()))
-        progress("Splitting rows", 0, 0)
-        prepared.choose_rows()
-        progress("Fitting features", 0, 0)
-        plan = prepared.fit()
-        _refuse(list(self._check_features()))
+        fitted, settings, progress = self._fitted, self._layout.settings, self._job.progress
+        plan = fitted.plan
         slots = self._slots(plan)
         if settings.resample:
-            prepared.engine.check_fits_on_driver("`resample`", sum(prepared.rows.values()) * len(slots))
+            fitted.engine.check_fits_on_driver("`resample`", sum(fitted.rows.values()) * len(slots))
         self._write(self._reuse(slots), plan)
         for name in plan.label:
             if count := self._table.columns[name].nulls:
                 raise null_refusal("label", name, count, settings.where)
-        rows, split = prepared.rows, self._layout.split
+        rows, split = dict(fitted.rows), self._layout.split
         for name, bound in (("test", split.test), ("validation", split.validation)):
             if bound and name not in rows and split.method in ("random", "time"):
                 log.warning("%s has no %s rows. Check its `split`.", self._job.graph[self._layout.key], name)
@@ -105,30 +94,11 @@ class Materializer:
             slots = self._resample(slots, plan, rows)
         return self._manifest(plan, slots, rows), plan
 
-    def _holding(self, key: str) -> Manifest | None:
-        return next((manifest for manifest, _ in self._earlier.columns([key]).values()), None)
-
-    def _check_sources(self) -> Iterator[str]:
-        for key in (key for key in self._keys if key.kind == "source"):
-            for name, checks in self._job.graph.source(key).checks.items():
-                rows = self._open(self._job, [key], {}, [])
-                column, zone = self._prepared.binder.source_column(key, name), self._prepared.binder.zone(key)
-                yield from failures(f"{key.name}.{name}", column, checks, rows, zone)
-
-    def _check_features(self) -> Iterator[str]:
-        prepared = self._prepared
-        for key, outputs in prepared.binder.outputs.items():
-            if checks := self._job.graph.feature(key).guards.checks:
-                engine = prepared.engine_for(key)
-                for output in outputs.values():
-                    prepared.make_ready([output.column] if engine is prepared.engine else [])
-                    yield from failures(output.name, output.column, checks, engine, prepared.binder.zone(key))
-
     def _slots(self, plan: Plan) -> list[_Slot]:
-        steps, members = self._prepared.steps, self._prepared.members_key
+        steps, members = self._fitted.planner, self._fitted.members_key
         roles: Mapping[Role, dict[str, Column]] = {"keep": plan.keep, "feature": plan.features, "label": plan.label}
         return [
-            _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), self._prepared.split_key),
+            _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), self._fitted.split_key),
             _Slot(ROW, "bookkeeping", column(ROW, "int"), content_hash([ROW, steps.train_key])),
             *(
                 _Slot(name, role, each, content_hash([steps.column_key(each), members]))
@@ -139,7 +109,7 @@ class Materializer:
 
     def _reuse(self, slots: list[_Slot]) -> list[_Slot]:
         """Take what earlier builds hold, and return the slots that are left."""
-        found, binder = self._earlier.columns([slot.key for slot in slots]), self._prepared.binder
+        found, binder = self._earlier.columns([slot.key for slot in slots]), self._fitted.binder
         for slot in slots:
             if slot.key in found:
                 manifest, held = found[slot.key]
@@ -149,15 +119,15 @@ class Materializer:
         return [slot for slot in slots if slot.key not in found]
 
     def _write(self, slots: list[_Slot], plan: Plan) -> None:
-        prepared, job = self._prepared, self._job
+        fitted, job = self._fitted, self._job
         bookkeeping = [slot for slot in slots if slot.role == "bookkeeping"]
         by_name = {slot.name: slot for slot in slots if slot.role != "bookkeeping"}
         columns = {name: slot.column for name, slot in by_name.items()}
-        prepared.make_ready(list(columns.values()))
+        engine = fitted.engine_for(list(columns.values()))
         if bookkeeping:
-            prepared.settle()
+            engine = fitted.split_engine()
         write = partial(write_rows, columns, bool(bookkeeping), job.staging, job.backend.progress)
-        written = Written.joined(prepared.engine.each(write, columns.values()))
+        written = Written.joined(engine.each(write, columns.values()))
         for slot in bookkeeping:
             self._table.add(slot, tuple(written.splits), slot.name, 0)
         for group in written.groups:
@@ -172,7 +142,8 @@ class Materializer:
 
         assert self._layout.settings.resample
         staging, before = self._job.staging, self._table
-        table = read_columns(list(before.groups), [before.columns[slot.name] for slot in slots], staging.path)
+        columns = [before.columns[slot.name] for slot in slots]
+        table = read_columns(list(before.groups), columns, staging.path, self._job.backend.settings.threads)
         resampled = resample(self._layout.settings.resample, plan, table)
         staging.discard(file for files in before.groups for file in files)
         files, self._table, self.columns_reused = (write_parquet([resampled], staging),), _Table(), 0
@@ -180,7 +151,7 @@ class Materializer:
         for slot in slots:
             own = replace(slot, key=content_hash([self._id, slot.name]))
             self._table.add(own, files, slot.name, resampled[slot.name].null_count)
-        self._prepared.row_changes["resample"] = resampled.num_rows - table.num_rows
+        self._row_changes["resample"] = resampled.num_rows - table.num_rows
         rows["train"] += resampled.num_rows - table.num_rows
         return slots
 
@@ -194,6 +165,7 @@ class Materializer:
         sources = [key for key in self._keys if key.kind == "source"]
         plan_file, parameters = save_plan(plan, job.staging)
         return Manifest(
+            revision=REVISION,
             id=self._id,
             set=pin(self._layout.key),
             engine=job.backend.settings.engine,
@@ -202,10 +174,10 @@ class Materializer:
             sources={key.short: SourceRead(source=pin(key), snapshot=job.snapshot_of(key)) for key in sources},
             features=tuple(map(pin, features)),
             allow_leak=tuple(key.name for key in features if graph.feature(key).guards.allow_leak),
-            source_rows=len(self._prepared.engine),
-            row_changes=self._prepared.row_changes,
+            source_rows=len(self._fitted.engine),
+            row_changes=self._row_changes,
             rows=rows,
-            choices=self._prepared.choices,
+            choices=dict(self._fitted.choices),
             plan=plan_file,
             parameters=parameters,
             groups=tuple(self._table.groups),
@@ -213,8 +185,3 @@ class Materializer:
             gaps=self._gaps,
             libraries={name: _version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))},
         )
-
-
-def _refuse(failed: list[str]) -> None:
-    if failed:
-        raise DataError("\n  ".join(["its checks failed.", *failed]))

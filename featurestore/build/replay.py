@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurestore.build.apply import Placement, apply, history
 from featurestore.build.builds import describe
 from featurestore.build.dataset import TrainingData
-from featurestore.build.fit import Preparation
-from featurestore.build.job import Job, events_of, own_frame, start_job
+from featurestore.build.fit import drop_outliers, fit
+from featurestore.build.job import Job, start_job
 from featurestore.build.splits import RowHashes
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.layout import SetLayout
@@ -31,24 +32,23 @@ COLUMNS_AT_ONCE = 64
 
 
 class Replay:
-    """Its rows are the set's before any resampling, in the source's order. A mask covers all the source's.
+    """The rows of a build's set before any resampling, in the source's order. A mask covers all the source's rows.
 
     Ask for streams from one thread. Each may then be read in another.
     """
 
     def __init__(self, job: Job, build: Build) -> None:
         self.job, self.build, self.manifest, self.plan = job, build, build.manifest, build.plan
-        self.table = TrainingData(build, describe(self.manifest, None))
+        self.table = TrainingData(build, describe(self.manifest, None), job.backend.settings.threads)
         self.is_resampled = SYNTHETIC in self.manifest.names("bookkeeping")
         self.definitions = self.plan.definitions(new_rows=False)
         self._names = {each.id: each.name for each in self.manifest.columns}
-        for read in self.manifest.sources.values():
-            job.snapshots[Key("source", read.source.name, read.source.hash)] = read.snapshot
-        self.events_of = events_of(job, list(job.snapshots))
+        job.read_as_built(self.manifest)
+        self.events_of = history(job, self.plan)
 
     @cached_property
     def layout(self) -> SetLayout:
-        self.job.load([key := Key("set", self.manifest.set.name, self.manifest.set.hash)])
+        self.job.load([key := self.manifest.set_key])
         return SetLayout(self.job.graph, key)
 
     @property
@@ -59,7 +59,7 @@ class Replay:
     @cached_property
     def splits(self) -> Splits:
         if self.is_resampled:  # its table lacks some train rows, and repeats others
-            return self.prepare().local.splits
+            return fit(self.job, self.layout, until=drop_outliers).local.splits
         splits: Splits = np.full(self.manifest.source_rows, OUT, np.int8)
         for batch in self.table.batches(columns=[ROW, SPLIT]):
             splits[batch[ROW].to_numpy()] = pc.index_in(batch[SPLIT], pa.array(SPLITS)).to_numpy()
@@ -72,17 +72,10 @@ class Replay:
     @cached_property
     def local(self) -> LocalEngine:
         """Every row of the source, divided as the build divided them."""
-        own = [self.layout.source, *(key for key in self.job.snapshots if key.name == self.plan.source)]
-        local = LocalEngine(own_frame(self.job, own), self.definitions, self.events_of, self.job.resources)
-        splits = self.splits
-        local.divide(splits, RowHashes(self.layout.split, self._split_by(), local, splits != OUT).draws)
-        return local
-
-    def prepare(self) -> Preparation:
-        """The set's rows, chosen afresh by today's code."""
-        prepared = Preparation(self.job, self.layout)
-        prepared.choose_rows()
-        return prepared
+        rows, members = self.job.rows_of(self.job.versions_of(self.layout.key, self.layout.source)), self.splits != OUT
+        split, by = self.layout.split, self._split_by()
+        placement = Placement(self.splits, lambda local: RowHashes(split, by, local, members).draws())
+        return apply(self.job, self.plan, rows, placement)
 
     def has(self, columns: Iterable[Column]) -> bool:
         """Whether the set's rows have these columns. Some exist only on the rows that history reads."""
@@ -124,10 +117,7 @@ class Replay:
 
     @cached_property
     def _unfolded(self) -> LocalEngine:
-        frame, definitions = self.local.frame.without([DRAW.id]), self.plan.definitions(new_rows=True)
-        local = LocalEngine(frame, definitions, self.events_of, self.job.resources)
-        local.splits = self.splits
-        return local
+        return apply(self.job, self.plan, self.local.frame.without([DRAW.id]), Placement(self.splits))
 
     def is_cross_fitted(self, each: Column) -> bool:
         return DRAW.id in upstream([each], self.definitions)

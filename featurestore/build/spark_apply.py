@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_schema
 
-from featurestore.build.apply import RowReader, history_of
+from featurestore.build.apply import RowReader, history
 from featurestore.build.job import start_job
 from featurestore.engine.frame import BATCH_ROWS, Frame
 from featurestore.engine.local import LocalEngine, joins_among
@@ -27,7 +27,7 @@ from featurestore.expr.plan import ROW, SPLIT, upstream
 from featurestore.expr.query import output_type
 from featurestore.names import fold
 from featurestore.storage.backend import Backend
-from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.build import Build
 
 # Gives a task's rows, with their columns by id.
 _Source = Callable[[Task, Batches], Iterable[pa.Table]]
@@ -46,7 +46,7 @@ class _Shuffle:
 def transform(
     tasks: Tasks,
     backend: Backend,
-    entry: BuildEntry,
+    build: Build,
     given: DataFrame,
     output: str | os.PathLike[str] | None,
     *,
@@ -54,13 +54,14 @@ def transform(
 ) -> DataFrame:
     if output:
         raise DataError("a Spark DataFrame gives a DataFrame. Leave out `output`, and call `write` on the result.")
-    reader = RowReader.of(build := backend.open(entry), label=label)
+    reader = RowReader.of_build(build, label=label)
     rows, names = _narrowed(given, reader)
-    with start_job(backend) as job:
+    with start_job(backend, distribute=True) as job:
+        job.load([build.manifest.set_key])
         none = to_arrow_schema(rows.schema, timezone="UTC").empty_table().rename_columns([*names, ROW])
         outputs = reader.outputs(reader.read(none.select(range(len(names))), job.staging, job.resources))
         behind = _in_order(outputs.values(), reader.definitions)
-        events_of, joins = history_of(job, build), joins_among(behind, reader.definitions)
+        events_of, joins = history(job, build.plan), joins_among(behind, reader.definitions)
         sources = [next(iter(nodes.values())).source for nodes in joins]
         # The result outlives this job, so it must read snapshots that have joined the store.
         for name in sources:

@@ -1,6 +1,6 @@
 """Versions with everything that they read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from featurestore.definitions.feature import FeatureSettings
@@ -19,6 +19,9 @@ class Graph:
 
     def __contains__(self, key: Key) -> bool:
         return key in self._versions
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._versions)
 
     def __getitem__(self, key: Key) -> Version:
         return self._versions[key]

@@ -1,10 +1,13 @@
 """A training set's settings as columns and expressions."""
 
 from collections.abc import Iterable
+from copy import copy
+from typing import Self
 
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.joins import condition
+from featurestore.definitions.training_set import Drop, Split
 from featurestore.definitions.version import Key, Link
 from featurestore.errors import DefinitionError
 from featurestore.expr.formula import Formula
@@ -26,6 +29,14 @@ class SetLayout:
         self.source = self.version.links[SOURCE].key
         source = graph.source(self.source)
         self.split = (self.settings.split or self.settings.default_split(source)).in_zone(source.timezone)
+
+    def of_given_rows(self, *, drop_outliers: bool) -> Self:
+        """The set as it applies to rows that a caller has chosen: all are train rows, and the label comes with them."""
+        layout, drop = copy(self), Drop(outliers=self.settings.drop.outliers if drop_outliers else None)
+        changes = {"where": None, "keep": (), "label": None, "split": None, "drop": drop}
+        layout.settings = self.settings.model_copy(update=changes)
+        layout.split = Split(method="none").model_copy(update={"by": self.split.by, "seed": self.split.seed})
+        return layout
 
     def link(self, reference: str) -> Link:
         return self.version.links[reference]

@@ -3,46 +3,39 @@
 from __future__ import annotations
 
 import getpass
+import logging
 import os
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+import uuid
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from featurestore.errors import NotFoundError
+from featurestore.errors import NotFoundError, listed
+from featurestore.hashing import content_hash
 from featurestore.settings import Settings
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
 
 if TYPE_CHECKING:
-    from featurestore.build.job import Job
     from featurestore.definitions.version import Key
-    from featurestore.engine.protocol import Engine
-    from featurestore.expr.nodes import Expr
-    from featurestore.sources.origins import UserFile
     from featurestore.storage.build import Build
     from featurestore.storage.files import Files
 
-T = TypeVar("T")
 # Told what is being done, how many pieces of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
 
 
-class Cluster(Protocol):
-    """The other machines, on which a job works when its engine is not the local one."""
-
-    def each_file(self, job: Job, work: Callable[[UserFile], T], files: Sequence[UserFile]) -> list[T]: ...
-
-    def open(self, job: Job, own: Sequence[Key], definitions: Mapping[str, Expr], sources: Sequence[Key]) -> Engine:
-        """A source's rows, as an `OpenEngine` gives them."""
+log = logging.getLogger("featurestore")
 
 
 class Backend:
     """Listing needs only the registry, so what reads files is imported when it is first used."""
 
-    def __init__(self, settings: Settings, progress: Progress | None = None, cluster: Cluster | None = None) -> None:
+    def __init__(self, settings: Settings, progress: Progress | None = None, cluster: Any = None) -> None:
         self.settings = settings
+        # What jobs distribute their work on, if the engine is not the local one.
         self.cluster = cluster
         self.registry = Registry(settings)
         self.progress: Progress = progress or (lambda *_: None)
@@ -62,13 +55,53 @@ class Backend:
         return Build(StoredFile(**entry.manifest), lambda file: self.files.path(file, entry.id))
 
     def find_build(self, reference: str) -> BuildEntry:
-        """A build by its id. A set's name, or `name@2`, means the last-used build of that version."""
+        """A build by its id, or the one that a set's name (`name` or `name@2`) stands for in this store folder."""
         if entry := self.registry.builds.get(reference):
             return entry
         version = self.registry.versions.find(reference, "set")
-        if entry := self.registry.builds.last_used(version.key):
-            return entry
-        raise NotFoundError(f"set {version} has not been built. Run `featurestore build {reference}`, or name a build.")
+        every = self.registry.builds.of_set(version.key)
+        chosen = [entry for entry in every if entry.id == self.checked_out(version.key)]
+        match [entry for entry in chosen or every if self.open(entry).manifest.is_current]:
+            case [entry]:
+                log.info("%s is build %s.", version, entry.id)
+                return entry
+            case [] if every:
+                raise NotFoundError(
+                    f"set {version} was built by an earlier release, whose values may be wrong. "
+                    f"Run `featurestore build {reference}`, or name a build: {listed(e.id for e in reversed(every))}."
+                )
+            case []:
+                raise NotFoundError(
+                    f"set {version} has not been built. Run `featurestore build {reference}`, or name a build."
+                )
+            case several:
+                raise NotFoundError(
+                    f"set {version} has {len(several)} builds, and none was built or fetched in this folder. "
+                    f"Run `featurestore build {reference}`, or name one: {listed(e.id for e in reversed(several))}."
+                )
+
+    def checked_out(self, version: Key) -> str | None:
+        """The id of the build that `build` or `fetch` last gave for a version of a set, in this store folder."""
+        try:
+            return self._checkout_file(version).read_text(encoding="ascii", errors="replace")
+        except FileNotFoundError:
+            return None
+
+    def check_out(self, entry: BuildEntry) -> None:
+        """Make this the build that its set's name stands for, in this store folder alone."""
+        if (before := self.checked_out(entry.set)) == entry.id:
+            return
+        path = self._checkout_file(entry.set)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (partial := path.with_suffix(f".{uuid.uuid4().hex}")).write_text(entry.id, encoding="ascii")
+            partial.replace(path)
+        except OSError as error:  # a store that cannot be written to can still be read
+            if before:
+                log.warning("'%s' still stands for build %s, not %s: %s", entry.set.name, before, entry.id, error)
+
+    def _checkout_file(self, version: Key) -> Path:
+        return self.settings.home / "checkouts" / content_hash([version.name, version.hash])
 
 
 def author(folder: Path | None = None) -> str:

@@ -10,17 +10,17 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
 from featurestore.errors import StoreError
+from featurestore.threads import Pending, ThreadBudget
 
 if TYPE_CHECKING:
     from featurestore.storage.s3 import Bucket
@@ -135,7 +135,6 @@ def _lock_of(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.lock")
 
 
-T = TypeVar("T")
 Area = Literal["snapshots", "columns", "parameters", "plans", "manifests"]
 AREAS: tuple[Area, ...] = get_args(Area)
 Fault = Literal["missing", "damaged"]
@@ -143,7 +142,7 @@ RECOVERY = (
     "Restore it from a backup, or remove the build with `featurestore gc --delete BUILD` and build its set again."
 )
 # These threads wait for a disk or a server, and need no core of their own.
-_WAITING_THREADS = 6
+_WAITING_THREADS = 7
 
 
 class Record(BaseModel):
@@ -252,12 +251,8 @@ class Files:
     @contextmanager
     def staging(self) -> Iterator[Staging]:
         """A place for new files. Those that are not committed by the end leave no trace."""
-        with scratch_folder(self.home) as folder:
-            pool = ThreadPoolExecutor(_WAITING_THREADS)
-            try:
-                yield Staging(self, folder, pool)
-            finally:
-                pool.shutdown(cancel_futures=True)
+        with scratch_folder(self.home) as folder, ThreadBudget(_WAITING_THREADS) as waiting:
+            yield Staging(self, folder, waiting)
 
     def _local_fault(self, file: StoredFile) -> Fault | None:
         path = self.home / file.path
@@ -274,12 +269,12 @@ class Files:
 class Staging:
     """New files that can be read at once, and that join the store together. Threads may share it."""
 
-    def __init__(self, files: Files, folder: Path, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, files: Files, folder: Path, waiting: ThreadBudget) -> None:
         self.files = files
         self.folder = folder
-        self._pool = pool
+        self._waiting = waiting
         self._staged: dict[StoredFile, Path] = {}
-        self._syncs: dict[StoredFile, Future[None]] = {}
+        self._syncs: dict[StoredFile, Pending[None]] = {}
         self._created: list[Path] = []
 
     def new_path(self, extension: str = "parquet") -> Path:
@@ -288,7 +283,7 @@ class Staging:
 
     def add(self, area: Area, path: Path, sha256: str | None = None) -> StoredFile:
         """Take over a finished file that was written at a `new_path`. It goes to disk while the work goes on."""
-        syncing = self._pool.submit(_sync, path)
+        syncing = self._waiting.start(_sync, path)
         file = StoredFile(
             path=f"{area}/{sha256 or sha256_of(path, is_ours=True)}{path.suffix}", size=path.stat().st_size
         )
@@ -322,7 +317,7 @@ class Staging:
     def flush(self) -> None:
         """The slow part of a commit, which needs no lock: make the staged files durable, here and in the bucket."""
         if bucket := self.files.bucket:
-            self._each(lambda file: bucket.upload(self._staged[file], file.path), self._staged)
+            self._waiting.map(lambda file: bucket.upload(self._staged[file], file.path), self._staged)
         for file in self._staged:
             self._syncs[file].result()
 
@@ -331,7 +326,7 @@ class Staging:
 
         The caller holds the registry's write lock, as gc does when it deletes.
         """
-        self._each(self._make_sure_of, {*self._staged, *needed})
+        self._waiting.map(self._make_sure_of, {*self._staged, *needed})
         home, self._created = self.files.home, []
         try:
             for file, path in self._staged.items():
@@ -339,7 +334,7 @@ class Staging:
                     self._created.append(home / file.path)
                 self.files.adopt(file, path)
             if os.name == "posix" and self._staged:
-                self._each(_sync, {home, *((home / file.path).parent for file in self._staged)})
+                self._waiting.map(_sync, {home, *((home / file.path).parent for file in self._staged)})
         except BaseException:
             self.withdraw()
             raise
@@ -368,9 +363,6 @@ class Staging:
             raise CollectedError.of(file)
         if bucket:  # another machine's gc took it, but this one has a copy
             bucket.upload(self.path(file), file.path)
-
-    def _each(self, work: Callable[[T], None], items: Collection[T]) -> None:
-        list(self._pool.map(work, items))
 
 
 def _sync(path: Path) -> None:

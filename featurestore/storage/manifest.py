@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from featurestore.definitions.version import Key
 from featurestore.expr.nodes import Type
 from featurestore.storage.files import Record, StoredFile
 
@@ -38,7 +39,10 @@ class Snapshot(Record):
         return "".join(file.origin_sha256 for file in self.files)
 
 
-FORMAT = 1
+FORMAT = 2
+# Raise it when a fix changes values. It is part of each build's id and of the keys by which builds share fits and
+# columns, so a set's name never again gives what the faulty code made.
+REVISION = 2
 Role = Literal["bookkeeping", "keep", "feature", "label"]
 
 
@@ -83,6 +87,7 @@ class Gaps(Record):
 
 class Manifest(Record):
     format: int = FORMAT
+    revision: int = 1
     id: str
     set: Pin
     engine: str
@@ -103,6 +108,20 @@ class Manifest(Record):
     columns: tuple[BuildColumn, ...]
     gaps: dict[str, Gaps]  # by id
     libraries: dict[str, str]
+
+    @property
+    def is_current(self) -> bool:
+        """Whether no fix has changed values since it was built."""
+        return self.revision >= REVISION
+
+    @property
+    def set_key(self) -> Key:
+        return Key("set", self.set.name, self.set.hash)
+
+    @property
+    def snapshots(self) -> dict[Key, Snapshot]:
+        """What it read of each version of a source."""
+        return {Key("source", read.source.name, read.source.hash): read.snapshot for read in self.sources.values()}
 
     def names(self, role: Role) -> list[str]:
         return [column.name for column in self.columns if column.role == role]

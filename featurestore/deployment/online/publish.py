@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from filelock import FileLock
 
-from featurestore.build.apply import history_of
+from featurestore.build.apply import history as history_of
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.deployment.bundling import bundle_of
 from featurestore.deployment.inputs import Inputs
@@ -47,10 +47,12 @@ def publish(backend: Backend, entry: BuildEntry, at: datetime | str | None) -> P
     # One publisher at a time, so that a slow one does not overwrite what a later one wrote.
     lock = FileLock(backend.settings.home / "online" / f"{entry.set.name}.lock")
     with closing(open_store(backend.settings, entry.set.name)) as store, lock, start_job(backend) as job:
+        job.load([entry.set])
+        events_of = history_of(job, build.plan)
         times = [node.args[-1].type for node in history.values() if node.time]
         moment = as_in_training(moment or datetime.now(UTC), times)
         with about(f"publishing {build.manifest.set}"):
-            tables = [Table(job, history_of(job, build), slots, moment) for slots in tables_of(history)]
+            tables = [Table(job, events_of, slots, moment) for slots in tables_of(history)]
         header = Header(id=uuid.uuid4().hex, build=build.id, at=moment, tables=[table.defaults() for table in tables])
         keys = sum(table.size for table in tables)
         store.replace(_records(backend, header, tables, keys))

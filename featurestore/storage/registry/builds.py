@@ -1,6 +1,5 @@
 """Which builds exist, what each holds that another could reuse, and which MLflow runs trained on them."""
 
-import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +7,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, delete, insert, select, update
 
 from featurestore.definitions.version import Key
-from featurestore.errors import NotFoundError, StoreError
+from featurestore.errors import NotFoundError
 from featurestore.storage.registry.database import Database, chunks
-from featurestore.storage.registry.events import now
 from featurestore.storage.registry.tables import builds, results, runs, versions
 from featurestore.storage.registry.versions import HASH_PREFIX
-
-log = logging.getLogger("featurestore")
 
 
 @dataclass(frozen=True)
@@ -39,9 +35,6 @@ class Builds:
 
     def of_set(self, key: Key) -> list[BuildEntry]:
         return self._where(versions.c.name == key.name, versions.c.kind == key.kind, versions.c.hash == key.hash)
-
-    def last_used(self, key: Key) -> BuildEntry | None:
-        return max(self.of_set(key), key=lambda entry: entry.used_at, default=None)
 
     def get(self, reference: str) -> BuildEntry | None:
         """The build whose id is, or starts with, `reference`."""
@@ -70,20 +63,9 @@ class Builds:
         with self._database.writing() as connection:
             connection.execute(delete(builds).filter_by(id=id))
 
-    def mark_used(self, entry: BuildEntry) -> None:
-        """Make this the build that its set's name stands for. It writes only if another was."""
-        if (last := self.last_used(entry.set)) and last.id != entry.id:
-            try:
-                self._update(entry.id, used_at=now())
-            except StoreError as error:  # a store that cannot be written to can still be read
-                log.warning("'%s' still stands for build %s, not %s: %s", entry.set.name, last.id, entry.id, error)
-
     def set_run(self, id: str, mlflow_run: str) -> None:
-        self._update(id, mlflow_run=mlflow_run)
-
-    def _update(self, id: str, **values: str) -> None:
         with self._database.writing() as connection:
-            connection.execute(update(builds).filter_by(id=id).values(**values))
+            connection.execute(update(builds).filter_by(id=id).values(mlflow_run=mlflow_run))
 
     def _where(self, *conditions: ColumnElement[bool]) -> list[BuildEntry]:
         query = select(builds, versions.c.name, versions.c.hash, versions.c.number).join(versions).where(*conditions)

@@ -7,13 +7,17 @@ from featurestore.errors import StoreError
 from featurestore.expr.plan import Step, map_tables
 from featurestore.storage.backend import Backend
 from featurestore.storage.build import Build, StoredTable
+from featurestore.storage.files import StoredFile
 from featurestore.storage.manifest import BuildColumn, Manifest
 
 
 class Earlier:
-    """Anything that rests on a missing or damaged file is passed over, and so computed again."""
+    """Finds fits and columns by their keys, in the builds of `backend`. With None, it finds nothing.
 
-    def __init__(self, backend: Backend) -> None:
+    Anything that rests on a missing or damaged file is passed over, and so computed again.
+    """
+
+    def __init__(self, backend: Backend | None) -> None:
         self._backend = backend
         self._opened: dict[str, Build] = {}
 
@@ -31,15 +35,24 @@ class Earlier:
                 manifest = build.manifest
                 columns = [column for column in manifest.columns if column.key in wanted]
                 groups = {column.group for column in columns}
-                whole = {group for group in groups if not any(map(self._backend.files.fault, manifest.groups[group]))}
+                whole = {group for group in groups if self._are_whole(manifest.groups[group])}
                 found |= {column.key: (manifest, column) for column in columns if column.group in whole}
         return found
 
+    def build_with(self, key: str) -> Manifest | None:
+        """A build that holds the column with this key."""
+        return next((manifest for manifest, _ in self.columns([key]).values()), None)
+
     def _holding(self, keys: Sequence[str]) -> Iterator[Build]:
+        if not self._backend:
+            return
         for entry in self._backend.registry.builds.holding(keys):
             yield self._opened.setdefault(entry.id, self._backend.open(entry))
 
     def _is_whole(self, step: Step) -> bool:
         tables: list[object] = []
         map_tables(step.params, tables.append)
-        return not any(self._backend.files.fault(table.file) for table in tables if isinstance(table, StoredTable))
+        return self._are_whole([table.file for table in tables if isinstance(table, StoredTable)])
+
+    def _are_whole(self, files: Sequence[StoredFile]) -> bool:
+        return bool(self._backend and not any(map(self._backend.files.fault, files)))

@@ -1,0 +1,461 @@
+"""The public interface. Each method hands over to the module that does the work, and imports it only then."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from featurestore.analysis.starter import Project, start
+from featurestore.audit.tracking import is_model_uri
+from featurestore.build.cluster import Spark
+from featurestore.errors import NotFoundError
+from featurestore.results import BuildResult, Registration
+from featurestore.settings import Settings
+from featurestore.storage.backend import Backend, Progress
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from mlflow.models.model import ModelInfo
+
+    from featurestore.analysis.result import Analysis, FilePath
+    from featurestore.analysis.transformer import SetTransformer
+    from featurestore.audit.tracking.sync import Synced
+    from featurestore.build.dataset import TrainingData
+    from featurestore.definitions.loading import Definitions
+    from featurestore.deployment.online.publish import Publication
+    from featurestore.deployment.online.reader import OnlineFeatures
+    from featurestore.deployment.pipeline import Pipeline
+    from featurestore.storage.gc import Collected
+    from featurestore.storage.registry.builds import BuildEntry, LinkedRun
+
+Reference: TypeAlias = "str | TrainingData"
+
+
+class FeatureStore:
+    """A store of feature definitions, and of the training sets built from them.
+
+    It is at `path`, else at `FEATURESTORE_HOME`, else the nearest `.featurestore/` at or above the working folder, else
+    a new one there on the first write. Keyword arguments override settings, such as `tracking="off"`.
+    `progress` is called with what is being done, the pieces finished, and their total (0 if unknown).
+    `spark` is a SparkSession to build on. Giving one sets `engine="spark"`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        progress: Progress | None = None,
+        spark: Any = None,
+        **settings: object,
+    ) -> None:
+        loaded = Settings.load(path, **(settings if spark is None else {"engine": "spark", **settings}))
+        self._spark = Spark(loaded, spark)
+        self._backend = Backend(loaded, progress, self._spark if loaded.engine == "spark" else None)
+
+    def __repr__(self) -> str:
+        return f"FeatureStore({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        """The store's folder."""
+        return self._backend.settings.home
+
+    # Definitions
+
+    def init(
+        self,
+        folder: str | os.PathLike[str] = ".",
+        *,
+        data: str | os.PathLike[str] | None = None,
+        label: str | None = None,
+        **reading: object,
+    ) -> Project:
+        """Write a starter project that runs offline. It replaces nothing, and creates no store.
+
+        With `data` (a file, a folder or a glob), write definitions that turn its columns into numbers with no gaps.
+        `label` is the column to predict. Other keywords say how to read the data, such as `sheet="2024"`.
+        """
+        return start(Path(folder), None if data is None else Path(data), label, reading, self._backend.settings)
+
+    def register(
+        self, *definitions: Definitions, message: str = "", archive: str | Iterable[str] = (), dry_run: bool = False
+    ) -> Registration:
+        """Validate and register YAML files, folders of them, or `Source`, `Feature` and `TrainingSet` objects.
+
+        It is all or nothing. Whatever depends on a change, and has not pinned it, gets a new version too.
+        `archive` retires names in the same step, if nothing current needs them afterwards.
+        A `dry_run` also names the registered models that were trained on a version that would be replaced.
+        """
+        from featurestore.build.register import register
+
+        retiring = [archive] if isinstance(archive, str) else [*archive]
+        done = register(self._backend, definitions, message, retiring, dry_run=dry_run)
+        if not dry_run:
+            return done
+        from featurestore.audit.tracking.links import models_replaced
+
+        return replace(done, models=models_replaced(self._backend, done.changes))
+
+    def list(self, kind: str, *, archived: bool = False) -> builtins.list[dict[str, Any]]:
+        """The current `features`, `sources` or `sets`, or all the `builds`. With `archived`, those that are retired."""
+        from featurestore.audit.listing import listing
+
+        return listing(self._backend, kind, archived=archived)
+
+    def show(self, reference: Reference) -> dict[str, Any]:
+        """One version (`name`, `name@2`, `source:name`), or a build or a model's build, with its fitted parameters."""
+        from featurestore.audit.details import details
+
+        return details(self._backend, self._resolve(reference))
+
+    # Training sets
+
+    def build(self, training_set: str) -> BuildResult:
+        """Materialize a set (`name` or `name@2`) on today's data. The same inputs reuse the same build."""
+        from featurestore.build.builds import build
+
+        result = build(self._backend, training_set)
+        if result.reused or not self._backend.settings.tracking:
+            return result
+        from featurestore.audit.tracking.builds import log_new_build
+
+        return replace(result, mlflow_run=log_new_build(self._backend, result.build))
+
+    def fetch(self, reference: Reference) -> TrainingData:
+        """The table of a set, built first if need be, or of a build or a model. It links an active MLflow run."""
+        from featurestore.build.builds import describe
+        from featurestore.build.dataset import TrainingData
+
+        reference = self._resolve(reference)
+        if entry := self._backend.registry.builds.get(reference):
+            stored = self._backend.open(entry)
+            result = describe(stored.manifest, entry.mlflow_run)
+        else:
+            result = self.build(reference)
+            stored = self._backend.open(self._backend.find_build(result.build))
+        if "mlflow" in sys.modules:
+            from featurestore.audit.tracking.links import link_active_run
+
+            link_active_run(self._backend, result.build)
+        return TrainingData(stored, result, self._backend.settings.threads, self._spark.read, self._check_output)
+
+    def transform(
+        self, reference: Reference, rows: Any, output: str | os.PathLike[str] | None = None, *, label: bool = False
+    ) -> Any:
+        """Apply a build's fitted plan to new rows. A set's name means the build that it last gave in this folder.
+
+        `rows` is a pandas, Polars or Arrow frame, which gives one of the same kind, or a file, which gives pandas.
+        The result has the features, any `keep` columns that the rows hold and, with `label`, the label.
+        With `output`, it is streamed to that Parquet or CSV file, and the number of rows is returned.
+        A Spark DataFrame gives one too, which is computed on the executors when it is used.
+        """
+        from featurestore.build.apply import transform
+
+        self._check_output(output, rows)
+        run = self._spark.transform if self._spark.takes(rows) else transform
+        return run(self._backend, self._backend.open(self._find(reference)), rows, output, label=label)
+
+    # Audit
+
+    def audit(self, reference: Reference | None = None) -> builtins.list[dict[str, Any]]:
+        """Who changed what, when and why, and which builds used it: for the store, a name, a version or a build."""
+        from featurestore.audit.trail import trail, trail_of_run
+
+        reference = None if reference is None else _as_text(reference)
+        if reference is None or not is_model_uri(reference):
+            return trail(self._backend, reference)
+        from featurestore.audit.tracking.models import origin
+
+        found = origin(self._backend, reference)
+        return trail_of_run(self._backend, found.run_id, found.builds)
+
+    def diff(self, a: Reference, b: Reference) -> dict[str, Any]:
+        """What differs between two features, sources, sets or builds: settings, inputs, fitted parameters and values.
+
+        Parameters and values are compared where both have been built. `causes` then holds any of `definition`, `data`,
+        `split` and `engine`.
+        """
+        from featurestore.audit.diff import diff
+
+        return diff(self._backend, self._resolve(a), self._resolve(b))
+
+    def explain(self, build: Reference, feature: str, row: int) -> dict[str, Any]:
+        """How one value of a build came about: its raw `cells`, then its `steps`. Rows count from 0, as fetched."""
+        from featurestore.audit.explain import explain
+
+        return explain(self._backend, self._find(build), feature, row)
+
+    def verify(self, build: Reference | None = None) -> dict[str, Any]:
+        """Check the audit log, and one build or all of them, down to each value. `ok` is false if anything differs."""
+        from featurestore.audit.verify import verify
+
+        self._backend.registry.database.require()
+        return verify(self._backend, None if build is None else self._find(build))
+
+    def drift(self, build: Reference, other: Any = None, *, threshold: float = 0.2) -> dict[str, Any]:
+        """Compare a build with another, or its train rows with new rows (a file or a frame) or its held-out rows.
+
+        `ok` is false if a column's PSI is above `threshold`, and more than chance explains.
+        """
+        from featurestore.analysis.drift import drift
+        from featurestore.build.dataset import TrainingData
+
+        other = self._resolve(other) if isinstance(other, str | TrainingData) else other
+        return drift(self._backend, self._find(build), other, threshold)
+
+    def archive(self, name: str, *, message: str = "") -> dict[str, Any]:
+        """Retire a definition that nothing current needs. Its history stays, and registering it again restores it."""
+        from featurestore.build.register import archive
+
+        return archive(self._backend, name, message)
+
+    def report(self, output: str | os.PathLike[str]) -> Path:
+        """Write the whole store as one HTML page that works offline."""
+        from featurestore.audit.report import write_report
+
+        self._backend.registry.database.require()
+        self._check_output(output)
+        return write_report(self._backend, Path(output))
+
+    # MLflow and lineage
+
+    @property
+    def tracking_uri(self) -> str:
+        """Where builds are logged. Give it to `mlflow.set_tracking_uri` to keep your own runs there too."""
+        from featurestore.audit.tracking.connection import ready_uri
+
+        return ready_uri(self._backend)
+
+    def sync(self) -> Synced:
+        """Log to MLflow the builds and links that it lacks, even with tracking off. Doing it again changes nothing."""
+        from featurestore.audit.tracking.sync import sync
+
+        return sync(self._backend)
+
+    def link(self, build: Reference, run_id: str | None = None) -> LinkedRun:
+        """Record that an MLflow run, by default the active one, trained on a build. `fetch` does so unasked."""
+        from featurestore.audit.tracking.links import link
+
+        return link(self._backend, self._resolve(build), run_id)
+
+    def lineage(self, reference: Reference | None = None, *, downstream: bool = False, format: str = "json") -> Any:
+        """What a version, `source.column`, a build, a run or a model came from or, `downstream`, what came of it.
+
+        With no reference, the whole store. `json` gives a dict with `nodes` and `edges`; `tree`, `mermaid` and `dot`
+        give text; `openlineage` gives a list of the events of the builds concerned.
+        """
+        from featurestore.audit.tracking.trace import lineage
+
+        return lineage(self._backend, None if reference is None else _as_text(reference), format, downstream=downstream)
+
+    # Analysis. Each takes a set, which is built first if need be, or a build, and reads its real train rows.
+    # It saves its figure at `plot`, if that is given, and is logged to the build's MLflow run.
+
+    def profile(
+        self,
+        reference: Reference,
+        view: str = "distributions",
+        *,
+        columns: str | Sequence[str] = (),
+        label: str | None = None,
+        plot: FilePath | None = None,
+    ) -> Analysis:
+        """Describe the columns of a set, a build or a source. `label` names a column of classes to group by.
+
+        `view` is distributions, transforms, boxes, qq, missing, classes, correlation or loadings.
+        """
+        from featurestore.analysis.profile import find_source, profile
+        from featurestore.analysis.result import published
+
+        def run() -> Analysis:
+            subject = find_source(self._backend, _as_text(reference)) or self.fetch(reference)
+            return profile(self._backend, subject, view, [columns] if isinstance(columns, str) else columns, label)
+
+        return published(self._backend, plot, run)
+
+    def rank(self, reference: Reference, method: str = "mutual_info", *, plot: FilePath | None = None) -> Analysis:
+        """Score each feature column, best first, by any method that a set's `select` takes."""
+        from featurestore.analysis.rank import rank
+        from featurestore.analysis.result import published
+
+        threads = self._backend.settings.threads
+        return published(self._backend, plot, lambda: rank(self.fetch(reference), method, threads))
+
+    def compare(
+        self,
+        *references: Reference | Iterable[Reference],
+        model: Any = "linear",
+        k: int | Iterable[int] = (),
+        folds: int = 5,
+        shuffle: bool = True,
+        metric: str | None = None,
+        sample: int = 100_000,
+        seed: int = 0,
+        plot: FilePath | None = None,
+    ) -> Analysis:
+        """Cross-validate one model on several sets, refitting their features inside each fold.
+
+        `model` is linear, knn (with one `k` or several), tree, forest, boosting or a scikit-learn estimator.
+        `metric` names a scikit-learn scorer: by default accuracy for classes, and r2 for a quantity.
+        """
+        from featurestore.analysis.compare import Scoring, compare
+        from featurestore.analysis.result import published
+
+        scoring = Scoring(
+            model, [*map(int, k if isinstance(k, Iterable) else [k])], folds, shuffle, metric, sample, seed
+        )
+        names = [
+            name
+            for given in references
+            for name in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
+        ]
+        return published(self._backend, plot, lambda: compare(self._backend, [*map(self.fetch, names)], scoring))
+
+    def embed(
+        self,
+        reference: Reference,
+        method: str = "tsne",
+        *,
+        perplexity: float | None = None,
+        neighbors: int | None = None,
+        standardize: bool = True,
+        sample: int = 5_000,
+        seed: int = 0,
+        output: FilePath | None = None,
+        plot: FilePath | None = None,
+    ) -> Analysis:
+        """Lay train rows out on a plane by tsne or umap. `output` is a Parquet file, which gets their lineage too."""
+        from featurestore.analysis.embed import Embedding, embed
+        from featurestore.analysis.result import published
+
+        self._check_output(output)
+        embedding = Embedding(method, perplexity, neighbors, standardize, sample, seed)
+        threads = self._backend.settings.threads
+        return published(self._backend, plot, lambda: embed(self.fetch(reference), embedding, output, threads))
+
+    def transformer(self, reference: Reference) -> SetTransformer:
+        """A scikit-learn transformer that fits a set's features on whatever it is given. Its `xy` gives raw rows.
+
+        History comes from today's sources or, if `reference` is a build, from that build's snapshots.
+        """
+        from featurestore.analysis.recipe import Recipe
+        from featurestore.analysis.transformer import SetTransformer
+
+        return SetTransformer(Recipe.find(self._backend, _as_text(reference)))
+
+    # Serving
+
+    def pipeline(self, reference: Reference) -> Pipeline:
+        """A build's fitted plan, for single rows and frames. A set's name means the build that it last gave here."""
+        from featurestore.deployment.online.opening import open_pipeline
+
+        return open_pipeline(self._backend, self._find(reference))
+
+    def log_model(
+        self,
+        model: Any,
+        reference: Reference,
+        name: str = "model",
+        *,
+        flavor: ModuleType | None = None,
+        registered_model_name: str | None = None,
+        **options: Any,
+    ) -> ModelInfo:
+        """Log a model in the active MLflow run, together with the pipeline of the build that it was trained on.
+
+        The logged model's `predict` takes raw rows, and gives labels in their original form.
+        `flavor` is the MLflow module that saves `model`, by default `mlflow.sklearn`. It receives the `options`.
+        """
+        from featurestore.audit.tracking.logged import log_model
+
+        entry = self._find(reference)
+        return log_model(self._backend, entry, model, name, flavor, registered_model_name, options)
+
+    def publish(self, reference: Reference, at: datetime | str | None = None) -> Publication:
+        """Write every key's `lookup` and `aggregate` values, as of `at` or now, to the online store.
+
+        They come from today's data, and replace the set's last publication in one step.
+        """
+        from featurestore.deployment.online.publish import publish
+
+        return publish(self._backend, self._find(reference), at)
+
+    def online(self, reference: Reference, max_staleness: str | None = None) -> OnlineFeatures:
+        """Features from keys and raw fields, with history from the online store.
+
+        A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build.
+        A publication older than `max_staleness`, by default the set's shortest window, is refused.
+        """
+        from featurestore.deployment.online.opening import open_online
+
+        return open_online(self._backend, self._resolve(reference), max_staleness)
+
+    def serve(
+        self,
+        reference: Reference,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        *,
+        max_staleness: str | None = None,
+        ready: Callable[[str], None] | None = None,
+    ) -> None:
+        """Answer for `online` over HTTP, until interrupted. `ready` is called with the URL once the port is open.
+
+        Callers must send the token in `FEATURESTORE_TOKEN`. Without one, only a loopback address can be served.
+        """
+        from featurestore.deployment.online.server import serve
+
+        serve(self._backend, self._resolve(reference), host, port, max_staleness, ready)
+
+    # Upkeep
+
+    def gc(
+        self, *, delete: str | Iterable[str] = (), force: bool = False, message: str = "", dry_run: bool = False
+    ) -> Collected:
+        """Free the files that no build and no current definition needs. It is safe beside running work.
+
+        `delete` names builds to remove first, by id. One that a model, a run or the online store uses needs `force`.
+        """
+        from featurestore.audit.tracking.links import models_of
+        from featurestore.storage.gc import collect
+
+        builds = [delete] if isinstance(delete, str) else delete
+        return collect(self._backend, builds, partial(models_of, self._backend), message, force=force, dry_run=dry_run)
+
+    def _check_output(self, output: str | os.PathLike[str] | None, rows: object = None) -> None:
+        from featurestore.storage.locations import check_output
+
+        check_output(self._backend, output, rows)
+
+    def _find(self, reference: Reference) -> BuildEntry:
+        return self._backend.find_build(self._resolve(reference))
+
+    def _resolve(self, reference: Reference) -> str:
+        """The id of the build behind `runs:/ID` or `models:/NAME/VERSION`. Any other reference stays as it is."""
+        if not is_model_uri(reference := _as_text(reference)):
+            return reference
+        from featurestore.audit.tracking.models import build_behind
+
+        return build_behind(self._backend, reference)
+
+
+def _as_text(reference: Reference) -> str:
+    """What `fetch` returns stands for its build."""
+    if isinstance(reference, str):
+        return reference
+    from featurestore.build.dataset import TrainingData
+
+    if not isinstance(reference, TrainingData):
+        raise NotFoundError(
+            f"expected a name, a build's id or what `fetch` returns, but got a value of type "
+            f"{type(reference).__name__}. Check the order of the arguments."
+        )
+    return reference.build
