@@ -18,6 +18,7 @@ from featurestore.build.job import Job
 from featurestore.definitions.layout import SetLayout
 from featurestore.engine.frame import Frame
 from featurestore.errors import DataError, DefinitionError, suggest
+from featurestore.expr.modules import with_folders
 from featurestore.expr.nodes import Column, Expr, ParamTable
 from featurestore.expr.plan import ROW, Plan, RawColumn
 
@@ -65,7 +66,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def transform(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
         with self.recipe.job() as job:
-            plan = self.plan_
+            plan = with_folders(self.plan_, lambda: list(job.graph.folders.values()))
             rows = self._read(job, X, plan.features, plan.raw, plan.definitions(new_rows=True))
             return _indexed_like(X, apply(job, plan, rows).rows(plan.features.values()).collect(plan.features))
 

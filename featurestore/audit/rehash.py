@@ -8,7 +8,7 @@ from featurestore.definitions.hashes import version_hash
 from featurestore.definitions.version import Version
 from featurestore.errors import FeatureStoreError
 from featurestore.storage.backend import Backend
-from featurestore.storage.locations import make_importable
+from featurestore.storage.locations import code_folders
 from featurestore.transforms.base import Transform
 from featurestore.transforms.catalogue import find_transform
 
@@ -28,12 +28,12 @@ def check_hashes(backend: Backend, versions: Sequence[Version]) -> Iterator[Find
 def _why_unknown(backend: Backend, version: Version) -> str | None:
     """Only the code that made a hash can make it again."""
     name = version.settings["transform"]
-    if has_module := "function" in version.settings:
-        make_importable(backend.registry.versions.head(version.key).location, backend.settings.home)
+    has_module, folder = "function" in version.settings, code_folders(backend, [version]).get(version.key.name)
     try:
         transform = find_transform(name)
         is_plain = not has_module and transform.fingerprint is Transform.fingerprint
-        revision = transform.revision if is_plain else FeatureSettings.parse(version.settings).transform.fingerprint()
+        parsed = None if is_plain else FeatureSettings.parse(version.settings, folder)
+        revision = parsed.transform.fingerprint() if parsed else transform.revision
     except FeatureStoreError as error:
         return f"its code is not at hand: {error}"
     return None if revision == version.body["revision"] else f"the code of {name} has changed since it was registered."

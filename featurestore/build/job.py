@@ -30,7 +30,7 @@ from featurestore.sources.origins import UserFile, in_turn
 from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.backend import Backend
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
-from featurestore.storage.locations import find_path, make_importable
+from featurestore.storage.locations import code_folders, find_path
 from featurestore.storage.manifest import Manifest, Snapshot
 from featurestore.storage.registry.ingests import Ingest, Ingests
 
@@ -88,11 +88,8 @@ class Job:
 
     def load(self, keys: Iterable[Key]) -> None:
         """Add versions to the graph, with all that they read."""
-        versions = self.backend.registry.versions
-        for version in versions.upstream(keys):
-            self.graph.add(version)
-            if "function" in version.settings:
-                make_importable(versions.head(version.key).location, self.backend.settings.home)
+        versions = [self.graph.add(version) for version in self.backend.registry.versions.upstream(keys)]
+        self.graph.folders = code_folders(self.backend, versions) | self.graph.folders
 
     def read_as_built(self, manifest: Manifest) -> None:
         """Read the snapshots of a build, which passed their checks then, in place of today's data."""

@@ -14,7 +14,7 @@ from featurestore.definitions.version import Head, Key, Version
 from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
 from featurestore.results import Change, Registration
 from featurestore.storage.backend import Backend, author, git_commit
-from featurestore.storage.locations import make_importable, record_path, record_url
+from featurestore.storage.locations import record_path, record_url
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.events import Event
 from featurestore.storage.registry.versions import split_reference
@@ -69,6 +69,7 @@ def _work_out(
     job.load(current.values())
     locations = {name: _location(definition, job.backend.settings.home) for name, definition in definitions.items()}
     job.locations = {name: location for (kind, name), location in locations.items() if kind == "source"}
+    job.graph.folders |= {name: each.folder for (kind, name), each in definitions.items() if kind == "feature"}
 
     drafts = {name: Draft(definition.settings, definition.subject) for name, definition in definitions.items()}
     inheriting = sorted(dependents(job.graph, current, definitions) - definitions.keys() - retiring)
@@ -114,10 +115,7 @@ def _retire(job: Job, head: Head, staying: Iterable[Key]) -> _Outcome:
 
 def _location(definition: Definition, home: Path) -> dict[str, Any]:
     if not isinstance(definition, Source):
-        if "function" not in definition.settings:
-            return {}
-        make_importable(location := record_path(definition.folder, home), home)
-        return location
+        return record_path(definition.folder, home) if "function" in definition.settings else {}
     if path := definition.location.path:
         return record_path(definition.folder / Path(path).expanduser(), home)
     if url := definition.location.url:

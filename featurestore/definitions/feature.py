@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field
@@ -30,7 +31,8 @@ class FeatureSettings:
     guards: Guards
 
     @classmethod
-    def parse(cls, settings: Mapping[str, Any]) -> Self:
+    def parse(cls, settings: Mapping[str, Any], folder: Path | None = None) -> Self:
+        """`folder` is where the feature was defined, and so where the module of its function may lie."""
         own = dict(settings)
         guards = validate(Guards, {name: own.pop(name) for name in Guards.model_fields if name in own})
         given = own.pop("transform", None)
@@ -42,7 +44,8 @@ class FeatureSettings:
             transform = find_transform(given)
         except DefinitionError as error:
             raise SettingError(str(error), ("transform",)) from None
-        return cls(validate(transform, own, also=[*Guards.model_fields, "description", "owner", "tags"]), guards)
+        parsed = validate(transform, own, also=[*Guards.model_fields, "description", "owner", "tags"])
+        return cls(parsed.defined_in(folder), guards)
 
     def dump(self) -> dict[str, Any]:
         return {"transform": self.transform.name, **dump(self.transform), **dump(self.guards)}

@@ -1,6 +1,7 @@
 """Versions with everything that they read."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from featurestore.definitions.feature import FeatureSettings
@@ -16,6 +17,8 @@ class Graph:
     def __init__(self, versions: Iterable[Version] = ()) -> None:
         self._versions = {version.key: version for version in versions}
         self._parsed: dict[Key, Any] = {}
+        # By the name of each feature that runs a user's function, the folder where it was defined.
+        self.folders: dict[str, Path] = {}
 
     def __contains__(self, key: Key) -> bool:
         return key in self._versions
@@ -38,7 +41,7 @@ class Graph:
 
     def feature(self, key: Key) -> FeatureSettings:
         if key not in self._parsed:
-            self._parsed[key] = FeatureSettings.parse(self[key].settings)
+            self._parsed[key] = FeatureSettings.parse(self[key].settings, self.folders.get(key.name))
         settings: FeatureSettings = self._parsed[key]
         return settings
 

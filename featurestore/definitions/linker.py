@@ -255,7 +255,7 @@ class Linker:
         for name in names:
             draft = self._drafts["feature", name]
             with about(draft.subject):
-                self._parsed[name] = FeatureSettings.parse(draft.settings)
+                self._parsed[name] = FeatureSettings.parse(draft.settings, self._graph.folders.get(name))
                 references = self._references(self._parsed[name])
                 for text, reference in references.items():
                     if reference.name == name and reference.part and not reference.is_column:

@@ -1,20 +1,14 @@
 """Taking from a build what serving needs, the modules behind its `python` features included."""
 
-from importlib.util import find_spec
-from io import BytesIO
 from pathlib import Path
-from tokenize import detect_encoding
 from typing import Any
 
 from featurestore.deployment.bundle import Bundle, Index
-from featurestore.expr.modules import load, module_texts
+from featurestore.expr.modules import code_of
 from featurestore.expr.nodes import Invoke
 from featurestore.expr.plan import Plan, upstream
 from featurestore.sources.facts import MARKERS
-from featurestore.storage.backend import Backend
 from featurestore.storage.build import Build
-from featurestore.storage.locations import make_importable
-from featurestore.storage.registry.builds import BuildEntry
 
 
 def bundle_of(build: Build) -> Bundle:
@@ -35,32 +29,15 @@ def bundle_of(build: Build) -> Bundle:
     return Bundle(index, build.plan, build.locate)
 
 
-def make_functions_importable(backend: Backend, entry: BuildEntry) -> None:
-    """Let the modules be found beside their definition files."""
-    versions = backend.registry.versions
-    for version in versions.upstream([entry.set]):
-        if "function" in version.settings:
-            make_importable(versions.head(version.key).location, backend.settings.home)
-
-
-def modules_of(plan: Plan) -> dict[Path, str]:
-    """By its path from a folder on `sys.path`, each text that the features' digests cover, and no other."""
+def modules_of(plan: Plan) -> dict[Path, bytes]:
+    """By its path from the project's folder, each file that the features' functions need."""
     definitions = plan.definitions(new_rows=True)
     exprs = (definitions[id] for id in upstream(plan.features.values(), definitions) if id in definitions)
-    found = {}
-    for node in {node.function: node for expr in exprs for node in expr.walk() if isinstance(node, Invoke)}.values():
-        load(node)  # It refuses a text that has changed.
-        own = node.function.partition(":")[0]
-        is_package = (spec := find_spec(own)) and spec.submodule_search_locations
-        for name, text in module_texts(node.function).items():
-            path = Path(*name.split("."))
-            found[path / "__init__.py" if name == own and is_package else path.with_suffix(".py")] = text
-    return found
+    nodes = (node for expr in exprs for node in expr.walk() if isinstance(node, Invoke))
+    return {path: content for node in nodes for path, content in code_of(node).files().items()}
 
 
-def write_modules(modules: dict[Path, str], folder: Path) -> None:
-    for path, text in modules.items():
+def write_modules(modules: dict[Path, bytes], folder: Path) -> None:
+    for path, content in modules.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        # The text may declare any encoding, and Python will read it by that.
-        encoding, _ = detect_encoding(BytesIO(text.encode("ascii", "replace")).readline)
-        (folder / path).write_bytes(text.encode(encoding))
+        (folder / path).write_bytes(content)

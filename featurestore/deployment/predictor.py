@@ -1,7 +1,6 @@
 """What `mlflow.pyfunc.load_model` calls."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import mlflow.pyfunc
 from featurestore.deployment.bundle import unpack
 from featurestore.deployment.pipeline import Pipeline
 from featurestore.errors import DataError
+from featurestore.expr.modules import with_folders
 
 # Within the data folder of a model that holds a user's.
 MODEL, WIRING, FUNCTIONS = "model", "wiring.json", "functions"
@@ -19,9 +19,9 @@ class Predictor:
     """Gives the features of raw rows or, with a user's model, its predictions in the label's original form."""
 
     def __init__(self, data: Path) -> None:
-        if (data / FUNCTIONS).is_dir():  # last, so that it hides no module that the process has
-            sys.path.append(str((data / FUNCTIONS).absolute()))
-        self.pipeline = Pipeline(unpack(data))
+        bundle = unpack(data)
+        bundle.plan = with_folders(bundle.plan, lambda: [(data / FUNCTIONS).absolute()])
+        self.pipeline = Pipeline(bundle)
         self._model = mlflow.pyfunc.load_model(str(data / MODEL)) if (data / MODEL).is_dir() else None
         self._wiring = json.loads((data / WIRING).read_bytes()) if self._model else {}
 

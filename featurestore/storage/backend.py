@@ -51,8 +51,12 @@ class Backend:
     def open(self, entry: BuildEntry) -> Build:
         from featurestore.storage.build import Build
         from featurestore.storage.files import StoredFile
+        from featurestore.storage.locations import code_folders
 
-        return Build(StoredFile(**entry.manifest), lambda file: self.files.path(file, entry.id))
+        def folders() -> list[Path]:
+            return list(code_folders(self, self.registry.versions.upstream([entry.set])).values())
+
+        return Build(StoredFile(**entry.manifest), lambda file: self.files.path(file, entry.id), folders)
 
     def find_build(self, reference: str) -> BuildEntry:
         """A build by its id, or the one that a set's name (`name` or `name@2`) stands for in this store folder."""

@@ -1,7 +1,7 @@
 """Opening a stored build, and storing a plan."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from featurestore.errors import StoreError
+from featurestore.expr.modules import with_folders
 from featurestore.expr.nodes import ParamTable
 from featurestore.expr.plan import Plan
 from featurestore.storage.files import Staging, StoredFile
@@ -16,6 +17,8 @@ from featurestore.storage.manifest import FORMAT, Manifest
 
 # Where a file can be read, once it is known to be whole.
 Locate = Callable[[StoredFile], Path]
+# Where to look for the modules of `python` features.
+Folders = Callable[[], Sequence[Path]]
 
 
 class StoredTable(ParamTable):
@@ -29,9 +32,10 @@ class StoredTable(ParamTable):
 class Build:
     """A finished build. Its files are read, and checked, when they are first needed."""
 
-    def __init__(self, manifest_file: StoredFile, locate: Locate) -> None:
+    def __init__(self, manifest_file: StoredFile, locate: Locate, folders: Folders = tuple) -> None:
         self.manifest_file = manifest_file
         self.locate = locate
+        self._folders = folders
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -48,16 +52,16 @@ class Build:
 
     @cached_property
     def plan(self) -> Plan:
-        return load_plan(self.manifest.plan, self.locate)
+        return load_plan(self.manifest.plan, self.locate, self._folders)
 
 
-def load_plan(file: StoredFile, locate: Locate) -> Plan:
+def load_plan(file: StoredFile, locate: Locate, folders: Folders = tuple) -> Plan:
     tables: dict[str, StoredTable] = {}
 
     def load(saved: dict[str, Any]) -> StoredTable:
         return tables.setdefault(saved["path"], StoredTable(StoredFile(**saved), locate))
 
-    return Plan.from_json(json.loads(locate(file).read_bytes()), load)
+    return with_folders(Plan.from_json(json.loads(locate(file).read_bytes()), load), folders)
 
 
 def save_plan(plan: Plan, staging: Staging) -> tuple[StoredFile, tuple[StoredFile, ...]]:

@@ -1,19 +1,22 @@
 """Where definitions' data and code are, and keeping a command's output from overwriting them."""
 
+from __future__ import annotations
+
 import glob
-import importlib
 import os
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from featurestore.errors import DataError, DefinitionError
-from featurestore.storage.backend import Backend
+
+if TYPE_CHECKING:
+    from featurestore.definitions.version import Version
+    from featurestore.storage.backend import Backend
 
 _SECRET = re.compile(r"(?i)(pwd|pass\w*|secret|token|key)=(?!\$\{)")
 
@@ -51,12 +54,10 @@ def record_url(text: str, folder: Path) -> dict[str, Any]:
     return {"url": text}
 
 
-def make_importable(location: dict[str, Any], home: Path) -> None:
-    """Let a feature's Python module be found beside its definition file."""
-    if location:
-        folder = str(find_path(location, home))
-        sys.path[:] = [folder, *(other for other in sys.path if other != folder)]
-    importlib.invalidate_caches()
+def code_folders(backend: Backend, versions: Iterable[Version]) -> dict[str, Path]:
+    """By the name of each of these features that runs a user's function, the folder where it was defined."""
+    heads = (backend.registry.versions.head(version.key) for version in versions if "function" in version.settings)
+    return {head.version.key.name: find_path(head.location, backend.settings.home) for head in heads if head.location}
 
 
 def check_output(backend: Backend, output: str | os.PathLike[str] | None, rows: object = None) -> None:

@@ -20,7 +20,7 @@ from mlflow.types import ParamSchema, ParamSpec
 
 from featurestore.audit.tracking.links import link
 from featurestore.deployment.bundle import Bundle
-from featurestore.deployment.bundling import bundle_of, make_functions_importable, modules_of, write_modules
+from featurestore.deployment.bundling import bundle_of, modules_of, write_modules
 from featurestore.deployment.inputs import Inputs
 from featurestore.deployment.predictor import FUNCTIONS, MODEL, WIRING
 from featurestore.deployment.pyfunc import DATA, write_model
@@ -44,7 +44,6 @@ def log_model(
     bundle = bundle_of(backend.open(entry))
     Inputs(bundle)  # Refuse a set that cannot be served before anything is logged.
     features = _features_read(model, bundle)
-    make_functions_importable(backend, entry)
     modules = modules_of(bundle.plan)
     if not (run := mlflow.active_run()):
         raise StoreError("there is no active MLflow run to log the model in. Use `with mlflow.start_run():`.")
@@ -116,7 +115,7 @@ def _stock_types(model: Any) -> list[str]:
 
 def _write(
     bundle: Bundle,
-    modules: dict[Path, str],
+    modules: dict[Path, bytes],
     saved: Path,
     features: list[str],
     has_proba: bool,

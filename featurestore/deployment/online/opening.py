@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from featurestore.deployment.bundling import bundle_of, make_functions_importable
+from featurestore.deployment.bundling import bundle_of
 from featurestore.deployment.online.reader import OnlineFeatures
 from featurestore.deployment.online.stores import open_store
 from featurestore.deployment.pipeline import Pipeline
@@ -12,7 +12,6 @@ from featurestore.storage.registry.builds import BuildEntry
 
 
 def open_pipeline(backend: Backend, entry: BuildEntry) -> Pipeline:
-    make_functions_importable(backend, entry)
     return Pipeline(bundle_of(backend.open(entry)))
 
 

@@ -1,18 +1,15 @@
 """Sending work to an executor, and a refusal back."""
 
-import importlib
-import importlib.util
 import io
 import json
 import os
 import pickle
 import re
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +22,7 @@ from pyspark.errors import PySparkException
 from featurestore import errors
 from featurestore.engine.resources import Resources
 from featurestore.errors import FeatureStoreError, StoreError
+from featurestore.expr.modules import code_of
 from featurestore.expr.nodes import Invoke, ParamTable
 from featurestore.storage.files import Area, Files, Staging, StoredFile
 
@@ -100,11 +98,8 @@ def ship(work: object, stand_ins: Mapping[int, str]) -> bytes:
         def reducer_override(self, value: object) -> Any:
             if isinstance(value, ParamTable):
                 return ParamTable.of, (value.rows,)
-            if isinstance(value, Invoke):
-                return _importable, (
-                    _folder_of(value.function),
-                    {each.name: getattr(value, each.name) for each in fields(value)},
-                )
+            if isinstance(value, Invoke):  # An executor's `sys.path` need not be the driver's.
+                return Invoke, (value.type, value.args, value.function, value.digest, (code_of(value).root,))
             return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
     Pickler(buffer := io.BytesIO()).dump(work)  # type: ignore[no-untyped-call]
@@ -148,17 +143,3 @@ def explaining() -> Iterator[None]:
             ) from None
         reasons = re.findall(r"[\w.]+(?:Error|Exception): .*", text) or [text.strip().partition("\n")[0]]
         raise StoreError(f"Spark failed: {reasons[-1].strip():.500}") from error
-
-
-def _folder_of(function: str) -> str | None:
-    """The entry of `sys.path` in which a user's module is found."""
-    spec = importlib.util.find_spec(re.split("[.:]", function)[0])
-    place = next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else None
-    return str(Path(place).parent) if place else None
-
-
-def _importable(folder: str | None, parts: dict[str, Any]) -> Invoke:
-    if folder and folder not in sys.path:
-        sys.path.insert(0, folder)
-    importlib.invalidate_caches()
-    return Invoke(**parts)
