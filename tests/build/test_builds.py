@@ -185,15 +185,6 @@ def test_new_rows_come_back_as_the_kind_of_frame_that_they_were(store, define):
         store.transform("t", rows.drop(columns="colour"))
 
 
-def test_a_sets_name_means_its_last_used_build(store, define):
-    def unit_of_three(rows):
-        define(rows, FEATURES, **SET)
-        store.build("t")
-        return store.transform("t", pd.DataFrame({"x": [3], "colour": ["red"]}))["unit"][0]
-
-    assert [unit_of_three(rows) for rows in (ROWS, ROWS.replace("5", "9"), ROWS)] == [0.5, 0.25, 0.5]
-
-
 def test_a_python_function_beside_the_definitions_is_versioned_by_its_text(store, fetch, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     own = {"f": {"transform": "python", "function": "own_functions:f", "input": "rows.id"}}

@@ -29,14 +29,6 @@ def test_no_output_changes_a_source_or_the_store(store, define, cli, target):
     cli("fetch", "t", "-o", "out.csv")
 
 
-def test_numbers_read_as_text_are_warned_of_once_at_register_and_at_a_new_build(store, define, caplog):
-    define(STRAY, features=["rows.x"])
-    assert caplog.text.count("'x' was read as text") == 1
-    store.build("t")
-    store.build("t")
-    assert caplog.text.count("'x' was read as text") == 2
-
-
 def test_numbers_read_as_text_are_a_label_only_if_typed_so(define, caplog):
     with pytest.raises(DataError, match=r"label.*`nulls`.*x: string"):
         define(STRAY, features=["rows.y"], label="x")

@@ -82,12 +82,12 @@ def test_the_graph_is_walked_both_ways(registry, project):
     assert [version.key.name for version in downstream] == ["payments", "spent", "large"]
 
 
-def test_a_sets_name_stands_for_its_last_used_build(store, registry, project, tmp_path):
-    key, builds = registry.versions.find("large").key, []
+def test_a_sets_name_stands_for_the_build_that_it_last_gave(store, registry, project, tmp_path):
+    builds = []
     for rows in (ROWS, ROWS.replace(",5,", ",6,"), ROWS):
         (tmp_path / "rows.csv").write_text(rows)
         builds.append(store.build("large").build)
-        assert registry.builds.last_used(key).id == builds[-1]
+        assert store.pipeline("large").build == builds[-1]
     assert [entry.id for entry in registry.builds.all()] == builds[:2]
     assert table(store, builds[0][:8]) == LARGE
 
