@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from featurestore.definitions.training_set import Split
 from featurestore.durations import microseconds
 from featurestore.engine.frame import BATCH_ROWS
-from featurestore.engine.keys import first_of_each, group_numbers, rank_words
+from featurestore.engine.keys import SortedCodes, first_of_each, group_numbers
 from featurestore.engine.local import OUT, TEST, TRAIN, VALIDATION, LocalEngine, Splits
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DataError, counted, listed
 from featurestore.expr.arrow import Mask, conform, mix
+from featurestore.expr.keys import comparable
 from featurestore.expr.nodes import Column, Expr
-from featurestore.expr.plan import SPLITS
+from featurestore.expr.plan import ROW, SPLITS
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 # The split of a row whose column names none.
@@ -109,7 +110,7 @@ class Splitter:
 
 
 class _LastHashes:
-    """Keeps the last workspace's, so that its split and its folds come from one pass of the hash."""
+    """Keeps the last engine's, so that its split and its folds come from one pass of the hash."""
 
     def __init__(self, split: Split, by: list[Column]) -> None:
         self._new = partial(RowHashes, split, by)
@@ -144,9 +145,9 @@ def _words(column: Expr, local: LocalEngine, rows: Mask) -> pa.ChunkedArray:
 
 def _named_by(column: Expr, local: LocalEngine) -> Splits:
     members, splits = local.splits != OUT, local.splits.copy()
-    codes, words = rank_words(pc.dictionary_encode(_words(column, local, members)))
+    codes, words = SortedCodes.of(_words(column, local, members))
     sides = pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(words)), pa.array(SPLITS)).cast(pa.int8())
-    splits[members] = sides.take(codes).fill_null(_UNKNOWN).to_numpy()
+    splits[members] = sides.fill_null(_UNKNOWN).to_numpy()[codes]
     return splits
 
 
@@ -156,8 +157,7 @@ def _others(column: Expr, local: LocalEngine) -> list[str | None]:
 
 
 def _labels(label: Expr, local: LocalEngine, rows: Mask | None = None) -> pa.ChunkedArray:
-    (labels,) = local.collect([label], rows).columns
-    return pc.binary_join(labels, "\0") if label.type == "list" else labels
+    return comparable(local.collect([label], rows)[0])
 
 
 def _groups(by: Sequence[Column], local: LocalEngine) -> tuple[Mask, NDArray[np.int64]]:
@@ -187,7 +187,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class RowHashes:
-    """Each method gives a value for every row of the workspace. Only `members` get a split."""
+    """Each method gives a value for every row of `local`. Only `members` get a split."""
 
     def __init__(self, split: Split, by: list[Column], local: LocalEngine, members: Mask) -> None:
         self.local = local
@@ -219,6 +219,8 @@ class RowHashes:
             stop = min(start + size, count)
             if groups:
                 hashes = hash_values(groups[start:stop], seed)
+            elif ROW in local.frame.attached:  # rows that were taken from a source bring their positions in it
+                hashes = _step(local.frame.attached[ROW][start:stop].to_numpy().astype(np.uint64), _start(seed))
             else:
                 hashes = hash_positions(local.start + start, local.start + stop, seed)
             fractions[start:stop], folds[start:stop] = _fractions(hashes), _draws(hashes)
@@ -265,7 +267,10 @@ def _step(values: Hashes, state: Hashes) -> Hashes:
 
 
 def _numbers(column: pa.ChunkedArray) -> Hashes:
-    """Values are hashed as text, so that a group stays on its side if its column turns from integers into text."""
+    """Values are hashed as text, so that a group stays on its side if its column turns from integers into text.
+
+    Stored splits rest on this text, so it is not `comparable`'s. Distinct lists that share it only share a side.
+    """
     text = pc.binary_join(column, "\0") if pa.types.is_list(column.type) else column.cast(pa.string())
     encoded = pc.dictionary_encode(text.cast(pa.binary()).combine_chunks())
     digests = b"".join([hashlib.blake2b(value, digest_size=8).digest() for value in encoded.dictionary.to_pylist()])

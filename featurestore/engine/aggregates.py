@@ -1,107 +1,267 @@
-"""Aggregating a table."""
+"""Aggregates by group, in memory that grows with the groups and not with the rows.
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+An `Aggregation` turns any rows into a partial result: a table with a row for each group. Partial results merge, so the
+local engine works through a large frame in runs, and Spark shuffles groups rather than rows. Medians and distinct
+counts have no partial result. DuckDB sorts or hashes their values, and spills them to disk as it must.
+"""
 
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from featurestore.engine.keys import rank_words
+from featurestore.engine.frame import BATCH_ROWS
+from featurestore.engine.keys import Groups, SortedCodes, first_of_each, group_numbers, ordinals
 from featurestore.engine.resources import Resources
-from featurestore.engine.tallies import tally
-from featurestore.errors import DataError
-from featurestore.expr.arrow import conform
-from featurestore.expr.nodes import TEMPORAL, Type
-from featurestore.transforms.needs import Aggregate
+from featurestore.engine.rows import Rows
+from featurestore.engine.statistics import Moments, interpolate
+from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, conform, flags, known_numbers, slots, whole
+from featurestore.expr.nodes import TEMPORAL, Expr, Type, identity
+from featurestore.transforms.needs import Grouped, Stat
 
-_SQL = {"count_distinct": "count(DISTINCT {})", "mean": "avg({})", "var": "var_samp({})"}
-TOO_LARGE = "the train values are too large for their mean or variance to be found. Take a log first."
-
-
-class Measure(NamedTuple):
-    """An aggregate of a column or, with none, the count of rows."""
-
-    agg: Aggregate
-    column: str | None = None
+_LOW_BITS = 2**32 - 1
+# Grouping holds about as much for each row as so many more columns would.
+_WORKING_COLUMNS = 4
 
 
-def result_type(agg: Aggregate, of: Type | None) -> Type:
-    if of is None or agg in ("count", "count_distinct"):
+def is_mergeable(stat: Stat) -> bool:
+    return stat.agg not in ("count_distinct", "median")
+
+
+def result_type(stat: Stat) -> Type:
+    if stat.of is None or stat.agg in ("count", "count_distinct"):
         return "int"
-    if agg in ("min", "max"):
-        return of
-    if of in TEMPORAL:
+    if stat.agg in ("min", "max"):
+        return stat.of.type
+    if stat.of.type in TEMPORAL:
         return "timestamp"
-    return "int" if agg == "sum" and of != "float" else "float"
+    return "int" if stat.agg == "sum" and stat.of.type != "float" else "float"
 
 
-class Aggregator:
-    """The table's columns have plain names. Encoded text is grouped by its rank, at a third of the cost."""
+class Aggregation:
+    """Answers some `Grouped` needs together. Those with the same keys share a partial result, and all share one read.
 
-    def __init__(self, table: pa.Table, types: Mapping[str, Type]) -> None:
-        self._types = types
-        self._words: dict[str, pa.Array] = {}
-        for position, field in enumerate(table.schema):
-            if pa.types.is_dictionary(field.type):
-                ranks, self._words[field.name] = rank_words(table[position])
-                table = table.set_column(position, field.name, ranks)
-        self._table = table
+    A partial result has the keys, the count of `rows`, and columns named like `c3.high`: a state of the column `c3`.
+    """
 
-    def column(self, name: str) -> pa.ChunkedArray:
-        return self._as_text(name, self._table[name])
+    def __init__(self, needs: Sequence[Grouped]) -> None:
+        self.needs = needs
+        reads = [expr for need in needs for expr in (*need.keys.values(), *(s.of for s in need.stats.values())) if expr]
+        distinct = {identity(expr): expr for expr in reads}
+        self._names = {key: f"c{number}" for number, key in enumerate(distinct)}
+        self.columns = {self._name(expr): expr for expr in distinct.values()}
+        # For each grouping, which is its key columns and the most groups to keep, the states of each column.
+        self._states: dict[tuple[tuple[str, ...], int | None], dict[str, set[str]]] = {}
+        for need in needs:
+            states = self._states.setdefault(self._grouping(need), {})
+            for stat in need.stats.values():
+                if stat.of:
+                    states.setdefault(self._name(stat.of), set()).add(_state_for(stat))
 
-    def aggregate(
-        self, keys: Sequence[str], measures: Sequence[Measure], most: int | None, resources: Resources
-    ) -> list[pa.ChunkedArray]:
-        """A column for each key and then for each measure, in the order of the keys. A list's items are keys."""
-        if keys and all(map(self._is_sum, measures)) and (tallied := tally(self._table, keys, measures)):
-            columns = [column.slice(0, most) for column in tallied]
-        else:
-            columns = self._in_sql(keys, measures, most, resources)
-        sources = [*keys, *(measure.column if measure.agg in ("min", "max") else None for measure in measures)]
-        types = [
-            *("string" if self._types[key] == "list" else self._types[key] for key in keys),
-            *map(self._type, measures),
-        ]
-        return [
-            conform(self._as_text(name, column), type)
-            for name, column, type in zip(sources, columns, types, strict=True)
-        ]
+    def partial(self, train: Rows) -> list[pa.Table]:
+        """A partial result for each grouping."""
+        found: list[pa.Table] = []
+        for parts in train.runs(len(self.columns) + _WORKING_COLUMNS):
+            new = self.partial_of(train.collect(self.columns, parts, encoded=True))
+            found = self.merge([found, new]) if found else new
+        return found
 
-    def _in_sql(
-        self, keys: Sequence[str], measures: Sequence[Measure], most: int | None, resources: Resources
-    ) -> list[pa.ChunkedArray]:
-        import duckdb
+    def partial_of(self, table: pa.Table) -> list[pa.Table]:
+        """As `partial`, for a table of the values of `columns`."""
+        codes, found = cache(lambda name: SortedCodes.of(table[name])), []
+        for (keys, most), wanted in self._states.items():
+            rows = _by_item(table, keys)
+            groups = Groups([codes(key) if rows is table else SortedCodes.of(rows[key]) for key in keys], len(rows))
+            states = {"rows": groups.rows}
+            for name, kinds in wanted.items():
+                states |= {f"{name}.{state}": each for state, each in _partial(rows[name], kinds, groups).items()}
+            found.append(_as_table(groups, states, most))
+        return found
 
-        cursor = resources.cursor
-        items = ", ".join(f"unnest(list_distinct({key})) AS {key}" for key in {*keys} if self._types[key] == "list")
-        source = f"(SELECT * REPLACE ({items}) FROM train)" if items else "train"
-        query = f"SELECT {', '.join([*keys, *map(self._sql, measures)])} FROM {source}"
+    def merge(self, partials: Iterable[Sequence[pa.Table]]) -> list[pa.Table]:
+        """The partial results of all the rows, from those of several sets of rows."""
+        merged = []
+        for (keys, most), tables in zip(self._states, zip(*partials, strict=True), strict=True):
+            table = pa.concat_tables(tables)
+            groups = Groups([*map(SortedCodes.of, table.columns[: len(keys)])], len(table))
+            merged.append(_as_table(groups, _merge_states(table, groups), most))
+        return merged
+
+    def finish(self, partials: Sequence[pa.Table], train: Rows | None = None) -> list[pa.Table]:
+        """The answer to each need. Aggregates that are not mergeable read the `train` rows again."""
+        by_grouping, answers = dict(zip(self._states, partials, strict=True)), []
+        for need in self.needs:
+            table = by_grouping[self._grouping(need)]
+            columns = dict(zip(need.keys, table.columns, strict=False))
+            for label, stat in need.stats.items():
+                if not stat.of:
+                    values = table["rows"]
+                elif is_mergeable(stat):
+                    values = _finish(stat, _states_of(table, self._name(stat.of)))
+                else:
+                    assert train is not None
+                    values = _from_all_values(need, stat, table[f"{self._name(stat.of)}.count"].to_numpy(), train)
+                columns[label] = conform(pa.chunked_array([whole(values)]), result_type(stat))
+            answers.append(pa.table(columns))
+        return answers
+
+    def _name(self, expr: Expr) -> str:
+        return self._names[identity(expr)]
+
+    def _grouping(self, need: Grouped) -> tuple[tuple[str, ...], int | None]:
+        return tuple(map(self._name, need.keys.values())), None if need.most is None else need.most + 1
+
+
+def _state_for(stat: Stat) -> str:
+    """What must be kept of a column's values, besides their count."""
+    if stat.agg in ("sum", "mean"):
+        return "sum" if result_type(stat) == "float" else "whole"
+    return {"var": "squares", "var_pop": "squares", "min": "min", "max": "max"}.get(stat.agg, "count")
+
+
+def _by_item(table: pa.Table, keys: Sequence[str]) -> pa.Table:
+    """Where a key is a list, a row for each of its distinct items that is not NULL."""
+    for key in (key for key in dict.fromkeys(keys) if pa.types.is_list(table[key].type)):
+        lists = whole(table[key])
+        pairs = pa.table({"row": pc.list_parent_indices(lists), "item": lists.flatten()}).drop_null()
+        pairs = pairs.filter(first_of_each(group_numbers(pairs.columns)))
+        others = table.drop_columns(key)
+        table = others.take(pairs["row"]).append_column(key, pairs["item"]) if others.num_columns else pairs.select([1])
+        table = table.rename_columns([*others.column_names, key])
+    return table
+
+
+def _as_table(groups: Groups, states: Mapping[str, Any], most: int | None) -> pa.Table:
+    keys = {f"key{number}": values[:most] for number, values in enumerate(groups.keys)}
+    return pa.table(keys | {name: values.take(groups.filled[:most]) for name, values in states.items()})
+
+
+def _states_of(table: pa.Table, name: str) -> dict[str, pa.Array]:
+    prefix = f"{name}."
+    return {each.removeprefix(prefix): whole(table[each]) for each in table.column_names if each.startswith(prefix)}
+
+
+def _known(column: pa.Array | pa.ChunkedArray, groups: Groups) -> Ints:
+    """The cell of each value that is not NULL."""
+    return groups.cell.compress(flags(whole(column.is_valid()))) if column.null_count else groups.cell
+
+
+def _numbers(column: pa.ChunkedArray) -> NDArray[Any]:
+    """The values that are not NULL, with times as microseconds."""
+    return known_numbers(whole(conform(column, "timestamp") if pa.types.is_temporal(column.type) else column))
+
+
+def _partial(column: pa.ChunkedArray, kinds: set[str], groups: Groups) -> dict[str, Any]:
+    """The states of one column, for each cell."""
+    cells = _known(column, groups)
+    count = np.bincount(cells, minlength=groups.size) if column.null_count else groups.rows
+    states: dict[str, Any] = {"count": count}
+    if kinds & {"sum", "squares"}:
+        states |= _as_states(Moments.partial_by_group(_numbers(column), cells, count, 2 if "squares" in kinds else 1))
+    if "whole" in kinds:  # Integers are summed exactly, in halves that cannot overflow.
+        values = _numbers(column).astype(np.int64, copy=False)
+        states |= {"upper": _add(values >> 32, cells, groups), "lower": _add(values & _LOW_BITS, cells, groups)}
+    return states | {kind: _extreme(kind, column, groups) for kind in ("min", "max") if kind in kinds}
+
+
+def _merge_states(table: pa.Table, groups: Groups) -> dict[str, Any]:
+    merged: dict[str, Any] = {"rows": _add(table["rows"].to_numpy(), groups.cell, groups)}
+    for name in (each.removesuffix(".count") for each in table.column_names if each.endswith(".count")):
+        states = _states_of(table, name)
+        pooled = _as_states(_as_moments(states).pooled(groups.cell, groups.size)) if "high" in states else {}
+        for state, values in states.items():
+            if state in ("min", "max"):
+                pooled[state] = _extreme(state, values, groups)
+            elif state not in pooled:
+                pooled[state] = _add(slots(values), groups.cell, groups)
+            merged[f"{name}.{state}"] = pooled[state]
+    return merged
+
+
+def _finish(stat: Stat, states: Mapping[str, pa.Array]) -> pa.Array:
+    if stat.agg in ("count", "min", "max"):
+        return states[stat.agg]
+    if _state_for(stat) == "whole":
+        count, upper, lower = (slots(states[name]) for name in ("count", "upper", "lower"))
+        if stat.agg == "mean":  # of times: long division, to the nearest microsecond
+            quotient, rest = np.divmod(upper, divisor := np.maximum(count, 1))
+            return pa.array((quotient << 32) + ((rest << 32) + lower + divisor // 2) // divisor, mask=count == 0)
+        upper = upper + (lower >> 32)
+        overflowed = (upper < LOWEST >> 32) | (upper > HIGHEST >> 32)
+        return pa.array(upper << 32 | lower & _LOW_BITS, mask=(count == 0) | overflowed)
+    return pa.array(finish_moments(stat.agg, _as_moments(states)))
+
+
+def finish_moments(agg: str, moments: Moments) -> NDArray[np.float64]:
+    """The `sum`, `mean`, `var` or `var_pop` of each group."""
+    if agg in ("sum", "mean"):
+        return moments.sum() if agg == "sum" else moments.mean()
+    return moments.variance(ddof=int(agg == "var"))
+
+
+def _as_states(moments: Moments) -> dict[str, Any]:
+    squares = {"squares": moments.central[0]} if len(moments.central) else {}
+    return {"count": moments.count, "high": moments.high, "low": moments.low, **squares}
+
+
+def _as_moments(states: Mapping[str, pa.Array]) -> Moments:
+    count, high, low = (slots(states[name]) for name in ("count", "high", "low"))
+    return Moments(count, high, low, slots(states["squares"])[None] if "squares" in states else np.empty((0, len(low))))
+
+
+def _add(integers: Ints, cells: Ints, groups: Groups) -> Ints:
+    totals = np.zeros(groups.size, np.int64)
+    if integers.any():
+        np.add.at(totals, cells, integers)
+    return totals
+
+
+def _extreme(kind: str, column: pa.Array | pa.ChunkedArray, groups: Groups) -> pa.Array:
+    """The `min` or the `max` of each cell, for values of any type."""
+    cells, values = _known(column, groups), whole(column).drop_null()
+    if not len(values):
+        return pa.nulls(groups.size, values.type)
+    ranks, restore = ordinals(values)
+    choose, start = (np.minimum, ranks.max()) if kind == "min" else (np.maximum, ranks.min())
+    choose.at(best := np.full(groups.size, start), cells, ranks)
+    return restore(best).take(pa.array(np.arange(groups.size), mask=np.bincount(cells, minlength=groups.size) == 0))
+
+
+def _from_all_values(need: Grouped, stat: Stat, counts: Ints, train: Rows) -> pa.Array | pa.ChunkedArray:
+    """The median or the distinct count of each group. `counts` says how many values each has."""
+    assert stat.of
+    keys: dict[str, Expr] = {f"key{number}": key for number, key in enumerate(need.keys.values())}
+    table = _by_item(train.collect({**keys, "x": stat.of}), list(keys))
+    if not len(table):
+        return pa.array(counts) if stat.agg == "count_distinct" else pa.nulls(len(counts))
+    if stat.agg == "count_distinct":
+        query = "SELECT count(x) FROM (SELECT DISTINCT * FROM rows)"
         query += f" GROUP BY {', '.join(keys)} ORDER BY {', '.join(keys)}" if keys else ""
-        query += f" LIMIT {most}" if most is not None else ""
-        try:
-            result = cursor.register("train", self._table).sql(query).to_arrow_table()
-        except duckdb.OutOfRangeException:
-            raise DataError(TOO_LARGE) from None
-        finally:
-            cursor.unregister("train")
-        assert result is not None
-        return list(result.columns)
+        return pa.chunked_array(_query(query, table, train.resources))[: len(counts)]
+    is_time, sizes = stat.of.type in TEMPORAL, counts[counts > 0]
+    value = "epoch_us(x)" if is_time else "x::DOUBLE"
+    query = f"SELECT {value} FROM rows WHERE x IS NOT NULL ORDER BY {', '.join([*keys, 'x'])}"
+    middles = (np.cumsum(sizes) - sizes)[:, None] + np.stack([(sizes - 1) // 2, sizes // 2], axis=1)
+    low, high = _pick(_query(query, table, train.resources), middles.ravel()).reshape(-1, 2).T
+    medians = pa.array(low + (high - low + 1) // 2 if is_time else interpolate(low, high, 0.5))
+    return medians.take(pa.array(np.cumsum(counts > 0) - 1, mask=counts == 0))
 
-    def _is_sum(self, measure: Measure) -> bool:
-        """Whether `tally` can give it."""
-        of_floats = measure.agg in ("sum", "mean") and self._types.get(measure.column or "") == "float"
-        return measure.agg == "count" or of_floats
 
-    def _as_text(self, name: str | None, values: pa.ChunkedArray) -> pa.ChunkedArray:
-        return pa.chunked_array([self._words[name]]).take(values) if name in self._words else values
+def _query(query: str, rows: pa.Table, resources: Resources) -> Iterable[pa.Array]:
+    """The one column of a query on the table `rows`, a batch at a time."""
+    with resources.new_cursor() as cursor:
+        yield from (batch[0] for batch in cursor.register("rows", rows).sql(query).to_arrow_reader(BATCH_ROWS))
 
-    def _type(self, measure: Measure) -> Type:
-        return result_type(measure.agg, self._types[measure.column] if measure.column else None)
 
-    def _sql(self, measure: Measure) -> str:
-        if not (value := measure.column):
-            return "count(*)"
-        if self._types[value] == "bool" and measure.agg not in ("min", "max"):
-            value += "::INTEGER"
-        sql = _SQL.get(measure.agg, measure.agg + "({})").format(value)
-        return f"TRY_CAST({sql} AS BIGINT)" if self._type(measure) == "int" else sql
+def _pick(batches: Iterable[pa.Array], positions: Ints) -> NDArray[Any]:
+    """The values at some rising positions of a stream."""
+    picked, start = [np.empty(0, np.int64)], 0
+    for batch in batches:
+        first, last = np.searchsorted(positions, [start, start + len(batch)])
+        picked.append(slots(batch)[positions[first:last] - start])
+        start += len(batch)
+    return np.concatenate(picked)

@@ -1,51 +1,48 @@
-"""Answers transforms' needs from the train rows. Needs that read the same columns share one pass."""
+"""Answers transforms' needs from the train rows. Needs of one kind that read the same columns share one pass."""
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.engine.aggregates import Aggregator, Measure
+from featurestore.engine import statistics
+from featurestore.engine.aggregates import Aggregation, finish_moments
 from featurestore.engine.frame import Part
-from featurestore.engine.numbers import answer_numbers, is_about_numbers
 from featurestore.engine.rows import Rows
-from featurestore.engine.totals import Totals, adds_up
-from featurestore.expr.arrow import slots, take, whole
+from featurestore.engine.statistics import Covariance, ValueBuffer
+from featurestore.errors import DataError
+from featurestore.expr.arrow import known_numbers, slots, sort_and_count, take, whole
 from featurestore.expr.nodes import DRAW, Expr, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 
-# The names of some key columns, and the most groups to return. Needs that agree in both share a query.
-_Grouping = tuple[tuple[str, ...], int | None]
+T = TypeVar("T")
+# Answers some needs of one kind from the rows.
+_Pass = Callable[[Sequence[Any], Rows], list[Any]]
 _VALUES_PER_PASS = 2_000_000
+_MOST_COLUMNS_PER_PASS = 128
+_FROM_MOMENTS = ("mean", "var", "var_pop")
 
 
 def answer(needs: Sequence[Need], train: Rows) -> list[Any]:
     """The answer to each need, in order."""
-    answers: dict[int, Any] = {}
+    return answer_in_shares(needs, _passes(needs, len(train)), train, train.resources.map)
 
-    def run(positions: list[int]) -> None:
-        found = _answer_together([needs[position] for position in positions], train)
-        answers.update(zip(positions, found, strict=True))
 
-    train.resources.map(run, _passes(needs, len(train)))
+def answer_in_shares(
+    needs: Sequence[Need],
+    shares: Sequence[tuple[Callable[[Sequence[Any], T], list[Any]], list[int]]],
+    rows: T,
+    map_: Callable[[Callable[[Any], Any], Any], list[Any]],
+) -> list[Any]:
+    """The answers in order. Each share is a function, and the positions of the needs that it answers from `rows`."""
+    found = map_(lambda share: share[0]([needs[position] for position in share[1]], rows), shares)
+    answers = dict(zip(chain(*(positions for _, positions in shares)), chain(*found), strict=True))
     return [answers[position] for position in range(len(needs))]
-
-
-def _answer_together(needs: Sequence[Need], train: Rows) -> list[Any]:
-    if is_about_numbers(needs[0]):
-        return answer_numbers(needs, train)
-    stretches = train.stretches(len({identity(expr) for need in needs for expr in reads_of(need)}))
-    totals = [Totals(need, train.resources) for need in needs if adds_up(need)]
-    if len(stretches) == 1 or len(totals) < len(needs):
-        return _Pass(needs, train).answers()
-    for parts in stretches:
-        for total, found in zip(totals, _Pass([each.partial for each in totals], train, parts).answers(), strict=True):
-            total.add(found)
-    return [total.answer() for total in totals]
 
 
 def reads_of(need: Need) -> list[Expr]:
@@ -63,73 +60,65 @@ def reads_of(need: Need) -> list[Expr]:
     raise TypeError(need)
 
 
-def _passes(needs: Sequence[Need], rows: int) -> list[list[int]]:
-    """Positions of needs, by pass. On few rows a pass costs more than its columns, so one takes many."""
-    by_column: dict[tuple[bool, Hashable], list[int]] = defaultdict(list)
+def columns_per_pass(rows: int) -> int:
+    """On few rows a pass costs more than its columns do, so one takes many."""
+    return min(max(_VALUES_PER_PASS // max(rows, 1), 1), _MOST_COLUMNS_PER_PASS)
+
+
+def _pass_for(need: Need) -> _Pass:
+    match need:
+        case Stat(of=None):
+            return _row_counts
+        case Stat(of=Expr(type="int" | "float")) if need.agg != "sum":
+            return _of_numbers
+        case Quantiles():
+            return _of_numbers
+        case Sample():
+            return _samples
+        case Moments():
+            return _covariances
+    return _aggregates
+
+
+def _passes(needs: Sequence[Need], rows: int) -> list[tuple[_Pass, list[int]]]:
+    """Each pass, with the positions of its needs."""
+    by_kind: dict[_Pass, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, need in enumerate(needs):
-        by_column[is_about_numbers(need), next(map(identity, reads_of(need)), None)].append(position)
-    width, passes = min(max(_VALUES_PER_PASS // max(rows, 1), 1), 128), list[list[int]]()
-    for kind in (False, True):
-        groups = [group for (about_numbers, _), group in by_column.items() if about_numbers == kind]
-        # The widest go first, so that no thread is left with one at the end.
-        groups.sort(key=lambda group: -sum(len(reads_of(needs[position])) for position in group))
-        passes += ([*chain(*groups[start : start + width])] for start in range(0, len(groups), width))
+        by_kind[_pass_for(need)][next(map(identity, reads_of(need)), None)].append(position)
+    width, passes = columns_per_pass(rows), []
+    # The slowest kinds and the widest passes go first, so that no thread is left with one at the end.
+    for kind in (_covariances, _aggregates, _samples, _of_numbers, _row_counts):
+        groups = sorted(by_kind[kind].values(), key=lambda group: -sum(len(reads_of(needs[at])) for at in group))
+        passes += [(kind, [*chain(*groups[start : start + width])]) for start in range(0, len(groups), width)]
     return passes
 
 
-class _Pass:
-    """The train values that some needs read, and the answers from them."""
+def _row_counts(needs: Sequence[Stat], train: Rows) -> list[int]:
+    return [len(train)] * len(needs)
 
-    def __init__(self, needs: Sequence[Need], train: Rows, parts: Sequence[Part] = ()) -> None:
-        reads = {identity(expr): expr for need in needs for expr in reads_of(need)}
-        self._needs = needs
-        self._train = train
-        self._names = {identity: f"c{number}" for number, identity in enumerate(reads)}
-        outputs = {self._name(expr): expr for expr in reads.values()}
-        table = train.collect(outputs, parts, encoded=True) if reads else pa.table({})
-        self._aggregator = Aggregator(table, {name: expr.type for name, expr in outputs.items()})
 
-    def answers(self) -> list[Any]:
-        measures: dict[_Grouping, dict[Measure, None]] = defaultdict(dict)
-        for need in self._needs:
-            if isinstance(need, Grouped):
-                measures[self._grouping(need)] |= dict.fromkeys(map(self._measure, need.stats.values()))
-            elif isinstance(need, Stat) and need.of:
-                measures[(), None][self._measure(need)] = None
-        found = {}
-        for (keys, most), each in measures.items():
-            columns = self._aggregator.aggregate(keys, list(each), most, self._train.resources)
-            found[keys, most] = dict(zip([*keys, *each], columns, strict=True))
-        return [self._answer(need, found) for need in self._needs]
+def _aggregates(needs: Sequence[Stat | Grouped], train: Rows) -> list[Any]:
+    aggregation = Aggregation([*map(as_grouped, needs)])
+    return [*map(as_answer, needs, aggregation.finish(aggregation.partial(train), train))]
 
-    def _answer(self, need: Need, found: Mapping[_Grouping, Mapping[Any, pa.ChunkedArray]]) -> Any:
-        match need:
-            case Stat(of=None):
-                return len(self._train)
-            case Stat():
-                return found[(), None][self._measure(need)][0].as_py()
-            case Grouped():
-                columns = found[self._grouping(need)]
-                keys = {name: columns[self._name(key)] for name, key in need.keys.items()}
-                return pa.table(keys | {name: columns[self._measure(stat)] for name, stat in need.stats.items()})
-            case Sample():
-                return _sample(self._select([*need.columns.values(), DRAW]), need)
-            case Moments():
-                return _moments(self._select(need.of))
-        raise TypeError(need)
 
-    def _name(self, expr: Expr) -> str:
-        return self._names[identity(expr)]
+def as_grouped(need: Stat | Grouped) -> Grouped:
+    """An aggregate of all the rows is that of one group, with no keys."""
+    return need if isinstance(need, Grouped) else Grouped({}, {"value": need, "count": Stat("count", need.of)})
 
-    def _measure(self, stat: Stat) -> Measure:
-        return Measure(stat.agg, self._name(stat.of) if stat.of else None)
 
-    def _grouping(self, need: Grouped) -> _Grouping:
-        return tuple(map(self._name, need.keys.values())), None if need.most is None else need.most + 1
+def as_answer(need: Stat | Grouped, table: pa.Table) -> Any:
+    """The answer to a need, from the answer to its `as_grouped` form."""
+    if isinstance(need, Grouped):
+        return table
+    return _in_range(need, table["value"][0].as_py(), table["count"][0].as_py())
 
-    def _select(self, exprs: Iterable[Expr]) -> pa.Table:
-        names = [self._name(expr) for expr in exprs]
-        return pa.table([*map(self._aggregator.column, names)], names=names)
+
+def _samples(needs: Sequence[Sample], train: Rows) -> list[pa.Table]:
+    reads = {identity(expr): expr for need in needs for expr in reads_of(need)}
+    table = train.collect({str(number): expr for number, expr in enumerate(reads.values())})
+    places = {key: number for number, key in enumerate(reads)}
+    return [_sample(table.select([places[identity(expr)] for expr in reads_of(need)]), need) for need in needs]
 
 
 def _sample(table: pa.Table, need: Sample) -> pa.Table:
@@ -142,20 +131,92 @@ def _sample(table: pa.Table, need: Sample) -> pa.Table:
     return pa.table(columns, names=list(need.columns))
 
 
-def _moments(table: pa.Table) -> tuple[int, NDArray[np.float64], NDArray[np.float64]]:
-    """Merges each batch's centred products, which keeps the digits that a sum of squares would lose."""
-    count, mean, products = 0, np.zeros(table.num_columns), np.zeros((table.num_columns,) * 2)
-    for batch in table.to_batches(max(_VALUES_PER_PASS // table.num_columns, 1)):
-        if not (batch := batch.drop_null()).num_rows:
-            continue
-        values = np.array([column.to_numpy(zero_copy_only=False) for column in batch.columns], dtype=np.float64)
-        # Measured from the first row, a constant column is exactly zero.
-        origin = values[:, 0].copy()
-        values -= origin[:, None]
-        offset = values.mean(axis=1)
-        values -= offset[:, None]
-        shift, total = origin + offset - mean, count + batch.num_rows
-        products += values @ values.T + np.outer(shift, shift) * (count * batch.num_rows / total)
-        mean += shift * (batch.num_rows / total)
-        count = total
-    return count, mean, products / max(count - 1, 1)
+def _covariances(needs: Sequence[Moments], train: Rows) -> list[Any]:
+    return [partial_covariance(need, train).finish() for need in needs]
+
+
+def partial_covariance(need: Moments, train: Rows) -> Covariance:
+    found = Covariance.partial(np.empty((len(need.of), 0)))
+    for table in train.batches(train.program({str(number): expr for number, expr in enumerate(need.of)})):
+        for batch in table.drop_null().to_batches(max(_VALUES_PER_PASS // table.num_columns, 1)):
+            values = np.array([column.to_numpy(zero_copy_only=False) for column in batch.columns], dtype=np.float64)
+            found = Covariance.merge([found, Covariance.partial(values)])
+    return found
+
+
+def _of_numbers(needs: Sequence[Any], train: Rows) -> list[Any]:
+    """Statistics of whole columns of numbers. Each batch is summarized while it is in the processor's cache."""
+    columns = {identity(need.of): _Numbers(need.of) for need in needs}
+    for need in needs:
+        columns[identity(need.of)].prepare_for(need, train)
+    program = train.program({str(number): each.expr for number, each in enumerate(columns.values())})
+
+    def read(part: Part) -> list[statistics.Moments]:
+        found = []
+        for batch, wanted in train.marked_batches(program, part):
+            numbers = (known_numbers(whole(values), wanted) for values in batch.columns)
+            found.append(statistics.Moments.partial(map(_Numbers.read, columns.values(), numbers), order=2))
+        return found
+
+    # Merged in the order of the rows, so that the last digits do not depend on which thread was first.
+    moments = statistics.Moments.merge([*chain(*train.resources.map(read, train.frame.parts))])
+    for agg in _FROM_MOMENTS:
+        for column, value in zip(columns.values(), finish_moments(agg, moments).tolist(), strict=True):
+            column.from_moments[agg] = value
+    return [columns[identity(need.of)].answer(need) for need in needs]
+
+
+def _in_range(stat: Stat, value: Any, count: int) -> Any:
+    """The answer to `stat` of a whole column of `count` values. Refuses a mean or a variance that overflowed."""
+    if stat.agg not in _FROM_MOMENTS or not isinstance(value, float | None):
+        return value
+    if count <= (stat.agg == "var"):
+        return None
+    if value is None or not math.isfinite(value):
+        raise DataError("the train values are too large for their mean or variance to be found. Take a log first.")
+    return value
+
+
+class _Numbers:
+    """What some needs ask of one column of numbers. Threads may share it."""
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+        self.from_moments: dict[str, float] = {}
+        self._aggs: set[str] = set()
+        self._counts: list[int] = []
+        self._ends: list[Any] = []
+        # Only quantiles and distinct counts need all the values at once.
+        self._buffer: ValueBuffer | None = None
+
+    def prepare_for(self, need: Stat | Quantiles, train: Rows) -> None:
+        if isinstance(need, Stat) and need.agg not in ("median", "count_distinct"):
+            self._aggs.add(need.agg)
+        elif not self._buffer:
+            dtype, resources = "f8" if self.expr.type == "float" else "i8", train.resources
+            self._buffer = ValueBuffer(len(train), dtype, resources.thread_memory, resources)
+
+    def read(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Take in a batch's values, and give back those whose moments are wanted: all, or none."""
+        self._counts.append(len(values))
+        if self._buffer:
+            self._buffer.add(values)
+        if len(values) and self._aggs & {"min", "max"}:
+            self._ends.extend([values.min().item(), values.max().item()])
+        return values[:0] if self._aggs.isdisjoint(_FROM_MOMENTS) else values
+
+    def answer(self, need: Stat | Quantiles) -> Any:
+        match need:
+            case Stat(agg="count"):
+                return sum(self._counts)
+            case Stat(agg="min" | "max"):
+                return (min if need.agg == "min" else max)(self._ends, default=None)
+            case Stat() if need.agg in _FROM_MOMENTS:
+                return _in_range(need, self.from_moments[need.agg], sum(self._counts))
+        assert self._buffer
+        values = self._buffer.values()
+        if isinstance(need, Quantiles):
+            return statistics.quantiles(values, need.at) if len(values) else None
+        if need.agg == "count_distinct":
+            return sort_and_count(values)
+        return statistics.quantiles(values, [0.5])[0] if len(values) else None

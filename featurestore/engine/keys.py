@@ -1,28 +1,76 @@
-"""Numbering the distinct rows of some columns."""
+"""Keys as whole numbers, so that NumPy can group and sort rows. `expr.keys` says which keys are equal."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from featurestore.expr.arrow import HIGHEST, Ints, Mask, slots
+from featurestore.expr.keys import comparable
 
-def group_numbers(columns: Iterable[pa.ChunkedArray]) -> NDArray[np.int64]:
+
+def group_numbers(columns: Iterable[pa.ChunkedArray]) -> Ints:
     """For each row, the number of its combination of values, counted in order of first appearance. NULL is a value."""
     numbers = None
     for column in columns:
-        if pa.types.is_list(column.type):
-            column = pc.binary_join(column, "\0")
-        codes, count = _encode(column)
+        codes, count = _encode(comparable(column))
         numbers = codes if numbers is None else _encode(pa.chunked_array([numbers * count + codes]))[0]
     assert numbers is not None
     return numbers
 
 
-def rank_words(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array]:
-    """Dictionary-encoded text as positions among its sorted words, and those words. NULL stays NULL."""
-    dictionaries = [pa.array([], pa.string())]
+def first_of_each(numbers: Ints) -> Mask:
+    """Which rows are the first of their group, given their `group_numbers`."""
+    return np.diff(np.maximum.accumulate(numbers), prepend=-1) > 0
+
+
+def _encode(column: pa.ChunkedArray) -> tuple[Ints, int]:
+    chunks = pc.dictionary_encode(column, null_encoding="encode").chunks
+    codes = np.concatenate([np.empty(0, np.int64), *(chunk.indices.to_numpy() for chunk in chunks)])
+    return codes, len(chunks[-1].dictionary) if chunks else 0
+
+
+class SortedCodes(NamedTuple):
+    """A column as positions in `values`, which are distinct and sorted, and end with NULL. Some may not occur."""
+
+    codes: NDArray[np.int32]
+    values: pa.Array
+
+    @classmethod
+    def of(cls, column: pa.ChunkedArray) -> Self:
+        if column.null_count == len(column):
+            return cls(np.zeros(len(column), np.int32), pa.nulls(1, comparable(column[:0]).type))
+        if pa.types.is_dictionary(column.type):
+            positions, values = _from_dictionaries(column)
+        elif column.type == pa.int64() and (span := _short_span(column)):
+            positions = pc.subtract(column, span.start).chunks
+            values = pa.array(np.arange(len(span)) + span.start)
+        else:
+            chunks = pc.dictionary_encode(comparable(column)).chunks
+            ranks, values = _sorted(chunks[-1].dictionary)
+            positions = [ranks.take(chunk.indices) for chunk in chunks]
+        filled = [slots(chunk.fill_null(len(values)) if chunk.null_count else chunk) for chunk in positions]
+        return cls(np.concatenate(filled, dtype=np.int32), pa.concat_arrays([values, pa.nulls(1, values.type)]))
+
+
+def _short_span(integers: pa.ChunkedArray) -> range | None:
+    """The range of the integers, if it is no longer than the column. Each is then a position, and needs no hash."""
+    ends = pc.min_max(integers).as_py()
+    return range(ends["min"], ends["max"] + 1) if ends["max"] - ends["min"] < len(integers) else None
+
+
+def _sorted(distinct: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The rank of each value, and the values in order."""
+    order = pc.sort_indices(distinct).cast(pa.int32())
+    return pc.inverse_permutation(order), distinct.take(order)
+
+
+def _from_dictionaries(column: pa.ChunkedArray) -> tuple[list[pa.Array], pa.Array]:
+    """Each chunk as positions among the sorted words of all, and those words. Only the dictionaries are hashed."""
+    dictionaries = [pa.array([], column.type.value_type)]
     starts, end = [], 0
     for chunk in column.chunks:
         # The batches of one row group repeat its dictionary.
@@ -31,18 +79,52 @@ def rank_words(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array]:
             end += len(chunk.dictionary)
         starts.append(end - len(chunk.dictionary))
     merged = pa.concat_arrays(dictionaries).dictionary_encode()
-    order = pc.sort_indices(merged.dictionary).cast(pa.int32())
-    ranks = pc.inverse_permutation(order).take(merged.indices)
-    chunks = [ranks.slice(start).take(chunk.indices) for start, chunk in zip(starts, column.chunks, strict=True)]
-    return pa.chunked_array(chunks, pa.int32()), merged.dictionary.take(order)
+    ranks, words = _sorted(merged.dictionary)
+    ranks = ranks.take(merged.indices)
+    return [ranks.slice(start).take(chunk.indices) for start, chunk in zip(starts, column.chunks, strict=True)], words
 
 
-def first_of_each(numbers: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Which rows are the first of their group."""
-    return np.diff(np.maximum.accumulate(numbers), prepend=-1) > 0
+class Groups:
+    """Rows by their keys. Each row has a `cell` in a grid of `size` cells, which is sorted by key with NULL last.
+
+    Cells may be empty. `filled` lists the others, and `keys` has a column of their values for each key. With no keys
+    there is one group, even of no rows.
+    """
+
+    def __init__(self, keys: Sequence[SortedCodes], rows: int) -> None:
+        self.cell, self.size = np.zeros(rows, np.int64), 1
+        kept: list[Ints | None] = []
+        for codes, values in keys:
+            self.cell *= len(values)
+            self.cell += codes
+            self.size *= len(values)
+            kept.append(self._drop_empty_cells() if self.size > 2 * rows else None)
+        self.rows = np.bincount(self.cell, minlength=self.size)
+        self.filled = cells = np.flatnonzero(self.rows) if keys else np.arange(1)
+        self.keys: list[pa.Array] = []
+        for (_, values), old_cells in zip(reversed(keys), reversed(kept), strict=True):
+            cells, positions = np.divmod(cells if old_cells is None else old_cells[cells], len(values))
+            self.keys.insert(0, values.take(positions))
+
+    def _drop_empty_cells(self) -> Ints:
+        """Renumber the cells, and give the old number of each."""
+        old_cells, self.cell = np.unique(self.cell, return_inverse=True)
+        self.size = len(old_cells)
+        return old_cells
 
 
-def _encode(column: pa.ChunkedArray) -> tuple[NDArray[np.int64], int]:
-    chunks = pc.dictionary_encode(column, null_encoding="encode").chunks
-    codes = np.concatenate([np.empty(0, np.int64), *(chunk.indices.to_numpy() for chunk in chunks)])
-    return codes, len(chunks[-1].dictionary) if chunks else 0
+def ordinals(values: pa.Array) -> tuple[Ints, Callable[[Ints], pa.Array]]:
+    """Integers that sort as the values do, and the way back from them. No value may be NULL."""
+    if pa.types.is_floating(values.type):
+        return _unfold(slots(comparable(values)).view(np.int64)), lambda ints: pa.array(_unfold(ints).view(np.float64))
+    if pa.types.is_int64(values.type) or pa.types.is_timestamp(values.type):
+        return values.view(pa.int64()).to_numpy(), lambda ints: pa.array(ints).view(values.type)
+    codes, distinct = SortedCodes.of(pa.chunked_array([values]))
+    examples = np.zeros(len(distinct), np.int64)
+    examples[codes] = np.arange(len(codes))
+    return codes.astype(np.int64), lambda ints: values.take(examples.take(ints, mode="clip"))
+
+
+def _unfold(bits: Ints) -> Ints:
+    """The bits of negative floats count downwards. This turns them round, and is its own inverse."""
+    return bits ^ ((bits >> 63) & HIGHEST)

@@ -16,7 +16,6 @@ from featurestore.engine.fill import fill
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.order import stable_order
 from featurestore.engine.history.read import SortCache, read_history, sample_keys
-from featurestore.engine.protocol import Work
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
@@ -33,6 +32,9 @@ Splits = NDArray[np.int8]
 OUT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 # The snapshot of a source, by its `name@hash`.
 EventsOf = Callable[[str], tuple[Frame, SortCache]]
+# Work on the rows of one partition. It may be sent to another machine, so it holds little. It evaluates only the
+# `reads` that are given with it.
+Work = Callable[["LocalEngine"], T]
 _SHORT_CHAIN = 2  # a feature and the column that it reads
 _MISSING = "#missing "
 

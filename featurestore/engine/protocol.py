@@ -6,7 +6,7 @@ The rest of the protocol is the few things that need rows to meet.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -14,15 +14,13 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
-    from featurestore.engine.local import LocalEngine, Splits
+    from featurestore.engine.local import Splits, Work
     from featurestore.engine.resources import Resources
     from featurestore.engine.rows import Rows
     from featurestore.expr.nodes import Column, Expr, Type
     from featurestore.transforms.needs import Need
 
 T = TypeVar("T")
-# It may be sent to another machine, so it holds little. It evaluates only the `reads` that are given with it.
-Work = Callable[["LocalEngine"], T]
 
 
 class Engine(Protocol):
@@ -43,7 +41,7 @@ class Engine(Protocol):
         """The number of rows in the source."""
 
     def each(self, work: Work[T], reads: Iterable[Expr]) -> list[T]:
-        """A small result for each stretch of the rows, in order."""
+        """A small result for each partition of the rows, in order."""
 
     def assign(self, work: Work[Splits], reads: Iterable[Expr]) -> None:
         """Give each row a new split."""
@@ -67,4 +65,4 @@ class Engine(Protocol):
         """The train rows, for a step that runs in this process."""
 
     def check_fits_on_driver(self, step: str, values: int) -> None:
-        """Let a step that runs in this process take so many values, or refuse."""
+        """Refuse if `step` would bring more than the limit of values into this process."""

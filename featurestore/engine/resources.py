@@ -80,7 +80,16 @@ class Resources:
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """`work` on each item, within the thread budget, with the results in order."""
-        return self.budget.map(work, items)
+
+        def interruptible(item: T) -> R:
+            try:
+                return work(item)
+            except RuntimeError as error:
+                if str(error) == "Query interrupted":  # all that DuckDB leaves of Ctrl-C
+                    raise KeyboardInterrupt from None
+                raise
+
+        return self.budget.map(interruptible, items)
 
     def _interrupt_queries(self) -> None:
         for cursor in list(self._cursors):

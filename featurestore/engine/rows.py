@@ -60,7 +60,7 @@ class Rows:
         for batch in replace(self, mask=None).batches(program, part):
             yield batch, self.mask[start : (start := start + batch.num_rows)]
 
-    def stretches(self, columns: int) -> list[Sequence[Part]]:
+    def runs(self, columns: int) -> list[Sequence[Part]]:
         """The parts, in runs of which so many columns fit in a thread's share of memory."""
         parts = self.frame.parts
         largest = max(part.stop - part.start for part in parts) * columns * _BYTES_PER_VALUE

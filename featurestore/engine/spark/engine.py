@@ -26,19 +26,18 @@ from featurestore.engine.local import (
     EventsOf,
     LocalEngine,
     Splits,
+    Work,
     joins_among,
     nameless,
     no_match,
     resting_on_splits,
 )
-from featurestore.engine.protocol import Work
 from featurestore.engine.rows import Rows
-from featurestore.engine.spark.answers import answer
 from featurestore.engine.spark.groups import already_joined, deal_by_group, open_groups
 from featurestore.engine.spark.joins import EMPTY, MATCHED, Join
 from featurestore.engine.spark.parcels import Delivery, Parcel, deal
-from featurestore.engine.spark.ranks import Ranking, select
 from featurestore.engine.spark.shipping import Task, explaining
+from featurestore.engine.spark.statistics import Ranking, answer, select
 from featurestore.engine.spark.stretches import Stretch, numbered, save, stretches_of
 from featurestore.engine.spark.tasks import Job, Tasks, by_position, reply
 from featurestore.engine.streams import map_stream
@@ -87,7 +86,7 @@ class SparkEngine:
         self._folder = job.staging.folder
         self._events_of = events_of
         self._stretches = stretches_of(frame := frames[0])
-        self._count, self.stretches = len(frame), len(frame.parts)
+        self._count, self.partitions = len(frame), len(frame.parts)
         self.sizes = [len(frame), 0, 0]
         # For the ids of some columns, each stretch's file of them.
         self._held: dict[tuple[str, ...], list[Path]] = {}
