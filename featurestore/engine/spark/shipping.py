@@ -7,7 +7,6 @@ import pickle
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -25,6 +24,7 @@ from featurestore.errors import FeatureStoreError, StoreError
 from featurestore.expr.modules import code_of
 from featurestore.expr.nodes import Invoke, ParamTable
 from featurestore.storage.files import Area, Files, Staging, StoredFile
+from featurestore.threads import ThreadBudget
 
 SHARING = "Every executor must see the store and the sources at the driver's paths, such as on a shared file system."
 _REFUSAL = re.compile(r"featurestore refused: (\[.*\])")
@@ -43,8 +43,8 @@ class Site:
 class _Outbox(Staging):
     """A task's files wait for the driver to take them over. Each has a new name, so a second attempt spoils nothing."""
 
-    def __init__(self, home: Path, folder: Path, pool: ThreadPoolExecutor) -> None:
-        super().__init__(Files(home), folder, pool)
+    def __init__(self, home: Path, folder: Path) -> None:
+        super().__init__(Files(home), folder, ThreadBudget(1))  # the driver syncs them
         self.added: list[tuple[Area, Path, str]] = []
 
     def add(self, area: Area, path: Path, sha256: str | None = None) -> StoredFile:
@@ -72,8 +72,7 @@ class Task:
 
     @cached_property
     def staging(self) -> _Outbox:
-        pool = self._closing.enter_context(ThreadPoolExecutor(1))
-        return _Outbox(self._site.home, self._site.folder or self.scratch, pool)
+        return _Outbox(self._site.home, self._site.folder or self.scratch)
 
     def progress(self, *_: object) -> None:
         """Spark has its own."""
