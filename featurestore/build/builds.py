@@ -25,13 +25,10 @@ def build(backend: Backend, reference: str) -> BuildResult:
         sources = [key for key in job.graph.closure([version.key]) if key.kind == "source"]
         snapshots = {key.hash: job.snapshot_of(key).id for key in sources}
         id = content_hash([version.key.name, version.key.hash, snapshots, backend.settings.engine, REVISION])[:16]
-        if builds.get(id):
-            job.keep_ingests()
-        elif result := _make(job, version, id):
-            return result
-    entry = backend.find_build(id)
-    backend.check_out(entry)
-    return describe(backend.open(entry).manifest, entry.mlflow_run)
+        made = None if builds.get(id) else _make(job, version, id)
+        job.keep_ingests()
+    backend.check_out(entry := backend.find_build(id))
+    return made or describe(backend.open(entry).manifest, entry.mlflow_run)
 
 
 def describe(manifest: Manifest, mlflow_run: str | None, *, columns_reused: int | None = None) -> BuildResult:

@@ -165,6 +165,12 @@ class SetSettings(StrictModel):
     split: Split | None = Field(
         None, description="By default 80/20, by time if the source has one and else at random; with no label, `none`."
     )
+    acts_as: str | None = Field(
+        None, description="Another source whose columns, outside the input of history, mean the row's own."
+    )
+    settle: Duration | None = Field(
+        None, description="If the source has an `id`: read the label from each event's state this long after its time."
+    )
     drop: Drop = Field(default_factory=Drop, description="Rows to leave out.")
     select: Select | None = Field(None, description="Feature columns to keep.")
     resample: Annotated[Resample | None, BeforeValidator(_method)] = Field(None, description="How to balance train.")

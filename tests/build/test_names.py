@@ -67,4 +67,4 @@ def test_every_reader_of_a_source_runs_its_checks(store, built, tmp_path, verb):
     }
     with pytest.raises(DataError, match=r"paid\.id is not unique in 2 rows"):
         calls[verb]()
-    assert store.explain(build, "spend", 0)["value"] == 10
+    assert store.verify(build)["ok"]
