@@ -97,12 +97,17 @@ class ThreadBudget:
             _abandon(coming)
 
 
+ONE_THREAD = ThreadBudget(1)
+
+
 def _first_result(coming: deque[Pending[R]]) -> R:
     """Remove the first, and give its result. While a helper is busy with it, this thread does those after it."""
     for pending in coming:
         if coming[0].done():
             break
         pending.take_over()
+        if pending.done() and pending._future.exception():
+            break
     result = coming[0].result()
     coming.popleft()
     return result

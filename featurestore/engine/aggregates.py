@@ -21,6 +21,7 @@ from featurestore.engine.rows import Rows
 from featurestore.engine.statistics import Moments, interpolate
 from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, conform, flags, known_numbers, slots, whole
 from featurestore.expr.nodes import TEMPORAL, Expr, Type, identity
+from featurestore.threads import ONE_THREAD, ThreadBudget
 from featurestore.transforms.needs import Grouped, Stat
 
 _LOW_BITS = 2**32 - 1
@@ -66,13 +67,13 @@ class Aggregation:
         """A partial result for each grouping."""
         found: list[pa.Table] = []
         for parts in train.runs(len(self.columns) + _WORKING_COLUMNS):
-            new = self.partial_of(train.collect(self.columns, parts, encoded=True))
+            new = self.partial_of(train.collect(self.columns, parts, encoded=True), train.resources.budget)
             found = self.merge([found, new]) if found else new
         return found
 
-    def partial_of(self, table: pa.Table) -> list[pa.Table]:
+    def partial_of(self, table: pa.Table, budget: ThreadBudget = ONE_THREAD) -> list[pa.Table]:
         """As `partial`, for a table of the values of `columns`."""
-        codes, found = cache(lambda name: SortedCodes.of(table[name])), []
+        codes, found = cache(lambda name: SortedCodes.of(table[name], budget)), []
         for (keys, most), wanted in self._states.items():
             rows = _by_item(table, keys)
             groups = Groups([codes(key) if rows is table else SortedCodes.of(rows[key]) for key in keys], len(rows))

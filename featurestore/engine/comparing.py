@@ -40,5 +40,5 @@ def side_by_side(streams: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
 
 def spool(tables: Iterable[pa.Table], resources: Resources) -> Path:
     """The rows as a scratch file, which DuckDB can join or sort in bounded memory."""
-    write_file(tables, path := resources.new_path().with_suffix(".parquet"))
+    write_file(tables, path := resources.new_path().with_suffix(".parquet"), resources.budget)
     return path

@@ -8,8 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.expr.arrow import HIGHEST, Ints, Mask, slots
+from featurestore.expr.arrow import HIGHEST, Ints, Mask, flags, slots, whole
 from featurestore.expr.keys import comparable
+from featurestore.threads import ONE_THREAD, ThreadBudget
+
+_ROWS_WORTH_THREADS = 2**18
+_SAMPLE_STEP = 256
+_MOST_RANGES = 8  # each costs a pass over the column
 
 
 def group_numbers(columns: Iterable[pa.ChunkedArray]) -> Ints:
@@ -40,7 +45,7 @@ class SortedCodes(NamedTuple):
     values: pa.Array
 
     @classmethod
-    def of(cls, column: pa.ChunkedArray) -> Self:
+    def of(cls, column: pa.ChunkedArray, budget: ThreadBudget = ONE_THREAD) -> Self:
         if column.null_count == len(column):
             return cls(np.zeros(len(column), np.int32), pa.nulls(1, comparable(column[:0]).type))
         if pa.types.is_dictionary(column.type):
@@ -48,12 +53,37 @@ class SortedCodes(NamedTuple):
         elif column.type == pa.int64() and (span := _short_span(column)):
             positions = pc.subtract(column, span.start).chunks
             values = pa.array(np.arange(len(span)) + span.start)
+        elif pivots := _pivots(column := comparable(column), budget.count):
+            return cls._by_range(column, pivots, budget)
         else:
-            chunks = pc.dictionary_encode(comparable(column)).chunks
+            chunks = pc.dictionary_encode(column).chunks
             ranks, values = _sorted(chunks[-1].dictionary)
             positions = [ranks.take(chunk.indices) for chunk in chunks]
         filled = [slots(chunk.fill_null(len(values)) if chunk.null_count else chunk) for chunk in positions]
         return cls(np.concatenate(filled, dtype=np.int32), pa.concat_arrays([values, pa.nulls(1, values.type)]))
+
+    @classmethod
+    def _by_range(cls, column: pa.ChunkedArray, pivots: list[pa.Scalar], budget: ThreadBudget) -> Self:
+        """A thread hashes and sorts the values between each two pivots, so the results need only be put end to end."""
+        ranges = np.zeros(len(column), np.int8)
+        for pivot in pivots:
+            ranges += flags(whole(pc.greater_equal(column, pivot).fill_null(True)))
+        members = [ranges == number for number in range(len(pivots) + 1)]
+        found = budget.map(lambda rows: cls.of(column.filter(rows)), members)
+        codes, values = np.empty(len(column), np.int32), list[pa.Array]()
+        for rows, each in zip(members, found, strict=True):
+            codes[np.flatnonzero(rows)] = each.codes + sum(map(len, values))
+            values.append(each.values[:-1])
+        return cls(codes, pa.concat_arrays([*values, pa.nulls(1, column.type)]))
+
+
+def _pivots(column: pa.ChunkedArray, threads: int) -> list[pa.Scalar]:
+    """Values that cut a long column of many distinct values into a range for each thread. Other columns get none."""
+    if threads == 1 or len(column) < _ROWS_WORTH_THREADS:
+        return []
+    sample = pa.concat_arrays([chunk[::_SAMPLE_STEP] for chunk in column.chunks])
+    distinct, count = sample.unique().drop_null().sort(), min(threads, _MOST_RANGES)
+    return [distinct[len(distinct) * at // count] for at in range(1, count)] if 2 * len(distinct) > len(sample) else []
 
 
 def _short_span(integers: pa.ChunkedArray) -> range | None:

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
+import signal
 import sys
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from featurestore.engine.streams import map_ahead
-from featurestore.errors import DataError
+from featurestore.errors import DataError, counted
+from featurestore.expr.arrow import whole
+from featurestore.threads import ONE_THREAD, ThreadBudget
 
 if TYPE_CHECKING:
     import pandas as pd
 
+log = logging.getLogger("featurestore")
+
 _CSV_VALUES = 2**19  # that are turned into text at once
+# Spreadsheets skip leading space, and some take the full-width forms of these four signs too.
+_FORMULA = r"^(?:[\t\r]|[\s\p{Z}]*[-=+@\x{FF0D}\x{FF1D}\x{FF0B}\x{FF20}])"
+_NUMBER_OR_SIGN = r"^ *[-+](?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)? *$"
 
 
 def to_pandas(table: pa.Table) -> pd.DataFrame:
@@ -56,59 +66,109 @@ def output_path(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def write_file(batches: Iterable[pa.Table], path: str | os.PathLike[str]) -> int:
-    """Write at least one batch as Parquet or CSV, and count the rows. The file appears whole or not at all."""
-    target = output_path(path)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+def write_file(
+    batches: Iterable[pa.Table], path: str | os.PathLike[str], budget: ThreadBudget = ONE_THREAD, *, exact: bool = False
+) -> int:
+    """Write at least one batch as Parquet or CSV, and count the rows. The file appears whole or not at all.
+
+    In a CSV file, text that a spreadsheet would run as a formula gets a leading apostrophe, unless `exact` is set.
+    """
+    target, escaped = output_path(path), 0
     try:
-        count = (_write_csv if target.suffix.lower() == ".csv" else _write_parquet)(iter(batches), partial)
-        partial.replace(target)
+        with _replacing(target) as partial:
+            if target.suffix.lower() == ".csv":
+                rows, escaped = _write_csv(batches, partial, budget, exact)
+            else:
+                rows = _write_parquet(iter(batches), partial, budget)
     except OSError as error:
         raise DataError(f"cannot write {target}: {os.strerror(error.errno) if error.errno else error}.") from None
-    finally:
+    if escaped:
+        log.warning(
+            "%s: escaped %s that a spreadsheet would run as a formula, with a leading '. "
+            "To keep text as it is, use --exact (in Python, exact=True) or Parquet.",
+            target.name,
+            counted(escaped, "cell"),
+        )
+    return rows
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A hidden file that becomes `target` at the end of the block. A failure removes it, and so does SIGTERM."""
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+
+    def terminate(*_: object) -> None:
         partial.unlink(missing_ok=True)
-    return count
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+    with ExitStack() as closing:
+        # By default the signal ends Python with no clean-up. A program that has its own handler keeps it.
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            closing.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        closing.callback(partial.unlink, missing_ok=True)
+        yield partial
+        partial.replace(target)
 
 
-def _write_csv(tables: Iterator[pa.Table], path: Path) -> int:
-    def as_text(numbered: tuple[int, pa.Table]) -> tuple[int, pa.Buffer]:
-        (number, table), text = numbered, pa.BufferOutputStream()
-        pyarrow.csv.write_csv(_lists_as_json(table), text, pyarrow.csv.WriteOptions(include_header=not number))
-        return table.num_rows, text.getvalue()
+def _write_parquet(tables: Iterator[pa.Table], path: Path, budget: ThreadBudget) -> int:
+    """Each batch is encoded while the next is made."""
+    table: pa.Table | None = (first := next(tables))
+    # Floats seldom repeat and hardly compress, and trying takes longer than writing them.
+    packed = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
+    compression, rows = dict.fromkeys(packed, "snappy"), 0
+    with pq.ParquetWriter(
+        path, first.schema, use_dictionary=packed, compression=compression, write_statistics=packed
+    ) as writer:
+        while table is not None:
+            with budget.start(writer.write_table, table) as writing:
+                rows, table = rows + table.num_rows, next(tables, None)
+                writing.result()
+    return rows
+
+
+def _write_csv(tables: Iterable[pa.Table], path: Path, budget: ThreadBudget, exact: bool) -> tuple[int, int]:
+    """Gives the count of rows, and of cells that were escaped."""
 
     def pieces() -> Iterator[pa.Table]:
-        for table in tables:
+        for number, table in enumerate(tables):
+            if not number:
+                yield pa.table([[name] for name in table.column_names], names=table.column_names)
             size = max(_CSV_VALUES // table.num_columns, 1_000)
-            yield from (table.slice(start, size) for start in range(0, max(table.num_rows, 1), size))
+            yield from (table.slice(start, size) for start in range(0, table.num_rows, size))
 
-    count = 0
+    def as_text(table: pa.Table) -> tuple[pa.Buffer, int, int]:
+        columns, escaped = [*map(whole, table.columns)], 0
+        for position, values in enumerate(columns):
+            if pa.types.is_list(values.type):
+                columns[position] = _as_json(values)
+            elif pa.types.is_string(values.type) and not exact:
+                columns[position], count = _escape_formulas(values)
+                escaped += count
+        return _csv_lines(columns), table.num_rows, escaped
+
+    lines = escaped = 0
     with path.open("wb") as file:
-        for rows, text in map_ahead(as_text, enumerate(pieces()), pa.cpu_count()):
+        for text, more_lines, more_escaped in budget.map_ahead(as_text, pieces()):
             file.write(text)
-            count += rows
-    return count
+            lines, escaped = lines + more_lines, escaped + more_escaped
+    return lines - 1, escaped
 
 
-def _write_parquet(tables: Iterator[pa.Table], path: Path) -> int:
-    """Each batch is encoded while the next is made."""
-    first = next(tables)
-    # Only text and small codes repeat enough to repay a dictionary.
-    packed = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
-    with pq.ParquetWriter(path, first.schema, use_dictionary=packed) as writer, ThreadPoolExecutor(1) as encoder:
-        count, writing = first.num_rows, encoder.submit(writer.write_table, first)
-        for table in tables:
-            writing.result()
-            count, writing = count + table.num_rows, encoder.submit(writer.write_table, table)
-        writing.result()
-    return int(count)
+def _csv_lines(columns: list[pa.Array]) -> pa.Buffer:
+    options, text = pyarrow.csv.WriteOptions(include_header=False, batch_size=2**13), pa.BufferOutputStream()
+    pyarrow.csv.write_csv(pa.table(columns, names=[""] * len(columns)), text, options)
+    return text.getvalue()
 
 
-def _lists_as_json(table: pa.Table) -> pa.Table:
-    for position, field in enumerate(table.schema):
-        if pa.types.is_list(field.type):
-            texts = [
-                None if items is None else json.dumps(items, ensure_ascii=False)
-                for items in table[position].to_pylist()
-            ]
-            table = table.set_column(position, field.name, pa.array(texts, pa.string()))
-    return table
+def _as_json(lists: pa.Array) -> pa.Array:
+    texts = [None if items is None else json.dumps(items, ensure_ascii=False) for items in lists.to_pylist()]
+    return pa.array(texts, pa.string())
+
+
+def _escape_formulas(texts: pa.Array) -> tuple[pa.Array, int]:
+    """The texts with an apostrophe before each that a spreadsheet would run, and how many those are."""
+    if not (is_formula := pc.match_substring_regex(texts, _FORMULA)).true_count:
+        return texts, 0
+    is_formula = pc.and_not(is_formula, pc.match_substring_regex(texts, _NUMBER_OR_SIGN))
+    return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts), is_formula.true_count
