@@ -1,16 +1,20 @@
-"""What every figure shares: its style, its frame, and users' text made fit to show."""
+"""Figures: the style and the frame that all share, and the figure of each view of `profile`."""
 
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib
 import numpy as np
+import pyarrow as pa
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from scipy import ndimage, special
 
+from featurestore.build.ranking.columns import codes, floats, is_number, plain
 from featurestore.expr.arrow import Floats
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
@@ -96,3 +100,156 @@ def heat_map(figure: Figure, values: Floats, rows: Sequence[str], columns: Seque
     for row, column in np.argwhere(~np.isnan(values)) if written else ():
         colour = "white" if abs(values[row, column]) > 0.6 else "black"
         axes.text(column, row, f"{values[row, column]:z.2f}", ha="center", va="center", fontsize=7.5, color=colour)
+
+
+Named = tuple[str, pa.ChunkedArray]
+_MOST_PANELS = 24
+_MOST_LINES = 40
+_MOST_CELLS = 60
+_MOST_CATEGORIES = 8
+_DENSITY_STEPS = 8  # in each bar
+
+
+def distributions(figure: Figure, sample: pa.Table, names: Sequence[str]) -> None:
+    shown = first(figure, names, _MOST_PANELS)
+    for axes, name in zip(panels(figure, len(shown)), shown, strict=True):
+        _distribution(axes, name, sample[name], BLUE)
+
+
+def transforms(figure: Figure, pairs: Sequence[tuple[Named, Named]]) -> None:
+    shown = first(figure, pairs, _MOST_PANELS // 2)
+    grid = panels(figure, 2 * len(shown), across=2 if len(shown) < 4 else 4)
+    for left, right, (before, after) in zip(grid[::2], grid[1::2], shown, strict=True):
+        _distribution(left, f"before: {short(before[0], 24)}", before[1], GREY)
+        _distribution(right, f"after: {short(after[0], 24)}", after[1], BLUE)
+
+
+def _distribution(axes: Axes, title: str, values: pa.ChunkedArray, colour: str) -> None:
+    gaps = f"\n{values.null_count / len(values):.1%} missing" if values.null_count else ""
+    axes.set_title(short(title) + gaps)
+    if not len(known := plain(values).drop_null()):
+        axes.set_axis_off()
+    elif pa.types.is_temporal(known.type):
+        _times(axes, known, colour)
+    elif is_number(known) and len(known.unique()) > _MOST_CATEGORIES:
+        _histogram(axes, floats(known), colour)
+    else:
+        _categories(axes, known, colour)
+
+
+def _histogram(axes: Axes, x: Floats, colour: str) -> None:
+    """With a Gaussian density by Scott's rule, smoothed from finer bins so that many rows cost no more."""
+    low, high, bars = x.min(), x.max(), int(np.clip(np.sqrt(len(x)), 8, 40))
+    if not (x % 1).any() and high - low < 1e6:  # each bar must cover equally many whole numbers
+        width = np.ceil((high - low + 1) / bars)
+        bars = int((high - low) // width) + 1
+        low, high = low - 0.5, low - 0.5 + bars * width
+    if not 0 < (span := high - low) < np.inf:
+        axes.set_axis_off()
+        return
+    shares = (x - low) / span
+    fine = np.histogram(shares, steps := bars * _DENSITY_STEPS, (0, 1))[0]
+    edges = low + span * np.linspace(0, 1, steps + 1)
+    axes.stairs(fine.reshape(bars, -1).sum(axis=1), edges[::_DENSITY_STEPS], fill=True, color=colour, alpha=0.45)
+    bandwidth = max(shares.std() * len(x) ** -0.2 * steps, _DENSITY_STEPS / 2)
+    density = ndimage.gaussian_filter1d(fine * float(_DENSITY_STEPS), bandwidth, mode="constant")
+    axes.plot(edges[:-1] + span / steps / 2, density, color=colour)
+    axes.locator_params(nbins=4)
+    axes.set_ylabel("rows")
+
+
+def _times(axes: Axes, values: pa.ChunkedArray, colour: str) -> None:
+    days = values.to_numpy().astype("datetime64[s]").astype(np.int64) / 86_400
+    axes.hist(days, 30, color=colour, alpha=0.45)
+    ticks = np.unique(np.linspace(days.min(), days.max(), 2 if np.ptp(days) < 3 else 3))
+    unit = "m" if np.ptp(days) < 3 else "D"
+    axes.set_xticks(
+        ticks, [str(np.datetime64(round(day * 86_400), "s").astype(f"M8[{unit}]")) for day in ticks], size=7
+    )
+    axes.set_ylabel("rows")
+
+
+def _categories(axes: Axes, values: pa.ChunkedArray, colour: str) -> None:
+    counts = pa.Table.from_struct_array(values.value_counts())
+    counts = counts.sort_by("values" if is_number(values) else [("counts", "descending"), ("values", "ascending")])
+    shown = counts[:_MOST_CATEGORIES].to_pydict()
+    axes.barh(range(len(shown["counts"])), shown["counts"], color=colour, alpha=0.6)
+    axes.set_yticks(range(len(shown["counts"])), [_text(value) for value in shown["values"]], size=8)
+    axes.invert_yaxis()
+    axes.locator_params(axis="x", nbins=4, integer=True)
+    axes.set_xlabel("rows" if len(counts) <= _MOST_CATEGORIES else f"rows; the commonest of {len(counts):,}")
+
+
+def _text(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else short(value, 16)
+
+
+def boxes(figure: Figure, sample: pa.Table, names: Sequence[str], label: str | None) -> None:
+    shown = first(figure, names, _MOST_PANELS)
+    classes = codes(sample[label]) if label else np.zeros(len(sample), np.int64)
+    by_size = np.argsort(-np.bincount(classes), kind="stable").tolist()
+    members = [classes == code for code in sorted(first(figure, by_size, _MOST_CATEGORIES, "classes"))]
+    texts = [_text(sample[label][int(np.argmax(rows))].as_py()) if label else "" for rows in members]
+    dots = {"markersize": 2.5, "markeredgewidth": 0, "markerfacecolor": GREY, "rasterized": True}
+    for axes, name in zip(panels(figure, len(shown)), shown, strict=True):
+        x = floats(sample[name])
+        groups = [x[rows & ~np.isnan(x)] for rows in members]
+        drawn = axes.boxplot(groups, orientation="horizontal", widths=0.6, patch_artist=True, flierprops=dots)
+        for box, median, colour in zip(drawn["boxes"], drawn["medians"], COLOURS, strict=False):
+            box.set_facecolor((colour, 0.55))
+            median.set_color("black")
+        axes.set_yticks(range(1, len(texts) + 1), texts)
+        axes.set(title=short(name), ylabel=short(label, 20) if label else "")
+        axes.invert_yaxis()
+        axes.locator_params(axis="x", nbins=4)
+
+
+def qq(figure: Figure, sample: pa.Table, names: Sequence[str]) -> None:
+    """The line joins the quartiles."""
+    shown = first(figure, names, _MOST_PANELS)
+    for axes, name in zip(panels(figure, len(shown)), shown, strict=True):
+        axes.set(title=short(name), xlabel="normal quantile")
+        if len(x := np.sort(floats(sample[name].drop_null()))):
+            normal = special.ndtri((np.arange(len(x)) + 0.5) / len(x))
+            # Evenly along the axis, which keeps every point of the tails.
+            some = np.unique(np.searchsorted(normal, np.linspace(normal[0], normal[-1], 400)).clip(max=len(x) - 1))
+            lower, upper = np.quantile(x, [0.25, 0.75])
+            axes.plot(normal[some], x[some], ".", color=BLUE, markersize=3)
+            ends = normal[[0, -1]]
+            axes.plot(
+                ends, (lower + upper) / 2 + ends * (upper - lower) / (2 * special.ndtri(0.75)), color=ORANGE, lw=1
+            )
+
+
+def missing(figure: Figure, counts: Mapping[str, int], rows: int) -> None:
+    shown = first(figure, sorted(counts, key=lambda name: -counts[name]), _MOST_LINES)
+    axes = named_rows(figure, shown)
+    bars = axes.barh(range(len(shown)), [counts[name] / rows for name in shown], color=BLUE, height=0.7)
+    axes.bar_label(bars, [f"{counts[name]:,}" for name in shown], padding=3, size=8)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="share of rows that are NULL", xlim=(0, None if any(counts.values()) else 1))
+
+
+def classes(figure: Figure, rows: Sequence[Mapping[str, Any]], label: str) -> None:
+    shown = first(figure, rows, _MOST_LINES, "classes")
+    axes, lines = named_rows(figure, [row["class"] for row in shown]), range(len(shown))
+    made_up = [row.get("synthetic", 0) for row in shown]
+    real = [row["rows"] - count for row, count in zip(shown, made_up, strict=True)]
+    axes.barh(lines, real, color=BLUE, height=0.7, label="real")
+    bars = axes.barh(lines, made_up, left=real, color=ORANGE, height=0.7, label="synthetic")
+    axes.bar_label(bars, [f"{row['rows']:,} ({row['share']:.1%})" for row in shown], padding=3, size=8)
+    axes.set(xlabel="rows", ylabel=short(label), xlim=(0, 1.22 * shown[0]["rows"]))
+    if any(made_up):
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+
+
+def correlation(figure: Figure, values: Floats, names: Sequence[str]) -> None:
+    shown = first(figure, names, _MOST_CELLS)
+    heat_map(figure, values[: len(shown), : len(shown)], shown, shown, "Pearson's r")
+
+
+def loadings(figure: Figure, components: Sequence[tuple[str, float, Mapping[str, float]]]) -> None:
+    shown = first(figure, components, _MOST_PANELS // 2, "components")
+    inputs = first(figure, list(dict.fromkeys(name for *_, each in shown for name in each)), _MOST_CELLS, "inputs")
+    values = np.array([[each.get(name, np.nan) for *_, each in shown] for name in inputs])
+    heat_map(figure, values, inputs, [f"{name} ({share:.0%})" for name, share, _ in shown], "loading")

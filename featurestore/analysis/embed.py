@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -16,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore import limits
-from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, FilePath, one_of, sample_note, within
+from featurestore.analysis.stream import Stream
 from featurestore.build.dataset import TrainingData
 from featurestore.build.ranking.columns import (
     codes,
@@ -33,6 +32,7 @@ from featurestore.errors import DataError, DefinitionError, StoreError, Unsuitab
 from featurestore.expr.arrow import Floats
 from featurestore.expr.plan import ROW
 from featurestore.storage.manifest import Manifest
+from featurestore.threads import ThreadBudget
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,7 +78,8 @@ def embed(data: TrainingData, embedding: Embedding, output: FilePath | None, thr
     target, manifest, method = output and output_path(output), data.stored.manifest, embedding.method
     axes, train = [f"{method}_1", f"{method}_2"], Stream.of_train(data)
     before = [ROW, *manifest.names("keep")]
-    rows = train.sample([*before, *data.features, *data.labels], embedding.sample, embedding.seed, threads=threads)
+    with ThreadBudget(threads) as budget:
+        rows = train.sample([*before, *data.features, *data.labels], embedding.sample, embedding.seed, budget=budget)
     notes = sample_note(len(rows), train.count, seed=embedding.seed)
     with about(f"set {manifest.set}"):
         if clash := set(axes) & {*before, *data.labels}:
@@ -127,17 +128,16 @@ def _usable(rows: pa.Table, features: list[str], notes: list[str]) -> tuple[pa.T
 
 
 def _place(values: Floats, settings: dict[str, Any]) -> Floats:
-    with warnings.catch_warnings(action="ignore"):
-        if settings["method"] == "umap":
-            estimator = import_module("umap").UMAP(
-                n_neighbors=settings["neighbors"], random_state=settings["seed"], n_jobs=1
-            )
-        else:
-            from sklearn.manifold import TSNE
+    if settings["method"] == "umap":
+        estimator = import_module("umap").UMAP(
+            n_neighbors=settings["neighbors"], random_state=settings["seed"], n_jobs=1
+        )
+    else:
+        from sklearn.manifold import TSNE
 
-            start = "pca" if values.shape[1] > 1 else "random"
-            estimator = TSNE(perplexity=settings["perplexity"], init=start, random_state=settings["seed"])
-        return np.asarray(estimator.fit_transform(values), np.float64)
+        start = "pca" if values.shape[1] > 1 else "random"
+        estimator = TSNE(perplexity=settings["perplexity"], init=start, random_state=settings["seed"])
+    return np.asarray(estimator.fit_transform(values), np.float64)
 
 
 def _lineage(manifest: Manifest, columns: list[str], settings: dict[str, Any]) -> dict[str, Any]:

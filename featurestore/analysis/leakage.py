@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.audit.distributions import as_number, as_text, is_categorical
+from featurestore.audit.distributions import as_number, is_categorical
 from featurestore.build.replay import COLUMNS_AT_ONCE, Replay
+from featurestore.engine.keys import group_numbers
 from featurestore.storage.registry.database import chunks
 
 _SAMPLE_ROWS, _FEWEST_ROWS = 20_000, 20
@@ -19,7 +19,8 @@ _LEAVES = 20
 _ALMOST_ALL = 0.95
 
 
-def giveaways(replay: Replay) -> Iterator[dict[str, Any]]:
+def find_leaks(replay: Replay) -> Iterator[dict[str, Any]]:
+    """The `name` of each such feature, and its `score`: the share of the label's variance that it explains."""
     plan = replay.plan
     if not plan.label:
         return
@@ -44,7 +45,7 @@ def giveaways(replay: Replay) -> Iterator[dict[str, Any]]:
 
 def _codes(values: pa.ChunkedArray) -> NDArray[Any]:
     """A number for each of the commonest categories, and one for all the rest."""
-    codes = pc.dictionary_encode(as_text(values).combine_chunks(), null_encoding="encode").indices.to_numpy()
+    codes = group_numbers([values])
     places = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
     found: NDArray[Any] = np.minimum(places[codes], _LEAVES - 1)
     return found
@@ -87,3 +88,6 @@ def _error(values: NDArray[Any], target: NDArray[Any], halves: Sequence[NDArray[
         tree = DecisionTreeRegressor(max_leaf_nodes=_LEAVES, random_state=0).fit(values[seen], target[seen])
         error += np.sum((tree.predict(values[unseen]).reshape(len(unseen), -1) - target[unseen]) ** 2)
     return error
+
+
+giveaways = find_leaks

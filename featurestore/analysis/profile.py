@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore import limits
-from featurestore.analysis import counts, origins, statistics
-from featurestore.analysis.reading import Stream
+from featurestore.analysis import origins, statistics
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
+from featurestore.analysis.stream import Stream
 from featurestore.build.dataset import TrainingData
 from featurestore.build.job import Job, start_job
 from featurestore.build.ranking.columns import (
@@ -84,10 +84,10 @@ def profile(
             table, draw = getattr(found, view)()
             summary = found.summary()
 
-    def drawing(figure: Figure) -> None:
-        from featurestore.analysis import pictures
+    def draw_view(figure: Figure) -> None:
+        from featurestore.analysis import drawing
 
-        draw(pictures, figure)
+        draw(drawing, figure)
 
     noun = "row" if not data else "train row" if stream.count == data.rows["train"] else "real train row"
     sampled = "Medians, the bounds of outliers, correlations and pictures of values rest"
@@ -98,14 +98,14 @@ def profile(
         settings={"view": view, "columns": list(columns), "label": label},
         summary=summary,
         builds=[data.build] if data else [],
-        draw=drawing,
+        draw=draw_view,
         notes=sample_note(len(found.sample), stream.count, sampled),
     )
 
 
 @dataclass
 class _Profile:
-    """It has a method for each view."""
+    """The columns `names` of some rows, with a method for each of the `VIEWS`."""
 
     job: Job
     data: TrainingData | None
@@ -116,14 +116,14 @@ class _Profile:
     @cached_property
     def sample(self) -> pa.Table:
         extra = [*([self.label] if self.label else []), *([ROW] if self.data else [])]
-        return self.stream.sample([*self.names, *extra], _SAMPLE_ROWS, threads=self.job.resources.threads)
+        return self.stream.sample([*self.names, *extra], _SAMPLE_ROWS, budget=self.job.resources.budget)
 
     def summary(self) -> dict[str, Any]:
-        duplicates = counts.count_duplicates(self.stream, self.sample.select(self.names), self.job.resources)
+        duplicates = statistics.count_duplicates(self.stream, self.sample.select(self.names), self.job.resources)
         return {"rows": self.stream.count, "duplicates": duplicates, "classes": self._class_sizes}
 
     def distributions(self) -> View:
-        return self._described(), lambda pictures, figure: pictures.distributions(figure, self.sample, self.names)
+        return self._described(), lambda drawing, figure: drawing.distributions(figure, self.sample, self.names)
 
     def transforms(self) -> View:
         if not self.data:
@@ -138,21 +138,21 @@ class _Profile:
             for pair in pairs
             for stage, (name, values) in zip(("before", "after"), pair, strict=True)
         ]
-        return table_of(rows), lambda pictures, figure: pictures.transforms(figure, pairs)
+        return table_of(rows), lambda drawing, figure: drawing.transforms(figure, pairs)
 
     def boxes(self) -> View:
         by = self.label if self._class_sizes else None
         names = [name for name in self._numbers(shaped=True) if name != by] or self._numbers()
-        return self._described(), lambda pictures, figure: pictures.boxes(figure, self.sample, names, by)
+        return self._described(), lambda drawing, figure: drawing.boxes(figure, self.sample, names, by)
 
     def qq(self) -> View:
         names = self._numbers(shaped=True)
-        return self._described(), lambda pictures, figure: pictures.qq(figure, self.sample, names)
+        return self._described(), lambda drawing, figure: drawing.qq(figure, self.sample, names)
 
     def missing(self) -> View:
         table = self._described()
         gaps = dict(zip(self.names, table["missing"].to_pylist(), strict=True))
-        return table, lambda pictures, figure: pictures.missing(figure, gaps, self.stream.count)
+        return table, lambda drawing, figure: drawing.missing(figure, gaps, self.stream.count)
 
     def classes(self) -> View:
         if not self._class_sizes:
@@ -166,14 +166,14 @@ class _Profile:
                 {"class": name, "rows": n, "share": n / self.data.rows["train"], "synthetic": n - real.get(name, 0)}
                 for name, n in every.items()
             ]
-        return table_of(rows), lambda pictures, figure: pictures.classes(figure, rows, self.label)
+        return table_of(rows), lambda drawing, figure: drawing.classes(figure, rows, self.label)
 
     def correlation(self) -> View:
         names = self._correlated(self._numbers())
         values = correlations(matrix(self.sample.select(names)))
         cells = [pa.array(each, mask=np.isnan(each)) for each in values]
         table = pa.table([names, *cells], names=["_column" if "column" in names else "column", *names])
-        return table, lambda pictures, figure: pictures.correlation(figure, values, names)
+        return table, lambda drawing, figure: drawing.correlation(figure, values, names)
 
     def loadings(self) -> View:
         components = origins.fitted_loadings(self.data.stored.plan) if self.data else []
@@ -187,7 +187,7 @@ class _Profile:
             for name, share, loadings in components
             for input, loading in loadings.items()
         ]
-        return table_of(rows), lambda pictures, figure: pictures.loadings(figure, components)
+        return table_of(rows), lambda drawing, figure: drawing.loadings(figure, components)
 
     def _described(self) -> pa.Table:
         return table_of(statistics.describe(self.stream, self.sample, self.names, self.job.resources))
@@ -213,10 +213,10 @@ class _Profile:
         return self._count_classes(self.stream) if has_classes else {}
 
     def _label_is_codes(self) -> bool:
-        """It loads the plan, which takes a while if there are many features."""
+        """Whether the plan makes the label of codes. Loading the plan takes a while if there are many features."""
         if not self.data or self.label not in self.data.labels:
             return False
         return is_discrete(self.data.stored.plan, self.data.stored.plan.label[self.label])
 
     def _count_classes(self, stream: Stream) -> dict[str | None, int]:
-        return counts.count_values(stream, self.sample.field(self.label), _MOST_CLASSES, self.job.resources)
+        return statistics.count_values(stream, self.sample.field(self.label), _MOST_CLASSES, self.job.resources)

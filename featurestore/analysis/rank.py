@@ -5,13 +5,14 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
-from featurestore.analysis.reading import Stream
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
+from featurestore.analysis.stream import Stream
 from featurestore.build.dataset import TrainingData
-from featurestore.build.ranking.evidence import Score
 from featurestore.build.ranking.methods import most_rows, rank_columns
+from featurestore.build.ranking.scores import Score
 from featurestore.definitions.training_set import RankMethod
 from featurestore.errors import about
+from featurestore.threads import ThreadBudget
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,7 +35,8 @@ _MOST_BARS = 40
 def rank(data: TrainingData, method: str, threads: int) -> Analysis:
     one_of("method", method, get_args(RankMethod))
     train, version = Stream.of_train(data), data.stored.manifest.set
-    rows = train.sample([*data.features, *data.labels], most_rows(method), threads=threads)
+    with ThreadBudget(threads) as budget:
+        rows = train.sample([*data.features, *data.labels], most_rows(method), budget=budget)
     with about(f"set {version}"):
         scores = rank_columns(method, data.stored.plan, rows, threads=threads)
     table = table_of(

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import special
 
-from featurestore.engine.comparing import spool
 from featurestore.engine.resources import Resources
-from featurestore.engine.streams import map_ahead
-from featurestore.expr.arrow import Floats, conform, type_from_arrow
+from featurestore.engine.statistics import Moments, ValueBuffer, unit_of
+from featurestore.engine.streams import spool
+from featurestore.expr.arrow import Floats, conform, known_numbers, type_from_arrow
+from featurestore.expr.keys import as_text, comparable
 from featurestore.expr.nodes import TEMPORAL, Column
 from featurestore.storage.registry.database import chunks
 
@@ -24,10 +24,6 @@ from featurestore.storage.registry.database import chunks
 def is_categorical(*columns: Column) -> bool:
     """Whether these forms of one column can be compared only as text."""
     return not any(all(each.type in ordered for each in columns) for ordered in (("int", "float"), TEMPORAL))
-
-
-def as_text(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.binary_join(values, ", ") if pa.types.is_list(values.type) else values.cast(pa.string())
 
 
 def as_number(values: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -42,26 +38,20 @@ _VALUES_AT_ONCE = 2**20
 
 
 class Numbers:
-    """Gathers up to `most` values. If they could take more than `room` bytes, they are kept in a scratch file."""
+    """Gathers up to `most` values of a column: in memory, or in a scratch file past `room` bytes."""
 
     def __init__(self, most: int, room: int, resources: Resources) -> None:
         self.known = self.missing = 0
-        self._values: Floats
-        if 8 * most <= room:
-            self._values = np.empty(most)
-        else:
-            with TemporaryFile(dir=resources.scratch) as file:
-                self._values = np.asarray(np.memmap(file, np.float64, "w+", shape=most))
+        self._buffer = ValueBuffer(most, "f8", room, resources)
 
     def add(self, values: pa.ChunkedArray) -> None:
         numbers = as_number(values)
-        self.missing += numbers.null_count
-        for chunk in numbers.drop_null().chunks:
-            self._values[self.known : self.known + len(chunk)] = chunk.to_numpy()
-            self.known += len(chunk)
+        for chunk in numbers.chunks:
+            self._buffer.add(known_numbers(chunk))
+        self.known, self.missing = self._buffer.count, self.missing + numbers.null_count
 
     def sorted(self) -> Floats:
-        values = self._values[: self.known]
+        values = self._buffer.values()
         values.sort()
         return values
 
@@ -96,52 +86,51 @@ def _lead(a: Floats, b: Floats) -> float:
     def leads(positions: Any) -> Any:
         return (positions + 1) / len(a) - b.searchsorted(a[positions], "right") / len(b)
 
-    # The lead grows by at most 1 / len(a) with each value, so few stretches can beat the best of their starts.
-    stretch = math.isqrt(len(a)) // 16 + 1
-    starts = np.arange(0, len(a), stretch)
+    # The lead grows by at most 1 / len(a) with each value, so few runs can beat the best of their starts.
+    run = math.isqrt(len(a)) // 16 + 1
+    starts = np.arange(0, len(a), run)
     at_starts = leads(starts)
-    hopeful = starts[at_starts + stretch / len(a) >= at_starts.max()]
+    hopeful = starts[at_starts + run / len(a) >= at_starts.max()]
     return max(
-        float(leads(np.minimum(some[:, None] + np.arange(stretch), len(a) - 1)).max())
-        for some in np.array_split(hopeful, len(hopeful) * stretch // _VALUES_AT_ONCE + 1)
+        float(leads(np.minimum(some[:, None] + np.arange(run), len(a) - 1)).max())
+        for some in np.array_split(hopeful, len(hopeful) * run // _VALUES_AT_ONCE + 1)
     )
 
 
-def _mean(values: Floats) -> float:
-    """Dividing first keeps the sum of huge values finite."""
-    parts = np.array_split(values, len(values) // 2**16 + 1)
-    return float(sum((part / len(values)).sum() for part in parts))
+def _mean(ordered: Floats) -> float:
+    unit, blocks = unit_of(ordered[[0, -1]]), np.array_split(ordered, len(ordered) // 2**16 + 1)
+    return float(Moments.merge([Moments.partial([block / unit], order=1) for block in blocks]).mean()[0] * unit)
 
 
 _CATEGORIES, _EXAMPLES = 20, 5
 _BATCH_ROWS = 2**18
-# Adding up tallies takes about so many times their own size.
+# Adding up counts takes about so many times their own size.
 _WORKING_ROOM = 4
 _ADD_UP = "SELECT value, sum(a)::BIGINT AS a, sum(b)::BIGINT AS b FROM read_parquet($1) GROUP BY value"
 
 
 class Categories:
-    """Tallies the values of each batch, in the column `side`, `a` or `b`. Past `room` bytes, they go to `files`."""
+    """Counts the values of each batch, in the column `side`, `a` or `b`. Past `room` bytes, they go to `files`."""
 
     def __init__(self, side: str, room: int, resources: Resources) -> None:
         self.known = self.missing = 0
-        self.tallies: list[pa.Table] = []
+        self.counts: list[pa.Table] = []
         self.files: list[Path] = []
         self._side, self._room, self._resources = side, room, resources
         self._size = 0
 
     def add(self, values: pa.ChunkedArray) -> None:
         self.known, self.missing = self.known + len(values) - values.null_count, self.missing + values.null_count
-        found = pc.value_counts((as_text(values) if pa.types.is_list(values.type) else values).drop_null())
+        found = pc.value_counts((as_text if pa.types.is_list(values.type) else comparable)(values).drop_null())
         counts = dict.fromkeys("ab", np.zeros(len(found), np.int64)) | {self._side: found.field("counts")}
-        self.tallies.append(tally := pa.table({"value": as_text(found.field("values")), **counts}))
-        self._size += tally.nbytes
+        self.counts.append(counted := pa.table({"value": as_text(found.field("values")), **counts}))
+        self._size += counted.nbytes
         if self._size * _WORKING_ROOM > self._room:
             self.spill()
 
     def spill(self) -> None:
-        self.files += [spool(self.tallies, self._resources)] if self.tallies else []
-        self.tallies, self._size = [], 0
+        self.files += [spool(self.counts, self._resources)] if self.counts else []
+        self.counts, self._size = [], 0
 
 
 def by_category(
@@ -151,10 +140,10 @@ def by_category(
     common: list[dict[str, Any]] = []
     examples: list[dict[str, Any]] = []
     totals = Counter[str]()
-    for tally in _added_up(before, after, resources):
-        a, b = tally["a"].to_numpy(), tally["b"].to_numpy()
-        common = _commonest(common, tally.filter(a > 1), "a", _CATEGORIES)
-        examples = _commonest(examples, tally.filter(a == 0), "b", _EXAMPLES)
+    for counted in _added_up(before, after, resources):
+        a, b = counted["a"].to_numpy(), counted["b"].to_numpy()
+        common = _commonest(common, counted.filter(a > 1), "a", _CATEGORIES)
+        examples = _commonest(examples, counted.filter(a == 0), "b", _EXAMPLES)
         totals.update(categories=int(np.sum(a == 0)), rows=int(b[a == 0].sum()), seen_once=int(np.sum(a == 1)))
     # The share of categories seen once is the share of new ones to expect (Good-Turing), so identifiers do not drift.
     surprising = max(totals["rows"] - after.known * totals["seen_once"] / max(before.known, 1), 0)
@@ -167,7 +156,7 @@ def by_category(
 def _added_up(before: Categories, after: Categories, resources: Resources) -> Iterator[pa.Table]:
     """Batches in which each category comes once, with both its counts."""
     if not before.files and not after.files:
-        sums = pa.concat_tables([*before.tallies, *after.tallies]).group_by("value", use_threads=False)
+        sums = pa.concat_tables([*before.counts, *after.counts]).group_by("value", use_threads=False)
         yield sums.aggregate([("a", "sum"), ("b", "sum")]).rename_columns({"a_sum": "a", "b_sum": "b"})
         return
     before.spill()
@@ -179,10 +168,10 @@ def _added_up(before: Categories, after: Categories, resources: Resources) -> It
         file.unlink()
 
 
-def _commonest(so_far: list[dict[str, Any]], tally: pa.Table, side: str, most: int) -> list[dict[str, Any]]:
-    if not tally.num_rows:
+def _commonest(so_far: list[dict[str, Any]], counted: pa.Table, side: str, most: int) -> list[dict[str, Any]]:
+    if not counted.num_rows:
         return so_far
-    top = tally.take(pc.select_k_unstable(tally, most, [(side, "descending"), ("value", "ascending")]))
+    top = counted.take(pc.select_k_unstable(counted, most, [(side, "descending"), ("value", "ascending")]))
     return sorted([*so_far, *top.to_pylist()], key=lambda each: (-each[side], each["value"]))[:most]
 
 
@@ -220,7 +209,9 @@ def compare_distributions(
             ]
             yield from zip(*resources.map(lambda side: _gather(*side), sides), strict=True)
 
-    found = map_ahead(lambda pair: _compare(*pair, resources), pairs(), min(resources.threads, width))
+    found = resources.budget.map_ahead(
+        lambda pair: _compare(*pair, resources), pairs(), min(resources.threads, width - 1)
+    )
     return dict(zip(categorical, found, strict=True))
 
 

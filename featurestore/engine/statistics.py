@@ -8,6 +8,7 @@ Quantiles cannot be merged, so a `ValueBuffer` gathers all their values.
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -66,6 +67,8 @@ class Moments:
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         """The moments of all the rows, from those of several sets of rows that have the same groups."""
+        if len(parts) == 1:
+            return parts[0]
         size = len(parts[0].count)
         count, high, low, central = (np.hstack(each) for each in zip(*(vars(p).values() for p in parts), strict=True))
         return cls(count, high, low, central).pooled(np.tile(np.arange(size), len(parts)), size)
@@ -115,6 +118,11 @@ class Moments:
         squares = self.central[0]
         squares = np.where(np.sqrt(squares / self.count) <= _EPSILON * np.abs(self.mean()), 0.0, squares)
         return np.where(self.count > ddof, squares / (self.count - ddof), np.nan)
+
+
+def unit_of(values: Floats) -> float:
+    """A power of two near the largest of the values. Dividing by it is exact, and keeps their powers finite."""
+    return math.ldexp(1.0, math.frexp(np.abs(values).max(initial=0.0))[1] - 1)
 
 
 def _sums(values: NDArray[Any], order: int) -> list[float]:
@@ -200,9 +208,12 @@ class ValueBuffer:
         self._memory[start : start + len(values)] = values
 
     def values(self) -> NDArray[Any]:
-        """All that were added, in no fixed order. The caller may reorder them."""
+        """All that were added, in no fixed order. No more may be added. The caller may reorder them."""
         if self._path and self.count:
-            return np.asarray(np.memmap(self._path, self._dtype, "r+"))
+            self._memory = np.asarray(np.memmap(self._path, self._dtype, "r+"))
+            with suppress(PermissionError):  # Windows keeps a mapped file, which then goes with the scratch folder
+                self._path.unlink()
+            self._path = None
         return self._memory[: self.count]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import signal
@@ -21,6 +20,7 @@ import pyarrow.parquet as pq
 
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import whole
+from featurestore.expr.keys import as_text
 from featurestore.threads import ONE_THREAD, ThreadBudget
 
 if TYPE_CHECKING:
@@ -137,11 +137,11 @@ def _write_csv(tables: Iterable[pa.Table], path: Path, budget: ThreadBudget, exa
             size = max(_CSV_VALUES // table.num_columns, 1_000)
             yield from (table.slice(start, size) for start in range(0, table.num_rows, size))
 
-    def as_text(table: pa.Table) -> tuple[pa.Buffer, int, int]:
+    def encode(table: pa.Table) -> tuple[pa.Buffer, int, int]:
         columns, escaped = [*map(whole, table.columns)], 0
         for position, values in enumerate(columns):
             if pa.types.is_list(values.type):
-                columns[position] = _as_json(values)
+                columns[position] = as_text(values)
             elif pa.types.is_string(values.type) and not exact:
                 columns[position], count = _escape_formulas(values)
                 escaped += count
@@ -149,7 +149,7 @@ def _write_csv(tables: Iterable[pa.Table], path: Path, budget: ThreadBudget, exa
 
     lines = escaped = 0
     with path.open("wb") as file:
-        for text, more_lines, more_escaped in budget.map_ahead(as_text, pieces()):
+        for text, more_lines, more_escaped in budget.map_ahead(encode, pieces()):
             file.write(text)
             lines, escaped = lines + more_lines, escaped + more_escaped
     return lines - 1, escaped
@@ -159,11 +159,6 @@ def _csv_lines(columns: list[pa.Array]) -> pa.Buffer:
     options, text = pyarrow.csv.WriteOptions(include_header=False, batch_size=2**13), pa.BufferOutputStream()
     pyarrow.csv.write_csv(pa.table(columns, names=[""] * len(columns)), text, options)
     return text.getvalue()
-
-
-def _as_json(lists: pa.Array) -> pa.Array:
-    texts = [None if items is None else json.dumps(items, ensure_ascii=False) for items in lists.to_pylist()]
-    return pa.array(texts, pa.string())
 
 
 def _escape_formulas(texts: pa.Array) -> tuple[pa.Array, int]:

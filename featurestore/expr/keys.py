@@ -4,6 +4,7 @@ Keys are equal when Python's `==` says so. So -0.0 equals 0.0, and lists are equ
 the same order, NULLs included. NULL equals NULL, except in a join, where it matches nothing.
 """
 
+import json
 from typing import TypeVar
 
 import pyarrow as pa
@@ -31,3 +32,14 @@ def _list_as_text(lists: pa.ListArray) -> pa.Array:
     items = pc.binary_join_element_wise(items, "\0\0", "")
     texts = pc.binary_join(pa.ListArray.from_arrays(lists.offsets, items), "")
     return pc.if_else(lists.is_valid(), texts, None)
+
+
+def as_text(values: Values) -> Values:
+    """The keys as text for people to read, which is also equal exactly when they are. A list is written as JSON."""
+    keys = comparable(values)
+    if not pa.types.is_list(values.type):
+        return keys.cast(pa.string())
+    distinct = keys.unique()
+    lists = values.take(pc.index_in(distinct, keys)).to_pylist()
+    texts = [None if items is None else json.dumps(items, ensure_ascii=False) for items in lists]
+    return pc.take(pa.array(texts, pa.string()), pc.index_in(keys, distinct))

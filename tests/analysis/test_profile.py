@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.analysis import counts, profile
+from featurestore.analysis import profile, statistics
 from featurestore.cli import analysis as commands
 from featurestore.engine import frame
 from featurestore.errors import FeatureStoreError
@@ -17,7 +17,7 @@ MEASURES = ["mean", "std", "min", "median", "max", "skew", "kurtosis"]
 @pytest.fixture(params=["in memory", "too large to sort"])
 def each_size(request, monkeypatch):
     if request.param != "in memory":
-        monkeypatch.setattr(counts, "_BYTES_TO_SORT", 2**60)
+        monkeypatch.setattr(statistics, "_BYTES_TO_SORT", 2**60)
 
 
 def test_a_source_read_in_batches_is_described_as_pandas_does(store, define, penguins, monkeypatch, each_size):

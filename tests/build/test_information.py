@@ -5,8 +5,7 @@ from sklearn import metrics
 from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
 from sklearn.preprocessing import scale
 
-from featurestore.build.ranking.contingency import Contingency
-from featurestore.build.ranking.information import information
+from featurestore.build.ranking.association import Contingency, information
 
 SHAPES = {"smooth": lambda x: x, "skewed": np.exp, "tied": np.round, "far from zero": lambda x: 1e6 + x}
 

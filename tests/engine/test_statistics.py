@@ -173,8 +173,9 @@ def test_grouped_medians_and_variances_of_four_million_rows_fit_in_200_megabytes
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-def test_a_quantile_on_a_full_disk_raises_an_error(resources, monkeypatch):
-    monkeypatch.setattr(resources, "new_path", lambda: Path("/dev/full"))
+def test_a_quantile_on_a_full_disk_raises_an_error(resources, monkeypatch, tmp_path):
+    (full := tmp_path / "full").symlink_to("/dev/full")
+    monkeypatch.setattr(resources, "new_path", lambda: full)
     resources.thread_memory = 0
     with pytest.raises(OSError, match="No space left"):
         answers([Quantiles(X, (0.5,))], np.arange(1000.0), resources)

@@ -5,8 +5,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from featurestore.engine.keys import SortedCodes
+from featurestore.engine.statistics import Moments, unit_of
 from featurestore.expr.arrow import Floats, known_numbers, sort_and_count
 from featurestore.expr.history import History
+from featurestore.expr.keys import as_text, comparable
 from featurestore.expr.nodes import DRAW, NUMERIC, Column
 from featurestore.expr.plan import LABEL_ID, Plan
 
@@ -28,10 +31,8 @@ def matrix(table: pa.Table) -> Floats:
 
 
 def plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Values that can be sorted and counted: text is not dictionary-encoded, and a list is one text."""
-    if pa.types.is_list(values.type):
-        return pc.binary_join(values, ", ")
-    return values.cast(pa.string()) if pa.types.is_dictionary(values.type) else values
+    """Values that can be sorted, counted and shown: text is not dictionary-encoded, and a list is one text."""
+    return as_text(values) if pa.types.is_list(values.type) else comparable(values)
 
 
 def undictionary(table: pa.Table) -> pa.Table:
@@ -42,8 +43,8 @@ def undictionary(table: pa.Table) -> pa.Table:
 
 def codes(values: pa.ChunkedArray) -> Codes:
     """Each value's place among the distinct values in sorted order, from 0. NULL is the last."""
-    distinct = (values := plain(values)).unique()
-    return np.asarray(pc.index_in(values, distinct.take(pc.sort_indices(distinct))).to_numpy(), np.int64)
+    places = SortedCodes.of(values).codes
+    return (np.cumsum(np.bincount(places) > 0) - 1)[places]
 
 
 def count_distinct(numbers: pa.ChunkedArray) -> int:
@@ -53,16 +54,18 @@ def count_distinct(numbers: pa.ChunkedArray) -> int:
 
 
 def standardized(values: Floats) -> Floats:
-    """Each column with a mean of 0 and a standard deviation of 1. NaN becomes the mean, and a constant 0."""
-    gaps = np.isnan(values)
-    counts = np.maximum(len(values) - np.count_nonzero(gaps, axis=0), 1) if gaps.any() else len(values)
-    # Dividing first keeps squares finite, and makes a constant's mean exact.
-    result = np.where(gaps, 0, values)
-    result /= np.where((largest := np.abs(result).max(axis=0)) > 0, largest, 1)
-    result -= result.sum(axis=0) / counts
-    result[gaps] = 0
-    spread = np.sqrt(np.square(result).sum(axis=0) / counts)
-    result /= np.where(spread > 0, spread, 1)
+    """Each column with a mean of 0 and a standard deviation of 1. NaN becomes the mean.
+
+    A column that is constant, or that differs only by rounding, becomes 0.
+    """
+    result = np.zeros_like(values, order="F")
+    for column, scores in zip(values.T, result.T, strict=True):
+        known = ~np.isnan(column)
+        x = column[known] / unit_of(column[known])
+        moments = Moments.partial([x], order=2)
+        if (variance := moments.variance(ddof=0)[0]) > 0:
+            rough, remainder = moments.mean_in_parts()
+            scores[known] = (x - rough - remainder) / np.sqrt(variance)
     return result
 
 
@@ -121,7 +124,7 @@ def holds_classes(values: pa.ChunkedArray) -> bool:
     """Whether its values alone show a label to be one to classify by, rather than a quantity."""
     if not is_number(values) or pa.types.is_boolean(values.type):
         return not pa.types.is_temporal(values.type)
-    distinct = values.unique().drop_null().to_numpy()
+    distinct = comparable(values).unique().drop_null().to_numpy()
     are_few = len(distinct) <= min(MOST_CLASSES, len(values) - 1)
     return len(distinct) <= 2 or (are_few and not (distinct % 1).any())
 
@@ -137,4 +140,4 @@ def is_number(values: pa.ChunkedArray) -> bool:
 
 def is_flag(values: pa.ChunkedArray) -> bool:
     """Whether numbers take at most two values, whatever the plan says of them."""
-    return bool(pc.count_distinct(values.slice(0, 1000)).as_py() <= 2 and pc.count_distinct(values).as_py() <= 2)
+    return all(pc.count_distinct(comparable(some)).as_py() <= 2 for some in (values[:1000], values))

@@ -1,13 +1,12 @@
 """The methods of ranking: what each can judge, and on how many rows."""
 
 import math
-import warnings
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore import limits
-from featurestore.build.ranking import joint, univariate
 from featurestore.build.ranking.columns import (
     MOST_CLASSES,
     is_discrete,
@@ -17,19 +16,29 @@ from featurestore.build.ranking.columns import (
     matrix,
     plain,
 )
-from featurestore.build.ranking.evidence import Label, Score
-from featurestore.build.ranking.joint import stepwise
-from featurestore.engine.streams import map_ahead
+from featurestore.build.ranking.scores import (
+    Label,
+    Score,
+    anova,
+    chi_square,
+    correlation,
+    cramers_v,
+    logistic,
+    mutual_info,
+    redundancy,
+    stepwise,
+)
 from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.expr.plan import Plan
+from featurestore.threads import ThreadBudget
 
 _UNIVARIATE = {
-    "mutual_info": univariate.mutual_info,
-    "anova": univariate.anova,
-    "chi_square": univariate.chi_square,
-    "cramers_v": univariate.cramers_v,
-    "point_biserial": univariate.correlation,
-    "correlation": univariate.correlation,
+    "mutual_info": mutual_info,
+    "anova": anova,
+    "chi_square": chi_square,
+    "cramers_v": cramers_v,
+    "point_biserial": correlation,
+    "correlation": correlation,
 }
 _TAKE_TEXT = ("mutual_info", "chi_square", "cramers_v")
 _MOST_COLUMNS = {
@@ -55,8 +64,7 @@ def rank_columns(
             f"{method} takes at most {_MOST_COLUMNS[method]:,} columns, but there are {len(names):,}. "
             "Use mutual_info, or list fewer features."
         )
-    with warnings.catch_warnings(action="ignore"):  # what the libraries warn of, such as a constant, has no score
-        scores = _score(method, plan, rows, names, threshold, threads) if names else []
+    scores = _score(method, plan, rows, names, threshold, threads) if names else []
     return scores + [Score(name, None, unsuited=reason) for name, reason in reasons.items() if reason]
 
 
@@ -64,13 +72,14 @@ def _score(
     method: str, plan: Plan, rows: pa.Table, names: list[str], threshold: float | None, threads: int
 ) -> list[Score]:
     if method == "redundancy":
-        return joint.redundancy(names, matrix(rows.select(names)), threshold)
+        return redundancy(names, matrix(rows.select(names)), threshold)
     label = _label(method, plan, rows)
     if method == "logistic":
-        return joint.logistic(names, matrix(rows.select(names)), label)
+        return logistic(names, matrix(rows.select(names)), label)
     if method in ("forward", "backward"):
         return stepwise(names, matrix(rows.select(names)), label, forward=method == "forward")
 
+    @np.errstate(all="ignore")  # what is undefined, as for a constant, gets no score
     def score_of(name: str) -> Score:
         values = plain(rows[name])
         discrete = is_discrete(plan, plan.features[name]) or is_flag(values)
@@ -78,7 +87,8 @@ def _score(
         known = {key: float(value) for key, value in found.items() if math.isfinite(value)}
         return Score(name, known.pop("score", None), dict(known))
 
-    scores = map_ahead(score_of, names, threads)
+    with ThreadBudget(threads) as budget:
+        scores = budget.map(score_of, names)
     return sorted(scores, key=lambda score: math.inf if score.value is None else -score.value)
 
 

@@ -13,12 +13,10 @@ from featurestore.build.dataset import TrainingData
 from featurestore.build.job import Job
 from featurestore.build.ranking.columns import sample, undictionary
 from featurestore.definitions.version import Key
-from featurestore.engine.streams import map_ahead
+from featurestore.engine.answers import columns_per_pass
 from featurestore.expr.arrow import Mask, flags
 from featurestore.expr.plan import SPLIT, SYNTHETIC
-
-_VALUES_PER_PASS = 2_000_000
-_MOST_COLUMNS_PER_PASS = 128
+from featurestore.threads import ThreadBudget
 
 
 @dataclass(frozen=True)
@@ -71,13 +69,13 @@ class Stream:
             yield undictionary(table if chosen.all() else pc.take(table, np.flatnonzero(chosen), boundscheck=False))
 
     def passes(self, names: Sequence[str]) -> list[Sequence[str]]:
-        """The columns in groups, each one thread's share. On few rows a pass costs more than its columns."""
-        width = min(max(_VALUES_PER_PASS // len(self.chosen), 1), _MOST_COLUMNS_PER_PASS)
+        """The columns in groups, each one thread's share."""
+        width = columns_per_pass(len(self.chosen))
         return [names[start : start + width] for start in range(0, len(names), width)]
 
-    def sample(self, names: Sequence[str], most: int, seed: int = 0, *, threads: int) -> pa.Table:
+    def sample(self, names: Sequence[str], most: int, seed: int = 0, *, budget: ThreadBudget) -> pa.Table:
         """Every row, or a seeded sample, in order."""
         names = list(dict.fromkeys(names))
         some = replace(self, chosen=sample(self.chosen, most, len(names), seed))
-        tables = map_ahead(lambda group: pa.concat_tables(some.batches(group)), self.passes(names), threads)
+        tables = budget.map(lambda group: pa.concat_tables(some.batches(group)), self.passes(names))
         return pa.table([column for table in tables for column in table.columns], names=names)
