@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.version import Key, Link
-from featurestore.errors import DataError, DefinitionError, UnsuitableError, listed, suggest
+from featurestore.errors import DataError, DefinitionError, FeatureStoreError, UnsuitableError, listed, suggest
+from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, Type, column
 from featurestore.expr.plan import LABEL_ID, Output, RawColumn, upstream
 from featurestore.names import ColumnNames
@@ -44,12 +45,19 @@ class Run:
 
 
 class Binder:
-    """The columns known so far. `own` is the source whose rows are being described, if there is one."""
+    """The columns known so far.
 
-    def __init__(self, graph: Graph, snapshot_of: Callable[[Key], Schema], own: Key | None = None) -> None:
+    `own` is the source whose rows are being described, if there is one. `acts_as` names another source, whose columns
+    stand for those of `own` that have the same names.
+    """
+
+    def __init__(
+        self, graph: Graph, snapshot_of: Callable[[Key], Schema], own: Key | None = None, acts_as: str | None = None
+    ) -> None:
         self.graph = graph
         self.snapshot_of = snapshot_of
         self.own = own
+        self.acts_as = acts_as
         self.label: Input | None = None
         self.raw: dict[str, RawColumn] = {}
         self.definitions: dict[str, Expr] = {}
@@ -61,6 +69,11 @@ class Binder:
         self.fitted: set[Key] = set()
         # The features that have one column here, but that a set's label may give several.
         self.elastic: set[Key] = set()
+        # The features that history works out for the rows of a source, each with that source.
+        self.feeding: dict[Key, Key] = {}
+        # Why a feature's history cannot be joined to the rows of `own`. That matters only if the rows read it.
+        self.unjoinable: dict[Key, FeatureStoreError] = {}
+        self._sources: dict[str, Key] = {}
         self._zones: dict[Key, frozenset[str]] = {}
         self._names: dict[Key, ColumnNames] = {}
 
@@ -78,7 +91,11 @@ class Binder:
     def raw_column(self, source: Key, spelling: str) -> Column:
         raw = RawColumn(source.short, spelling, self.snapshot_of(source).columns[spelling])
         self.raw[raw.id], self.origin[raw.id] = raw, source
+        self._sources[source.short] = source
         return raw.column
+
+    def source_of(self, join: History) -> Key:
+        return self._sources[join.source]
 
     def link_to(self, id: str) -> Link:
         """The link by which any binder of this graph finds a column."""

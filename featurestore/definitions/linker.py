@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from featurestore import limits
@@ -12,6 +11,7 @@ from featurestore.definitions.binder import Binder, Schema
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.hashes import version_hash
+from featurestore.definitions.joins import OVER, check_event_columns, event_source, refuse_expiry
 from featurestore.definitions.layout import SOURCE, SetLayout
 from featurestore.definitions.review import review_set, review_source
 from featurestore.definitions.sketch import sketch, sketch_all
@@ -69,6 +69,11 @@ class Namespace:
             return self.read(text)
         options = [*columns, *self._features]
         raise DefinitionError(f"'{text}' is neither a column of '{source}' nor a feature.{suggest(text, options)}")
+
+    def find(self, text: str) -> Reference | None:
+        """As `read`, but None for text that is neither a feature nor written as a column of a source."""
+        source, dot, _ = text.partition(".")
+        return self.read(text) if (dot and source in self._sources) or any(self._features_named(text)) else None
 
     def no_feature(self, text: str) -> DefinitionError:
         nearest = suggest(text, self._features)
@@ -168,13 +173,20 @@ class Linker:
     def _link_source(self, name: str, settings: dict[str, Any]) -> Key:
         key = self._add("source", name, {"settings": settings})
         review_source(self._binder, key)
+        check_event_columns(self._binder, key)
         return key
 
     def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
         parsed = self._parsed[name]
-        links = {text: self._link(text, reference) for text, reference in self._references(parsed).items()}
-        if isinstance(parsed.transform, HistoryTransform) and self._is_by_key(parsed.transform, links):
-            settings = {setting: value for setting, value in settings.items() if setting != "by"}
+        links = self._links(parsed, self._references(parsed))
+        if isinstance(transform := parsed.transform, HistoryTransform):
+            source = event_source(self._binder, transform, links)
+            named = self._named_in_history(transform, source)
+            links |= {text: self._link(text, reference) for text, reference in named.items()}
+            if self._is_by_key(transform, source) and named.keys().isdisjoint(transform.key_pairs(())):
+                settings = {setting: value for setting, value in settings.items() if setting != "by"}
+        if not parsed.guards.allow_leak:
+            self._refuse_expiries(links.values())
         body = {"settings": settings, "revision": parsed.transform.fingerprint(), "inputs": self._to_json(links)}
         key = self._add("feature", name, body)
         if self._depth(key) > limits.GRAPH_DEPTH:
@@ -182,11 +194,39 @@ class Linker:
         sketch(self._binder, key)
         return key
 
-    def _is_by_key(self, transform: HistoryTransform, links: Mapping[str, Link]) -> bool:
+    def _links(self, settings: FeatureSettings, references: Mapping[str, Reference]) -> dict[str, Link]:
+        """The links of a feature's inputs, and of the source that it names in `over`."""
+        links = {text: self._link(text, reference) for text, reference in references.items()}
+        if isinstance(settings.transform, HistoryTransform) and (over := settings.transform.over):
+            if over not in self._sources:
+                raise DefinitionError(f"`over`: there is no source '{over}'.{suggest(over, self._sources)}")
+            links[OVER] = Link(self._key("source", over))
+        return links
+
+    def _named_in_history(self, transform: HistoryTransform, source: Key) -> dict[str, Reference]:
+        """The names in `where`, `by` and `per` that are not plain columns. A column wins over a feature of its name."""
+        columns = self._binder.names(source)
+        on_events = [name for name in transform.event_names() if name.removeprefix(f"{source.name}.") not in columns]
+        on_rows = [name for name in transform.key_pairs(()).values() if self._namespace.find(name)]
+        names = [*on_events, *(name for name in on_rows if not self._is_column_of_a_set(name))]
+        return {name: found for name in names if (found := self._namespace.find(name))}
+
+    def _is_column_of_a_set(self, name: str) -> bool:
+        """A feature does not know its rows, so every source that gives a set its rows is asked."""
+        sets = {each: self._graph[key].settings for each, key in self._current.items() if key.kind == "set"}
+        sets |= {each: draft.settings for each, draft in self._drafts.items() if each[0] == "set"}
+        sources = self._sources & {settings.get("source") for settings in sets.values()}
+        return any(name in self._binder.names(self._key("source", source)) for source in sources)
+
+    def _is_by_key(self, transform: HistoryTransform, source: Key) -> bool:
         """Whether `by` only spells out its default."""
-        reads = self._graph.closure(link.key for link in links.values())
-        keys = {self._graph.source(key).key for key in reads if key.kind == "source"}
-        return all([*transform.key_pairs(key).items()] == [(name, name) for name in key] for key in keys)
+        key = self._graph.source(source).key
+        return [*transform.key_pairs(key).items()] == [(name, name) for name in key]
+
+    def _refuse_expiries(self, links: Iterable[Link]) -> None:
+        for key, part in links:
+            if key.kind == "source" and part:
+                refuse_expiry(self._binder, key, part)
 
     def _link_set(self, name: str, written: dict[str, Any]) -> Key:
         settings = validate(SetSettings, written)
@@ -203,6 +243,7 @@ class Linker:
                 raise DefinitionError(f"'{text}' is a column. Among `features`, write it {source.name}.{text}.")
             references[text] = self._namespace.read(text)
         links = {SOURCE: Link(source)} | {text: self._link(text, reference) for text, reference in references.items()}
+        self._refuse_expiries(links[text] for text in settings.features)
         key = self._add("set", name, {"settings": dump(settings), "inputs": self._to_json(links)})
         review = review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
         self.warnings += [*review.about_data, *review.about_definitions]
@@ -249,22 +290,41 @@ class Linker:
             self._depths[key] = (key.kind == "feature") + max(map(self._depth, self._graph.inputs(key)), default=0)
         return self._depths[key]
 
-    def _in_order(self, names: list[str]) -> list[str]:
-        """The drafted features, each after the drafts that it reads."""
-        reads = {}
+    def _in_order(self, names: list[str]) -> Iterator[str]:
+        """The drafted features, each after the drafts that it reads. Each must be linked before the next is taken."""
         for name in names:
             draft = self._drafts["feature", name]
             with about(draft.subject):
                 self._parsed[name] = FeatureSettings.parse(draft.settings, self._graph.folders.get(name))
-                references = self._references(self._parsed[name])
-                for text, reference in references.items():
-                    if reference.name == name and reference.part and not reference.is_column:
-                        raise self._namespace.no_feature(text)
-            unpinned = [each.name for each in references.values() if not each.is_column and not each.pin]
-            reads[name] = [read for read in unpinned if ("feature", read) in self._drafts]
-        try:
-            return list(TopologicalSorter(reads).static_order())
-        except CycleError as error:
-            cycle = error.args[1][::-1]
-            subject = self._drafts["feature", cycle[0]].subject
-            raise DefinitionError(f"{subject} reads itself: {' -> '.join(cycle)}.") from None
+        for first in names:
+            chain = {} if ("feature", first) in self._linked else {first: None}
+            while chain:
+                name = next(reversed(chain))
+                with about(self._drafts["feature", name].subject):
+                    needed = self._next_needed(name)
+                if needed is None:
+                    yield chain.popitem()[0]
+                elif needed in chain:
+                    cycle = [*[*chain][[*chain].index(needed) :], needed]
+                    subject = self._drafts["feature", needed].subject
+                    raise DefinitionError(f"{subject} reads itself: {' -> '.join(cycle)}.")
+                else:
+                    chain[needed] = None
+
+    def _next_needed(self, name: str) -> str | None:
+        """A draft that must be linked before this one. What `where` and `by` name depends on what `input` reads."""
+        parsed = self._parsed[name]
+        references = self._references(parsed)
+        for text, reference in references.items():
+            if reference.name == name and reference.part and not reference.is_column:
+                raise self._namespace.no_feature(text)
+        needed = self._first_unlinked(references.values())
+        if needed or not isinstance(parsed.transform, HistoryTransform):
+            return needed
+        source = event_source(self._binder, parsed.transform, self._links(parsed, references))
+        return self._first_unlinked(self._named_in_history(parsed.transform, source).values())
+
+    def _first_unlinked(self, references: Iterable[Reference]) -> str | None:
+        names = (each.name for each in references if not each.is_column and not each.pin)
+        drafted = (name for name in names if ("feature", name) in self._drafts)
+        return next((name for name in drafted if ("feature", name) not in self._linked), None)

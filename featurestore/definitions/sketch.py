@@ -7,7 +7,7 @@ from featurestore.definitions.joins import read_history
 from featurestore.definitions.version import Key
 from featurestore.errors import LeakError, about
 from featurestore.expr.nodes import Call, Expr, Fill
-from featurestore.transforms.base import Outputs, Several, Transform
+from featurestore.transforms.base import Outputs, Several
 from featurestore.transforms.history import HistoryTransform
 
 # The operation that stands for a feature's expression until it has been fitted.
@@ -29,7 +29,7 @@ def sketch(binder: Binder, key: Key) -> None:
     if transform.leak and not settings.guards.allow_leak:
         raise LeakError(f"{transform.leak.rstrip('.')}. Set `allow_leak: true` on the feature to accept that.")
     with binder.explaining_types(binder.graph[key].links):
-        results = [(run, _sketch_run(binder, transform, run)) for run in binder.runs(key)]
+        results = [(run, _sketch_run(binder, key, run)) for run in binder.runs(key)]
     exprs = [expr for _, outputs in results for expr in _exprs(outputs)]
     if any(isinstance(expr, Fill) or (isinstance(expr, Call) and expr.op == UNFITTED) for expr in exprs):
         binder.fitted.add(key)
@@ -38,10 +38,11 @@ def sketch(binder: Binder, key: Key) -> None:
     binder.define(key, results)
 
 
-def _sketch_run(binder: Binder, transform: Transform, run: Run) -> Outputs:
+def _sketch_run(binder: Binder, key: Key, run: Run) -> Outputs:
+    transform = binder.graph.feature(key).transform
     result = transform.check(run.inputs)
     if isinstance(transform, HistoryTransform):
-        return read_history(binder, transform, run.inputs["input"][0])
+        return read_history(binder, key, run.inputs["input"][0])
     if not transform.uses_label and not transform.needs(run.inputs):
         return transform.apply(run.inputs, {})
     if transform.uses_label:  # whether a label's classes give one column or several is for the data to say

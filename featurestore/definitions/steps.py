@@ -49,6 +49,7 @@ class Steps:
         self.train_key = train_key
         self.steps: list[Step] = []
         self._rows_key = [engine, OPERATIONS_REVISION, binder.own.hash, binder.snapshot_of(binder.own).id]
+        self._rows_key += [binder.acts_as] if binder.acts_as else []
         self._keys: dict[str, str] = {}
 
     def column_key(self, column: Column) -> str:
@@ -69,6 +70,11 @@ class Steps:
 
     def step_key(self, request: Request, *, fitted: bool) -> str:
         inputs = [self._key_of(read) for expr in request.reads for read in expr.columns()]
+        graph = self.binder.graph
+        if isinstance(graph.feature(request.feature).transform, HistoryTransform):
+            # History also reads through `by`, `where`, `per` and `over`, none of which is fitted.
+            sources = [key for key in graph.closure([request.feature]) if key.kind == "source"]
+            inputs += [f"{source.short} {self.binder.snapshot_of(source).id}" for source in sorted(sources)]
         return content_hash([self._rows_key, request.feature, inputs, self.train_key if fitted else None])
 
     def finish(self, request: Request, results: Sequence[Mapping[str, Any]]) -> None:
@@ -136,7 +142,7 @@ class Steps:
     def _apply(self, key: Key, run: Run, params: Params) -> Outputs:
         transform = self.binder.graph.feature(key).transform
         if isinstance(transform, HistoryTransform):
-            return read_history(self.binder, transform, run.inputs["input"][0])
+            return read_history(self.binder, key, run.inputs["input"][0])
         return transform.apply(run.inputs, params)
 
     def _key_of(self, column: Column) -> str:
@@ -146,7 +152,8 @@ class Steps:
 
     def _lookup_step(self, source: Key, output: Output) -> Step:
         number, key = self.binder.graph[source].number, self.column_key(output.column)
-        return Step("source", source.name, number, source.hash, "lookup", key, (output,), {}, {}, False, False)
+        transform = "acts_as" if source.name == self.binder.acts_as else "lookup"
+        return Step("source", source.name, number, source.hash, transform, key, (output,), {}, {}, False, False)
 
 
 def _about_input(run: Run) -> AbstractContextManager[None]:

@@ -5,11 +5,12 @@ earlier step. Equal steps are written once, so equal expressions give equal JSON
 """
 
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from featurestore.errors import FeatureStoreError, StoreError, listed
 from featurestore.expr.build import call, const
-from featurestore.expr.history import History
+from featurestore.expr.history import Clock, History, Outcome
 from featurestore.expr.nodes import Call, Column, Constant, Expr, Fill, Invoke, Lookup, ParamTable, bottom_up, column
 from featurestore.expr.ops.base import TYPES, one_of
 from featurestore.expr.values import as_json, as_type
@@ -52,6 +53,21 @@ def _fields(node: Expr, save: Save) -> dict[str, Any]:
         case Fill():
             return {"fill": node.method, "by": node.by}
     assert isinstance(node, History)
+    return _history_fields(node, save)
+
+
+def _history_fields(node: History, save: Save) -> dict[str, Any]:
+    optional = {
+        "offset": node.offset,
+        "half_life": node.half_life,
+        "nth": node.nth > 1 and node.nth,
+        "id": [_leaf(part) for part in node.id],
+        "deleted": node.deleted and _leaf(node.deleted),
+        "valid_to": node.valid_to and _leaf(node.valid_to),
+        "clock": node.clock != Clock() and asdict(node.clock),
+        "outcome": node.outcome and asdict(node.outcome),
+        "derived": [[id, to_json(expr, save)] for id, expr in node.derived.items()],
+    }
     return {
         "history": node.source,
         "keys": [_leaf(key) for key in node.keys],
@@ -62,7 +78,7 @@ def _fields(node: Expr, save: Save) -> dict[str, Any]:
         "agg": node.agg,
         "window": node.window,
         "q": node.q,
-    }
+    } | {name: value for name, value in optional.items() if value}
 
 
 def from_json(data: Any, load: Load) -> Expr:
@@ -110,6 +126,15 @@ def _node(step: dict[str, Any], args: tuple[Expr, ...], load: Load) -> Expr:
         agg=step["agg"],
         window=step["window"],
         q=step["q"],
+        offset=step.get("offset", 0),
+        half_life=step.get("half_life"),
+        nth=step.get("nth", 1),
+        id=tuple(map(_column, step.get("id", ()))),
+        deleted=_column(step["deleted"]) if "deleted" in step else None,
+        valid_to=_column(step["valid_to"]) if "valid_to" in step else None,
+        clock=Clock(**step.get("clock", {})),
+        outcome=Outcome(**step["outcome"]) if "outcome" in step else None,
+        derived={id: _read(expr, load) for id, expr in step.get("derived", ())},
     )
 
 

@@ -1,33 +1,47 @@
-"""The time rules, on arrays: sorted events and some rows in, answers out. It does no I/O, so any engine can run it."""
+"""The join itself: sorted events and some rows in, answers out. It does no I/O, so any engine can run it."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from featurestore.engine.history.aggregates import Accumulator, Decayed, Distinct, Mode, Nth, Quantile, Seen
+from featurestore.engine.history.keys import key_numbers
 from featurestore.engine.history.order import Sort, comparable, search, stable_order
-from featurestore.engine.history.ranked import Distinct, Quantile
 from featurestore.engine.history.spans import Ranges, Runs
-from featurestore.engine.history.tally import Tally
+from featurestore.engine.history.timing import Timing, instants
 from featurestore.engine.keys import group_numbers
-from featurestore.expr.arrow import LOWEST, Ints, Mask, flags, masked, whole
+from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask, flags, masked, take, take_rows, whole
+
+# Working memory grows with windows times events, so more windows than this take turns.
+_WINDOWS_AT_ONCE = 8
+Windows = tuple[int | None, ...]
 
 
-class Subject(NamedTuple):
-    """Questions with one subject read the same events. `value` and `where` name columns of the pieces."""
+class Selection(NamedTuple):
+    """Which events count, apart from the window. `value`, `where` and `valid_to` name columns of the pieces."""
 
     value: str
     where: str | None
-    is_lookup: bool
+    valid_to: str | None
+    timing: Timing
+    # The outcomes that are worked out for each event, which is unknown until they are.
+    awaits: tuple[Timing, ...]
 
 
-class Question(NamedTuple):
-    subject: Subject
+class Statistic(NamedTuple):
     agg: str
+    q: float | None
+    nth: int
+    half_life: int | None
+
+
+class Query(NamedTuple):
+    selection: Selection
     window: int | None
-    q: float | None = None
+    statistic: Statistic
 
 
 class Answer(NamedTuple):
@@ -45,6 +59,7 @@ class Piece:
     starts: Ints  # where the events of each of `Events.keys` start, then where the last stop
     time: Ints
     available: Ints | None
+    replaced: Ints | None  # when the next state of the same event is available, or else the highest integer
     columns: pa.Table
 
 
@@ -57,113 +72,176 @@ class Events:
     pieces: Callable[[], Iterable[Piece]]
 
 
-class Askers:
-    """The rows that ask, sorted as the events are. A row with the lowest 64-bit integer as its time finds nothing."""
+class SortedRows:
+    """The rows that ask, sorted as the events are. A row with the lowest 64-bit integer as its time finds nothing.
 
-    def __init__(self, keys: pa.Table, time: Ints, events: Events) -> None:
-        known = events.keys.num_rows
-        key = np.minimum(group_numbers(pa.concat_tables([events.keys, keys]).columns)[known:], known)
-        self.matched = bool((key < known).any())
+    If the rows are events themselves, `id` has their ids, under the names of those columns in the pieces.
+    """
+
+    def __init__(self, keys: pa.Table, time: Ints, id: pa.Table | None, events: Events) -> None:
+        key = key_numbers(events.keys, keys)
+        self.matched = bool((key < events.keys.num_rows).any())
         self.order = stable_order(key, time)
         self.key, self.time = key[self.order], time[self.order]
+        self.id = None if id is None else take_rows(id, self.order)
 
 
-def answer(questions: Iterable[Question], rows: Askers, events: Events, sort: Sort) -> dict[Question, Answer]:
-    """The answers, in `rows.order`. Only quantiles and distinct counts call `sort`."""
-    by_subject: dict[Subject, list[Question]] = {}
-    for question in dict.fromkeys(questions):
-        by_subject.setdefault(question.subject, []).append(question)
-    inquiries = [_Inquiry(asked, rows, events) for asked in by_subject.values()]
+def answer(queries: Iterable[Query], rows: SortedRows, events: Events, sort: Sort) -> dict[Query, Answer]:
+    """The answers, in `rows.order`. Only quantiles, distinct counts and modes call `sort`."""
+    groups = [[_Aggregation(asked, rows, events) for asked in group] for group in _sharing_spans(queries)]
     with np.errstate(all="ignore"):
         for piece in events.pieces():
-            view = _View(rows, piece)
-            for inquiry in inquiries:
-                inquiry.tally.add(*view.select(inquiry.subject, inquiry.windows))
-        return {question: found for inquiry in inquiries for question, found in inquiry.answers(sort)}
+            for group in groups:
+                view = group[0].view(piece)
+                for aggregation in group:
+                    aggregation.first_pass.add(view.select(aggregation.selection))
+        return {query: found for group in groups for each in group for query, found in each.answers(sort)}
+
+
+def _sharing_spans(queries: Iterable[Query]) -> Iterable[list[list[Query]]]:
+    """Lists of queries with one selection and a few windows, in groups whose rows see the same spans of time."""
+    by_selection: dict[Selection, dict[int | None, list[Query]]] = {}
+    for query in dict.fromkeys(queries):
+        by_selection.setdefault(query.selection, {}).setdefault(query.window, []).append(query)
+    groups: dict[object, list[list[Query]]] = {}
+    for selection, by_window in by_selection.items():
+        for start in range(0, len(by_window), _WINDOWS_AT_ONCE):
+            windows = tuple(by_window)[start : start + _WINDOWS_AT_ONCE]
+            asked = [query for window in windows for query in by_window[window]]
+            groups.setdefault((selection.timing, selection.awaits, windows), []).append(asked)
+    return groups.values()
 
 
 class _View:
-    """One piece, as the rows see it. Subjects share the searches."""
+    """One piece, as the rows see it through some windows."""
 
-    def __init__(self, rows: Askers, piece: Piece) -> None:
-        self._rows, self._piece = rows, piece
-        self._start, self._stop = (piece.starts.take(at, mode="clip") for at in (rows.key, rows.key + 1))
-        self._spans: dict[Hashable, Ranges | Runs] = {}
+    def __init__(self, rows: SortedRows, piece: Piece, selection: Selection, windows: Windows) -> None:
+        self._piece = piece
+        self._spans = _visible(_in_windows(rows, piece, selection.timing, windows), rows, piece, selection)
+        # The event behind each span, where hiding rows' own events has cut some spans in two.
+        self._events: Ints | None = None
+        if rows.id is not None:
+            ids = [
+                [own, comparable(whole(piece.columns[name]))]
+                for name, own in zip(rows.id.column_names, rows.id.columns, strict=True)
+            ]
+            row_id, event_id = np.split(group_numbers(map(pa.chunked_array, ids)), [len(rows.time)])
+            runs, events = self._spans.runs().without_own(event_id, row_id)
+            if len(events) > len(event_id):
+                self._spans, self._events = runs, events
 
-    def select(self, subject: Subject, windows: tuple[int | None, ...]) -> tuple[pa.Array, Ints, Ranges | Runs]:
-        """The values and times of the events that count, and which rows see them."""
-        if (shared := (subject.is_lookup, windows)) not in self._spans:
-            self._spans[shared] = self._find(*shared)
-        columns, time, spans = self._piece.columns, self._piece.time, self._spans[shared]
-        values = whole(columns[subject.value])
-        tests = [whole(columns[subject.where])] if subject.where else []
-        if values.null_count and not subject.is_lookup:
+    def select(self, selection: Selection) -> Seen:
+        """The events that pass `where`. An aggregate also leaves out those whose value is NULL."""
+        values, spans = self._column(selection.value), self._spans
+        time = self._piece.time if self._events is None else self._piece.time[self._events]
+        valid_to = None
+        if selection.valid_to:
+            valid_to = instants(pa.chunked_array([self._column(selection.valid_to)]), selection.timing.clock.zone)
+            valid_to = np.where(valid_to == LOWEST, HIGHEST, valid_to)
+        tests = [self._column(selection.where)] if selection.where else []
+        if values.null_count and not selection.timing.is_lookup:
             tests.append(values.is_valid())
         if not tests:
-            return values, time, spans
+            return Seen(values, time, valid_to, spans)
         kept = np.logical_and.reduce([flags(test) for test in tests])
-        return values.filter(kept), time.compress(kept), spans.only(kept)
+        valid_to = None if valid_to is None else valid_to.compress(kept)
+        return Seen(values.filter(kept), time.compress(kept), valid_to, spans.only(kept))
 
-    def _find(self, is_lookup: bool, windows: tuple[int | None, ...]) -> Ranges | Runs:
-        now, time, available = self._rows.time, self._piece.time, self._piece.available
-        stop = search(time, now + 1 if is_lookup else now, self._start, self._stop)
-        starts = [
-            self._start if window is None else search(time, _earlier(now, window), self._start, stop)
-            for window in windows
-        ]
-        ranges = Ranges(np.stack(starts), stop, len(time))
-        return ranges if available is None or (available <= time).all() else ranges.runs().delayed(available, now)
+    def _column(self, name: str) -> pa.Array:
+        values = whole(self._piece.columns[name])
+        return values if self._events is None else take(values, self._events)
 
 
-def _earlier(time: Ints, window: int) -> Ints:
-    """`time - window`, stopping at the lowest integer."""
-    window = min(window, 2**64 - 1)
-    return (np.maximum(time, LOWEST + window).view(np.uint64) - window).view(np.int64)
+def _in_windows(rows: SortedRows, piece: Piece, timing: Timing, windows: Windows) -> Ranges:
+    """The events of each row's key whose times are in each window."""
+    first, last = (piece.starts.take(at, mode="clip") for at in (rows.key, rows.key + 1))
+    stop = search(piece.time, timing.end(rows.time), first, last)
+    starts = [
+        first if window is None else search(piece.time, timing.start(rows.time, window), first, stop)
+        for window in windows
+    ]
+    return Ranges(np.stack(starts), stop, len(piece.time))
 
 
-class _Inquiry:
-    """The questions about one subject."""
+def _visible(ranges: Ranges, rows: SortedRows, piece: Piece, selection: Selection) -> Ranges | Runs:
+    """Of `ranges`, the states that were available at each row's as-of moment, and had not been replaced."""
+    available, timing = piece.available, selection.timing
+    for outcome in selection.awaits:
+        known = outcome.as_of(piece.time)
+        available = known if available is None else np.maximum(available, known)
+    spans: Ranges | Runs = ranges
+    if available is not None and (timing.looks_past_as_of or (available > piece.time).any()):
+        spans = spans.runs().delayed(available, timing.as_of(rows.time))
+    if piece.replaced is not None and (piece.replaced < HIGHEST).any():
+        spans = spans.runs().replaced(piece.replaced, timing.as_of(rows.time))
+    return spans
 
-    def __init__(self, questions: Sequence[Question], rows: Askers, events: Events) -> None:
-        self._questions, self._rows, self._events = questions, rows, events
-        self.subject = questions[0].subject
-        self.windows = tuple(dict.fromkeys(question.window for question in questions))
-        aggs = {question.agg for question in questions}
-        self.tally = Tally(aggs, events.types[self.subject.value], len(self.windows), rows.time)
 
-    def answers(self, sort: Sort) -> Iterator[tuple[Question, Answer]]:
-        results, empty, size = self._ranked(sort), self.tally.count == 0, len(self._rows.time)
-        for question in self._questions:
-            if (measure := (question.agg, question.q)) not in results:
-                results[measure] = self.tally.result(question.agg)
-            line = self.windows.index(question.window)
-            yield question, Answer(results[measure].slice(line * size, size), empty[line])
+class _Aggregation:
+    """Queries that share a selection."""
 
-    def _ranked(self, sort: Sort) -> dict[tuple[str, float | None], pa.Array]:
+    def __init__(self, queries: Sequence[Query], rows: SortedRows, events: Events) -> None:
+        self._queries, self._rows, self._events = queries, rows, events
+        self.selection = queries[0].selection
+        self._windows = tuple(dict.fromkeys(query.window for query in queries))
+        self._type = events.types[self.selection.value]
+        self._statistics = list(dict.fromkeys(query.statistic for query in queries))
+        # Decay needs the time of each row's newest event from the first pass, and `nth` only the count.
+        aggs = {"time_since_last" if each.half_life else each.agg for each in self._statistics if each.nth == 1}
+        self.first_pass = Accumulator(aggs, self._type, len(self._windows), rows.time)
+
+    def view(self, piece: Piece) -> _View:
+        return _View(self._rows, piece, self.selection, self._windows)
+
+    def answers(self, sort: Sort) -> Iterator[tuple[Query, Answer]]:
+        results, empty, size = self._by_time() | self._by_value(sort), self.first_pass.count == 0, len(self._rows.time)
+        results |= {each: self.first_pass.result(each.agg) for each in self._statistics if each not in results}
+        if self.selection.valid_to:
+            empty |= self.selection.timing.has_expired(self._rows.time, self.first_pass.times("valid_to"))
+            results = {statistic: masked(values, ~empty) for statistic, values in results.items()}
+        for query in self._queries:
+            line = self._windows.index(query.window)
+            yield query, Answer(results[query.statistic].slice(line * size, size), empty[line])
+
+    def _by_time(self) -> dict[Statistic, pa.Array]:
+        """The results that take a second pass over the events as they are sorted."""
+        count, measures = self.first_pass.count, dict[Statistic, Decayed | Nth]()
+        for each in self._statistics:
+            if each.half_life:
+                as_of = self.selection.timing.as_of(self._rows.time)
+                measures[each] = Decayed(each.agg, each.half_life, self.first_pass.times("last_time"), as_of)
+            elif each.nth > 1:
+                ranks = np.full_like(count, each.nth - 1) if each.agg == "first" else count - each.nth
+                measures[each] = Nth(ranks, self._type)
+        for seen in self._seen() if measures else ():
+            for measure in measures.values():
+                measure.add(seen)
+        return {statistic: measure.result() for statistic, measure in measures.items()}
+
+    def _by_value(self, sort: Sort) -> dict[Statistic, pa.Array]:
         """The results that take a second pass, over each key's events in order of value."""
-        count = self.tally.count
-        measures: dict[tuple[str, float | None], Distinct | Quantile] = {}
-        for agg, q in {(question.agg, question.q) for question in self._questions}:
-            if agg == "count_distinct":
-                measures[agg, q] = Distinct(count.shape)
-            elif agg in ("median", "quantile"):
-                measures[agg, q] = Quantile(count, self._rows.key, 0.5 if agg == "median" or q is None else q)
-        for batch in sort(self._sightings(), ["key", "value", "enter"]) if measures else ():
+        count, measures = self.first_pass.count, dict[Statistic, Distinct | Mode | Quantile]()
+        for each in self._statistics:
+            if each.agg == "count_distinct":
+                measures[each] = Distinct(count.shape)
+            elif each.agg == "mode":
+                measures[each] = Mode(count.shape, self._type)
+            elif each.agg in ("median", "quantile"):
+                measures[each] = Quantile(count, self._rows.key, 0.5 if each.q is None else each.q)
+        for batch in sort(map(self._with_runs, self._seen()), ["key", "value", "enter"]) if measures else ():
             enter, *leave = (column.to_numpy() for column in batch.columns[2:])
             runs = Runs(enter, np.stack(leave), count.shape[1])
             for measure in measures.values():
                 measure.add(whole(batch["value"]), runs)
-        return {
-            (agg, q): masked(measure.result(), (count > 0) | (agg == "count_distinct"))
-            for (agg, q), measure in measures.items()
-        }
+        return {statistic: measure.result() for statistic, measure in measures.items()}
 
-    def _sightings(self) -> Iterator[pa.Table]:
+    def _seen(self) -> Iterator[Seen]:
+        return (self.view(piece).select(self.selection) for piece in self._events.pieces())
+
+    def _with_runs(self, seen: Seen) -> pa.Table:
         """Each event that some row sees: its key, its value, and the run of rows for each window."""
-        for piece in self._events.pieces():
-            values, _, spans = _View(self._rows, piece).select(self.subject, self.windows)
-            runs = spans.runs()
-            leave = {f"leave{line}": leave for line, leave in enumerate(runs.leave)}
-            table = pa.table({"value": comparable(values), "enter": runs.enter, **leave})
-            seen = table.filter(runs.leave.max(axis=0) > runs.enter)
-            yield seen.add_column(0, "key", [self._rows.key[seen["enter"].to_numpy()]])
+        runs = seen.spans.runs()
+        leave = {f"leave{line}": leave for line, leave in enumerate(runs.leave)}
+        table = pa.table({"value": comparable(seen.values), "enter": runs.enter, **leave})
+        table = table.filter(runs.leave.max(axis=0) > runs.enter)
+        return table.add_column(0, "key", [self._rows.key[table["enter"].to_numpy()]])

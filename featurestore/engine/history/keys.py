@@ -8,11 +8,12 @@ import pyarrow.compute as pc
 
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.order import comparable
+from featurestore.engine.keys import group_numbers
 from featurestore.engine.resources import Resources
 from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Ints, mix, whole
 from featurestore.expr.nodes import TEMPORAL, Column, Type
 
-_DAY = 86_400_000_000
+DAY = 86_400_000_000
 
 
 def can_match(left: Type, right: Type) -> bool:
@@ -37,6 +38,12 @@ def _as_type(values: pa.Array, type: pa.DataType) -> pa.Array:
     return pc.if_else(exact, converted, None)
 
 
+def key_numbers(known: pa.Table, keys: pa.Table) -> Ints:
+    """The position of each of `keys` among the `known` ones, which are distinct, or their count if it is not there."""
+    count = known.num_rows
+    return np.minimum(group_numbers(pa.concat_tables([known, keys]).columns)[count:], count)
+
+
 def bucket_of(keys: pa.Table, buckets: int, resources: Resources) -> Ints:
     """A bucket for each key. It may differ between releases of DuckDB."""
     if buckets == 1 or not keys.num_rows:
@@ -54,7 +61,7 @@ def microseconds(times: pa.ChunkedArray) -> Ints:
     """Dates or timestamps, kept off both ends of the 64-bit range. NULL is the lowest integer, before any event."""
     is_date = pa.types.is_date(times.type)
     ticks = times.cast(pa.int32() if is_date else pa.int64()).fill_null(0).to_numpy().astype(np.int64, copy=False)
-    unit = _DAY if is_date else 1
+    unit = DAY if is_date else 1
     found: Ints = ticks.clip(-((HIGHEST - 1) // unit), (HIGHEST - 1) // unit) * unit
     return np.where(times.is_null().to_numpy(), LOWEST, found) if times.null_count else found
 

@@ -1,6 +1,7 @@
 """Answer `History` expressions for a frame of rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,21 +10,29 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.engine.frame import Frame, Part
-from featurestore.engine.history.cache import MissingError, SortCache
-from featurestore.engine.history.events import SortedEvents
-from featurestore.engine.history.kernel import Askers, Events, Piece, Question, Subject, answer
-from featurestore.engine.history.keys import bucket_of, can_match, first_keys, key_table, microseconds, shown
+from featurestore.engine.history.events import MissingError, SortCache, SortedEvents
+from featurestore.engine.history.kernel import Events, Piece, Query, Selection, SortedRows, Statistic, answer
+from featurestore.engine.history.keys import bucket_of, can_match, first_keys, key_numbers, key_table, shown
 from featurestore.engine.history.spill import Buckets, Slice, sort_within
+from featurestore.engine.history.timing import Timing, instants
 from featurestore.engine.resources import Resources
+from featurestore.engine.rows import Rows
 from featurestore.engine.streams import map_stream, write_stream
 from featurestore.errors import DataError, counted, listed
 from featurestore.expr.arrow import ARROW_TYPES, Mask, take_rows
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr
+from featurestore.expr.plan import upstream
+from featurestore.expr.serial import to_json
 
-__all__ = ["Found", "SortCache", "read_history", "sample_keys"]
+__all__ = [
+    "EventsOf", "Found", "SortCache", "derived_in", "joins_among", "no_match", "read_history",
+    "refuse_other_key_types", "sample_keys", "with_formulas",
+]  # fmt: skip
 
+# The snapshot of a source, by its `name@hash`.
+EventsOf = Callable[[str], tuple[Frame, SortCache]]
 # Answers are put back in order a block of rows at a time. Each bucket leaves a slice in each block, so they are few.
 _BLOCK_ROWS = 2**16
 _ENOUGH_BLOCKS = 16
@@ -41,59 +50,166 @@ class Found:
 
 
 def read_history(
-    nodes: Mapping[str, History], rows: Frame, events: Frame, cache: SortCache, resources: Resources
+    nodes: Mapping[str, History],
+    rows: Frame,
+    events: Frame,
+    cache: SortCache,
+    resources: Resources,
+    events_of: EventsOf | None = None,
 ) -> Found:
-    """Compute `nodes`, which share their source, keys, times and arguments. `events` is that source's snapshot."""
-    node = next(iter(nodes.values()))
-    for own, other in zip(_row_keys(node), node.keys, strict=True):
+    """Compute `nodes`, which share their source, keys and arguments. `events` is that source's snapshot.
+
+    A join of joins reads its other sources from `events_of`, unless `events` already has the derived columns.
+    """
+    source = _Source(derived_in(nodes.values()), events, cache, events_of, resources)
+    if not _can_join(node := next(iter(nodes.values()))):
+        refuse_other_key_types(node, rows, source.frame_with(node.keys))
+    join = partial(_Join, nodes, rows, resources)
+    # A cache that cannot be written, or that is emptied while it is being read, is done without.
+    with suppress(MissingError, OSError):
+        with suppress(MissingError):
+            return join(source).run(afresh=False)
+        return join(source).run(afresh=True)
+    return join(replace(source, stored_cache=replace(cache, folder=None))).run(afresh=True)
+
+
+def joins_among(ids: Iterable[str], definitions: Mapping[str, Expr]) -> list[dict[str, History]]:
+    """The columns of history among `ids`, in groups that one join answers, each after those that give it a key."""
+    joins: dict[object, dict[str, History]] = defaultdict(dict)
+    for id in ids:
+        if isinstance(node := definitions.get(id), History):
+            joins[node.source, tuple(read.id for read in (*node.keys, *node.row_columns))][id] = node
+
+    def joins_behind(nodes: dict[str, History]) -> int:
+        reads = upstream(next(iter(nodes.values())).args, definitions)
+        return sum(isinstance(definitions.get(id), History) for id in reads)
+
+    return sorted(joins.values(), key=joins_behind)
+
+
+def derived_in(nodes: Iterable[History]) -> dict[str, Expr]:
+    """The definitions of all the columns that some nodes of one source derive for its events."""
+    return {id: expr for node in nodes for id, expr in node.derived.items()}
+
+
+def with_formulas(
+    frame: Frame, columns: Iterable[Column], definitions: Mapping[str, Expr], resources: Resources
+) -> Frame:
+    """The frame with those of `columns` that it lacks. It must have whatever history they read."""
+    if not (missing := {column.id: column for column in columns if column.id not in frame}):
+        return frame
+    formulas = {id: expr for id, expr in definitions.items() if id not in frame}
+    return frame.attach(Rows(frame, formulas, resources).collect(missing))
+
+
+def refuse_other_key_types(node: History, rows: Frame, events: Frame) -> None:
+    for own, other in zip(node.row_keys, node.keys, strict=True):
         if not can_match(own.type, other.type):
             raise DataError(
                 f"the rows' key is {own.type} and that of source '{node.source}' is {other.type}, so they cannot be "
                 f"compared: {sample_keys(node, rows, events)}. Give them one type with `types`."
             )
-    join = partial(_Join, nodes, rows, events, resources)
-    # A cache that cannot be written, or that is emptied while it is being read, is done without.
-    with suppress(MissingError, OSError):
-        with suppress(MissingError):
-            return join(cache).run(afresh=False)
-        return join(cache).run(afresh=True)
-    return join(replace(cache, folder=None)).run(afresh=True)
+
+
+def no_match(node: History, rows: Frame, events: Frame) -> DataError:
+    return DataError(f"no row's key is in the source that it is joined to: {sample_keys(node, rows, events)}.")
 
 
 def sample_keys(node: History, rows: Frame, events: Frame) -> str:
-    """A clause that shows a few keys from both sides of the join."""
-    own, other = (listed(keys) or "none" for keys in (first_keys(rows, _row_keys(node)), first_keys(events, node.keys)))
+    """A clause that shows a few keys from each side of the join that has its keys at hand."""
+
+    def sample(frame: Frame, keys: Sequence[Column]) -> str:
+        return listed(first_keys(frame, keys)) or "none" if all(key.id in frame for key in keys) else "computed ones"
+
+    own, other = sample(rows, node.row_keys), sample(events, node.keys)
     return f"the rows have keys such as {own}, and '{node.source}' has {other}"
 
 
-def _row_keys(node: History) -> list[Column]:
-    return [arg for arg in node.args[: len(node.keys)] if isinstance(arg, Column)]
+def _can_join(node: History) -> bool:
+    return all(can_match(own.type, other.type) for own, other in zip(node.row_keys, node.keys, strict=True))
+
+
+@dataclass
+class _Source:
+    """A source's rows. Derived columns are computed only when the cache lacks them, and then once."""
+
+    derived: Mapping[str, Expr]
+    frame: Frame
+    stored_cache: SortCache
+    events_of: EventsOf | None
+    resources: Resources
+
+    def __post_init__(self) -> None:
+        self._extended = self.frame
+
+    @property
+    def cache(self) -> SortCache:
+        """What is derived from rows that are not worth caching is not worth it either."""
+        lasts = all(cache.folder for cache in self._caches_behind(self.derived))
+        return self.stored_cache if lasts else replace(self.stored_cache, folder=None)
+
+    def identify(self, column: Column) -> object:
+        if column.id in self.frame:
+            return self.frame.stored.get(column.id, (column.id, column.type))
+        ids = sorted(upstream([column], self.derived).keys() & self.derived.keys())
+        definitions = [to_json(self.derived[id], lambda table: repr(table.rows.to_pydict())) for id in ids]
+        return [column.id, definitions, [cache.snapshot_id for cache in self._caches_behind(ids)]]
+
+    def frame_with(self, columns: Sequence[Column]) -> Frame:
+        frame = self._extended
+        for nodes in joins_among(
+            [id for id in upstream(columns, self._missing(frame)) if id not in frame], self.derived
+        ):
+            assert self.events_of
+            node = next(iter(nodes.values()))
+            rows = with_formulas(frame, node.row_columns, self.derived, self.resources)
+            events, cache = self.events_of(node.source)
+            found = read_history(nodes, rows, events, cache, self.resources, self.events_of)
+            if len(rows) and not found.matched:
+                raise no_match(node, rows, events)
+            frame = rows.attach(found.columns)
+        self._extended = with_formulas(frame, columns, self.derived, self.resources)
+        return self._extended
+
+    def _missing(self, frame: Frame) -> dict[str, Expr]:
+        return {id: expr for id, expr in self.derived.items() if id not in frame}
+
+    def _caches_behind(self, ids: Iterable[str]) -> list[SortCache]:
+        joins = [node for id in ids if id not in self.frame and isinstance(node := self.derived[id], History)]
+        sources = sorted({hop.source for node in joins for hop in node.hops()})
+        return [self.events_of(source)[1] for source in sources] if self.events_of else []
 
 
 class _Join:
     """Deals the rows to the events' buckets, answers a share of a bucket at a time, and restores the rows' order."""
 
-    def __init__(
-        self, nodes: Mapping[str, History], rows: Frame, events: Frame, resources: Resources, cache: SortCache
-    ) -> None:
+    def __init__(self, nodes: Mapping[str, History], rows: Frame, resources: Resources, source: _Source) -> None:
         self._nodes, self._rows, self._resources = nodes, rows, resources
-        self._node = next(iter(nodes.values()))
+        self._node = node = next(iter(nodes.values()))
         self._inputs: dict[str, Expr] = {}
-        self._questions = {name: self._question(node) for name, node in nodes.items()}
-        # Questions that differ only in their aggregate leave the same rows empty.
-        self._masks = {question: f"{question.subject} {question.window}" for question in self._questions.values()}
+        self._queries = {name: self._query(each) for name, each in nodes.items()}
+        self._id = [self._name(column) for column in node.id] if node.row_id else []
+        # Queries that differ only in their statistic leave the same rows empty.
+        masks: dict[object, str] = {}
+        self._masks = {
+            query: masks.setdefault((query.selection, query.window), f"empty {len(masks)}")
+            for query in self._queries.values()
+        }
         formulas = {name: expr for name, expr in self._inputs.items() if not isinstance(expr, Column)}
         self._program = BatchProgram(formulas)
         self._types = {name: ARROW_TYPES[expr.type] for name, expr in self._inputs.items()}
         columns = [column for expr in self._inputs.values() for column in expr.columns()]
-        self._events = SortedEvents(self._node, columns, events, cache, resources)
+        self._events = SortedEvents(node, columns, source, resources)
         self._most_rows = max(self._events.piece_size * 8 // (len(nodes) + 16), 1)
         self._block_rows = min(max(_BLOCK_ROWS, len(rows) // _ENOUGH_BLOCKS), self._most_rows)
 
-    def _question(self, node: History) -> Question:
-        where = self._name(node.where) if node.where else None
-        subject = Subject(self._name(node.value), where, node.agg == "lookup")
-        return Question(subject, node.agg, node.window if node.time else None, node.q)
+    def _query(self, node: History) -> Query:
+        where, valid_to = (self._name(expr) if expr else None for expr in (node.where, node.valid_to))
+        awaits = tuple(dict.fromkeys(map(Timing.of, node.outcomes_read)))
+        selection = Selection(self._name(node.value), where, valid_to, Timing.of(node), awaits)
+        return Query(
+            selection, node.window if node.time else None, Statistic(node.agg, node.q, node.nth, node.half_life)
+        )
 
     def _name(self, expr: Expr) -> str:
         name = f"column {expr.id}" if isinstance(expr, Column) else f"formula {id(expr)}"
@@ -101,22 +217,48 @@ class _Join:
         return name
 
     def run(self, afresh: bool) -> Found:
-        resources, blocks = self._resources, range(-(-len(self._rows) // self._block_rows))
         self._events.prepare(afresh)
         if not self._node.time and any(node.agg == "lookup" for node in self._nodes.values()):
             self._refuse_duplicates()
-        if not blocks:
+        if not len(self._rows):
             columns = pa.table({name: pa.array([], ARROW_TYPES[node.type]) for name, node in self._nodes.items()})
             return Found(columns, {name: np.zeros(0, bool) for name in self._nodes}, matched=False)
+        table, matched = self._broadcast() if self._is_small_table() else self._merge()
+        masks = {name: table[name].to_numpy() for name in set(self._masks.values())}
+        columns = table.select(range(len(self._nodes))).rename_columns(list(self._nodes))
+        return Found(columns, {name: masks[self._masks[query]] for name, query in self._queries.items()}, matched)
+
+    def _is_small_table(self) -> bool:
+        """Whether the source has no time, and so few keys that answering each once is quicker than sorting the rows."""
+        if self._node.time or self._events.buckets > 1:
+            return False
+        return bool(self._events.keys(0)[0].num_rows < min(len(self._rows), self._most_rows))
+
+    def _broadcast(self) -> tuple[pa.Table, bool]:
+        """Answer each key of the source, and one that it lacks. Then give each row the answer for its key."""
+        node, (keys, _) = self._node, self._events.keys(0)
+        asking = pa.concat_tables([keys, pa.Table.from_pylist([{}], keys.schema)])
+        by_key, _ = self._ask(0, asking.append_column("time", [np.ones(len(asking), np.int64)]))
+        matches = []
+
+        def spread(scanned: tuple[int, pa.Table]) -> pa.Table:
+            numbers = key_numbers(keys, key_table(scanned[1], node.row_keys, node.keys))
+            matches.append(bool((numbers < len(keys)).any()))
+            return pa.table(take_rows(by_key, numbers))
+
+        batches = self._rows.scan(list(dict.fromkeys(key.id for key in node.row_keys)))
+        is_large = by_key.nbytes / len(by_key) * len(self._rows) > self._resources.memory_limit // 4
+        return self._gather(self._resources.budget.map_ahead(spread, batches), on_disk=is_large), any(matches)
+
+    def _merge(self) -> tuple[pa.Table, bool]:
+        resources, blocks = self._resources, range(-(-len(self._rows) // self._block_rows))
         with Buckets(len(blocks), resources) as answers:
             with Buckets(self._events.buckets, resources) as asking:
                 resources.map(partial(self._deal, asking), self._rows.parts)
                 shares = sorted(self._shares(asking), key=lambda share: -asking.rows(share[0]))
                 matched = any(resources.map(lambda share: self._answer(*share, asking, answers), shares))
-            table = self._collect(answers, blocks)
-        masks = {name: table[name].to_numpy() for name in set(self._masks.values())}
-        columns = table.select(range(len(self._nodes))).rename_columns(list(self._nodes))
-        return Found(columns, {name: masks[self._masks[asked]] for name, asked in self._questions.items()}, matched)
+            in_order = map if answers.spilled else resources.map
+            return self._gather(in_order(partial(self._restore, answers), blocks), on_disk=answers.spilled), matched
 
     def _refuse_duplicates(self) -> None:
         repeated, samples = 0, list[str]()
@@ -132,13 +274,20 @@ class _Join:
 
     def _deal(self, asking: Buckets, part: Part) -> None:
         node = self._node
-        ids = [arg.id for arg in node.args if isinstance(arg, Column)]
-        for start, batch in self._rows.scan(list(dict.fromkeys(ids)), part):
-            keys = key_table(batch, _row_keys(node), node.keys)
-            buckets = bucket_of(keys, self._events.buckets, self._resources)
+        for start, batch in self._rows.scan(list(dict.fromkeys(column.id for column in node.row_columns)), part):
+            table = key_table(batch, node.row_keys, node.keys)
+            buckets = bucket_of(table, self._events.buckets, self._resources)
             # The events of an untimed source are all at time 0.
-            time = microseconds(batch[ids[-1]]) if node.time else np.ones(len(batch), np.int64)
-            table = keys.append_column("time", [time]).append_column("row", [np.arange(start, start + len(batch))])
+            time = (
+                instants(batch[node.row_time.id], node.clock.row_zone)
+                if node.row_time
+                else np.ones(len(batch), np.int64)
+            )
+            table = table.append_column("time", [time]).append_column("row", [np.arange(start, start + len(batch))])
+            for name, id in (
+                zip(self._id, key_table(batch, node.row_id, node.id).columns, strict=True) if self._id else ()
+            ):
+                table = table.append_column(name, id)
             for at in range(0, len(batch), self._most_rows):
                 asking.add(table.slice(at, self._most_rows), buckets[at : at + self._most_rows])
 
@@ -157,17 +306,22 @@ class _Join:
 
     def _answer(self, bucket: int, share: Sequence[Slice], asking: Buckets, answers: Buckets) -> bool:
         """Answer some rows of one bucket, and tell whether it holds any of their keys."""
+        table = pa.concat_tables(asking.read(share))
+        found, rows = self._ask(bucket, table)
+        positions = table["row"].to_numpy()[rows.order]
+        answers.add(found.append_column("row", [positions]), positions // self._block_rows)
+        return rows.matched
+
+    def _ask(self, bucket: int, asking: pa.Table) -> tuple[pa.Table, SortedRows]:
+        """A column for each node and then for each mask of empty rows, in the order of the sorted rows."""
         keys, sizes = self._events.keys(bucket)
         events = Events(keys, self._types, lambda: map(self._evaluate, self._events.pieces(bucket, sizes.sum())))
-        table = pa.concat_tables(asking.read(share))
-        rows = Askers(table.select(keys.column_names), table["time"].to_numpy(), events)
+        id = asking.select(self._id) if self._id else None
+        rows = SortedRows(asking.select(keys.column_names), asking["time"].to_numpy(), id, events)
         sort = partial(sort_within, most=self._events.piece_size, resources=self._resources)
-        found = answer(self._questions.values(), rows, events, sort)
-        positions = table["row"].to_numpy()[rows.order]
-        values = {str(number): found[question].values for number, question in enumerate(self._questions.values())}
-        masks = {name: found[question].empty for question, name in self._masks.items()}
-        answers.add(pa.table({**values, **masks, "row": positions}), positions // self._block_rows)
-        return rows.matched
+        found = answer(self._queries.values(), rows, events, sort)
+        values = {str(number): found[query].values for number, query in enumerate(self._queries.values())}
+        return pa.table(values | {name: found[query].empty for query, name in self._masks.items()}), rows
 
     def _evaluate(self, piece: Piece) -> Piece:
         columns = {name: piece.columns[expr.id] for name, expr in self._inputs.items() if isinstance(expr, Column)}
@@ -175,16 +329,15 @@ class _Join:
         columns |= {name: computed[name].cast(self._types[name]) for name in computed.column_names}
         return replace(piece, columns=pa.table(columns))
 
-    def _collect(self, answers: Buckets, blocks: range) -> pa.Table:
-        """The answers in the rows' order: on disk, if they were too many to keep in memory."""
+    def _restore(self, answers: Buckets, block: int) -> pa.Table:
+        """One block of the answers, in the rows' order."""
+        table = pa.concat_tables(answers.read(answers.slices(block)))
+        order = np.empty(table.num_rows, np.int64)
+        order[table["row"].to_numpy() - block * self._block_rows] = np.arange(table.num_rows)
+        return pa.table(take_rows(table.drop_columns("row"), order))
 
-        def restore(block: int) -> pa.Table:
-            table = pa.concat_tables(answers.read(answers.slices(block)))
-            order = np.empty(table.num_rows, np.int64)
-            order[table["row"].to_numpy() - block * self._block_rows] = np.arange(table.num_rows)
-            return pa.table(take_rows(table.drop_columns("row"), order))
-
-        if not answers.spilled:
-            return pa.concat_tables(self._resources.map(restore, blocks))
-        write_stream(path := self._resources.new_path(), map(restore, blocks))
+    def _gather(self, tables: Iterable[pa.Table], *, on_disk: bool) -> pa.Table:
+        if not on_disk:
+            return pa.concat_tables(tables)
+        write_stream(path := self._resources.new_path(), tables)
         return map_stream(path)

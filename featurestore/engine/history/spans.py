@@ -4,14 +4,18 @@ Rows and events are both sorted by key and time. Each reduction gives an array w
 for each row.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from featurestore.engine.history.order import running_total, search
-from featurestore.expr.arrow import LOWEST, Ints, Mask
+from featurestore.engine.history.order import running_total, search, stable_order
+from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask
+
+# Given a number for each event, gives a total for each window and row.
+Totals = Callable[[Ints], Ints]
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class Ranges:
     def total(self, values: Ints) -> Ints:
         before = running_total(values)
         return before[self.stop] - before[self.start]
+
+    def totals_in(self, period: Ints, wanted: Ints) -> Totals:
+        """Totals over just those events whose `period` is the one `wanted` for the window and row."""
+        stop = np.broadcast_to(self.stop, self.start.shape)
+        start = search(period, wanted, self.start, stop)
+        return Ranges(start, search(period, wanted + 1, start, stop), self.events).total
+
+    def nth(self, ranks: Ints, wanted: Mask) -> Ints:
+        """For each window and row that is `wanted`, the event that has `ranks` of the row's events before it."""
+        return np.where(wanted, self.start + ranks, 0)
 
     def greatest(self, values: Ints) -> Ints:
         """Any range is covered by two blocks whose length is a power of two."""
@@ -75,6 +89,28 @@ class Runs:
         enter[late] = search(time, available[late], enter[late], stop[late])
         return type(self)(enter, np.maximum(self.leave, enter), self.rows)
 
+    def replaced(self, until: Ints, time: Ints) -> Self:
+        """Hide each event from the rows whose `time` is `until` or later."""
+        leave, ends = self.leave.copy(), np.flatnonzero(until < HIGHEST)
+        gone = search(time, until[ends], self.enter[ends], leave[:, ends].max(axis=0))
+        leave[:, ends] = np.minimum(leave[:, ends], gone)
+        return type(self)(self.enter, leave, self.rows)
+
+    def without_own(self, event_id: Ints, row_id: Ints) -> tuple[Self, Ints]:
+        """Hide each event from the rows that have its id, by cutting its run in two at each of them.
+
+        Ids are small integers. Returns the new runs, and for each the event that it belongs to.
+        """
+        rows = stable_order(row_id)
+        places = row_id[rows] * (self.rows + 1) + rows
+        first, stop = (places.searchsorted(event_id * (self.rows + 1) + at) for at in (self.enter, self.leave.max(0)))
+        event = np.repeat(np.arange(len(first)), stop - first + 1)
+        # The place, in `rows`, of the row at which each run is cut short. An event's last run is not.
+        cut = first[event] + np.arange(len(event)) - running_total(stop - first + 1)[event]
+        enter = np.where(cut > first[event], rows.take(cut - 1, mode="clip") + 1, self.enter[event])
+        leave = np.minimum(self.leave[:, event], np.where(cut < stop[event], rows.take(cut, mode="clip"), self.rows))
+        return type(self)(enter, np.maximum(leave, enter), self.rows), event
+
     def only(self, kept: Mask) -> Self:
         return type(self)(self.enter[kept], self.leave.compress(kept, axis=1), self.rows)
 
@@ -90,6 +126,40 @@ class Runs:
         for change, leave in zip(changes, self.leave, strict=True):
             np.subtract.at(change, leave, values)
         return changes[:, :-1].cumsum(axis=1)
+
+    def totals_in(self, period: Ints, wanted: Ints) -> Totals:
+        """Totals over just those events whose `period` is the one `wanted` for the window and row.
+
+        With events in order of period and row, a total is what has entered by then, less what has left.
+        """
+        periods, number = np.unique(period, return_inverse=True)
+        asked = periods.searchsorted(wanted)
+        is_there = periods.take(asked, mode="clip") == wanted
+        # A period that has no events is asked about before anything has entered.
+        places = np.where(is_there, asked * (self.rows + 1) + np.arange(self.rows), -1)
+
+        def passed(rows: Ints, places: Ints) -> tuple[Ints, Ints]:
+            order = stable_order(marks := number * (self.rows + 1) + rows)
+            return order, marks[order].searchsorted(places, "right")
+
+        entering, entered = passed(self.enter, places)
+        leaving = [passed(leave, line) for leave, line in zip(self.leave, places, strict=True)]
+
+        def totals(values: Ints) -> Ints:
+            left = np.stack([running_total(values[order])[count] for order, count in leaving])
+            return running_total(values[entering])[entered] - left
+
+        return totals
+
+    def nth(self, ranks: Ints, wanted: Mask) -> Ints:
+        """For each window and row that is `wanted`, the event that has `ranks` of the row's events before it."""
+        found = np.zeros(ranks.shape, np.int64)
+        for line, leave in enumerate(self.leave):
+            seen, rows = np.flatnonzero(leave > self.enter), np.flatnonzero(wanted[line])
+            found[line, rows] = seen[
+                select(np.arange(len(seen)), self.enter[seen], leave[seen], rows, ranks[line, rows])
+            ]
+        return found
 
     def greatest(self, values: Ints) -> Ints:
         """Each event marks the two blocks of rows that cover its run, and each block hands its mark to its halves."""
@@ -118,6 +188,28 @@ class Runs:
 
     def runs(self) -> Self:
         return self
+
+
+def select(labels: Ints, enter: Ints, leave: Ints, rows: Ints, ranks: Ints) -> Ints:
+    """For each of `rows`, the label that has that rank among those of the events that it sees.
+
+    This is a wavelet matrix over the log of events entering and leaving. It finds every answer's bits from the top.
+    """
+    if not len(rows):
+        return rows
+    events, when = labels.astype(np.int32), np.concatenate([enter, leave])
+    log = np.concatenate([events << 1 | 1, events << 1])[stable_order(when)]
+    start, stop = np.zeros_like(rows), count_up_to(when, int(rows.max()) + 1)[rows]
+    chosen = np.zeros_like(rows)
+    for bit in reversed(range(int(labels.max()).bit_length())):
+        low = log & (2 << bit) == 0
+        lows, present = running_total(low), running_total(low * ((log & 1) * 2 - 1))
+        below = present[stop] - present[start]
+        high = ranks >= below
+        ranks, chosen = ranks - below * high, chosen << 1 | high
+        start, stop = (lows[at] + high * (lows[-1] + at - 2 * lows[at]) for at in (start, stop))
+        log = log[np.argsort(~low, kind="stable")]
+    return chosen
 
 
 def count_up_to(positions: Ints, size: int) -> Ints:

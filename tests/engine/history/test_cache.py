@@ -5,7 +5,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pytest
 
-from featurestore.engine.history.cache import MissingError, Shelf
+from featurestore.engine.history.events import CachedTables, MissingError
 from featurestore.engine.history.read import SortCache, read_history
 from featurestore.expr import column
 from tests.engine.history.reference import Case
@@ -70,7 +70,7 @@ def test_a_damaged_file_is_replaced(resources, cache, damage):
 
 
 def test_a_change_to_any_byte_is_noticed(tmp_path):
-    shelf = Shelf(tmp_path)
+    shelf = CachedTables(tmp_path)
     shelf.put("a", pa.table({"x": range(100)}))
     content = (tmp_path / "a").read_bytes()
     for at in range(len(content)):
@@ -80,10 +80,10 @@ def test_a_change_to_any_byte_is_noticed(tmp_path):
 
 
 def test_a_whole_file_under_another_name_is_not_trusted(tmp_path):
-    Shelf(tmp_path).put("a", pa.table({"x": [1]}))
+    CachedTables(tmp_path).put("a", pa.table({"x": [1]}))
     shutil.copy(tmp_path / "a", tmp_path / "b")
     with pytest.raises(MissingError):
-        Shelf(tmp_path).get("b")
+        CachedTables(tmp_path).get("b")
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(resources, cache):

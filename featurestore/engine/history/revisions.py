@@ -1,0 +1,132 @@
+"""Revised events. Rows that share an `id` are states of one event, and each is current until the next is available."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from featurestore.engine.frame import Frame, Part
+from featurestore.engine.history.keys import bucket_of, key_table, shown
+from featurestore.engine.history.order import stable_order
+from featurestore.engine.history.spill import Buckets
+from featurestore.engine.history.timing import availability
+from featurestore.engine.keys import group_numbers
+from featurestore.engine.resources import Resources
+from featurestore.errors import DataError, listed
+from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask, whole
+from featurestore.expr.history import History
+from featurestore.expr.plan import ROW
+
+# The id of the column that says when each state stops being current.
+REPLACED = "#replaced"
+_BUCKET_STATES = 2**18
+_BYTES_PER_STATE = 150
+
+
+def replaced_at(node: History, events: Frame, resources: Resources) -> Ints:
+    """For each row of the source, when the next state of its event is available, or the highest integer if never."""
+    fits = 8 * len(events) <= resources.thread_memory
+    size = len(events)
+    found: Ints = np.empty(size, np.int64) if fits else np.memmap(resources.new_path(), np.int64, "w+", shape=size)
+
+    def keep(states: pa.Table) -> None:
+        found[states[ROW].to_numpy()] = replacements(node, states)
+
+    _for_whole_events(node, events, keep, resources)
+    return found
+
+
+def first_states(node: History, events: Frame, resources: Resources) -> Mask:
+    """The rows of the source that are the first state in which their event can be seen, deleted or not."""
+    found = np.zeros(len(events), bool)
+
+    def keep(states: pa.Table) -> None:
+        found[states[ROW].to_numpy()] = are_first(node, states)
+
+    _for_whole_events(node, events, keep, resources)
+    return found
+
+
+def state_columns(node: History, events: Frame) -> list[str]:
+    """The ids of the columns that `states_of` reads. With no `available`, whole rows are compared."""
+    if node.available:
+        return list(dict.fromkeys(column.id for column in (*node.id, node.available)))
+    return list(dict.fromkeys([*events.stored, *events.attached]))
+
+
+def states_of(node: History, batch: pa.Table, start: int, resources: Resources) -> pa.Table:
+    """Each row's id; then when it is available or else a hash of the row; then its position, counted from `start`."""
+    stamp = availability(node, batch) if node.available else _row_hashes(batch, resources)
+    states = key_table(batch, node.id, node.id).append_column("stamp", [stamp])
+    return states.append_column(ROW, [np.arange(start, start + len(batch))])
+
+
+def replacements(node: History, states: pa.Table) -> Ints:
+    """When each state is replaced. `states` has all those of its events, in the source's order.
+
+    A state that is replaced as soon as it is available is never seen, and neither is any but the last of exact repeats.
+    """
+    earlier, later = _successions(node, states)
+    found = np.full(len(states), HIGHEST)
+    found[earlier] = states["stamp"].to_numpy()[later] if node.available else LOWEST
+    return found
+
+
+def are_first(node: History, states: pa.Table) -> Mask:
+    """Which of `states`, which are as for `replacements`, is the first of its event that is ever current."""
+    (earlier, later), stamp = _successions(node, states), states["stamp"].to_numpy()
+    is_current = np.ones(len(states), bool)
+    is_current[earlier] = stamp[later] > stamp[earlier]
+    event = _event_numbers(node, states)
+    first_stamp = np.full(len(states), HIGHEST)
+    np.minimum.at(first_stamp, event, stamp)
+    first: Mask = is_current & (stamp == first_stamp[event])
+    return first
+
+
+def _successions(node: History, states: pa.Table) -> tuple[Ints, Ints]:
+    """The position of each state that has a next one, and that of the next."""
+    event, stamp = _event_numbers(node, states), states["stamp"].to_numpy()
+    revised = np.flatnonzero(np.bincount(event)[event] > 1)
+    order = revised[stable_order(event[revised], stamp[revised])]
+    follows = event[order[1:]] == event[order[:-1]]
+    earlier, later = order[:-1][follows], order[1:][follows]
+    if not node.available and len(differing := earlier[stamp[earlier] != stamp[later]]):
+        ids = dict.fromkeys(shown(states.select(range(len(node.id))).take(differing[:100])))
+        raise DataError(
+            f"source '{node.source}' has differing rows with the same `id`, such as {listed([*ids][:3])}, and no "
+            "`available` to say when each took effect. Set `available`, or correct the rows."
+        )
+    return earlier, later
+
+
+def _event_numbers(node: History, states: pa.Table) -> Ints:
+    ids = states.columns[: len(node.id)]
+    if any(id.null_count for id in ids):
+        raise DataError(
+            f"source '{node.source}' has rows whose `id` is NULL. Fill it in, or remove those rows from the source."
+        )
+    return group_numbers(ids)
+
+
+def _for_whole_events(node: History, events: Frame, work: Callable[[pa.Table], None], resources: Resources) -> None:
+    """Call `work` on tables of states that fit in a thread's memory, each of which has all those of its events."""
+    at_once = min(_BUCKET_STATES, max(resources.thread_memory // _BYTES_PER_STATE, 1))
+    count = 1 + len(events) // at_once
+
+    def deal(part: Part) -> None:
+        for start, batch in events.scan(state_columns(node, events), part):
+            states = states_of(node, batch, start, resources)
+            buckets.add(states, bucket_of(states.select(range(len(node.id))), count, resources), rank=start)
+
+    with Buckets(count, resources) as buckets:
+        resources.map(deal, events.parts)
+        filled = [bucket for bucket in range(count) if buckets.rows(bucket)]
+        resources.map(lambda bucket: work(pa.concat_tables(buckets.read(buckets.slices(bucket)))), filled)
+
+
+def _row_hashes(batch: pa.Table, resources: Resources) -> Ints:
+    rows = pa.table({f"c{number}": whole(column) for number, column in enumerate(batch.columns)})
+    hashes = resources.cursor.from_arrow(rows).project(f"hash({', '.join(rows.column_names)})").to_arrow_table()[0]
+    found: Ints = hashes.to_numpy().view(np.int64)
+    return found
