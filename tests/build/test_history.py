@@ -157,8 +157,12 @@ def test_new_rows_need_todays_history_to_have_the_builds_columns(store, history,
             store.transform("t", rows.assign(at=None))
 
 
-@pytest.mark.parametrize(("where", "warns"), [(None, True), ("x > 0", True), ("x is not null", False)])
-def test_a_lookup_that_can_find_its_own_row_warns_unless_it_fills_gaps(define, caplog, where, warns):
-    features = {"last": {"transform": "lookup", "input": "rows.x", "where": where}}
-    define("k,at,x\n1,2026-01-01,5\n1,2026-01-02,\n", features, sources={"rows": {"key": "k", "time": "at"}})
-    assert ("can find itself" in caplog.text) == warns
+@pytest.mark.parametrize("where", [None, "x > 0"])
+def test_a_lookup_that_finds_its_own_row_is_refused_unless_it_fills_gaps(fetch, where):
+    def last(where):
+        features = {"last": {"transform": "lookup", "input": "rows.x", "where": where}}
+        return fetch("k,at,x\n1,2026-01-01,5\n1,2026-01-02,\n", features, sources={"rows": {"key": "k", "time": "at"}})
+
+    with pytest.raises(FeatureStoreError, match="would find itself.*agg: last"):
+        last(where)
+    assert last("x is not null")["last"] == [5, 5]
