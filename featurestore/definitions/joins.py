@@ -6,6 +6,7 @@ rows. `_join_to` then matches it to particular rows: those of a training set or,
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 
 from featurestore.definitions.binder import Binder
@@ -14,10 +15,10 @@ from featurestore.durations import microseconds
 from featurestore.errors import DefinitionError, FeatureStoreError, LeakError, UnsuitableError, about, listed
 from featurestore.expr import call
 from featurestore.expr.formula import Formula
-from featurestore.expr.history import Clock, History
+from featurestore.expr.history import Clock, History, Outcome
 from featurestore.expr.nodes import TEMPORAL, Call, Column, Expr, column, identity
 from featurestore.expr.plan import Output, upstream
-from featurestore.expr.values import local_times
+from featurestore.expr.values import EPOCH, as_type, local_times
 from featurestore.names import fold
 from featurestore.transforms.base import Input, Outputs
 from featurestore.transforms.history import HistoryTransform, Lookup, looking_forward
@@ -75,8 +76,8 @@ def settled_value(binder: Binder, value: Column, settle: int) -> History:
     assert binder.own
     events, id = _Events(binder, binder.own), binder.graph.source(binder.own).id
     node = events.join(Lookup(input=value.id, by=id), events.evaluate(value), partial(binder.source_column, binder.own))
-    clock = _clock_for(binder, node, binder.own)
-    return looking_forward(replace(events.complete(node), valid_to=None, clock=clock), settle)
+    node = looking_forward(replace(events.complete(node), clock=_clock_for(binder, node, binder.own)), settle)
+    return replace(node, outcome=Outcome(settle, complete_until=_complete_until(binder, binder.own)))
 
 
 def definitions_on_events(binder: Binder, feature: Key) -> dict[str, Expr]:
@@ -112,7 +113,7 @@ def holds_dates(binder: Binder, time: Column) -> bool:
 
 
 def check_event_columns(binder: Binder, source: Key) -> None:
-    """Refuse a source whose columns do not suit its `id`, `deleted`, `valid_to` or `known`."""
+    """Refuse a source whose columns do not suit its `id`, `deleted`, `valid_to`, `known` or `complete_until`."""
     settings = binder.graph.source(source)
     if any(binder.source_column(source, name).type == "list" for name in settings.id):
         raise UnsuitableError("a list cannot be an `id`.")
@@ -122,6 +123,7 @@ def check_event_columns(binder: Binder, source: Key) -> None:
             f"Set `types: {{{settings.deleted}: bool}}` to see which value is neither."
         )
     time_column(binder, source, "valid_to")
+    _complete_until(binder, source)
     if settings.known and not holds_dates(binder, known_by := _known_by(binder, source)):
         raise DefinitionError(
             f"`known` is for a source that has only dates, but '{binder.raw[known_by.id].name}' has times of day. "
@@ -273,7 +275,7 @@ def _join_to(
     stands_in = rows == binder.own and source.name == binder.acts_as
     are_events = is_own or (stands_in and [*map(fold, ours.id)] == [*map(fold, theirs.id)])
     own_id = [binder.source_column(rows, name) for name in theirs.id] if are_events else []
-    outcome = node.outcome and replace(node.outcome, strictly_later=is_own)
+    outcome = node.outcome and Outcome(node.outcome.settle, is_own, _complete_until(binder, source))
     node = replace(node, args=(*keys, *own_id, time), clock=_clock_for(binder, node, rows), outcome=outcome)
     if is_own and _finds_itself(binder, node, feature):
         raise LeakError(
@@ -292,6 +294,15 @@ def _clock_for(binder: Binder, node: History, rows: Key) -> Clock:
     is_safe = zone == row_zone or holds_dates(binder, _known_by(binder, source))
     # In UTC every calendar day has 24 hours.
     return replace(node.clock, row_zone=row_zone, calendar=are_dates and is_safe and {zone, row_zone} != {"UTC"})
+
+
+def _complete_until(binder: Binder, source: Key) -> int | None:
+    settings = binder.graph.source(source)
+    if not settings.complete_until:
+        return None
+    with about("`complete_until`"), local_times(settings.timezone):
+        moment: datetime = as_type(settings.complete_until, "timestamp")
+    return (moment - EPOCH) // timedelta.resolution
 
 
 def _refuse_unknown_time_of_day(binder: Binder, source: Key, row_time: Column) -> None:

@@ -23,6 +23,9 @@ from featurestore.expr.formula import Formula
 from featurestore.names import ColumnNames
 from featurestore.transforms.history import HistoryTransform
 
+# The name under which a grid's version links to the source of its keys.
+KEYS_OF = "#keys_of"
+
 
 class Reference(NamedTuple):
     """`source.part`, or `feature[_part][@pin]`."""
@@ -150,6 +153,8 @@ class Linker:
         for kind in KINDS:
             names = [name for of_kind, name in self._drafts if of_kind == kind]
             link = {"source": self._link_source, "feature": self._link_feature, "set": self._link_set}[kind]
+            if kind == "source":
+                names.sort(key=lambda name: "keys_of" in self._drafts["source", name].settings)
             for name in self._in_order(names) if kind == "feature" else names:
                 draft = self._drafts[kind, name]
                 with about(draft.subject):
@@ -171,10 +176,24 @@ class Linker:
                     )
 
     def _link_source(self, name: str, settings: dict[str, Any]) -> Key:
-        key = self._add("source", name, {"settings": settings})
+        body: dict[str, Any] = {"settings": settings}
+        if keys_of := settings.get("keys_of"):
+            body["inputs"] = self._to_json({KEYS_OF: Link(self._source_of_grid(keys_of))})
+        key = self._add("source", name, body)
         review_source(self._binder, key)
         check_event_columns(self._binder, key)
         return key
+
+    def _source_of_grid(self, name: str) -> Key:
+        self._require_source(name, "`keys_of`: ")
+        draft = self._drafts.get(("source", name))
+        if "keys_of" in (draft or self._graph[self._key("source", name)]).settings:
+            raise DefinitionError(f"`keys_of`: '{name}' is itself a grid. Name the source that holds the events.")
+        return self._key("source", name)
+
+    def _require_source(self, name: str, setting: str = "") -> None:
+        if name not in self._sources:
+            raise DefinitionError(f"{setting}there is no source '{name}'.{suggest(name, self._sources)}")
 
     def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
         parsed = self._parsed[name]
@@ -198,8 +217,7 @@ class Linker:
         """The links of a feature's inputs, and of the source that it names in `over`."""
         links = {text: self._link(text, reference) for text, reference in references.items()}
         if isinstance(settings.transform, HistoryTransform) and (over := settings.transform.over):
-            if over not in self._sources:
-                raise DefinitionError(f"`over`: there is no source '{over}'.{suggest(over, self._sources)}")
+            self._require_source(over, "`over`: ")
             links[OVER] = Link(self._key("source", over))
         return links
 
@@ -230,8 +248,11 @@ class Linker:
 
     def _link_set(self, name: str, written: dict[str, Any]) -> Key:
         settings = validate(SetSettings, written)
-        if settings.source not in self._sources:
-            raise DefinitionError(f"there is no source '{settings.source}'.{suggest(settings.source, self._sources)}")
+        self._require_source(settings.source)
+        if settings.acts_as:
+            self._require_source(settings.acts_as, "`acts_as`: ")
+        if settings.acts_as == settings.source:
+            raise DefinitionError(f"`acts_as` names the set's own source, '{settings.source}'. Remove it.")
         source = self._key("source", settings.source)
         if settings.split and dump(settings.split) == dump(settings.default_split(self._graph.source(source))):
             settings = settings.model_copy(update={"split": None})

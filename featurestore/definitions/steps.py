@@ -18,9 +18,6 @@ from featurestore.transforms.base import Outputs, Params
 from featurestore.transforms.history import HistoryTransform
 from featurestore.transforms.needs import Need
 
-# Raise it when an operation's results change, so that nothing computed before is reused.
-OPERATIONS_REVISION = 1
-
 
 @dataclass(frozen=True)
 class Request:
@@ -48,7 +45,7 @@ class Steps:
         self.binder = binder
         self.train_key = train_key
         self.steps: list[Step] = []
-        self._rows_key = [engine, OPERATIONS_REVISION, binder.own.hash, binder.snapshot_of(binder.own).id]
+        self._rows_key = [engine, binder.own.hash, binder.snapshot_of(binder.own).id]
         self._rows_key += [binder.acts_as] if binder.acts_as else []
         self._keys: dict[str, str] = {}
 

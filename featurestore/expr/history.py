@@ -36,6 +36,8 @@ class Outcome:
     settle: int = 0
     # Whether events at exactly the row's time are left out, as they are when the source holds the rows themselves.
     strictly_later: bool = False
+    # The value is NULL if it is known later than this time. By default, that is when the source's newest event was.
+    complete_until: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

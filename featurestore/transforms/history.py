@@ -299,12 +299,13 @@ class Outcome(_Statistics):
                 "the source's rows can become `available` after their `time`, so the label can still change when its "
                 "window has ended. Set `settle` to how long to wait for them, such as `2d`, or to `0d`."
             )
-        return super().read(looking_forward(replace(join, valid_to=None), _length(self.settle) or 0), resolve)
+        return super().read(looking_forward(join, _length(self.settle) or 0), resolve)
 
 
 def looking_forward(join: History, settle: int) -> History:
     """`join` as a label. A label is never served, so it does not wait for the source's `refresh` and `delay`."""
-    return replace(join, outcome=history.Outcome(settle), clock=replace(join.clock, delay=0, refresh=None))
+    clock = replace(join.clock, delay=0, refresh=None)
+    return replace(join, outcome=history.Outcome(settle), clock=clock, valid_to=None)
 
 
 def _length(duration: str | None) -> int | None:

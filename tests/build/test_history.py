@@ -163,6 +163,6 @@ def test_a_lookup_that_finds_its_own_row_is_refused_unless_it_fills_gaps(fetch, 
         features = {"last": {"transform": "lookup", "input": "rows.x", "where": where}}
         return fetch("k,at,x\n1,2026-01-01,5\n1,2026-01-02,\n", features, sources={"rows": {"key": "k", "time": "at"}})
 
-    with pytest.raises(FeatureStoreError, match="would find itself.*agg: last"):
+    with pytest.raises(FeatureStoreError, match=r"would find itself.*agg: last"):
         last(where)
     assert last("x is not null")["last"] == [5, 5]

@@ -14,9 +14,11 @@ import pyarrow.compute as pc
 
 from featurestore.engine.history import exact
 from featurestore.engine.history.keys import DAY
-from featurestore.engine.history.order import comparable, ordinals, stable_order
+from featurestore.engine.history.order import stable_order
 from featurestore.engine.history.spans import Ranges, Runs, count_up_to, select
+from featurestore.engine.keys import ordinals
 from featurestore.expr.arrow import LOWEST, Floats, Ints, Mask, masked, take
+from featurestore.expr.keys import comparable
 
 # What each aggregate is made from, beside the count.
 _PARTS = {

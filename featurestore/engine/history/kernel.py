@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from featurestore.engine.history.aggregates import Accumulator, Decayed, Distinct, Mode, Nth, Quantile, Seen
 from featurestore.engine.history.keys import key_numbers
-from featurestore.engine.history.order import Sort, comparable, search, stable_order
+from featurestore.engine.history.order import Sort, search, stable_order
 from featurestore.engine.history.spans import Ranges, Runs
 from featurestore.engine.history.timing import Timing, instants
 from featurestore.engine.keys import group_numbers
 from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask, flags, masked, take, take_rows, whole
+from featurestore.expr.keys import comparable
 
 # Working memory grows with windows times events, so more windows than this take turns.
 _WINDOWS_AT_ONCE = 8
@@ -199,6 +200,9 @@ class _Aggregation:
         if self.selection.valid_to:
             empty |= self.selection.timing.has_expired(self._rows.time, self.first_pass.times("valid_to"))
             results = {statistic: masked(values, ~empty) for statistic, values in results.items()}
+        if self.selection.timing.outcome:
+            is_mature = np.broadcast_to(self.selection.timing.is_mature(self._rows.time), empty.shape)
+            results = {statistic: masked(values, is_mature) for statistic, values in results.items()}
         for query in self._queries:
             line = self._windows.index(query.window)
             yield query, Answer(results[query.statistic].slice(line * size, size), empty[line])

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.engine.frame import Frame
-from featurestore.engine.history.order import comparable
 from featurestore.engine.keys import group_numbers
 from featurestore.engine.resources import Resources
 from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Ints, mix, whole
+from featurestore.expr.keys import comparable
 from featurestore.expr.nodes import TEMPORAL, Column, Type
 
 DAY = 86_400_000_000

@@ -1,47 +1,16 @@
-"""Values of any type as integers, so that NumPy can group, sort and compare them."""
+"""Sorting and searching arrays of integers, faster than NumPy does for these shapes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from featurestore.engine.keys import ordinals
 from featurestore.expr.arrow import HIGHEST, Ints, Mask, whole
 
 # Gives the rows of some tables in batches, in ascending order of the named columns.
 Sort: TypeAlias = Callable[[Iterable[pa.Table], Sequence[str]], Iterator[pa.Table]]
-
-
-def comparable(values: pa.Array) -> pa.Array:
-    """A form that Arrow can hash and compare, in which equal values have equal bits."""
-    if pa.types.is_floating(values.type):
-        return pc.add(values, 0.0)  # -0.0 becomes 0.0
-    if pa.types.is_list(values.type):
-        # Each item ends in a mark that sorts first and that no item holds, so the texts order as the lists do.
-        items = pc.replace_substring(values.values, "\0", "\0\1").fill_null("\0\2")
-        items = pc.binary_join_element_wise(items, "\0\0", "")
-        texts = pc.binary_join(pa.ListArray.from_arrays(values.offsets, items), "")
-        return pc.if_else(values.is_valid(), texts, None)
-    return values
-
-
-def ordinals(values: pa.Array) -> tuple[Ints, Callable[[Ints], pa.Array]]:
-    """Integers that order as the values do, and the way back from them. No value may be NULL."""
-    if pa.types.is_floating(values.type):
-        return _unfold((values.to_numpy() + 0.0).view(np.int64)), lambda ints: pa.array(_unfold(ints).view(np.float64))
-    if pa.types.is_int64(values.type) or pa.types.is_timestamp(values.type):
-        return values.view(pa.int64()).to_numpy(), lambda ints: pa.array(ints).view(values.type)
-    encoded = comparable(values).dictionary_encode()
-    ranks = np.asarray(pc.rank(encoded.dictionary).take(encoded.indices), np.int64) - 1
-    examples = np.empty(len(encoded.dictionary), np.int64)
-    examples[ranks] = np.arange(len(ranks))
-    return ranks, lambda ints: values.take(examples.take(ints, mode="clip"))
-
-
-def _unfold(bits: Ints) -> Ints:
-    """The bits of negative floats count downwards. This turns them round, and is its own inverse."""
-    return bits ^ ((bits >> 63) & HIGHEST)
 
 
 def stable_order(*columns: Ints) -> Ints:

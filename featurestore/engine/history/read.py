@@ -14,7 +14,7 @@ from featurestore.engine.history.events import MissingError, SortCache, SortedEv
 from featurestore.engine.history.kernel import Events, Piece, Query, Selection, SortedRows, Statistic, answer
 from featurestore.engine.history.keys import bucket_of, can_match, first_keys, key_numbers, key_table, shown
 from featurestore.engine.history.spill import Buckets, Slice, sort_within
-from featurestore.engine.history.timing import Timing, instants
+from featurestore.engine.history.timing import Timing, complete_until, instants, with_completeness
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.streams import map_stream, write_stream
@@ -64,7 +64,7 @@ def read_history(
     source = _Source(derived_in(nodes.values()), events, cache, events_of, resources)
     if not _can_join(node := next(iter(nodes.values()))):
         refuse_other_key_types(node, rows, source.frame_with(node.keys))
-    join = partial(_Join, nodes, rows, resources)
+    join = partial(_Join, with_completeness(nodes, partial(complete_until, events=events)), rows, resources)
     # A cache that cannot be written, or that is emptied while it is being read, is done without.
     with suppress(MissingError, OSError):
         with suppress(MissingError):
@@ -149,7 +149,7 @@ class _Source:
         return self.stored_cache if lasts else replace(self.stored_cache, folder=None)
 
     def identify(self, column: Column) -> object:
-        if column.id in self.frame:
+        if column.id in self.frame or column.id not in self.derived:
             return self.frame.stored.get(column.id, (column.id, column.type))
         ids = sorted(upstream([column], self.derived).keys() & self.derived.keys())
         definitions = [to_json(self.derived[id], lambda table: repr(table.rows.to_pydict())) for id in ids]

@@ -5,7 +5,8 @@ an earlier bound, which is what lets the kernel sweep through sorted rows.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple, Self
@@ -14,6 +15,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
+from featurestore.engine.frame import Frame
 from featurestore.engine.history.keys import DAY, microseconds
 from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask
 from featurestore.expr.history import Clock, History, Outcome
@@ -68,6 +70,11 @@ class Timing(NamedTuple):
         """Whether the event that each row's lookup found had passed its `valid_to`."""
         return valid_to < self.end(times)
 
+    def is_mature(self, times: Ints) -> Mask:
+        """Whether the source is complete up to the moment at which each row's outcome is known."""
+        assert self.outcome and self.outcome.complete_until is not None
+        return self.as_of(times) <= self.outcome.complete_until
+
     def _moved(self, times: Ints, length: int) -> Ints:
         """The rows' own times, moved by a length."""
         if self.clock.calendar:
@@ -89,12 +96,51 @@ def label_known(node: History, row_times: pa.ChunkedArray) -> Ints:
     return Timing.of(node).as_of(instants(row_times, node.clock.row_zone))
 
 
+def label_window_end(node: History, row_times: pa.ChunkedArray) -> Ints:
+    """The first time that each row's outcome does not count."""
+    return Timing.of(node).end(instants(row_times, node.clock.row_zone))
+
+
+def complete_until(node: History, events: Frame) -> int:
+    """The time up to which an outcome's source holds every event.
+
+    Unless the source says, that is the earlier of its greatest `time` and its greatest `available`.
+    """
+    assert node.outcome
+    return min(newest(node, events)) if node.outcome.complete_until is None else node.outcome.complete_until
+
+
+def newest(node: History, events: Frame) -> tuple[int, int]:
+    """The greatest time among some events, and the greatest at which one became known."""
+    assert node.time
+    time, known = LOWEST, LOWEST
+    for _, batch in events.scan(list({node.time.id, (node.available or node.time).id})):
+        time = int(instants(batch[node.time.id], node.clock.zone).max(initial=time))
+        known = int(availability(node, batch).max(initial=known))
+    return time, known
+
+
+def with_completeness(nodes: Mapping[str, History], find: Callable[[History], int]) -> dict[str, History]:
+    """Nodes of one source, each outcome with its `complete_until`. If the source does not say, `find` does."""
+    undecided = {id: node for id, node in nodes.items() if node.outcome and node.outcome.complete_until is None}
+    until = find(next(iter(undecided.values()))) if undecided else None
+    return dict(nodes) | {
+        id: replace(node, outcome=node.outcome and replace(node.outcome, complete_until=until))
+        for id, node in undecided.items()
+    }
+
+
 def availability(node: History, events: pa.Table) -> Ints:
     """When each event of a timed source became known. `events` has its columns by id."""
     known_by = node.available or node.time
     assert known_by
-    times, zone = instants(events[known_by.id], node.clock.zone), node.clock.zone
-    return from_wall(shift(midnight(times, zone), DAY), zone) if node.clock.known_at_end else times
+    return known_from(events[known_by.id], node.clock.zone, at_end=node.clock.known_at_end)
+
+
+def known_from(available: pa.ChunkedArray, zone: str, *, at_end: bool) -> Ints:
+    """When rows became known, given their `available` or else their `time`. With `at_end`, at the next midnight."""
+    times = instants(available, zone)
+    return from_wall(shift(midnight(times, zone), DAY), zone) if at_end else times
 
 
 def instants(times: pa.ChunkedArray, zone: str) -> Ints:

@@ -10,9 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from featurestore.engine.history.keys import bucket_of
-from featurestore.engine.history.order import comparable
 from featurestore.engine.resources import Resources
 from featurestore.expr.arrow import whole
+from featurestore.expr.keys import comparable
 
 # A parcel's `rank` says which task made it, and when.
 SCHEMA = pa.schema({"to": pa.int32(), "label": pa.string(), "rank": pa.int64(), "content": pa.binary()})
