@@ -1,36 +1,59 @@
 """The errors that a user can cause. Each names the object, what was found, and the way out."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
 class FeatureStoreError(Exception):
-    """A refusal. The command line prints its message and exits 1."""
+    """A refusal. The command line prints its message and exits 1. With `--json`, `kind` is its `error`."""
+
+    kind = "refused"
 
 
 class DefinitionError(FeatureStoreError):
     """A definition is wrong whatever the data."""
 
+    kind = "definition"
+
 
 class UnsuitableError(DefinitionError):
     """A transform or an operation does not suit its column."""
+
+    kind = "unsuitable"
 
 
 class LeakError(DefinitionError):
     """A feature would show a model the label or the future."""
 
+    kind = "leak"
+
 
 class DataError(FeatureStoreError):
     """The data cannot be read, or cannot support what was asked of it."""
+
+    kind = "data"
 
 
 class NotFoundError(FeatureStoreError):
     """A name, a version or a build is unknown."""
 
+    kind = "not_found"
+
 
 class StoreError(FeatureStoreError):
     """The store, or a service behind it, is misconfigured, damaged or out of reach."""
+
+    kind = "store"
+
+
+def missing_package(subject: str, requirement: str) -> StoreError:
+    """The refusal for an optional library that is not installed, as in `missing_package("UMAP", "umap-learn")`.
+
+    It names the library, and not one of this project's extras: on PyPI, the project's name is not ours.
+    """
+    return StoreError(f"{subject} needs a library that is not installed. Run `pip install {shlex.quote(requirement)}`.")
 
 
 @contextmanager

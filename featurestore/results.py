@@ -1,6 +1,7 @@
-"""What `register` and `build` report."""
+"""What the methods of `FeatureStore` return."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Registration:
+    """What `register` did, or in a dry run would do."""
+
     changes: list[Change]
     dry_run: bool
     # The registered models that were trained on a version that this replaces.
@@ -30,6 +33,8 @@ class Registration:
 
 @dataclass(frozen=True)
 class BuildResult:
+    """What `build` made, or found already made."""
+
     build: str
     set: str
     version: int
@@ -45,3 +50,217 @@ class BuildResult:
     # By column of history, the share of rows that matched no source row.
     found_nothing: dict[str, float]
     mlflow_run: str | None
+
+
+class Result(dict[str, Any]):
+    """A dict of JSON values, as `--json` prints it, whose entries are also typed attributes.
+
+    `found.ok` is `found["ok"]`. A subclass declares its entries. As an attribute, one that does not apply is None.
+    """
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name):
+            if name in self or any(name in getattr(each, "__annotations__", ()) for each in type(self).__mro__):
+                return self.get(name)
+            raise AttributeError(f"{type(self).__name__} has no '{name}'. It has: {', '.join(self)}.")
+
+        def __dir__(self):
+            return [*super().__dir__(), *self]
+
+
+class Definition(Result):
+    """One version of a source, a feature or a set, and what its authors say of it."""
+
+    name: str
+    version: int
+    hash: str
+    description: str | None
+    owner: str | None
+    tags: list[str] | None
+
+
+class SourceSummary(Definition):
+    """A row of `list("sources")`."""
+
+    location: str
+    key: str | list[str]
+    time: str | None
+
+
+class FeatureSummary(Definition):
+    """A row of `list("features")`."""
+
+    transform: str
+    inputs: list[str]
+    allow_leak: bool
+
+
+class SetSummary(Definition):
+    """A row of `list("sets")`. `builds` counts those of this version."""
+
+    source: str
+    label: str | None
+    features: list[str]
+    builds: int
+
+
+class BuildSummary(Result):
+    """A row of `list("builds")`. `version` is the set's, and `rows` has the size of each split."""
+
+    build: str
+    set: str
+    version: int
+    rows: dict[str, int]
+    created_at: str
+    mlflow_run: str | None
+
+
+class VersionDetails(Definition):
+    """What `show` gives for a version. A feature has `fits`, and a source a `location` and its newest `snapshot`."""
+
+    kind: Literal["source", "feature", "set"]
+    current: bool
+    archived: bool
+    settings: dict[str, Any]
+    inputs: list[str]
+    builds: list[str]
+    fits: list[dict[str, Any]] | None
+    location: str | None
+    snapshot: dict[str, Any] | None
+
+
+class BuildDetails(BuildSummary):
+    """What `show` gives for a build. Each of `features` has its fitted `parameters`."""
+
+    kind: Literal["build"]
+    engine: str
+    author: str
+    allow_leak: list[str]
+    source_rows: int
+    row_changes: dict[str, int]
+    choices: dict[str, Any]
+    libraries: dict[str, str]
+    sources: list[dict[str, Any]]
+    features: list[dict[str, Any]]
+    columns: list[dict[str, Any]]
+    gaps: list[dict[str, Any]]
+    manifest: str
+
+
+class AuditEvent(Result):
+    """One event of the audit log. `builds` are those that were made from the version that it concerns."""
+
+    sequence: int
+    at: str
+    author: str
+    action: str
+    kind: str
+    name: str
+    version: int
+    hash: str
+    message: str
+    git_commit: str | None
+    details: dict[str, Any]
+    chain: str
+    allow_leak: bool
+    builds: list[str]
+
+
+class Archival(Result):
+    """What `archive` did. The action is `unchanged` if the name was already archived."""
+
+    kind: str
+    name: str
+    version: int
+    hash: str
+    action: Literal["archived", "unchanged"]
+
+
+class Diff(Result):
+    """What differs between two versions or builds. The entries from `builds` on need both to have been built."""
+
+    kind: str
+    before: dict[str, Any]
+    after: dict[str, Any]
+    settings: list[dict[str, Any]]
+    inherited: list[dict[str, Any]]
+    builds: dict[str, Any] | None
+    causes: list[str] | None
+    data: list[dict[str, Any]] | None
+    choices: list[dict[str, Any]] | None
+    environment: list[dict[str, Any]] | None
+    parameters: list[dict[str, Any]] | None
+    columns_added: list[str] | None
+    columns_removed: list[str] | None
+
+    @property
+    def value_changes(self) -> dict[str, Any] | None:
+        """The entry `values`, a name that a dict already has a method of."""
+        return self.get("values")
+
+
+class Explanation(Result):
+    """How one value came about. `reproduced` says whether the `steps` gave it again, and is None if they cannot run."""
+
+    build: str
+    set: str
+    feature: str
+    row: int
+    split: str
+    keep: dict[str, Any]
+    source_row: int | None
+    synthetic: bool
+    reproduced: bool | None
+    cells: list[dict[str, Any]]
+    steps: list[dict[str, Any]]
+
+    @property
+    def column_values(self) -> dict[str, Any]:
+        """The entry `values`: the row's value in each of the feature's columns."""
+        return dict(self["values"])
+
+
+class Finding(Result):
+    """What one of `verify`'s checks has to say about a build, a version or the log."""
+
+    subject: str
+    check: str
+    message: str
+
+
+class Verification(Result):
+    """What `verify` found. `files`, `versions` and `events` are counts, and `chain` is the log's last hash."""
+
+    ok: bool
+    problems: list[Finding]
+    not_checked: list[Finding]
+    builds: list[dict[str, Any]]
+    files: int
+    versions: int
+    events: int
+    chain: str | None
+
+
+class Drift(Result):
+    """What `drift` found. Each of `columns` has its measures and its `verdict`."""
+
+    ok: bool
+    threshold: float
+    before: dict[str, Any]
+    after: dict[str, Any]
+    drifted: list[str]
+    columns: list[dict[str, Any]]
+    not_compared: list[str]
+    predicts_label: list[dict[str, Any]]
+
+
+class Lineage(Result):
+    """A graph. Each node has `id`, `kind`, `name` and `label`, and each edge `from`, `to` and `role`."""
+
+    direction: Literal["upstream", "downstream"]
+    roots: list[str]
+    nodes: list[dict[str, Any]]
+    edges: list[dict[str, Any]]

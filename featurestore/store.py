@@ -10,13 +10,29 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from featurestore.analysis.starter import Project, start
 from featurestore.audit.tracking import is_model_uri
 from featurestore.build.cluster import Spark
 from featurestore.errors import NotFoundError
-from featurestore.results import BuildResult, Registration
+from featurestore.results import (
+    Archival,
+    AuditEvent,
+    BuildDetails,
+    BuildResult,
+    BuildSummary,
+    Diff,
+    Drift,
+    Explanation,
+    FeatureSummary,
+    Lineage,
+    Registration,
+    SetSummary,
+    SourceSummary,
+    Verification,
+    VersionDetails,
+)
 from featurestore.settings import Settings
 from featurestore.storage.backend import Backend, Progress
 
@@ -27,7 +43,7 @@ if TYPE_CHECKING:
 
     from featurestore.analysis.result import Analysis, FilePath
     from featurestore.analysis.transformer import SetTransformer
-    from featurestore.audit.tracking.sync import Synced
+    from featurestore.audit.tracking.runs import Synced
     from featurestore.build.dataset import TrainingData
     from featurestore.definitions.loading import Definitions
     from featurestore.deployment.online.publish import Publication
@@ -104,17 +120,27 @@ class FeatureStore:
 
         return replace(done, models=models_replaced(self._backend, done.changes))
 
-    def list(self, kind: str, *, archived: bool = False) -> builtins.list[dict[str, Any]]:
+    @overload
+    def list(self, kind: Literal["features"], *, archived: bool = False) -> builtins.list[FeatureSummary]: ...
+    @overload
+    def list(self, kind: Literal["sources"], *, archived: bool = False) -> builtins.list[SourceSummary]: ...
+    @overload
+    def list(self, kind: Literal["sets"], *, archived: bool = False) -> builtins.list[SetSummary]: ...
+    @overload
+    def list(self, kind: Literal["builds"], *, archived: bool = False) -> builtins.list[BuildSummary]: ...
+    @overload
+    def list(self, kind: str, *, archived: bool = False) -> builtins.list[Any]: ...
+    def list(self, kind: str, *, archived: bool = False) -> builtins.list[Any]:
         """The current `features`, `sources` or `sets`, or all the `builds`. With `archived`, those that are retired."""
-        from featurestore.audit.listing import listing
+        from featurestore.audit.catalogue import listing
 
         return listing(self._backend, kind, archived=archived)
 
-    def show(self, reference: Reference) -> dict[str, Any]:
+    def show(self, reference: Reference) -> VersionDetails | BuildDetails:
         """One version (`name`, `name@2`, `source:name`), or a build or a model's build, with its fitted parameters."""
-        from featurestore.audit.details import details
+        from featurestore.audit.catalogue import show
 
-        return details(self._backend, self._resolve(reference))
+        return show(self._backend, self._resolve(reference))
 
     # Training sets
 
@@ -125,7 +151,7 @@ class FeatureStore:
         result = build(self._backend, training_set)
         if result.reused or not self._backend.settings.tracking:
             return result
-        from featurestore.audit.tracking.builds import log_new_build
+        from featurestore.audit.tracking.runs import log_new_build
 
         return replace(result, mlflow_run=log_new_build(self._backend, result.build))
 
@@ -165,19 +191,19 @@ class FeatureStore:
 
     # Audit
 
-    def audit(self, reference: Reference | None = None) -> builtins.list[dict[str, Any]]:
+    def audit(self, reference: Reference | None = None) -> builtins.list[AuditEvent]:
         """Who changed what, when and why, and which builds used it: for the store, a name, a version or a build."""
-        from featurestore.audit.trail import trail, trail_of_run
+        from featurestore.audit.events import audit, audit_run
 
         reference = None if reference is None else _as_text(reference)
         if reference is None or not is_model_uri(reference):
-            return trail(self._backend, reference)
-        from featurestore.audit.tracking.models import origin
+            return audit(self._backend, reference)
+        from featurestore.audit.tracking.links import origin
 
         found = origin(self._backend, reference)
-        return trail_of_run(self._backend, found.run_id, found.builds)
+        return audit_run(self._backend, found.run_id, found.builds)
 
-    def diff(self, a: Reference, b: Reference) -> dict[str, Any]:
+    def diff(self, a: Reference, b: Reference) -> Diff:
         """What differs between two features, sources, sets or builds: settings, inputs, fitted parameters and values.
 
         Parameters and values are compared where both have been built. `causes` then holds any of `definition`, `data`,
@@ -187,20 +213,20 @@ class FeatureStore:
 
         return diff(self._backend, self._resolve(a), self._resolve(b))
 
-    def explain(self, build: Reference, feature: str, row: int) -> dict[str, Any]:
+    def explain(self, build: Reference, feature: str, row: int) -> Explanation:
         """How one value of a build came about: its raw `cells`, then its `steps`. Rows count from 0, as fetched."""
         from featurestore.audit.explain import explain
 
         return explain(self._backend, self._find(build), feature, row)
 
-    def verify(self, build: Reference | None = None) -> dict[str, Any]:
+    def verify(self, build: Reference | None = None) -> Verification:
         """Check the audit log, and one build or all of them, down to each value. `ok` is false if anything differs."""
         from featurestore.audit.verify import verify
 
         self._backend.registry.database.require()
         return verify(self._backend, None if build is None else self._find(build))
 
-    def drift(self, build: Reference, other: Any = None, *, threshold: float = 0.2) -> dict[str, Any]:
+    def drift(self, build: Reference, other: Any = None, *, threshold: float = 0.2) -> Drift:
         """Compare a build with another, or its train rows with new rows (a file or a frame) or its held-out rows.
 
         `ok` is false if a column's PSI is above `threshold`, and more than chance explains.
@@ -211,11 +237,11 @@ class FeatureStore:
         other = self._resolve(other) if isinstance(other, str | TrainingData) else other
         return drift(self._backend, self._find(build), other, threshold)
 
-    def archive(self, name: str, *, message: str = "") -> dict[str, Any]:
+    def archive(self, name: str, *, message: str = "") -> Archival:
         """Retire a definition that nothing current needs. Its history stays, and registering it again restores it."""
         from featurestore.build.register import archive
 
-        return archive(self._backend, name, message)
+        return Archival(archive(self._backend, name, message))
 
     def report(self, output: str | os.PathLike[str]) -> Path:
         """Write the whole store as one HTML page that works offline."""
@@ -236,7 +262,7 @@ class FeatureStore:
 
     def sync(self) -> Synced:
         """Log to MLflow the builds and links that it lacks, even with tracking off. Doing it again changes nothing."""
-        from featurestore.audit.tracking.sync import sync
+        from featurestore.audit.tracking.runs import sync
 
         return sync(self._backend)
 
@@ -246,13 +272,23 @@ class FeatureStore:
 
         return link(self._backend, self._resolve(build), run_id)
 
+    @overload
+    def lineage(
+        self, reference: Reference | None = None, *, downstream: bool = False, format: Literal["json"] = "json"
+    ) -> Lineage: ...
+    @overload
+    def lineage(
+        self, reference: Reference | None = None, *, downstream: bool = False, format: Literal["tree", "mermaid", "dot"]
+    ) -> str: ...
+    @overload
+    def lineage(self, reference: Reference | None = None, *, downstream: bool = False, format: str) -> Any: ...
     def lineage(self, reference: Reference | None = None, *, downstream: bool = False, format: str = "json") -> Any:
         """What a version, `source.column`, a build, a run or a model came from or, `downstream`, what came of it.
 
         With no reference, the whole store. `json` gives a dict with `nodes` and `edges`; `tree`, `mermaid` and `dot`
         give text; `openlineage` gives a list of the events of the builds concerned.
         """
-        from featurestore.audit.tracking.trace import lineage
+        from featurestore.audit.lineage import lineage
 
         return lineage(self._backend, None if reference is None else _as_text(reference), format, downstream=downstream)
 
@@ -374,7 +410,7 @@ class FeatureStore:
         The logged model's `predict` takes raw rows, and gives labels in their original form.
         `flavor` is the MLflow module that saves `model`, by default `mlflow.sklearn`. It receives the `options`.
         """
-        from featurestore.audit.tracking.logged import log_model
+        from featurestore.audit.tracking.log_model import log_model
 
         entry = self._find(reference)
         return log_model(self._backend, entry, model, name, flavor, registered_model_name, options)
@@ -442,7 +478,7 @@ class FeatureStore:
         """The id of the build behind `runs:/ID` or `models:/NAME/VERSION`. Any other reference stays as it is."""
         if not is_model_uri(reference := _as_text(reference)):
             return reference
-        from featurestore.audit.tracking.models import build_behind
+        from featurestore.audit.tracking.links import build_behind
 
         return build_behind(self._backend, reference)
 

@@ -1,4 +1,4 @@
-"""The columns in which drift is sought: a build's own, and the inputs whose drift those would hide."""
+"""`drift`: whether rows are distributed as a build's were, in its columns and in the inputs that those would hide."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from featurestore.analysis.leakage import giveaways
+from featurestore.analysis.leakage import find_leaks
 from featurestore.audit.distributions import Population, compare_distributions, is_categorical
 from featurestore.build.apply import RowReader, applying
 from featurestore.build.replay import Replay, replaying
@@ -22,6 +22,7 @@ from featurestore.errors import DataError, NotFoundError
 from featurestore.expr.history import History
 from featurestore.expr.nodes import TEMPORAL, Column, Lookup
 from featurestore.expr.plan import Plan, upstream
+from featurestore.results import Drift
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry.builds import BuildEntry
 
@@ -44,8 +45,11 @@ class _Side:
         return Population(read, self.rows)
 
 
-def drift(backend: Backend, entry: BuildEntry, other: Any, threshold: float) -> dict[str, Any]:
-    """`other` names a build, or is new rows. With None, it is the build's own held-out rows."""
+def drift(backend: Backend, entry: BuildEntry, other: Any, threshold: float) -> Drift:
+    """Compare a build with `other`.
+
+    `other` names a build, or is new rows. With None, it is the build's own held-out rows.
+    """
     if not 0 <= threshold < float("inf"):
         raise DataError(f"the threshold is a PSI, such as 0.2, so it cannot be {threshold}.")
     with ExitStack() as stack:
@@ -63,20 +67,20 @@ def drift(backend: Backend, entry: BuildEntry, other: Any, threshold: float) -> 
         if not second:
             _excuse_encodings(columns, replay, before, threshold)
         drifted = [each["name"] for each in columns if each["verdict"] == "drifted"]
-        return {
-            "ok": not drifted,
-            "threshold": threshold,
-            "before": before.about,
-            "after": after.about,
-            "drifted": drifted,
-            "columns": columns,
-            "not_compared": sorted(
+        return Drift(
+            ok=not drifted,
+            threshold=threshold,
+            before=before.about,
+            after=after.about,
+            drifted=drifted,
+            columns=columns,
+            not_compared=sorted(
                 name
                 for name, each in (before.columns | after.columns).items()
                 if each.role == "feature" and not (name in before.columns and name in after.columns)
             ),
-            "predicts_label": list(giveaways(replay)),
-        }
+            predicts_label=list(find_leaks(replay)),
+        )
 
 
 def _as_build(backend: Backend, other: Any) -> BuildEntry | None:
@@ -99,7 +103,7 @@ def _whole(replay: Replay) -> _Side:
 
 
 def _train(replay: Replay) -> _Side:
-    """A cross-fitted value varies with its fold, as no later row's does, so train is encoded as they are."""
+    """The train rows, encoded as new rows are. Their stored values vary with their fold, as no later row's does."""
     chosen = replay.rows_in(["train"])
     read = partial(replay.read_as_new, chosen=chosen)
     return _Side(_about(replay, "train"), watched_columns(replay.plan), read, int(chosen.sum()))
@@ -113,7 +117,7 @@ def _held_out(replay: Replay, train: _Side) -> _Side:
 
 @contextmanager
 def _new_rows(replay: Replay, train: _Side, given: Any) -> Iterator[_Side]:
-    """They have a job of their own, since their history comes from today's data."""
+    """New rows through the build's plan. They get a job of their own, since their history comes from today's data."""
     watched = {name: each for name, each in train.columns.items() if each.role != "label"}
     required = {name: each.column for name, each in watched.items()}
     reader = replace(RowReader.of_build(replay.build), required=required, keep={})

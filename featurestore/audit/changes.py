@@ -22,7 +22,7 @@ _RELATIVE, _ABSOLUTE = 1e-6, 1e-9
 
 
 def setting_changes(before: Version, after: Version) -> list[dict[str, Any]]:
-    """A setting that is absent is None. `revision` stands for the transform's code."""
+    """The settings that differ, with None for one that is absent. `revision` stands for the transform's code."""
     old, new = before.settings, after.settings
     if "transform" in old and old["transform"] == new["transform"]:
         defaults = _defaults(old["transform"])
@@ -37,7 +37,7 @@ def _is_respelled(change: Mapping[str, Any]) -> bool:
 
 
 def with_split(version: Version, versions: Mapping[Key, Version]) -> Version:
-    """A set that names no split, with the one that it gets written out."""
+    """The version with its default split written out, if it is a set that names none."""
     if version.key.kind != "set" or "split" in version.settings:
         return version
     source = validate(SourceSettings, versions[version.links[SOURCE].key].settings)

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from featurestore.audit.source_rows import Witnesses, place_of, plain_value
 from featurestore.build.apply import Placement, apply
 from featurestore.build.replay import Replay, replaying
-from featurestore.engine.comparing import differing
 from featurestore.engine.fill import fill
 from featurestore.engine.frame import Frame
 from featurestore.engine.local import LocalEngine
+from featurestore.engine.streams import differing
 from featurestore.errors import DefinitionError, NotFoundError, counted, suggest
 from featurestore.expr.history import History
 from featurestore.expr.matching import Index
@@ -22,11 +22,13 @@ from featurestore.expr.nodes import DRAW, Call, Column, Expr, Fill, Lookup, Para
 from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Output, Step, upstream
 from featurestore.expr.serial import describe
 from featurestore.names import fold
+from featurestore.results import Explanation
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry.builds import BuildEntry
 
 
-def explain(backend: Backend, entry: BuildEntry, feature: str, row: int) -> dict[str, Any]:
+def explain(backend: Backend, entry: BuildEntry, feature: str, row: int) -> Explanation:
+    """Compute one row's value again from the build's snapshots, and record what each step read and gave."""
     with replaying(backend, backend.open(entry)) as replay:
         columns = _find(replay, feature)
         names = {each.id: each.name for each in replay.manifest.columns if each.id in {c.id for c in columns}}
@@ -43,16 +45,19 @@ def explain(backend: Backend, entry: BuildEntry, feature: str, row: int) -> dict
             "values": {replay.plan.name_of(id): plain_value(stored[name]) for id, name in names.items()},
         }
         if position is None:
-            return found | {"reproduced": None, "cells": [], "steps": []}
+            return Explanation(found, reproduced=None, cells=[], steps=[])
         trace = _Trace(replay, position)
         fresh = {each.id: values for each in columns if (values := trace.attempt(each)) is not None}
         agrees = not any(differing(fresh[id], stored[name])[0] for id, name in names.items() if id in fresh)
-        return found | {
-            "values": {replay.plan.name_of(id): plain_value(values) for id, values in fresh.items()} | found["values"],
-            "reproduced": agrees if len(fresh) == len(columns) else None,
-            "cells": list(trace.cells(columns)),
-            "steps": list(trace.steps(columns)),
-        }
+        found["values"] = {replay.plan.name_of(id): plain_value(values) for id, values in fresh.items()} | found[
+            "values"
+        ]
+        return Explanation(
+            found,
+            reproduced=agrees if len(fresh) == len(columns) else None,
+            cells=list(trace.cells(columns)),
+            steps=list(trace.steps(columns)),
+        )
 
 
 def _find(replay: Replay, name: str) -> list[Column]:
@@ -96,7 +101,7 @@ class _Trace:
         self._row = apply(replay.job, replay.plan, frame, Placement(replay.splits[self._mask], self._draw))
 
     def values(self, expr: Expr) -> pa.ChunkedArray:
-        """Only what needs the other rows is taken from them, so that history is read for this row alone."""
+        """The row's value of `expr`. Only a fill is computed over all the rows: history is read for this one alone."""
         definitions = self._replay.definitions
         reads = [each for id, each in upstream([expr], definitions).items() if id not in self._row.frame]
         if given := [
@@ -110,7 +115,7 @@ class _Trace:
         return np.asarray(self._replay.local.collect([DRAW], self._mask)[0].fill_null(0).to_numpy(), np.int32)
 
     def attempt(self, expr: Expr) -> pa.ChunkedArray | None:
-        """None if it needs a user's function that has changed since."""
+        """As `values`, but None if `expr` needs a user's function that has changed since the build."""
         try:
             return self.values(expr)
         except DefinitionError:
@@ -177,7 +182,7 @@ class _Trace:
         }
 
     def _neighbours(self, node: Fill) -> Iterator[dict[str, Any]]:
-        """Filling each known value's position, in place of the value, tells where a gap was filled from."""
+        """The rows that a gap was filled from. They are found by filling the rows' positions in place of values."""
         local = self._replay.local
         arguments = local.collect(node.args)
         positions = pa.array(np.arange(arguments.num_rows), mask=arguments[0].is_null().to_numpy())

@@ -1,22 +1,35 @@
-"""The `featurestore` command, and what its subcommands share."""
+"""A progress bar that appears on a terminal once work has gone on for a moment."""
 
 from __future__ import annotations
 
 import logging
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from featurestore.cli.progress import ProgressBar
-from featurestore.cli.text import safe
+from featurestore.cli.output import print_json, safe
 from featurestore.errors import FeatureStoreError
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
     from featurestore.store import FeatureStore
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_DELAY_SECONDS = 0.5  # before a progress bar appears
+
+
+def _note_json(ctx: click.Context, _: click.Parameter, as_json: bool) -> bool:
+    ctx.meta["json"] = as_json
+    return as_json
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, is_eager=True, callback=_note_json, help="Print JSON, even for a refusal."
+)
 
 
 class _Messages(logging.Handler):
@@ -40,15 +53,29 @@ class _Main(click.Group):
         try:
             return super().invoke(ctx)
         except FeatureStoreError as error:
-            raise click.ClickException(safe(str(error), lines=True)) from None
+            raise _refusal(ctx, error.kind, str(error)) from None
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise click.ClickException(safe(f"{error.filename or 'a file'}: {error.strerror or error}.")) from None
+            raise _refusal(ctx, "file", f"{error.filename or 'a file'}: {error.strerror or error}.") from None
+        except click.UsageError as error:
+            _print_refusal(ctx, "usage", error.format_message())
+            raise
         finally:
             bar.clear()
             log.removeHandler(messages)
             log.setLevel(level)
+
+
+def _print_refusal(ctx: click.Context, kind: str, message: str) -> None:
+    """With `--json`, a program finds the refusal on stdout. People read it on stderr either way."""
+    if ctx.meta.get("json"):
+        print_json({"error": kind, "message": message})
+
+
+def _refusal(ctx: click.Context, kind: str, message: str) -> click.ClickException:
+    _print_refusal(ctx, kind, message)
+    return click.ClickException(safe(message, lines=True))
 
 
 @click.group(
@@ -93,3 +120,50 @@ def completing(*kinds: str) -> Callable[[click.Context, click.Parameter, str], l
 
 any_name = completing("features", "sets", "sources", "builds")
 set_or_build = completing("sets", "builds")
+
+
+class ProgressBar:
+    """A bar that appears on a terminal once work has gone on for a moment.
+
+    Give it to a store as its `progress`, and `clear` it before printing.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._latest = ("", 0, 0)
+        self._timer: threading.Timer | None = None
+        self._shown: Progress | None = None
+
+    def __call__(self, doing: str, done: int, total: int) -> None:
+        with self._lock:
+            self._latest = doing, done, total
+            if self._shown:
+                self._draw(self._shown)
+            elif not self._timer and sys.stderr.isatty():
+                self._timer = threading.Timer(_DELAY_SECONDS, self._appear)
+                self._timer.start()
+
+    def clear(self) -> None:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            if self._shown:
+                self._shown.stop()
+            self._timer = self._shown = None
+
+    def _appear(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        with self._lock:
+            if self._timer is threading.current_thread():
+                self._shown = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+                self._draw(self._shown)
+                self._shown.start()
+
+    def _draw(self, bar: Progress) -> None:
+        doing, done, total = self._latest
+        for task in bar.task_ids:
+            bar.remove_task(task)
+        bar.add_task(doing, completed=done, total=total or None)

@@ -1,4 +1,4 @@
-"""Printing results to stdout, and messages to stderr.
+"""Values as text that is safe on a terminal. Results go to stdout, and messages to stderr.
 
 Tables are laid out here because rich takes over a second for a few thousand rows.
 """
@@ -14,12 +14,53 @@ from typing import Any
 
 import click
 
-from featurestore.cli.text import cell, safe
-
 _GAP = "  "
 _NARROWEST = 20
 # A time, a hash or a number.
 _WHOLE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?|\b[0-9a-f]{8,}\b|-?\d+([.,]\d+)*(e[+-]?\d+)?%?")
+# Control characters, and those that reorder text, could make a terminal show something other than what is there.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def safe(text: str, *, lines: bool = False) -> str:
+    """`text` with its control characters spelled out. With `lines`, line breaks stay."""
+    return _CONTROLS.sub(lambda found: "\n" if lines and found[0] == "\n" else ascii(found[0])[1:-1], text)
+
+
+def cell(value: Any) -> str:
+    """Any value, on one line."""
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "true" if value else "false"
+        case float():
+            return f"{value:.6g}"
+        case Mapping():
+            return ", ".join(f"{cell(key)}: {_nested(item)}" for key, item in value.items())
+        case list() | tuple():
+            return ", ".join(map(_nested, value))
+    return safe(str(value))
+
+
+def when(time: str) -> str:
+    """A stored time, to the second, in UTC."""
+    return time[:19].replace("T", " ")
+
+
+def sizes(rows: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {split}" for split, count in rows.items())
+
+
+def percent(share: float) -> str:
+    """A share that is small but not zero never reads as 0.0%."""
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def _nested(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"{{{cell(value)}}}"
+    return f"[{cell(value)}]" if isinstance(value, list | tuple) else "null" if value is None else cell(value)
 
 
 def print_line(text: str = "") -> None:
@@ -46,6 +87,11 @@ def print_json(value: Any) -> None:
 
 def print_heading(text: str) -> None:
     print_line(click.style(safe(text), bold=True))
+
+
+def print_section(title: str) -> None:
+    print_line()
+    print_heading(title)
 
 
 def print_fields(fields: Mapping[str, Any], indent: str = "") -> None:

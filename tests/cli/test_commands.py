@@ -8,7 +8,7 @@ import pytest
 
 from featurestore import FeatureStore
 from featurestore.cli import main
-from featurestore.cli.text import safe
+from featurestore.cli.output import safe
 
 ROWS = "x,colour,y\n1,red,0\n3,\x1b[2Jblue,1\n"
 FEATURES = {

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from featurestore.audit.tracking.address import tracking_uri
+from featurestore.audit.tracking.uris import tracking_uri
 from featurestore.errors import StoreError
 from featurestore.settings import Settings
 

@@ -1,4 +1,4 @@
-"""The store as one HTML page. `content` gathers the data, and the scripts in `assets` draw it in the browser."""
+"""The store as one HTML page. `page` gathers the data, and the scripts in `assets` draw it in the browser."""
 
 from featurestore.audit.report.page import write_report
 

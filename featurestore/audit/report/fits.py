@@ -1,4 +1,4 @@
-"""Each feature's fitted parameters and histograms, in the last-used build of each set that holds it."""
+"""Each feature's fitted parameters and histograms, in the latest build of each set that holds it."""
 
 import logging
 import math
@@ -13,12 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.audit.details import parameters
-from featurestore.audit.distributions import as_number, as_text, is_categorical
-from featurestore.audit.trail import last_used
+from featurestore.audit.catalogue import parameters
+from featurestore.audit.distributions import as_number, is_categorical
+from featurestore.audit.events import build_order, latest_builds
 from featurestore.build.replay import COLUMNS_AT_ONCE, Replay, replaying
 from featurestore.definitions.version import Key
 from featurestore.errors import DefinitionError, FeatureStoreError
+from featurestore.expr.keys import as_text
 from featurestore.expr.nodes import TEMPORAL, Column
 from featurestore.expr.plan import Step
 from featurestore.storage.backend import Backend
@@ -34,9 +35,9 @@ _TAIL = 0.005
 
 
 def fits(backend: Backend, using: Mapping[Key, Sequence[BuildEntry]]) -> dict[Key, list[dict[str, Any]]]:
-    wanted, entries = defaultdict(set), {}
+    wanted, entries, order = defaultdict(set), {}, build_order(backend)
     for key, builds in using.items():
-        for entry in last_used(builds) if key.kind == "feature" else ():
+        for entry in latest_builds(builds, order) if key.kind == "feature" else ():
             wanted[entry.id].add(key)
             entries[entry.id] = entry
     found = defaultdict(list)

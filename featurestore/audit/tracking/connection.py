@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import NullPool, create_engine
 
-from featurestore.audit.tracking import address, database
+from featurestore.audit.tracking import database
+from featurestore.audit.tracking import uris as address
 from featurestore.audit.tracking.manners import quiet_mlflow
 from featurestore.errors import FeatureStoreError, StoreError
 from featurestore.storage.backend import Backend

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from featurestore.audit.tracking.address import DATABASE, sqlite_uri
+from featurestore.audit.tracking.uris import DATABASE, sqlite_uri
 
 ARTIFACTS = "mlartifacts"
 EXPERIMENT = "featurestore"

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from featurestore.audit.tracking import address
+from featurestore.audit.tracking import uris as address
 
 _ONE_AT_A_TIME = threading.RLock()
 

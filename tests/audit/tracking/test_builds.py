@@ -16,10 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.audit.tracking import contents
-from featurestore.audit.tracking.analyses import log_analysis
-from featurestore.audit.tracking.builds import Experiment
+from featurestore.audit.tracking import runs as contents
 from featurestore.audit.tracking.connection import Connection, connect
+from featurestore.audit.tracking.runs import Experiment, log_analysis
 
 
 def artifacts(store, run_id):

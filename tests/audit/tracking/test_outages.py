@@ -9,9 +9,10 @@ import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.audit.tracking import address, connection
-from featurestore.audit.tracking.analyses import log_analysis
+from featurestore.audit.tracking import connection
+from featurestore.audit.tracking import uris as address
 from featurestore.audit.tracking.links import models_of
+from featurestore.audit.tracking.runs import log_analysis
 
 RUN = "a" * 32
 

@@ -1,18 +1,22 @@
-"""Who changed what, when and why, and which builds used it."""
+"""`audit`: the events that say who changed what, when and why, and the builds that used each version."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
 from typing import Any
 
 from featurestore.definitions.version import Key
+from featurestore.results import AuditEvent
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
 from featurestore.storage.registry.versions import split_reference
 
+BuildOrder = Callable[[BuildEntry], tuple[bool, str]]
 
-def trail(backend: Backend, reference: str | None = None) -> list[dict[str, Any]]:
+
+def audit(backend: Backend, reference: str | None = None) -> list[AuditEvent]:
     """Events, oldest first: all of them, a name's, one version's, or those that led to a build."""
     registry = backend.registry
     if reference is None:
@@ -24,7 +28,7 @@ def trail(backend: Backend, reference: str | None = None) -> list[dict[str, Any]
     return _describe(registry, events)
 
 
-def trail_of_run(backend: Backend, run_id: str, build_ids: Collection[str]) -> list[dict[str, Any]]:
+def audit_run(backend: Backend, run_id: str, build_ids: Collection[str]) -> list[AuditEvent]:
     """The events that led to the builds that an MLflow run read, without other runs' links to them."""
     found = {event.sequence: event for id in build_ids for event in _leading_to(backend.registry, id)}
     events = [found[sequence] for sequence in sorted(found)]
@@ -43,13 +47,19 @@ def builds_using(registry: Registry, keys: Collection[Key]) -> dict[Key, list[Bu
     return {key: [builds[position] for position in sorted(using[key])] for key in keys if key in using}
 
 
-def last_used(builds: Iterable[BuildEntry]) -> list[BuildEntry]:
-    """One build for each set's name."""
-    return list({entry.set.name: entry for entry in sorted(builds, key=lambda entry: entry.used_at)}.values())
+def build_order(backend: Backend) -> BuildOrder:
+    """A sort key that puts last the builds that are checked out in this store folder, and otherwise the newest."""
+    checked_out = cache(backend.checked_out)
+    return lambda entry: (checked_out(entry.set) == entry.id, entry.created_at)
+
+
+def latest_builds(builds: Iterable[BuildEntry], order: BuildOrder) -> list[BuildEntry]:
+    """For each set's name, the build that comes last in `order`."""
+    return list({entry.set.name: entry for entry in sorted(builds, key=order)}.values())
 
 
 def _build_named(registry: Registry, reference: str) -> str | None:
-    """A build's id. The log remembers one that has been deleted, by its whole id."""
+    """The id of the build that `reference` names, if any. A deleted build is found in the log, by its whole id."""
     if entry := registry.builds.get(reference):
         return entry.id
     id = reference.removeprefix("build:")
@@ -82,13 +92,13 @@ def _key(event: Event) -> Any:
     return event.kind, event.name, event.hash
 
 
-def _describe(registry: Registry, events: list[Event]) -> list[dict[str, Any]]:
+def _describe(registry: Registry, events: list[Event]) -> list[AuditEvent]:
     used_by = builds_using(registry, {_key(event) for event in events if event.kind != "build"})
     return [
-        vars(event)
-        | {
-            "allow_leak": bool(event.details.get("allow_leak")),
-            "builds": [entry.id for entry in used_by.get(_key(event), ())],
-        }
+        AuditEvent(
+            vars(event),
+            allow_leak=bool(event.details.get("allow_leak")),
+            builds=[entry.id for entry in used_by.get(_key(event), ())],
+        )
         for event in events
     ]

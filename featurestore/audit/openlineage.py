@@ -70,7 +70,7 @@ def _facet(manifest: Manifest, name: str, **fields: Any) -> dict[str, Any]:
 
 
 def _producer(manifest: Manifest) -> str:
-    return f"pkg:pypi/featurestore@{manifest.libraries.get('featurestore', '0')}"
+    return f"pkg:generic/featurestore@{manifest.libraries.get('featurestore', '0')}"
 
 
 class _Tracer:
@@ -107,7 +107,7 @@ class _Tracer:
         return uses
 
     def _of_history(self, node: History) -> Uses:
-        """The source's side is read as it is in the file, even where the set looks the same column up."""
+        """The raw columns that a lookup or an aggregate reads: for its value, to join on, and to filter by."""
         taken = "IDENTITY" if isinstance(node.value, Column) else "TRANSFORMATION"
         joined = [*node.args, *node.keys, node.time, node.available]
         return {

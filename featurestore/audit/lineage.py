@@ -1,0 +1,440 @@
+"""The lineage of a reference or of a whole store, as nodes and edges. Only its models need more than the registry."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from featurestore.audit.tracking import is_model_uri
+from featurestore.audit.tracking.links import models_by_run, origin
+from featurestore.definitions.version import Key, Version
+from featurestore.errors import NotFoundError, suggest
+from featurestore.names import fold
+from featurestore.results import Lineage
+from featurestore.storage.backend import Backend
+from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.registry.versions import split_reference
+
+Direction = Literal["upstream", "downstream"]
+# Each has `id`, `kind`, `name` and `label`. The kinds are source, column, feature, set, build, run and model.
+Node = dict[str, Any]
+# A version, one of its columns if it is a source, and what that is read for if it is not a plain input.
+Read = tuple[Key, str | None, str | None]
+_HISTORY = ("lookup", "aggregate")
+_MERMAID_SHAPES = {"source": "[({})]", "column": "([{}])", "set": "[[{}]]", "run": "({})", "model": "{{{{{}}}}}"}
+_DOT_SHAPES = {"source": "cylinder", "column": "ellipse", "set": "box3d", "build": "folder", "model": "hexagon"}
+# Past this many starting points, loading every version is quicker than walking from each.
+_MOST_WALKED = 5_000
+
+
+@dataclass
+class Graph:
+    """Edges follow the data, whichever the `direction` in which the graph was walked from its `roots`."""
+
+    direction: Direction = "downstream"
+    roots: list[str] = field(default_factory=list)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    # By the ids of its ends, what an edge is for if it is not a plain input: `label`, `key`, `time`, `where`...
+    edges: dict[tuple[str, str], str | None] = field(default_factory=dict)
+
+    def to_json(self) -> Lineage:
+        edges = [{"from": start, "to": end, "role": role} for (start, end), role in self.edges.items()]
+        return Lineage(direction=self.direction, roots=self.roots, nodes=list(self.nodes.values()), edges=edges)
+
+    def names(self, kind: str) -> list[str]:
+        return [node["name"] for node in self.nodes.values() if node["kind"] == kind]
+
+    def steps(self) -> dict[str, list[tuple[str, str | None]]]:
+        """For each node, the next ones away from the roots, with the edges' roles."""
+        found, is_down = defaultdict(list), self.direction == "downstream"
+        for (start, end), role in self.edges.items():
+            found[start if is_down else end].append((end if is_down else start, role))
+        return found
+
+    def walked(self, roots: Iterable[str], direction: Direction) -> "Graph":
+        """The part that can be reached from `roots`."""
+        part = Graph(direction, list(roots), self.nodes, self.edges)
+        steps, seen, pending = part.steps(), set(part.roots), list(part.roots)
+        while pending:
+            for id, _ in steps.get(pending.pop(), ()):
+                if id not in seen:
+                    seen.add(id)
+                    pending.append(id)
+        part.nodes = {id: node for id, node in self.nodes.items() if id in seen}
+        part.edges = {ends: role for ends, role in self.edges.items() if ends[0] in seen and ends[1] in seen}
+        return part
+
+    def add_run(self, run_id: str, build_id: str, role: str | None = None) -> str:
+        id = self.add(f"runs:/{run_id}", "run", run_id, f"runs:/{run_id}")
+        self.edges[f"build:{build_id}", id] = role
+        return id
+
+    def add_models(self, by_run: Mapping[str, Sequence[str]]) -> None:
+        for run_id, uris in by_run.items():
+            for uri in uris if f"runs:/{run_id}" in self.nodes else ():
+                self.edges[f"runs:/{run_id}", self.add(uri, "model", uri.removeprefix("models:/"), uri)] = None
+
+    def add(self, id: str, kind: str, name: str, label: str, **details: Any) -> str:
+        self.nodes[id] = {"id": id, "kind": kind, "name": name, "label": label, **details}
+        return id
+
+
+def lineage(backend: Backend, reference: str | None, format: str, *, downstream: bool) -> Any:
+    """The graph in one of the formats that `FeatureStore.lineage` names."""
+    if format == "openlineage":
+        return _events(backend, reference)
+    if format not in _FORMATS:
+        raise NotFoundError(f"lineage has no format '{format}'.{suggest(format, [*_FORMATS, 'openlineage'])}")
+    return _FORMATS[format](_trace(backend, reference, downstream=downstream))
+
+
+def _trace(backend: Backend, reference: str | None = None, *, downstream: bool = False) -> Graph:
+    """The graph of a reference, a run or a model. With none, that of the whole store."""
+    if reference is None:
+        return _with_models(backend, whole(backend))
+    if not is_model_uri(reference):
+        walk = _downstream if downstream else upstream
+        return _with_models(backend, walk(backend, reference))
+    found = origin(backend, reference)
+    graph = _of_run(backend, found.run_id, found.builds)
+    if found.model:
+        graph.add_models({found.run_id: [found.model]})
+    elif downstream:
+        _with_models(backend, graph)
+    return graph.walked([found.model] if found.model else graph.roots, "downstream" if downstream else "upstream")
+
+
+def _with_models(backend: Backend, graph: Graph) -> Graph:
+    links = [link for link in backend.registry.runs.all() if link.uri in graph.nodes]
+    graph.add_models(models_by_run(backend, links))
+    return graph
+
+
+def _events(backend: Backend, reference: str | None) -> list[dict[str, Any]]:
+    """OpenLineage describes runs, so these are the events of the builds that the reference leads to."""
+    from featurestore.audit.openlineage import events
+
+    entries = backend.registry.builds.all()
+    if reference is not None:
+        is_uri = is_model_uri(reference)
+        ids = origin(backend, reference).builds if is_uri else _downstream(backend, reference).names("build")
+        if not (entries := [entry for entry in entries if entry.id in ids]):
+            raise NotFoundError(f"OpenLineage events describe builds, and '{reference}' has none. Build a set first.")
+    return [event for entry in entries for event in events(backend.open(entry))]
+
+
+def upstream(backend: Backend, reference: str) -> Graph:
+    """All that a build, a version or `source.column` was made from. A name means its current version."""
+    return _lineage(backend, reference, "upstream")
+
+
+def _downstream(backend: Backend, reference: str) -> Graph:
+    """All that was made from it, as far as runs. A name means every version, since old ones have models too."""
+    return _lineage(backend, reference, "downstream")
+
+
+def whole(backend: Backend) -> Graph:
+    """Today's definitions, and every build with its versions and runs."""
+    registry = backend.registry
+    builds, current = registry.builds.all(), [h.version.key for h in registry.versions.heads() if not h.archived]
+    graph = _GraphBuilder(
+        backend, registry.versions.upstream([*current, *(entry.set for entry in builds)]), builds
+    ).graph
+    graph.roots = [id for id, node in graph.nodes.items() if node["kind"] == "source"]
+    return graph
+
+
+def _of_run(backend: Backend, run_id: str, build_ids: Sequence[str]) -> Graph:
+    """All that a run read. A build that has been deleted is shown as such, with its set."""
+    registry = backend.registry
+    builds = [entry for id in build_ids if (entry := registry.builds.get(id))]
+    gone = registry.events.about(set(build_ids) - {entry.id for entry in builds})
+    sets = {event.name: Key("set", event.details["set"], event.hash) for event in gone if event.action == "linked"}
+    made = _GraphBuilder(
+        backend, registry.versions.upstream([*(entry.set for entry in builds), *sets.values()]), builds
+    )
+    for id, key in sets.items():
+        made.graph.edges[made.ids[key], made.graph.add(f"build:{id}", "build", id, id, deleted=True)] = None
+        made.graph.add_run(run_id, id)
+    return made.graph.walked([f"runs:/{run_id}"], "upstream")
+
+
+def _lineage(backend: Backend, reference: str, direction: Direction) -> Graph:
+    registry = backend.registry
+    if entry := registry.builds.get(reference):
+        graph = _GraphBuilder(backend, registry.versions.upstream([entry.set]), [entry]).graph
+        return graph.walked([f"build:{entry.id}"], direction)
+    name, dot, column = reference.removeprefix("column:").partition(".")
+    named = [registry.versions.find(name, "source" if dot else None)]
+    if direction == "downstream" and _is_bare_name(name, named[0]):
+        named = registry.versions.history(*named[0].key[:2])[::-1]
+    keys = [version.key for version in named]
+    if dot or direction == "downstream":
+        made = _GraphBuilder(backend, _around(backend, keys), registry.builds.all())
+    else:
+        made = _GraphBuilder(backend, registry.versions.upstream(keys), [])
+    return made.graph.walked(made.columns_named(named, column) if dot else map(made.ids.__getitem__, keys), direction)
+
+
+def _is_bare_name(reference: str, found: Version) -> bool:
+    return split_reference(reference)[1:] == (found.key.name, None)
+
+
+def _around(backend: Backend, keys: Sequence[Key]) -> list[Version]:
+    """The versions that read `keys`, after their other inputs, which decide the columns that they join by."""
+    below = backend.registry.versions.downstream(keys)
+    others = {link.key for version in below for link in version.links.values()} - {version.key for version in below}
+    if len(others) > _MOST_WALKED:
+        return backend.registry.versions.history()
+    return backend.registry.versions.upstream(others) + below
+
+
+class _GraphBuilder:
+    """The graph of `versions`, which come after their inputs, and of those of `builds` that were made from them."""
+
+    def __init__(self, backend: Backend, versions: Sequence[Version], builds: Sequence[BuildEntry]) -> None:
+        self.graph = Graph()
+        self.ids: dict[Key, str] = {}
+        self._spellings = _Spellings(backend)
+        for version, reads in _reads_of(versions):
+            self._add_version(version, reads)
+        for entry in builds:
+            if entry.set in self.ids:
+                self._add_build(entry)
+        for link in backend.registry.runs.all():
+            if f"build:{link.build_id}" in self.graph.nodes:
+                self.graph.add_run(link.run_id, link.build_id)
+
+    def columns_named(self, sources: Sequence[Version], name: str) -> list[str]:
+        """The column's node in each version of a source that has it."""
+        keys = [source.key for source in sources]
+        if found := [self._column(key, name) for key in keys if self._spellings.has(key, name)]:
+            return found
+        hint = suggest(name, {known for key in keys for known in self._spellings.known(key)})
+        raise NotFoundError(f"nothing reads a column '{name}' of source '{keys[0].name}'.{hint}")
+
+    def _add_version(self, version: Version, reads: Iterable[Read]) -> None:
+        key, settings, label, edges = version.key, version.settings, str(version), self.graph.edges
+        inputs = [(self.ids[k] if column is None else self._column(k, column), role) for k, column, role in reads]
+        details = {"version": version.number, "hash": key.hash}
+        if key.kind == "feature":
+            details |= {"transform": settings["transform"], "allow_leak": settings.get("allow_leak", False)}
+        id = self.ids[key] = self.graph.add(f"{key.kind}:{label}", key.kind, key.name, label, **details)
+        for start, role in inputs:
+            edges.setdefault((start, id), role)
+
+    def _column(self, source: Key, written: str) -> str:
+        name, of = self._spellings.settle(source, written), self.graph.nodes[self.ids[source]]
+        if (id := f"column:{of['label']}.{name}") not in self.graph.nodes:
+            label = f"{source.name}.{name}"
+            self.graph.add(id, "column", label, label, source=of["label"], column=name)
+            self.graph.edges[of["id"], id] = None
+        return id
+
+    def _add_build(self, entry: BuildEntry) -> None:
+        details = {"rows": entry.rows, "created_at": entry.created_at, "mlflow_run": entry.mlflow_run}
+        id = self.graph.add(f"build:{entry.id}", "build", entry.id, entry.id, **details)
+        self.graph.edges[self.ids[entry.set], id] = None
+        if entry.mlflow_run:
+            self.graph.add_run(entry.mlflow_run, entry.id, "logged")
+
+
+class _Needs(NamedTuple):
+    """What a feature leaves for its set to settle, since only a set says whose rows it is computed for."""
+
+    # The sources whose columns it reads as the row's own. Any but the set's source is looked up.
+    sources: frozenset[Key] = frozenset()
+    # The row's columns that its history is matched by, and whether any of that history has a time.
+    keys: frozenset[str] = frozenset()
+    timed: bool = False
+
+
+def _reads_of(versions: Sequence[Version]) -> Iterator[tuple[Version, list[Read]]]:
+    """What each version reads: its inputs, then the columns that decide which rows it sees.
+
+    `versions` must come after their inputs. A column that is read twice keeps the role of its first read.
+    """
+    sources: dict[Key, dict[str, Any]] = {}
+    needs: dict[Key, _Needs] = {}
+    for version in versions:
+        key, settings = version.key, version.settings
+        if key.kind == "source":
+            sources[key], needs[key] = settings, _Needs(frozenset([key]))
+            yield version, []
+            continue
+        reads, need = _inputs(version), _together({needs[link.key] for link in version.links.values()})
+        if key.kind == "set":
+            reads += _row_columns(version, need, sources)
+        elif settings["transform"] in _HISTORY:
+            (source,) = need.sources
+            pairs = _key_pairs(settings.get("by") or sources[source].get("key", ()))
+            reads += [*_join(source, sources[source], pairs), *_condition(source, settings.get("where"))]
+            need = _Needs(keys=frozenset(pairs.values()), timed="time" in sources[source])
+        needs[key] = need
+        yield version, reads
+
+
+def _inputs(version: Version) -> list[Read]:
+    roles = _roles_in_set(version) if version.key.kind == "set" else {}
+    return [
+        (key, part, roles.get(text)) if key.kind == "source" else (key, None, roles.get(text))
+        for text, (key, part) in version.links.items()
+    ]
+
+
+def _roles_in_set(version: Version) -> dict[str, str | None]:
+    """The role of each of a set's inputs. One that is not in the table decides the rows, as through `where`."""
+    settings = version.settings
+    return {
+        **dict.fromkeys(version.links, "rows"),
+        **dict.fromkeys(settings.get("keep", ()), "keep"),
+        **dict.fromkeys(settings["features"]),
+        settings.get("label", ""): "label",
+    }
+
+
+def _together(needs: set[_Needs]) -> _Needs:
+    if len(needs) == 1:
+        return needs.pop()
+    sources, keys = (s for each in needs for s in each.sources), (key for each in needs for key in each.keys)
+    return _Needs(frozenset(sources), frozenset(keys), any(each.timed for each in needs))
+
+
+def _row_columns(version: Version, need: _Needs, sources: Mapping[Key, dict[str, Any]]) -> list[Read]:
+    """The columns by which a set's rows are joined to other sources, and split."""
+    own = next(key for key, part in version.links.values() if key.kind == "source" and part is None)
+    settings, keys, timed, reads = version.settings, set(need.keys), need.timed, []
+    for other in sorted(need.sources - {own}):
+        pairs = _key_pairs(sources[other].get("key", ()))
+        reads += _join(other, sources[other], pairs)
+        keys, timed = keys | set(pairs), timed or "time" in sources[other]
+    by_time = settings["split"].get("method") == "time" if "split" in settings else "label" in settings
+    reads += [(own, name, "key") for name in sorted(keys)]
+    return reads + ([(own, sources[own]["time"], "time")] if (timed or by_time) and "time" in sources[own] else [])
+
+
+def _key_pairs(by: str | Sequence[str] | dict[str, str]) -> dict[str, str]:
+    return by if isinstance(by, dict) else {name: name for name in ([by] if isinstance(by, str) else by)}
+
+
+def _join(source: Key, settings: Mapping[str, Any], keys: Mapping[str, str]) -> list[Read]:
+    times = [(source, settings[role], role) for role in ("time", "available") if role in settings]
+    return [*((source, name, "key") for name in keys), *times]
+
+
+def _condition(source: Key, where: str | None) -> list[Read]:
+    if not where:
+        return []
+    from featurestore.expr.formula import Formula
+
+    return [(source, name.removeprefix(f"{source.name}."), "where") for name in Formula(where).references]
+
+
+class _Spellings:
+    """Tells whether two spellings are one column, since the registry holds only what definitions wrote.
+
+    `Amount` and `amount` are one, unless a build shows that the file has both. A build is opened only to settle that.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._first: dict[Key, dict[str, str]] = defaultdict(dict)
+        self._in_file: dict[Key, list[str]] = {}
+
+    def settle(self, source: Key, written: str) -> str:
+        """The one name that the column goes by."""
+        first = self._first[source].setdefault(fold(written), written)
+        return written if first == written or {first, written} <= {*self._columns(source)} else first
+
+    def has(self, source: Key, name: str) -> bool:
+        return fold(name) in self._first[source] or fold(name) in map(fold, self._columns(source))
+
+    def known(self, source: Key) -> list[str]:
+        return self._columns(source) or list(self._first[source].values())
+
+    def _columns(self, source: Key) -> list[str]:
+        """The source's columns in the newest build that read it, if any did."""
+        if source not in self._in_file:
+            registry = self._backend.registry
+            readers = {version.key for version in registry.versions.downstream([source])}
+            builds = (self._backend.open(entry) for entry in registry.builds.all()[::-1] if entry.set in readers)
+            reads = (build.manifest.sources.get(source.short) for build in builds)
+            self._in_file[source] = next((list(read.snapshot.columns) for read in reads if read), [])
+        return self._in_file[source]
+
+
+# A graph as text: a tree for people, and Mermaid and DOT for programs that draw.
+
+
+def tree(graph: Graph) -> str:
+    """An indented tree. Each node's branches are shown once, so it has at most a line for each edge."""
+    steps, shown, lines = graph.steps(), set(), []
+
+    def add(id: str, role: str | None, branch: str, indent: str) -> None:
+        node = graph.nodes[id]
+        # A column's line already names its source.
+        following = [] if node["kind"] == "column" and graph.direction == "upstream" else steps.get(id, [])
+        is_repeat = bool(following) and id in shown
+        notes = ", ".join(filter(None, [_note(node), role and f"as {role}", "see above" if is_repeat else None]))
+        lines.append(f"{branch}{_one_line(node['label'])}  ({notes})")
+        shown.add(id)
+        for position, step in enumerate([] if is_repeat else following, 1):
+            is_last = position == len(following)
+            add(*step, indent + ("└── " if is_last else "├── "), indent + ("    " if is_last else "│   "))
+
+    for root in graph.roots:
+        add(root, None, "", "")
+    return "\n".join(lines)
+
+
+def mermaid(graph: Graph) -> str:
+    ids, lines = _numbered(graph), ["flowchart LR"]
+    for id, node in graph.nodes.items():
+        text = f'"{_mermaid_text(node["label"])}<br>{_mermaid_text(_note(node))}"'
+        lines.append(f"  {ids[id]}{_MERMAID_SHAPES.get(node['kind'], '[{}]').format(text)}")
+    lines += [f"  {ids[a]} {f'-.->|{role}|' if role else '-->'} {ids[b]}" for (a, b), role in graph.edges.items()]
+    return "\n".join(lines)
+
+
+def dot(graph: Graph) -> str:
+    ids, lines = _numbered(graph), ["digraph lineage {", "  rankdir=LR;"]
+    for id, node in graph.nodes.items():
+        text = f"{_dot_text(node['label'])}\\n{_dot_text(_note(node))}"
+        lines.append(f'  {ids[id]} [label="{text}", shape={_DOT_SHAPES.get(node["kind"], "box")}];')
+    for (start, end), role in graph.edges.items():
+        style = f' [label="{role}", style=dashed]' if role else ""
+        lines.append(f"  {ids[start]} -> {ids[end]}{style};")
+    return "\n".join([*lines, "}"])
+
+
+def _note(node: Node) -> str:
+    match node["kind"]:
+        case "column":
+            return f"column of {node['source']}"
+        case "feature":
+            return str(node["transform"]) + (", leak allowed" if node["allow_leak"] else "")
+        case "build":
+            return "deleted build" if node.get("deleted") else f"build of {node['created_at'][:10]}"
+    return str(node["kind"])
+
+
+def _numbered(graph: Graph) -> dict[str, str]:
+    """A plain id for each node, so that users' names appear only in quoted labels."""
+    return {id: f"n{number}" for number, id in enumerate(graph.nodes)}
+
+
+def _one_line(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _mermaid_text(text: str) -> str:
+    """A label is read as HTML and as Markdown, so all but plain characters are written by their numbers."""
+    return re.sub(r"[^\w .,@/-]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"#{ord(found[0])};", _one_line(text))
+
+
+def _dot_text(text: str) -> str:
+    return _one_line(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+
+
+_FORMATS = {"json": Graph.to_json, "tree": tree, "mermaid": mermaid, "dot": dot}

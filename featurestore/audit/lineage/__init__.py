@@ -1,1 +1,0 @@
-"""What each column came from, and what came of it."""
