@@ -46,7 +46,8 @@ class _Rules:
                 self._inspect_history(feature, expr)
                 pending += [arg for arg in expr.args[: len(expr.keys)] if isinstance(arg, Column)]
             elif expr:
-                self._inspect_neighbours(key, expr)
+                self._inspect_pooling(key, expr)
+                self._inspect_fill(key, expr)
                 pending += expr.columns()
             elif shared := self._among(self._made_from, [read]):
                 raise self._leak(feature, shared, "To encode a category by the label, use `target_encode`.")
@@ -95,18 +96,23 @@ class _Rules:
         are_raw = all(group.id in self._binder.raw for group in groups)
         return bool(groups) and are_raw and self._places(groups).keys() <= keys
 
-    def _inspect_neighbours(self, key: Key, expr: Expr) -> None:
-        """The rules for a feature that gives a row values from the rows of its group, or from those before it."""
+    def _inspect_pooling(self, key: Key, expr: Expr) -> None:
+        """Cross-fitting hides a row's label from its own value, but not from the values of the other folds' rows."""
         binder, transform = self._binder, self._binder.graph.feature(key).transform
-        if not isinstance(expr, Fill) and "by" not in transform.references():
-            return
-        for read in {binder.origin[id] for id in binder.upstream([expr])}:
-            encoder = binder.graph.feature(read).transform if read.kind == "feature" else None
-            if encoder and encoder.uses_label and not encoder.discrete:
+        for read in dict.fromkeys(binder.origin[id] for id in binder.upstream([expr])):
+            learner = binder.graph.feature(read) if read.kind == "feature" else None
+            if not learner or not learner.transform.uses_label or learner.guards.allow_leak:
+                continue
+            if any(transform.pools_rows(run.inputs) for run in binder.runs(key)):
                 raise LeakError(
                     f"'{key.name}' reads other rows' values of '{read.name}', which were learned from this row's "
-                    f"label. Encode the group itself with `target_encode`. {_ACCEPT}"
+                    f"label. Use '{read.name}' as it is or with `one_hot`, or give {transform.name} an input that is "
+                    f"not learned from the label, such as quantile bins. {_ACCEPT}"
                 )
+
+    def _inspect_fill(self, key: Key, expr: Expr) -> None:
+        """A fill may read only rows that were known at the row's time."""
+        binder = self._binder
         source = binder.graph.source(self._layout.source)
         if isinstance(expr, Fill) and source.time:
             time = self._places([binder.source_column(self._layout.source, source.time)])

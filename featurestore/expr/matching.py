@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.expr.arrow import ARROW_TYPES, conform
+from featurestore.expr.keys import comparable
 from featurestore.expr.nodes import Lookup, Type
 
 if TYPE_CHECKING:
@@ -21,11 +22,7 @@ MANY_KEYS = 250_000
 
 
 def _comparable(values: Any, type: Type) -> Any:
-    """Arrow matches by bits, so -0.0 must become 0.0. It cannot match lists, so they become text."""
-    values = values.cast(ARROW_TYPES[type])
-    if type == "list":
-        return pa.array([None if items is None else repr(items) for items in values.to_pylist()], pa.string())
-    return pc.add(values, 0.0) if type == "float" else values
+    return comparable(values.cast(ARROW_TYPES[type]))
 
 
 class _Finder:

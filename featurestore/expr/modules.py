@@ -248,15 +248,6 @@ def _within(expr: Expr) -> Iterator[Expr]:
             yield from _within(part)
 
 
-def module_texts(function: str) -> dict[str, str]:
-    """By name, the texts behind a function on `sys.path`."""
-    code = find_code(function)
-    names = (file.relative_to(code.root).with_suffix("").parts for file in code.texts)
-    return {
-        ".".join(parts).removesuffix(".__init__"): text for parts, text in zip(names, code.texts.values(), strict=True)
-    }
-
-
 def invoke(node: Invoke, function: Callable[..., Any], columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     """The function's result for these columns, in the Arrow form of the node's type."""
     import pandas as pd

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import NUMERIC, TEMPORAL, Expr, Type
-from featurestore.transforms.needs import Need
+from featurestore.transforms.needs import Grouped, Need
 
 References = str | Annotated[tuple[str, ...], Field(min_length=1)]
 # JSON values, and ParamTables for what grows with the data.
@@ -81,7 +81,7 @@ class Transform(BaseModel):
 
     @property
     def uses_label(self) -> bool:
-        """Whether the fit learns from the set's label."""
+        """Whether the fit learns from the set's label. If so, it must cross-fit by `DRAW`, or declare a `leak`."""
         return False
 
     @property
@@ -142,6 +142,14 @@ class Transform(BaseModel):
         if isinstance(outputs, Expr):
             return outputs.type
         return Several(outputs[0][1].type, tuple(suffix for suffix, _ in outputs))
+
+    def pools_rows(self, inputs: Inputs) -> bool:
+        """Whether a row's value is learned from a few other rows, such as its group's, and not from the column whole.
+
+        Such a transform may not read a feature that learns from the label: the other rows' values of that feature
+        were learned from this row's label.
+        """
+        return self.uses_label or any(isinstance(need, Grouped) for need in self.needs(inputs).values())
 
     def probe(self, inputs: Inputs, evaluate: Evaluate) -> None:
         """Refuse what only running on some train rows can show. The engine calls it at each build."""

@@ -27,12 +27,15 @@ class _Counted(ColumnTransform):
 
 
 class Ordinal(_Counted):
-    """A category's position, from 0. One that is not in train, or not in `order`, gives -1."""
+    """A category's position, from 0. One that is not in train, or not in the order, gives -1."""
 
     name = "ordinal"
 
     order: tuple[Value, ...] | None = Field(
-        None, min_length=1, description="The categories, lowest first. By default, those in train, sorted."
+        None,
+        min_length=1,
+        description="The categories, lowest first. By default, those of an ordered Categorical in its own order, "
+        "and otherwise those in train, sorted.",
     )
 
     @field_validator("order", mode="before")
@@ -49,23 +52,29 @@ class Ordinal(_Counted):
         _require_distinct(self.order or (), inputs, "order")
         return "int"
 
+    def _order(self, inputs: Inputs) -> Sequence[Any] | None:
+        return self.order or inputs["input"][0].order
+
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
-        return {} if self.order else super().needs(inputs)
+        return {} if self._order(inputs) else super().needs(inputs)
+
+    def pools_rows(self, inputs: Inputs) -> bool:
+        return False  # it learns only which categories there are
 
     def fit(self, results: Results) -> Params:
         categories = known(results["counts"]).select(["category"])
         return {"codes": ParamTable.of(categories.append_column("code", pa.array(np.arange(categories.num_rows))))}
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        if self.order:
-            codes = [(category, code) for code, category in enumerate(self.order)]
+        if order := self._order(inputs):
+            codes = [(category, code) for code, category in enumerate(order)]
             return call("recode", inputs.x, pairs=[(None, None), *codes], to="int", default=-1)
         return unless_null(inputs.x, lookup(params["codes"], {"category": inputs.x}, "code", -1))
 
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
         code = cast(outputs[0], "int")
-        if self.order:
-            return [call("recode", code, pairs=enumerate(self.order), to=inputs.x.type)]
+        if order := self._order(inputs):
+            return [call("recode", code, pairs=enumerate(order), to=inputs.x.type)]
         return [lookup(params["codes"], {"code": code}, "category", None)]
 
 

@@ -1,9 +1,12 @@
-"""What several fits share."""
+"""Helpers for a transform's `needs` and `fit`: asking for rows, checking the answers, and running an estimator."""
 
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from threading import Lock
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,7 @@ import pyarrow.compute as pc
 
 from featurestore import limits
 from featurestore.errors import DataError
-from featurestore.expr.arrow import Floats
+from featurestore.expr.arrow import Floats, Mask
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.needs import Grouped, Sample, Stat
 
@@ -65,8 +68,101 @@ def limit_width(columns: Sequence[Any], what: str, instead: str) -> None:
         )
 
 
+def rounding(size: Any) -> Any:
+    """How far rounding alone can plausibly have moved a computed number of this size, or each of an array of them.
+
+    It is the last two of a float's sixteen digits, but never so much as would merge large counts or sums of money.
+    """
+    return np.minimum(np.abs(size) * 2.0**-45, 0.001)
+
+
+def is_constant(low: float, high: float) -> bool:
+    """Whether the least and the greatest of some values differ by no more than rounding."""
+    return bool(high - low <= rounding(max(abs(low), abs(high))))
+
+
+def starts_of_runs(ordered: Floats) -> Mask:
+    """True for each of some sorted values that is above the one before by more than rounding."""
+    with np.errstate(over="ignore"):
+        return np.append(True, np.diff(ordered) > rounding(ordered[1:]))
+
+
+class _Inside:
+    """A switch that is true only in the threads that are inside one of its `with` blocks.
+
+    Python's warning filters and MLflow's autologging each have one setting for the whole process. While any thread is
+    inside, `install` puts a switch there, so that the other threads see no change.
+    """
+
+    def __init__(self, install: Callable[["_Inside"], AbstractContextManager[None]]) -> None:
+        self._install = install
+        self._here = ContextVar("inside", default=False)
+        self._lock, self._blocks, self._installed = Lock(), 0, ExitStack()
+
+    def __bool__(self) -> bool:
+        return self._here.get()
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        with self._lock:
+            if not self._blocks:
+                self._installed.enter_context(self._install(self))
+            self._blocks += 1
+        token = self._here.set(True)
+        try:
+            yield
+        finally:
+            self._here.reset(token)
+            with self._lock:
+                self._blocks -= 1
+                if not self._blocks:
+                    self._installed.close()
+
+
+@contextmanager
+def _pause_autologging(inside: _Inside) -> Iterator[None]:
+    """Each function that MLflow has patched tests this flag. Its own `disable_autologging` sets it for all threads."""
+    flag = "_AUTOLOGGING_GLOBALLY_DISABLED"
+    state = getattr(sys.modules.get("mlflow.utils.autologging_utils"), "__dict__", {})
+    if state.get(flag) is False:
+        state[flag] = inside
+    yield
+    if state.get(flag) is inside:
+        state[flag] = False
+
+
+class _AnyWhenQuiet(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return bool(_QUIET)
+
+
+class _QuietWarning(Warning, metaclass=_AnyWhenQuiet):
+    """In a filter, it stands for every warning that is raised inside `quietly`."""
+
+
+@contextmanager
+def _ignore_warnings(inside: _Inside) -> Iterator[None]:
+    warnings.simplefilter("ignore", _QuietWarning)
+    filters = cast(list[Any], warnings.filters)
+    yield
+    filters[:] = [each for each in filters if each[2] is not _QuietWarning]
+
+
+_UNLOGGED, _QUIET = _Inside(_pause_autologging), _Inside(_ignore_warnings)
+
+
+def without_autologging() -> AbstractContextManager[None]:
+    """Keep the fits that this thread makes out of `mlflow.autolog()`. It does not import MLflow."""
+    return _UNLOGGED.block()
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silence an estimator's warnings, where we check its result ourselves."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    """Run an estimator whose result we check ourselves: this thread's warnings are ignored, and nothing is autologged.
+
+    Example:
+        with quietly():
+            model = KMeans(3).fit(points)
+    """
+    with _QUIET.block(), without_autologging(), np.errstate(all="ignore"):
         yield

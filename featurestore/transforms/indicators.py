@@ -49,6 +49,9 @@ class OneHot(ColumnTransform):
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return {"counts": counts(inputs.x, None if self.max_categories else limits.FEATURE_COLUMNS)}
 
+    def pools_rows(self, inputs: Inputs) -> bool:
+        return False  # it learns only which categories there are
+
     def fit(self, results: Results) -> Params:
         table: pa.Table = results["counts"]
         params: Params = {}
@@ -114,6 +117,9 @@ class MultiHot(ColumnTransform):
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         # One more, for NULL, which gets no column.
         return {"counts": counts(self._items(inputs), limits.FEATURE_COLUMNS + 1)}
+
+    def pools_rows(self, inputs: Inputs) -> bool:
+        return False  # it learns only which items there are
 
     def fit(self, results: Results) -> Params:
         items = known(results["counts"])["category"].to_pylist()

@@ -66,6 +66,9 @@ class Impute(ColumnTransform):
             groups = Grouped(keys, {"value": overall})
         return {"overall": overall, "groups": groups} if keys else {"overall": overall}
 
+    def pools_rows(self, inputs: Inputs) -> bool:
+        return bool(self.by)
+
     def fit(self, results: Results) -> Params:
         overall = _mode(known(results["overall"])) if self.strategy == "mode" else results["overall"]
         if overall is None and self.value is None:
@@ -132,6 +135,9 @@ class Fill(ColumnTransform):
     @property
     def leak(self) -> str | None:
         return None if self.method == "forward" else f"`method: {self.method}` reads later rows"
+
+    def pools_rows(self, inputs: Inputs) -> bool:
+        return True
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         self.require_categories([*inputs["by"], *inputs["order"]])
