@@ -3,9 +3,16 @@
 import threading
 import time
 import weakref
+from collections import Counter
+from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 import pytest
 
+from featurestore import Feature, FeatureStore, Source, TrainingSet
+from featurestore import threads as budgets
 from featurestore.threads import ThreadBudget
 
 
@@ -76,3 +83,40 @@ def test_ctrl_c_interrupts_the_helpers():
     with ThreadBudget(2, stopped.set) as budget, pytest.raises(KeyboardInterrupt):
         budget.map(work, range(2))
     assert stopped.is_set()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_setting_caps_the_threads_at_work_in_a_store(tmp_path, monkeypatch, threads):
+    """Notes the threads in each piece of work that a budget runs. Syncing a file only waits, so it does not count."""
+    monkeypatch.setattr("featurestore.engine.frame.PART_ROWS", 1_000)
+    at_work, most, start = Counter(), [], ThreadBudget.start
+
+    def watched(budget, work, *arguments):
+        def run():
+            at_work[me := threading.get_ident()] += 1
+            most.append(len({threading.main_thread().ident, *(+at_work.copy())}))
+            time.sleep(0.002)
+            try:
+                return work(*arguments)
+            finally:
+                at_work[me] -= 1
+
+        return start(budget, work, *arguments) if "sync" in repr(work) else start(budget, run)
+
+    monkeypatch.setattr(ThreadBudget, "start", watched)
+    random = np.random.default_rng(0)
+    rows = {"k": random.integers(50, size=100_000), "x": random.random(100_000), "y": random.integers(2, size=100_000)}
+    pyarrow.csv.write_csv(pa.table(rows), path := tmp_path / "rows.csv")
+    features = [Feature(agg, transform="group", input="rows.x", by="rows.k", agg=agg) for agg in ("mean", "median")]
+    store = FeatureStore(tmp_path / "store", threads=threads, tracking="off")
+    store.register(
+        Source("rows", path=path), *features, TrainingSet("t", source="rows", features=["mean", "median"], label="y")
+    )
+    store.fetch("t").write(tmp_path / "t.csv")
+    store.profile("t"), store.rank("t"), store.verify()
+    assert max(most) == threads
+
+
+def test_no_other_module_has_a_pool_of_its_own():
+    budget = Path(budgets.__file__)
+    assert [path for path in budget.parent.rglob("*.py") if "PoolExecutor" in path.read_text("utf-8")] == [budget]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-import warnings
 from typing import TYPE_CHECKING
 
 from featurestore.errors import StoreError
@@ -14,9 +13,14 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _OLDEST_RELEASE = (4, 3)
-_INSTALL = "Run `pip install 'featurestore[spark]'`"
+_INSTALL = "Run `pip install 'pyspark>=4.3'`"
 # A session that lives on this machine has no reason to listen to others.
-_PRIVATE = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1", "spark.ui.enabled": "false"}
+_PRIVATE = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.executorEnv.SPARK_LOCAL_IP": "127.0.0.1",
+    "spark.ui.enabled": "false",
+}
 
 
 def open_session(given: SparkSession | None, master: str | None) -> SparkSession:
@@ -50,19 +54,19 @@ def _start(master: str | None) -> SparkSession:
         )
     if not master and "PYSPARK_GATEWAY_PORT" not in os.environ:  # spark-submit has chosen one
         raise StoreError("the engine is spark, but no cluster is named. Set 'spark_master', or try it on local[*].")
-    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # we hand it only Arrow
     builder = SparkSession.builder.appName("featurestore").config("spark.ui.showConsoleProgress", "false")
     builder = builder.config("spark.log.level", "OFF")  # a refusal would be printed as a stack trace for each attempt
     if master:
         builder = builder.master(master)
-    if master and master.startswith("local"):
-        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    if is_local := bool(master and master.startswith("local")):
         builder = builder.config(map=dict(_PRIVATE))
     try:
-        return builder.getOrCreate()
+        session = builder.getOrCreate()
     except Exception as error:
         reason = str(getattr(error, "java_exception", error)).partition("\n")[0].rstrip(".")
         raise StoreError(
             f"Spark did not start: {reason}. Check 'spark_master', and that Java is 17 or later."
         ) from None
+    if is_local and "PYSPARK_PYTHON" not in os.environ:
+        session.sparkContext.pythonExec = sys.executable
+    return session

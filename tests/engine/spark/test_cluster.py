@@ -68,7 +68,7 @@ def on_spark(store, define):
 
 def test_missing_pyspark_gets_the_remedy_and_no_local_build(on_spark, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyspark", None)
-    with pytest.raises(StoreError, match=r"pip install 'featurestore\[spark\]'"):
+    with pytest.raises(StoreError, match=r"pip install 'pyspark>=4.3'"):
         on_spark(spark_master="local[1]").build("t")
     assert on_spark().list("builds") == []
 
