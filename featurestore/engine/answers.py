@@ -85,7 +85,7 @@ def _passes(needs: Sequence[Need], rows: int) -> list[tuple[_Pass, list[int]]]:
     by_kind: dict[_Pass, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, need in enumerate(needs):
         by_kind[_pass_for(need)][next(map(identity, reads_of(need)), None)].append(position)
-    width, passes = columns_per_pass(rows), []
+    width, passes = columns_per_pass(rows), list[tuple[_Pass, list[int]]]()
     # The slowest kinds and the widest passes go first, so that no thread is left with one at the end.
     for kind in (_covariances, _aggregates, _samples, _of_numbers, _row_counts):
         groups = sorted(by_kind[kind].values(), key=lambda group: -sum(len(reads_of(needs[at])) for at in group))

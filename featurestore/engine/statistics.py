@@ -85,7 +85,7 @@ class Moments:
         pooled = type(self)(count, high, low, np.empty((len(self.central), size)))
         if len(self.central):
             # The binomial theorem moves each sum of powers from its own group's mean to the larger group's.
-            shift, own = self.distance_from(pooled, groups), [self.count, 0.0, *self.central]
+            shift, own = self.distance_from(pooled, groups), [self.count, np.zeros(len(groups)), *self.central]
             for power in range(2, len(own)):
                 terms = (math.comb(power, k) * own[k] * shift ** (power - k) for k in range(power + 1) if k != 1)
                 pooled.central[power - 2] = add(np.sum(list(terms), axis=0))
@@ -231,7 +231,7 @@ def interpolate(low: NDArray[Any], high: NDArray[Any], share: Floats | float) ->
     low, high = low.astype(np.float64), high.astype(np.float64)
     half_step = high / 2 - low / 2  # the whole step may overflow
     with np.errstate(over="ignore"):
-        return np.where(share < 0.5, low + half_step * (2 * share), high - half_step * (2 * (1 - share)))
+        return np.asarray(np.where(share < 0.5, low + half_step * (2 * share), high - half_step * (2 * (1 - share))))
 
 
 def _put_in_place(values: NDArray[Any], ranks: NDArray[np.intp]) -> None:
