@@ -36,7 +36,7 @@ class Spark:
         if not files:
             return []
         tasks = self._tasks(job)
-        from featurestore.build.spark_files import each_file
+        from featurestore.build.spark import each_file
 
         return each_file(tasks, work, files)
 
@@ -48,7 +48,7 @@ class Spark:
 
     def read(self, selection: Selection) -> DataFrame:
         tasks = self._tasks()
-        from featurestore.build.spark_files import read_table
+        from featurestore.build.spark import read_table
 
         return read_table(tasks, selection)
 
@@ -60,7 +60,7 @@ class Spark:
     def transform(
         self, backend: Backend, build: Build, given: Any, output: str | os.PathLike[str] | None, *, label: bool
     ) -> DataFrame:
-        from featurestore.build.spark_apply import transform
+        from featurestore.build.spark import transform
 
         return transform(self._tasks(session=given.sparkSession), backend, build, given, output, label=label)
 

@@ -1,7 +1,6 @@
 """The local engine: a frame that gains, when they are first read, the columns that need all of its rows at once."""
 
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -15,13 +14,14 @@ from featurestore.engine.answers import answer, reads_of
 from featurestore.engine.fill import fill
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.order import stable_order
-from featurestore.engine.history.read import SortCache, read_history, sample_keys
+from featurestore.engine.history.read import EventsOf as EventsOf
+from featurestore.engine.history.read import joins_among, no_match, read_history, with_formulas
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
-from featurestore.errors import DataError
 from featurestore.expr import call
 from featurestore.expr.arrow import Mask
 from featurestore.expr.history import History
+from featurestore.expr.keys import comparable
 from featurestore.expr.nodes import DRAW, Column, Expr, Fill, Invoke, Type, column
 from featurestore.expr.plan import upstream
 from featurestore.transforms.needs import Need
@@ -30,8 +30,6 @@ T = TypeVar("T")
 # For each row of the source, its position in `SPLITS`, or OUT if it is not in the set.
 Splits = NDArray[np.int8]
 OUT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
-# The snapshot of a source, by its `name@hash`.
-EventsOf = Callable[[str], tuple[Frame, SortCache]]
 # Work on the rows of one partition. It may be sent to another machine, so it holds little. It evaluates only the
 # `reads` that are given with it.
 Work = Callable[["LocalEngine"], T]
@@ -40,9 +38,9 @@ _MISSING = "#missing "
 
 
 class LocalEngine:
-    """`definitions` may grow while it is in use. With `must_match`, a join that finds no key at all is an error.
+    """The `Engine` for rows on this machine. It is also what the Spark engine hands to the work in each of its tasks.
 
-    It is an `Engine`, and it is also what the Spark engine hands to the work in each of its tasks.
+    `definitions` may grow while it is in use. With `must_match`, a join that finds no key at all is an error.
     """
 
     def __init__(
@@ -62,7 +60,7 @@ class LocalEngine:
         self.start = 0
         # For each column of history that has been computed, the rows that found nothing.
         self.found_nothing: dict[str, Mask] = {}
-        # The ids of the columns that `_rest` has attached.
+        # The ids of the columns that `_keep_chain_ends` has attached.
         self._ends: set[str] = set()
         self._gaps: set[str] = set()
         self._events_of = events_of
@@ -130,7 +128,7 @@ class LocalEngine:
         return int(np.partition(work(self), rank)[rank])
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
-        self._rest(list(reads))
+        self._keep_chain_ends(list(reads))
         return answer(needs, self.train([expr for need in needs for expr in reads_of(need)]))
 
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
@@ -139,7 +137,7 @@ class LocalEngine:
     def check_fits_on_driver(self, step: str, values: int) -> None:
         """Every step runs here, within limits of its own."""
 
-    def _rest(self, reads: list[Expr]) -> None:
+    def _keep_chain_ends(self, reads: list[Expr]) -> None:
         """Keep the ends of chains, and where each link is NULL, or every later pass would start from the top again."""
         self._provide(reads)
         computed = {id: expr for id, expr in self.definitions.items() if id not in self.frame}
@@ -175,9 +173,10 @@ class LocalEngine:
     def _join(self, nodes: dict[str, History]) -> None:
         node = next(iter(nodes.values()))
         events, cache = self._events_of(node.source)
-        found = read_history(nodes, self.frame, events, cache, self.resources)
+        rows = with_formulas(self.frame, node.row_columns, self.definitions, self.resources)  # a key may be a feature
+        found = read_history(nodes, rows, events, cache, self.resources, self._events_of)
         if self._must_match and not found.matched:
-            raise no_match(node, self.frame, events)
+            raise no_match(node, rows, events)
         self.frame = self.frame.attach(found.columns)
         self.found_nothing |= found.empty
 
@@ -192,22 +191,8 @@ def resting_on_splits(definitions: Mapping[str, Expr]) -> set[str]:
     return {DRAW.id, *(id for id, expr in definitions.items() if isinstance(expr, Fill))}
 
 
-def joins_among(ids: Iterable[str], definitions: Mapping[str, Expr]) -> list[dict[str, History]]:
-    """The columns of history among `ids`, in groups that one join answers."""
-    joins: dict[object, dict[str, History]] = defaultdict(dict)
-    for id in ids:
-        if isinstance(node := definitions.get(id), History):
-            reads = tuple(read.id for expr in (*node.keys, *node.args) for read in expr.columns())
-            joins[node.source, reads][id] = node
-    return list(joins.values())
-
-
-def no_match(node: History, rows: Frame, events: Frame) -> DataError:
-    return DataError(f"no row's key is in the source that it is joined to: {sample_keys(node, rows, events)}.")
-
-
 def _in_order(values: pa.ChunkedArray) -> NDArray[np.int64]:
     """Integers that sort as the values do."""
     if values.null_count or not pa.types.is_integer(values.type):
-        values = pc.rank(values, tiebreaker="dense")
+        values = pc.rank(comparable(values), tiebreaker="dense")
     return np.asarray(values.to_numpy(), np.int64)

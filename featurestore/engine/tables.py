@@ -10,12 +10,13 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet as pq
 
 from featurestore.errors import DataError, counted
@@ -156,9 +157,36 @@ def _write_csv(tables: Iterable[pa.Table], path: Path, budget: ThreadBudget, exa
 
 
 def _csv_lines(columns: list[pa.Array]) -> pa.Buffer:
-    options, text = pyarrow.csv.WriteOptions(include_header=False, batch_size=2**13), pa.BufferOutputStream()
-    pyarrow.csv.write_csv(pa.table(columns, names=[""] * len(columns)), text, options)
-    return text.getvalue()
+    """The rows as CSV text. Only text is quoted, so NULL, which is an empty cell, differs from empty text."""
+    cells = [each for dtype, run in groupby(columns, _plain_dtype) for each in _cells([*run], dtype)]
+    cells[-1] = pc.binary_join_element_wise(cells[-1].fill_null(""), "", "\n")
+    lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
+    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
+
+
+def _plain_dtype(values: pa.Array) -> str | None:
+    """NumPy's type for numbers that it holds exactly, with NaN for a float's NULL."""
+    if pa.types.is_floating(values.type):
+        return "f8"
+    return "i8" if pa.types.is_signed_integer(values.type) and not values.null_count else None
+
+
+def _cells(columns: list[pa.Array], dtype: str | None) -> list[pa.Array]:
+    """Some neighbouring columns as text. Numbers come back as one column, with the commas between them."""
+    if dtype is None:
+        return [_quoted(values) if pa.types.is_string(values.type) else values.cast(pa.string()) for values in columns]
+    import orjson
+
+    # A JSON matrix is nearly CSV, and orjson prints floats three times as fast as Arrow does.
+    matrix = np.stack([values.to_numpy(zero_copy_only=False) for values in columns], axis=1, dtype=dtype)
+    text = orjson.dumps(matrix, option=orjson.OPT_SERIALIZE_NUMPY)
+    if any(values.null_count for values in columns):
+        text = text.replace(b"null", b"")
+    return [pc.split_pattern(pa.array([text[2:-2]]), "],[").flatten().view(pa.string())]
+
+
+def _quoted(texts: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
 
 
 def _escape_formulas(texts: pa.Array) -> tuple[pa.Array, int]:

@@ -1,7 +1,7 @@
 """A set's rows on Spark.
 
-A task reads one stretch of the snapshot for itself, and works on it as a local `LocalEngine`. A column that takes a
-shuffle is sent back to the stretches and kept in the job's folder, where it outlives any executor.
+A task reads one partition of the snapshot for itself, and works on it as a local `LocalEngine`. A column that takes a
+shuffle is sent back to the partitions and kept in the job's folder, where it outlives any executor.
 """
 
 import logging
@@ -20,26 +20,31 @@ from pyspark.sql import DataFrame
 from featurestore import limits
 from featurestore.engine.frame import Frame, blank
 from featurestore.engine.history.keys import can_match
-from featurestore.engine.history.read import SortCache, read_history
+from featurestore.engine.history.read import EventsOf, joins_among, no_match, refuse_other_key_types, with_formulas
 from featurestore.engine.local import (
     TRAIN,
-    EventsOf,
     LocalEngine,
     Splits,
     Work,
-    joins_among,
     nameless,
-    no_match,
     resting_on_splits,
 )
 from featurestore.engine.rows import Rows
-from featurestore.engine.spark.groups import already_joined, deal_by_group, open_groups
 from featurestore.engine.spark.joins import EMPTY, MATCHED, Join
-from featurestore.engine.spark.parcels import Delivery, Parcel, deal
-from featurestore.engine.spark.shipping import Task, explaining
+from featurestore.engine.spark.partitions import (
+    Partition,
+    already_joined,
+    in_row_order,
+    numbered,
+    open_groups,
+    partitions_of,
+    route_by_group,
+    save,
+    way_back,
+)
+from featurestore.engine.spark.shuffle import Block, Received
 from featurestore.engine.spark.statistics import Ranking, answer, select
-from featurestore.engine.spark.stretches import Stretch, numbered, save, stretches_of
-from featurestore.engine.spark.tasks import Job, Tasks, by_position, reply
+from featurestore.engine.spark.tasks import Job, Task, Tasks, by_position, reply, translating_errors
 from featurestore.engine.streams import map_stream
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES
@@ -54,15 +59,15 @@ log = logging.getLogger("featurestore")
 
 
 @dataclass(frozen=True)
-class _Share:
-    """A stretch, with the files that hold its other columns."""
+class _PartitionFiles:
+    """A partition, with the files that hold its other columns."""
 
-    stretch: Stretch
+    partition: Partition
     held: list[Path]
 
     def open(self, task: Task, definitions: Mapping[str, Expr], draws: Work[NDArray[np.int32]] | None) -> LocalEngine:
-        local = LocalEngine(self.stretch.frame, definitions, already_joined, task.resources)
-        local.start = self.stretch.start
+        local = LocalEngine(self.partition.frame, definitions, already_joined, task.resources)
+        local.start = self.partition.start
         if draws:
             local.set_draws(draws, [])
         for path in self.held:
@@ -85,10 +90,10 @@ class SparkEngine:
         self.resources = job.resources
         self._folder = job.staging.folder
         self._events_of = events_of
-        self._stretches = stretches_of(frame := frames[0])
+        self._partitions = partitions_of(frame := frames[0])
         self._count, self.partitions = len(frame), len(frame.parts)
         self.sizes = [len(frame), 0, 0]
-        # For the ids of some columns, each stretch's file of them.
+        # For the ids of some columns, each partition's file of them.
         self._held: dict[tuple[str, ...], list[Path]] = {}
         self._draws: Work[NDArray[np.int32]] | None = None
         self._draws_read: list[Expr] = []
@@ -99,14 +104,14 @@ class SparkEngine:
         return self._count
 
     def each(self, work: Work[T], reads: Iterable[Expr]) -> list[T]:
-        return self.tasks.map(*self._on_shares(lambda _, local: work(local), reads))
+        return self.tasks.map(*self._on_partitions(lambda _, local: work(local), reads))
 
     def tables(self, work: Work[pa.Table], reads: Iterable[Expr], schema: pa.Schema) -> DataFrame:
-        """What the work gives for each stretch, as rows that Spark can sort or aggregate."""
-        return self.tasks.tables(*self._on_shares(lambda _, local: [work(local)], reads), schema)
+        """What the work gives for each partition, as rows that Spark can sort or aggregate."""
+        return self.tasks.tables(*self._on_partitions(lambda _, local: [work(local)], reads), schema)
 
-    def send(self, work: Work[Iterable[Parcel]], reads: Iterable[Expr]) -> DataFrame:
-        return self.tasks.send(*self._on_shares(lambda _, local: work(local), reads))
+    def send(self, work: Work[Iterable[Block]], reads: Iterable[Expr]) -> DataFrame:
+        return self.tasks.send(*self._on_partitions(lambda _, local: work(local), reads))
 
     def assign(self, work: Work[Splits], reads: Iterable[Expr]) -> None:
         folder = self._folder
@@ -128,33 +133,33 @@ class SparkEngine:
         return new
 
     def by_group(
-        self, keys: Sequence[Expr], work: Callable[[Task, LocalEngine], Iterable[Parcel]], reads: Sequence[Expr]
+        self, keys: Sequence[Expr], work: Callable[[Task, LocalEngine], Iterable[Block]], reads: Sequence[Expr]
     ) -> DataFrame:
         """Work on whole groups. It can evaluate `reads`, and has the rows' positions in the column `ROW`."""
         columns = {read.id: read for expr in reads for read in expr.columns()}
         count = self.tasks.enough_for(len(self)) if keys else 1
 
-        def deal_rows(local: LocalEngine) -> Iterator[Parcel]:
+        def route_rows(local: LocalEngine) -> Iterator[Block]:
             rows = local.rows(columns.values()).collect(columns) if columns else blank(len(local))
-            return deal_by_group(keys, count, numbered(rows, local.start), local)
+            return route_by_group(keys, count, numbered(rows, local.start), local)
 
-        parcels = self.send(deal_rows, [*keys, *reads])
-        return self.tasks.deliver(parcels, count, lambda task, got: work(task, open_groups(task, got["rows"])))
+        blocks = self.send(route_rows, [*keys, *reads])
+        return self.tasks.shuffle(blocks, count, lambda task, got: work(task, open_groups(task, got["rows"])))
 
     def row_numbers(self, work: Work[pa.Table], types: Sequence[Type], reads: Iterable[Expr]) -> Column:
         """Spark sorts the rows' positions into files, where each one's own position is its place."""
         schema = by_position([*(ARROW_TYPES[type] for type in types), pa.int64()])
         rows = self.tables(lambda local: numbered(work(local), local.start), reads, schema)
-        new, position, back = nameless("int"), schema.names[-1], self._way_back()
-        with explaining():
+        new, position, back = nameless("int"), schema.names[-1], way_back(self._partitions)
+        with translating_errors():
             in_order = rows.orderBy(*(rows[name].asc_nulls_last() for name in schema.names))
             in_order.select(position).write.parquet(f"file:{(folder := self._folder / new.id[1:])}")
         places = Frame.of_files(sorted(folder.glob("part-*")), {ROW: (position, "int")})
 
-        def send_back(_: Task, stretch: Stretch) -> Iterator[Parcel]:
-            return back(numbered(stretch.read([column(ROW, "int")]), stretch.start).rename_columns([ROW, new.id]))
+        def send_back(_: Task, partition: Partition) -> Iterator[Block]:
+            return back(numbered(partition.read([column(ROW, "int")]), partition.start).rename_columns([ROW, new.id]))
 
-        self._hold([new.id], self.tasks.send(send_back, stretches_of(places)))
+        self._hold([new.id], self.tasks.send(send_back, partitions_of(places)))
         return new
 
     def nth_smallest(self, work: Work[NDArray[np.int64]], reads: Iterable[Expr], rank: int) -> int:
@@ -178,14 +183,16 @@ class SparkEngine:
             )
         log.info("%s runs on the driver alone.", step)
 
-    def _on_shares(
+    def _on_partitions(
         self, work: Callable[[Task, LocalEngine], T], reads: Iterable[Expr]
-    ) -> tuple[Callable[[Task, _Share], T], list[_Share]]:
+    ) -> tuple[Callable[[Task, _PartitionFiles], T], list[_PartitionFiles]]:
         """Work for a task, which takes along only the definitions that it reads, and the items to do it on."""
         definitions, draws = self._provide(list(reads)), self._draws
         held = self._held.values()
-        shares = [_Share(each, [paths[number] for paths in held]) for number, each in enumerate(self._stretches)]
-        return lambda task, share: work(task, share.open(task, definitions, draws)), shares
+        items = [
+            _PartitionFiles(each, [paths[number] for paths in held]) for number, each in enumerate(self._partitions)
+        ]
+        return lambda task, files: work(task, files.open(task, definitions, draws)), items
 
     def _provide(self, exprs: list[Expr]) -> dict[str, Expr]:
         """Hold the history and the fills behind `exprs`, and give all the definitions behind them."""
@@ -208,58 +215,53 @@ class SparkEngine:
         self._held = {ids: paths for ids, paths in self._held.items() if stale.isdisjoint(ids)}
 
     def _join(self, nodes: dict[str, History]) -> None:
-        node, back = next(iter(nodes.values())), self._way_back()
+        node, back = next(iter(nodes.values())), way_back(self._partitions)
         events, _ = self._events_of(node.source)
-        join, sample = Join(nodes, events, self.tasks.enough_for(len(self) + len(events))), stretches_of(events)[0]
-        if not all(can_match(own.type, other.type) for own, other in zip(join.reads, node.keys, strict=False)):
-            read_history(nodes, self._first_rows(), sample.frame, SortCache(None, ""), self.resources)  # refuses
+        join = Join(nodes, events, self.tasks.enough_for(len(self) + len(events)))
+        if not all(can_match(own.type, other.type) for own, other in zip(node.row_keys, node.keys, strict=True)):
+            refuse_other_key_types(node, self._first_rows(join.reads), partitions_of(events)[0].frame)
 
-        def deal_rows(task: Task, local: LocalEngine) -> Iterator[Parcel]:
-            return join.deal_rows(task, numbered(Stretch(local.frame, 0).read(join.reads), local.start))
+        def route_rows(task: Task, local: LocalEngine) -> Iterator[Block]:
+            rows = local.rows(join.reads).collect({read.id: read for read in join.reads})
+            return join.route_rows(task, numbered(rows, local.start))
 
-        def send_back(task: Task, delivery: Delivery) -> Iterable[Parcel]:
-            found = join.answer(task, delivery)
-            return back(found.append_column(ROW, delivery["rows"][ROW])) if len(found) else ()
+        def send_back(task: Task, received: Received) -> Iterable[Block]:
+            found = join.answer(task, received)
+            return back(found.append_column(ROW, received["rows"][ROW])) if len(found) else ()
 
-        parcels = self.tasks.send(*self._on_shares(deal_rows, [])).union(join.send_events(self.tasks, events))
-        paths = self._hold(nodes, self.tasks.deliver(parcels, join.count, send_back))
+        sent_events = join.send_events(self.tasks, events, self._events_of)
+        blocks = self.tasks.send(*self._on_partitions(route_rows, join.reads)).union(sent_events)
+        paths = self._hold(nodes, self.tasks.shuffle(blocks, join.count, send_back))
         if not any(pc.any(map_stream(path)[MATCHED]).as_py() for path in paths):
-            raise no_match(node, self._first_rows(), events)
+            raise no_match(node, self._first_rows(join.reads), events)
 
-    def _first_rows(self) -> Frame:
-        """Enough to show some keys in a message."""
-        frame = self._stretches[0].frame
+    def _first_rows(self, columns: Sequence[Column]) -> Frame:
+        """The first partition with these columns, which is enough to show some keys in a message."""
+        frame = self._partitions[0].frame
         for paths in self._held.values():
             frame = frame.attach(map_stream(paths[0]))
-        return frame
+        return with_formulas(frame, columns, self.definitions, self.resources)
 
     def _hold_by_group(self, id: str, keys: Sequence[Expr], work: Work[pa.Array], reads: Sequence[Expr]) -> None:
-        back = self._way_back()
+        back = way_back(self._partitions)
 
-        def send_back(_: Task, local: LocalEngine) -> Iterator[Parcel]:
+        def send_back(_: Task, local: LocalEngine) -> Iterator[Block]:
             return back(pa.table({id: work(local), ROW: local.frame.attached[ROW]}))
 
         self._hold([id], self.by_group(keys, send_back, reads))
 
     def _hold_stored(self, other: Frame) -> None:
         """The columns of another reading of the same rows, whose parts may end at different ones."""
-        columns, back = [column(id, type) for id, (_, type) in other.stored.items()], self._way_back()
-        parcels = self.tasks.send(lambda _, each: back(numbered(each.read(columns), each.start)), stretches_of(other))
-        self._hold(other.stored, parcels)
+        columns, back = [column(id, type) for id, (_, type) in other.stored.items()], way_back(self._partitions)
+        blocks = self.tasks.send(lambda _, each: back(numbered(each.read(columns), each.start)), partitions_of(other))
+        self._hold(other.stored, blocks)
 
-    def _way_back(self) -> Callable[[pa.Table], Iterator[Parcel]]:
-        """Sends rows to the stretches that their positions are in."""
-        starts = np.array([stretch.start for stretch in self._stretches])
-        return lambda rows: deal(rows, np.searchsorted(starts, rows[ROW].to_numpy(), "right") - 1)
-
-    def _hold(self, ids: Iterable[str], parcels: DataFrame) -> list[Path]:
+    def _hold(self, ids: Iterable[str], blocks: DataFrame) -> list[Path]:
         """Keep columns that are on their way back, with a value for every row."""
 
-        def keep(task: Task, delivery: Delivery) -> list[Parcel]:
-            positions = (rows := delivery["rows"])[ROW].to_numpy()
-            in_order = rows.drop_columns(ROW).take(pc.inverse_permutation(positions - positions.min()))
-            return [reply(task, save(in_order, task.staging.folder))]
+        def keep(task: Task, received: Received) -> list[Block]:
+            return [reply(task, save(in_row_order(received["rows"]), task.staging.folder))]
 
-        paths = self._held[tuple(ids)] = self.tasks.results(self.tasks.deliver(parcels, len(self._stretches), keep))
-        assert len(paths) == len(self._stretches)
+        paths = self._held[tuple(ids)] = self.tasks.results(self.tasks.shuffle(blocks, len(self._partitions), keep))
+        assert len(paths) == len(self._partitions)
         return paths

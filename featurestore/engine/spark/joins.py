@@ -1,7 +1,7 @@
 """A point-in-time join: rows and events are sent to tasks by key, and each task joins its own as one machine would.
 
 Some columns of the events take a shuffle of their own first: when each state is replaced, which goes by `id`, and each
-hop of a join of joins. Those are sent back to the events' stretches, and travel on from there with the stored columns.
+hop of a join of joins. Those are sent back to the events' partitions, and travel on from there with the stored columns.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,10 +26,9 @@ from featurestore.engine.history.read import (
     with_formulas,
 )
 from featurestore.engine.history.timing import newest, with_completeness
-from featurestore.engine.spark.parcels import Delivery, Parcel, deal, task_of
-from featurestore.engine.spark.shipping import Task
-from featurestore.engine.spark.stretches import Stretch, numbered, stretches_of
-from featurestore.engine.spark.tasks import Tasks, reply
+from featurestore.engine.spark.partitions import Partition, in_row_order, numbered, partitions_of, way_back
+from featurestore.engine.spark.shuffle import Block, Received, route, task_of
+from featurestore.engine.spark.tasks import Task, Tasks, reply
 from featurestore.errors import about
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.history import History
@@ -56,11 +55,11 @@ class Join:
         # What the rows must bring: their keys, perhaps their id, and then their time.
         self.reads = node.row_columns
 
-    def send_events(self, tasks: Tasks, events: Frame, events_of: EventsOf | None = None) -> DataFrame:
-        """The events, on their way to the tasks that join them. A join of joins needs `events_of`."""
+    def send_events(self, tasks: Tasks, events: Frame, events_of: EventsOf) -> DataFrame:
+        """The events, on their way to the tasks that join them."""
 
         def complete_until(node: History) -> int:
-            found = tasks.map(lambda _, stretch: newest(node, stretch.frame), stretches_of(events))
+            found = tasks.map(lambda _, partition: newest(node, partition.frame), partitions_of(events))
             return int(np.max(found, axis=0).min())
 
         # No task has all the events, so none could tell how far they go.
@@ -69,16 +68,15 @@ class Join:
         if self._node.id:
             source.add_replacements(self._node)
         for nodes in joins_among(source.derived, source.derived):
-            assert events_of
             source.add_history(nodes, events_of)
-        return source.send(self._columns, self._deal_events)
+        return source.send(self._columns, self._route_events)
 
-    def deal_rows(self, task: Task, rows: pa.Table) -> Iterator[Parcel]:
-        return deal(rows, self._task_of(task, rows, self._node.row_keys))
+    def route_rows(self, task: Task, rows: pa.Table) -> Iterator[Block]:
+        return route(rows, self._task_of(task, rows, self._node.row_keys))
 
-    def answer(self, task: Task, delivery: Delivery) -> pa.Table:
-        """New columns for the rows that were delivered. With no rows, the events are still checked."""
-        rows, events = delivery.get("rows", _none(self.reads)), delivery.get("events", _none(self._columns))
+    def answer(self, task: Task, received: Received) -> pa.Table:
+        """New columns for the rows that were received. With no rows, the events are still checked."""
+        rows, events = received.get("rows", _none(self.reads)), received.get("events", _none(self._columns))
         # The names in the source are for messages.
         source = Frame(Frame.of_table(events).parts, self._stored).attach(events)
         with nullcontext() if self._clocks or self.count == 1 else about("among one task's keys"):
@@ -86,86 +84,77 @@ class Join:
         flags = {EMPTY + id: empty for id, empty in found.empty.items()} | {MATCHED: np.full(len(rows), found.matched)}
         return pa.table({**dict(zip(found.columns.column_names, found.columns.columns, strict=True)), **flags})
 
-    def _deal_events(self, task: Task, events: pa.Table) -> Iterator[Parcel]:
+    def _route_events(self, task: Task, events: pa.Table) -> Iterator[Block]:
         to = self._task_of(task, events, self._node.keys)
         if gaps := [events[clock.id].is_null().to_numpy() for clock in self._clocks if events[clock.id].null_count]:
             to = np.where(reduce(np.logical_or, gaps), 0, to)  # so that the refusal counts them all
-        return deal(events.drop_columns(ROW), to, "events")
+        return route(events.drop_columns(ROW), to, "events")
 
     def _task_of(self, task: Task, table: pa.Table, keys: Sequence[Column]) -> np.ndarray:
         return task_of(key_table(table, keys, self._node.keys).columns, len(table), self.count, task.resources)
 
 
 class _Events:
-    """A source's stretches, and the further columns that are on their way back to them. `derived` defines those."""
+    """A source's partitions, and the further columns that are on their way back to them. `derived` defines those."""
 
     def __init__(self, tasks: Tasks, frame: Frame, derived: Mapping[str, Expr]) -> None:
         self.derived = derived
         self._tasks, self._frame = tasks, frame
-        self._stretches = stretches_of(frame)
-        self._starts = np.array([stretch.start for stretch in self._stretches])
+        self._partitions = partitions_of(frame)
+        self._starts = np.array([partition.start for partition in self._partitions])
         self._returning: dict[tuple[str, ...], DataFrame] = {}
 
-    def send(self, columns: Sequence[Column], work: Callable[[Task, pa.Table], Iterable[Parcel]]) -> DataFrame:
-        """The parcels that `work` makes of each stretch, given these columns and its rows' positions."""
-        derived, stretches, starts = self.derived, self._stretches, self._starts
+    def send(self, columns: Sequence[Column], work: Callable[[Task, pa.Table], Iterable[Block]]) -> DataFrame:
+        """The blocks that `work` makes of each partition, given these columns and its rows' positions."""
+        derived, partitions, starts = self.derived, self._partitions, self._starts
 
-        def on_stretch(task: Task, stretch: Stretch, further: Iterable[pa.Table] = ()) -> Iterable[Parcel]:
-            frame = with_formulas(reduce(Frame.attach, further, stretch.frame), columns, derived, task.resources)
+        def on_partition(task: Task, partition: Partition, further: Iterable[pa.Table] = ()) -> Iterable[Block]:
+            frame = with_formulas(reduce(Frame.attach, further, partition.frame), columns, derived, task.resources)
             batches = frame.scan(list(dict.fromkeys(column.id for column in columns)))
-            return work(task, numbered(pa.concat_tables(batch for _, batch in batches), stretch.start))
+            return work(task, numbered(pa.concat_tables(batch for _, batch in batches), partition.start))
 
-        def on_return(task: Task, delivery: Delivery) -> Iterable[Parcel]:
-            some_row = next(iter(delivery.values()))[ROW][0].as_py()
-            stretch = stretches[np.searchsorted(starts, some_row, "right") - 1]
-            return on_stretch(task, stretch, (_in_order(table, stretch.start) for table in delivery.values()))
+        def on_return(task: Task, received: Received) -> Iterable[Block]:
+            some_row = next(iter(received.values()))[ROW][0].as_py()
+            partition = partitions[np.searchsorted(starts, some_row, "right") - 1]
+            return on_partition(task, partition, map(in_row_order, received.values()))
 
         reads = upstream(columns, derived).keys()
-        if not (needed := [parcels for ids, parcels in self._returning.items() if not reads.isdisjoint(ids)]):
-            return self._tasks.send(on_stretch, stretches)
-        return self._tasks.deliver(reduce(DataFrame.union, needed), len(stretches), on_return)
+        if not (needed := [blocks for ids, blocks in self._returning.items() if not reads.isdisjoint(ids)]):
+            return self._tasks.send(on_partition, partitions)
+        return self._tasks.shuffle(reduce(DataFrame.union, needed), len(partitions), on_return)
 
     def add_replacements(self, node: History) -> None:
-        count, back = self._tasks.enough_for(len(self._frame)), self._way_back([revisions.REPLACED])
+        count, back = self._tasks.enough_for(len(self._frame)), way_back(self._partitions, revisions.REPLACED)
 
-        def deal_states(task: Task, stretch: Stretch) -> Iterator[Parcel]:
-            for start, batch in (frame := stretch.frame).scan(revisions.state_columns(node, frame)):
-                states = revisions.states_of(node, batch, stretch.start + start, task.resources)
-                yield from deal(states, task_of(states.columns[: len(node.id)], len(states), count, task.resources))
+        def route_states(task: Task, partition: Partition) -> Iterator[Block]:
+            for start, batch in (frame := partition.frame).scan(revisions.state_columns(node, frame)):
+                states = revisions.states_of(node, batch, partition.start + start, task.resources)
+                yield from route(states, task_of(states.columns[: len(node.id)], len(states), count, task.resources))
 
-        def send_back(_: Task, delivery: Delivery) -> Iterator[Parcel]:
-            states = delivery["rows"]
+        def send_back(_: Task, received: Received) -> Iterator[Block]:
+            states = received["rows"]
             return back(pa.table({revisions.REPLACED: revisions.replacements(node, states), ROW: states[ROW]}))
 
-        states = self._tasks.send(deal_states, self._stretches)
-        self._returning[(revisions.REPLACED,)] = self._tasks.deliver(states, count, send_back)
+        states = self._tasks.send(route_states, self._partitions)
+        self._returning[(revisions.REPLACED,)] = self._tasks.shuffle(states, count, send_back)
 
     def add_history(self, nodes: Mapping[str, History], events_of: EventsOf) -> None:
         """One hop: a join whose rows are these events."""
-        tasks, node, back = self._tasks, next(iter(nodes.values())), self._way_back([*nodes])
+        tasks, node, back = self._tasks, next(iter(nodes.values())), way_back(self._partitions, next(iter(nodes)))
         others, _ = events_of(node.source)
         join = Join(nodes, others, tasks.enough_for(len(self._frame) + len(others)))
-        parcels = join.send_events(tasks, others, events_of).union(self.send(join.reads, join.deal_rows))
+        blocks = join.send_events(tasks, others, events_of).union(self.send(join.reads, join.route_rows))
 
-        def has_match(task: Task, delivery: Delivery) -> list[Parcel]:
-            return [reply(task, pc.any(join.answer(task, delivery)[MATCHED]).as_py())]
+        def has_match(task: Task, received: Received) -> list[Block]:
+            return [reply(task, pc.any(join.answer(task, received)[MATCHED]).as_py())]
 
-        def send_back(task: Task, delivery: Delivery) -> Iterable[Parcel]:
-            found = join.answer(task, delivery).select([*nodes])
-            return back(found.append_column(ROW, delivery["rows"][ROW])) if len(found) else ()
+        def send_back(task: Task, received: Received) -> Iterable[Block]:
+            found = join.answer(task, received).select([*nodes])
+            return back(found.append_column(ROW, received["rows"][ROW])) if len(found) else ()
 
-        if len(self._frame) and not any(tasks.results(tasks.deliver(parcels, join.count, has_match))):
+        if len(self._frame) and not any(tasks.results(tasks.shuffle(blocks, join.count, has_match))):
             raise no_match(node, self._frame, others)
-        self._returning[tuple(nodes)] = tasks.deliver(parcels, join.count, send_back)
-
-    def _way_back(self, ids: Sequence[str]) -> Callable[[pa.Table], Iterator[Parcel]]:
-        """Sends the columns with these ids to the stretches that their rows' positions are in."""
-        starts = self._starts
-        return lambda rows: deal(rows, np.searchsorted(starts, rows[ROW].to_numpy(), "right") - 1, ids[0])
-
-
-def _in_order(rows: pa.Table, start: int) -> pa.Table:
-    return rows.drop_columns(ROW).take(pc.inverse_permutation(rows[ROW].to_numpy() - start))
+        self._returning[tuple(nodes)] = tasks.shuffle(blocks, join.count, send_back)
 
 
 def _none(columns: list[Column]) -> pa.Table:

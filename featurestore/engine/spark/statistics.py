@@ -15,9 +15,8 @@ from featurestore.engine.aggregates import Aggregation, is_mergeable
 from featurestore.engine.answers import answer_in_shares, as_answer, as_grouped, partial_covariance, reads_of
 from featurestore.engine.keys import ordinals
 from featurestore.engine.local import TRAIN, LocalEngine, Work
-from featurestore.engine.spark.parcels import Delivery, Parcel, deal, task_of
-from featurestore.engine.spark.shipping import Task
-from featurestore.engine.spark.tasks import Tasks, reply
+from featurestore.engine.spark.shuffle import Block, Received, route, task_of
+from featurestore.engine.spark.tasks import Task, Tasks, reply
 from featurestore.engine.statistics import Covariance, interpolate
 from featurestore.expr.arrow import ARROW_TYPES, LOWEST, Ints, conform, slots, whole
 from featurestore.expr.nodes import DRAW, TEMPORAL, Expr, Type, identity
@@ -38,10 +37,10 @@ class Partitioned(Protocol):
 
     def each(self, work: Work[T], reads: Iterable[Expr]) -> list[T]: ...
 
-    def send(self, work: Work[Iterable[Parcel]], reads: Iterable[Expr]) -> DataFrame: ...
+    def send(self, work: Work[Iterable[Block]], reads: Iterable[Expr]) -> DataFrame: ...
 
     def by_group(
-        self, keys: Sequence[Expr], work: Callable[[Task, LocalEngine], Iterable[Parcel]], reads: Sequence[Expr]
+        self, keys: Sequence[Expr], work: Callable[[Task, LocalEngine], Iterable[Block]], reads: Sequence[Expr]
     ) -> DataFrame: ...
 
 
@@ -94,14 +93,14 @@ def _aggregates(needs: Sequence[Any], engine: Partitioned) -> list[Any]:
     reads, keys = list(aggregation.columns.values()), len(aggregation.needs[0].keys)
     count = engine.tasks.enough_for(len(engine)) if keys else 1
 
-    def send(local: LocalEngine) -> Iterator[Parcel]:
+    def send(local: LocalEngine) -> Iterator[Block]:
         (groups,) = aggregation.partial(local.train(reads))
-        return deal(groups, task_of(groups.columns[:keys], len(groups), count, local.resources))
+        return route(groups, task_of(groups.columns[:keys], len(groups), count, local.resources))
 
-    def merge(task: Task, delivery: Delivery) -> list[Parcel]:
-        return [reply(task, aggregation.merge([[delivery["rows"]]]))]
+    def merge(task: Task, received: Received) -> list[Block]:
+        return [reply(task, aggregation.merge([[received["rows"]]]))]
 
-    merged = engine.tasks.results(engine.tasks.deliver(engine.send(send, reads), count, merge))
+    merged = engine.tasks.results(engine.tasks.shuffle(engine.send(send, reads), count, merge))
     no_rows = pa.schema({name: ARROW_TYPES[expr.type] for name, expr in aggregation.columns.items()}).empty_table()
     return [*map(as_answer, needs, aggregation.finish(aggregation.merge(merged or [aggregation.partial_of(no_rows)])))]
 
@@ -134,8 +133,8 @@ def _whole_groups(needs: Sequence[Grouped], engine: Partitioned) -> list[pa.Tabl
     return answers
 
 
-# The values that a stretch gives the driver: fewer, if there are very many stretches.
-_MARKS_PER_STRETCH = 2048
+# The values that a partition gives the driver: fewer, if there are very many partitions.
+_MARKS_PER_PARTITION = 2048
 _MARKS_PER_COLUMN = 2**20
 
 
@@ -233,7 +232,7 @@ def select(engine: Partitioned, rankings: Sequence[Ranking]) -> list[Ranked]:
     counts what is below each bracket, and sends only what is inside it to a task that finds the rank there.
     """
     works, reads = [each.values for each in rankings], [read for each in rankings for read in each.reads]
-    most = min(max(_MARKS_PER_COLUMN // engine.partitions, 16), _MARKS_PER_STRETCH)
+    most = min(max(_MARKS_PER_COLUMN // engine.partitions, 16), _MARKS_PER_PARTITION)
     marks = engine.each(lambda local: [_marks(work(local), most) for work in works], reads)
     totals, brackets, found = [], list[_Bracket](), dict[_Bracket, tuple[int, int]]()
     for number, (ranking, own) in enumerate(zip(rankings, zip(*marks, strict=True), strict=True)):
@@ -266,17 +265,17 @@ def _search(
 ) -> dict[_Bracket, tuple[int, int]]:
     count = min(engine.tasks.enough_for(len(engine)), len(brackets))
 
-    def send(local: LocalEngine) -> Iterator[Parcel]:
+    def send(local: LocalEngine) -> Iterator[Block]:
         for ranking in dict.fromkeys(bracket.ranking for bracket in brackets):
             values = np.sort(works[ranking](local))
             numbers = np.array([number for number, each in enumerate(brackets) if each.ranking == ranking])
             starts = np.searchsorted(values, [brackets[number].low for number in numbers], "right")
             stops = np.searchsorted(values, [brackets[number].high for number in numbers], "left")
             inside = pa.array([values[a:b] for a, b in zip(starts, stops, strict=True)], pa.large_list(pa.int64()))
-            yield from deal(pa.table({"bracket": numbers, "below": starts, "inside": inside}), numbers % count)
+            yield from route(pa.table({"bracket": numbers, "below": starts, "inside": inside}), numbers % count)
 
-    def find(task: Task, delivery: Delivery) -> list[Parcel]:
-        found, rows = {}, delivery["rows"]
+    def find(task: Task, received: Received) -> list[Block]:
+        found, rows = {}, received["rows"]
         for number in rows["bracket"].unique().to_pylist():
             bracket, own = brackets[number], rows.filter(pc.equal(rows["bracket"], number))
             line = np.concatenate([[bracket.low], np.sort(pc.list_flatten(own["inside"]).to_numpy()), [bracket.high]])
@@ -284,5 +283,5 @@ def _search(
             found[bracket] = int(low), int(high)
         return [reply(task, found)]
 
-    replies = engine.tasks.results(engine.tasks.deliver(engine.send(send, reads), count, find))
+    replies = engine.tasks.results(engine.tasks.shuffle(engine.send(send, reads), count, find))
     return {bracket: values for found in replies for bracket, values in found.items()}

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from featurestore.build.job import open_locally, start_job
+from featurestore.build.job import start_job
 from featurestore.expr.nodes import column
 from featurestore.transforms.needs import Grouped, Quantiles, Stat
 
@@ -34,8 +34,8 @@ def test_quantiles_are_exact_and_times_and_cut_groups_agree(engines, data):
             Grouped({"code": code}, {"last": Stat("max", day), "total": Stat("sum", n)}, most=4),
             Grouped({"day": day}, {"middle": Stat("median", at)}, most=9),
         ]
-        got = job.cluster.open(job, [key], {}, []).answer(needs, reads)
-        assert got == open_locally(job, [key], {}, []).answer(needs, reads)
+        got = job.cluster.open(job, [job.frame_of(key)], {}).answer(needs, reads)
+        assert got == job.open([key], {}).answer(needs, reads)
     values = np.concatenate([pq.read_table(path)["x"].drop_null() for path in (data / "rows").iterdir()])
     assert got[0] == np.quantile(values, shares).tolist()
     assert datetime(2026, 1, 1, tzinfo=UTC) < got[3] < got[4]

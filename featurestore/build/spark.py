@@ -1,31 +1,38 @@
-"""Applying a build's fitted plan to a DataFrame. Nothing is computed until the result is used."""
+"""Work for Spark beside a build: snapshotting files, reading a build as a DataFrame, and transforming a DataFrame.
+
+A DataFrame that is returned is lazy: nothing is computed until it is used.
+"""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from featurestore.build.apply import RowReader, history
+from featurestore.build.dataset import Groups, Selection
 from featurestore.build.job import start_job
 from featurestore.engine.frame import BATCH_ROWS, Frame
-from featurestore.engine.local import LocalEngine, joins_among
-from featurestore.engine.spark.groups import already_joined, deal_by_group, open_groups
+from featurestore.engine.history.read import EventsOf, joins_among, with_formulas
+from featurestore.engine.local import LocalEngine
 from featurestore.engine.spark.joins import Join
-from featurestore.engine.spark.parcels import Delivery, Parcel, receive
-from featurestore.engine.spark.shipping import Task
-from featurestore.engine.spark.tasks import Batches, Tasks, by_position, rows_of
+from featurestore.engine.spark.partitions import already_joined, open_groups, route_by_group
+from featurestore.engine.spark.shuffle import Block, Received, receive
+from featurestore.engine.spark.tasks import SHARING, Batches, Task, Tasks, by_position, rows_of
 from featurestore.engine.streams import in_batches
-from featurestore.errors import DataError
+from featurestore.errors import DataError, StoreError
 from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, Fill, bottom_up, column
 from featurestore.expr.plan import ROW, SPLIT, upstream
 from featurestore.expr.query import output_type
 from featurestore.names import fold
+from featurestore.sources.origins import UserFile
 from featurestore.storage.backend import Backend
 from featurestore.storage.build import Build
 
@@ -35,11 +42,11 @@ _Source = Callable[[Task, Batches], Iterable[pa.Table]]
 
 @dataclass(frozen=True)
 class _Shuffle:
-    """Rows are dealt to `count` tasks, perhaps beside `events`, and there they gain columns."""
+    """Rows are routed to `count` tasks, perhaps beside `events`, and there they gain columns."""
 
     count: int
-    deal: Callable[[Task, pa.Table], Iterable[Parcel]]
-    gain: Callable[[Task, Delivery], pa.Table]
+    route: Callable[[Task, pa.Table], Iterable[Block]]
+    gain: Callable[[Task, Received], pa.Table]
     events: DataFrame | None = None
 
 
@@ -62,19 +69,18 @@ def transform(
         outputs = reader.outputs(reader.read(none.select(range(len(names))), job.staging, job.resources))
         behind = _in_order(outputs.values(), reader.definitions)
         events_of, joins = history(job, build.plan), joins_among(behind, reader.definitions)
-        sources = [next(iter(nodes.values())).source for nodes in joins]
         # The result outlives this job, so it must read snapshots that have joined the store.
-        for name in sources:
-            events_of(name)
+        for source_name in {hop.source for nodes in joins for node in nodes.values() for hop in node.hops()}:
+            events_of(source_name)
         job.keep_ingests()
-        shuffles = [_join(tasks, nodes, events_of(name)[0]) for nodes, name in zip(joins, sources, strict=True)]
+        shuffles = [_join(tasks, nodes, events_of, reader.definitions) for nodes in joins]
     for id in behind:
         if isinstance(node := reader.definitions.get(id), Fill):
             shuffles.append(_fill(id, node, reader.definitions, tasks.enough_for(build.manifest.source_rows)))
     source: _Source = partial(_read, reader, names)
     for shuffle in shuffles:
-        parcels = tasks.send_from(rows, partial(_deal, source, shuffle.deal))
-        rows = (parcels.union(shuffle.events) if shuffle.events else parcels).repartitionById(shuffle.count, "to")
+        blocks = tasks.send_from(rows, partial(_route, source, shuffle.route))
+        rows = (blocks.union(shuffle.events) if shuffle.events else blocks).repartitionById(shuffle.count, "to")
         source = partial(_receive, shuffle.gain)
     stored = (reader.definitions.get(each.id, each) for each in outputs.values())
     schema = by_position([*map(output_type, stored), pa.int64()])
@@ -103,25 +109,30 @@ def _in_order(outputs: Iterable[Column], definitions: Mapping[str, Expr]) -> lis
     return [ids[node] for node in bottom_up(columns.values(), below)]
 
 
-def _join(tasks: Tasks, nodes: Mapping[str, History], events: Frame) -> _Shuffle:
+def _join(tasks: Tasks, nodes: Mapping[str, History], events_of: EventsOf, definitions: Mapping[str, Expr]) -> _Shuffle:
+    events, _ = events_of(next(iter(nodes.values())).source)
     join = Join(nodes, events, tasks.enough_for(len(events)))
 
-    def gain(task: Task, delivery: Delivery) -> pa.Table:
-        return join.answer(task, delivery).select(list(nodes))
+    def route_keyed(task: Task, rows: pa.Table) -> Iterator[Block]:
+        keyed = with_formulas(Frame.of_table(rows), join.reads, definitions, task.resources)  # a key may be a feature
+        return join.route_rows(task, pa.table(dict(keyed.attached)))
 
-    return _Shuffle(join.count, join.deal_rows, gain, join.send_events(tasks, events))
+    def gain(task: Task, received: Received) -> pa.Table:
+        return join.answer(task, received).select(list(nodes))
+
+    return _Shuffle(join.count, route_keyed, gain, join.send_events(tasks, events, events_of))
 
 
 def _fill(id: str, node: Fill, definitions: Mapping[str, Expr], count: int) -> _Shuffle:
-    def deal(task: Task, rows: pa.Table) -> Iterator[Parcel]:
-        return deal_by_group(node.args[1 : 1 + node.by], count, rows, _local(task, rows, definitions))
+    def route(task: Task, rows: pa.Table) -> Iterator[Block]:
+        return route_by_group(node.args[1 : 1 + node.by], count, rows, _local(task, rows, definitions))
 
-    def gain(task: Task, delivery: Delivery) -> pa.Table:
-        local = open_groups(task, delivery["rows"])
+    def gain(task: Task, received: Received) -> pa.Table:
+        local = open_groups(task, received["rows"])
         local.definitions = definitions
         return pa.table({id: local.fill(node)})
 
-    return _Shuffle(count, deal, gain)
+    return _Shuffle(count, route, gain)
 
 
 def _local(task: Task, rows: pa.Table, definitions: Mapping[str, Expr]) -> LocalEngine:
@@ -134,18 +145,18 @@ def _read(reader: RowReader, names: list[str], task: Task, batches: Batches) -> 
         yield pa.table({**frame.attached, ROW: table[-1]})
 
 
-def _deal(
-    source: _Source, deal: Callable[[Task, pa.Table], Iterable[Parcel]], task: Task, batches: Batches
-) -> Iterator[Parcel]:
+def _route(
+    source: _Source, route: Callable[[Task, pa.Table], Iterable[Block]], task: Task, batches: Batches
+) -> Iterator[Block]:
     for rows in source(task, batches):
-        yield from deal(task, rows)
+        yield from route(task, rows)
 
 
-def _receive(gain: Callable[[Task, Delivery], pa.Table], task: Task, batches: Batches) -> Iterator[pa.Table]:
-    delivery = dict(receive(batches, task.scratch))
-    if "rows" in delivery:
-        rows = delivery["rows"] = delivery["rows"].sort_by(ROW)
-        gained = gain(task, delivery)
+def _receive(gain: Callable[[Task, Received], pa.Table], task: Task, batches: Batches) -> Iterator[pa.Table]:
+    received = dict(receive(batches, task.scratch))
+    if "rows" in received:
+        rows = received["rows"] = received["rows"].sort_by(ROW)
+        gained = gain(task, received)
         yield pa.table({name: table[name] for table in (rows, gained) for name in table.column_names if name != SPLIT})
 
 
@@ -160,3 +171,40 @@ def _compute(
     for table in source(task, batches):
         rows = _local(task, table, definitions).rows(outputs.values())
         yield from rows_of(rows.batches(rows.program({**outputs, ROW: column(ROW, "int")})), schema)
+
+
+T = TypeVar("T")
+
+
+def each_file(tasks: Tasks, work: Callable[[UserFile], T], files: Sequence[UserFile]) -> list[T]:
+    def on_file(_: Task, seen: tuple[UserFile, int]) -> tuple[UserFile, T]:
+        file, size = seen
+        if not file.path.is_file() or file.path.stat().st_size != size:
+            raise StoreError(f"an executor does not see {file.path} as the driver does. {SHARING}")
+        return file, work(file)
+
+    found = tasks.map(on_file, [(file, file.path.stat().st_size) for file in files])
+    for file, (noted, _) in zip(files, found, strict=True):
+        vars(file).update(vars(noted))
+    return [result for _, result in found]
+
+
+def read_table(tasks: Tasks, selection: Selection) -> DataFrame:
+    """A partition for each set of files that hold the same rows."""
+    numbers = sorted({column.group for column in selection.wanted})
+    groups = [selection.groups[number] for number in numbers]
+    paths = {file: selection.locate(file) for files in groups for file in files}
+    shapes = {tuple(pq.read_metadata(paths[file]).num_rows for file in files) for files in groups}
+    pieces = [[[file] for file in files] for files in zip(*groups, strict=True)] if len(shapes) == 1 else [[*groups]]
+    wanted = [column.model_copy(update={"group": numbers.index(column.group)}) for column in selection.wanted]
+    schemas = [pq.read_schema(paths[files[0]]) for files in groups]
+    types = {column.name: schemas[column.group].field(column.stored_as).type for column in wanted} | {
+        SPLIT: pa.string()
+    }
+
+    def selected(piece: Groups) -> Selection:
+        own = {file: paths[file] for files in piece for file in files}
+        return replace(selection, groups=piece, wanted=wanted, locate=own.__getitem__)
+
+    schema = by_position(types[name] for name in selection.names)
+    return tasks.tables(lambda _, each: each.stream(), [*map(selected, pieces)], schema).toDF(*selection.names)
