@@ -12,8 +12,19 @@ from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.expr.history import History
 from featurestore.expr.nodes import column
 
-ANY_TYPE = ["lookup", "count", "count_distinct", "min", "max", "first", "last", "time_since_last"]
-NUMBERS_ONLY = ["sum", "mean", "range", "std", "var", "median", "quantile"]
+ANY_TYPE = [
+    "lookup",
+    "count",
+    "count_distinct",
+    "min",
+    "max",
+    "first",
+    "last",
+    "any",
+    "time_since_first",
+    "time_since_last",
+]
+NUMBERS_ONLY = ["sum", "mean", "range", "std", "var", "median", "quantile", "slope"]
 Q = 0.3
 NO_CACHE = SortCache(None, "snapshot")
 
@@ -27,7 +38,9 @@ def frame(records, types):
 def result_type(agg, type):
     if agg in ("count", "count_distinct") or (agg, type) in [("sum", "int"), ("sum", "bool"), ("range", "int")]:
         return "int"
-    return type if agg in ("lookup", "min", "max", "first", "last") else "float"
+    if agg == "any":
+        return "bool"
+    return type if agg in ("lookup", "min", "max", "first", "last", "mode") else "float"
 
 
 @dataclass
@@ -79,23 +92,40 @@ class Case:
 
     def expected(self, row, agg, window):
         events = self.visible(row, agg, window)
-        values = [event["v"] for event in events]
-        if agg == "count":
-            return len(values)
-        if agg == "count_distinct":
-            return len({tuple(value) if self.type == "list" else value for value in values})
-        if len(values) < {"sum": 0, "std": 2, "var": 2}.get(agg, 1):
-            return None
-        if agg == "time_since_last":
-            return (row["t"] - events[-1]["t"]) / 10**6
-        if agg in ANY_TYPE:
-            return {"min": min(values) if agg == "min" else None, "first": values[0]}.get(
-                agg, max(values) if agg == "max" else values[-1]
-            )
-        number = _statistic(agg, sorted(map(Fraction, values)))
-        if result_type(agg, self.type) == "int":
-            return int(number) if -(2**63) <= number < 2**63 else None
-        return float(number)
+        values, times = [event["v"] for event in events], [event["t"] for event in events]
+        if agg.startswith("time_since"):
+            return (row["t"] - times[0 if agg == "time_since_first" else -1]) / 10**6 if events else None
+        if agg in ("lookup", "first", "last"):
+            return values[0 if agg == "first" else -1] if events else None
+        found = statistic(agg, values, times)
+        if result_type(agg, self.type) == "int" and found is not None:
+            return int(found) if -(2**63) <= found < 2**63 else None
+        return found
+
+
+def statistic(agg, values, times):
+    """An aggregate that does not depend on the order of the values. `times` are in microseconds."""
+    if agg == "count":
+        return len(values)
+    if agg == "count_distinct":
+        return len({tuple(value) if isinstance(value, list) else value for value in values})
+    if agg == "any":
+        return any(value is not False for value in values)
+    if len(values) < {"sum": 0, "std": 2, "var": 2}.get(agg, 1):
+        return None
+    if agg in ("min", "max", "mode"):
+        return {"min": min(values), "max": max(values), "mode": max(sorted(values), key=values.count)}[agg]
+    numbers = [Fraction(value) for value in values]
+    found = _slope(times, numbers) if agg == "slope" else _statistic(agg, sorted(numbers))
+    is_whole = agg in ("sum", "range") and not any(isinstance(value, float) for value in values)
+    return found if found is None or is_whole else float(found)
+
+
+def _slope(times, values):
+    days = [Fraction(time, 86_400 * 10**6) for time in times]
+    centred = [day - sum(days) / len(days) for day in days]
+    spread = sum(day**2 for day in centred)
+    return sum(day * value for day, value in zip(centred, values, strict=True)) / spread if spread else None
 
 
 def _statistic(agg, values):

@@ -65,7 +65,7 @@ def assert_agrees(case, found, aggs, windows):
 
 
 def aggs_for(type):
-    return ANY_TYPE + NUMBERS_ONLY if type in NUMERIC else ANY_TYPE
+    return ANY_TYPE + (NUMBERS_ONLY if type in NUMERIC else []) + ([] if type == "list" else ["mode"])
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -92,7 +92,8 @@ def test_tiny_memory_changes_no_value(type, late, data):
 @settings(max_examples=10)
 @given(case=cases("float", late=False), memory=st.sampled_from([4000, 10**9]))
 def test_an_untimed_aggregate_covers_all_the_rows_of_its_key_in_order(case, memory):
-    case, aggs = replace(case, clock=None), sorted({*ANY_TYPE, *NUMBERS_ONLY} - {"lookup", "time_since_last"})
+    of_time = {"lookup", "slope", "time_since_first", "time_since_last"}
+    case, aggs = replace(case, clock=None), sorted({*aggs_for("float")} - of_time)
     with limited(memory) as resources:
         assert_agrees(case, case.read(resources, aggs), aggs, [None])
 
