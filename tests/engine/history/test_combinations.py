@@ -34,10 +34,8 @@ def assert_agrees(world, found, names, source="rows"):
     assert found
     for name in names:
         expected = [world.value(world.features[name], source, world.tables[source][n]) for n in found]
-        assert [row[name] for row in found.values()] == pytest.approx(expected, rel=1e-11, abs=1e-60), (
-            world.features[name],
-            world.sources,
-        )
+        close = [pytest.approx(each, rel=1e-11, abs=1e-60) if isinstance(each, float) else each for each in expected]
+        assert [row[name] for row in found.values()] == close, (world.features[name], world.sources)
 
 
 @pytest.mark.parametrize("seed", range(12))
