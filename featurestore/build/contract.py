@@ -30,9 +30,12 @@ from featurestore.expr.plan import map_tables
 from featurestore.expr.scalar import RowProgram
 from featurestore.names import ColumnNames
 from featurestore.transforms.base import Input, Inputs, Params, Several, Transform
+from featurestore.transforms.categories import Ordinal
+from featurestore.transforms.indicators import OneHot
 
+_SAMPLE_ROWS = 1_000
 # By chance, a correlation on a thousand rows stays within about 0.1.
-_LEAKING_CORRELATION = 0.3
+_LEAKING_CORRELATION = 0.2
 
 
 def check_transform(transform: Transform, data: Any, *, label: str | None = None) -> None:
@@ -41,9 +44,15 @@ def check_transform(transform: Transform, data: Any, *, label: str | None = None
     `data` is a pandas or Arrow table, of some hundreds of rows, whose columns the transform's references name. Every
     fifth row is held out. The checks run again with NULLs added, with constant columns and with empty ones, where a
     transform may refuse with a `DataError` but may not fail in any other way.
+
+    A transform that learns from `label` is also fitted on random labels. No train row's value may change with its own
+    label, or follow it, alone or under the encoders that a build allows on top.
+
+    Example:
+        check_transform(MyTransform(input="price"), frame, label="sold")
     """
-    rows = engine_rows(data, np.arange(len(data)) % 5 != 4)
-    with scratch_resources() as resources:
+    rows = _engine_rows(data, np.arange(len(data)) % 5 != 4)
+    with _scratch_resources() as resources:
         for each in _one_input_each(transform):
             trial = Trial(each, rows, label, resources)
             _check_settings(trial)
@@ -146,17 +155,42 @@ def _check_inverse(trial: Trial, params: Params) -> None:
 def _check_random_labels(trial: Trial) -> None:
     """With nearly a category for each row, anything that lets a row's own label through follows it closely."""
     assert trial.inputs.label
-    rows = trial.rows.drop_columns(DRAW.id).take(np.arange(SAMPLE_ROWS) % len(trial.rows))
+    label = trial.inputs.label.name
+    rows = trial.rows.drop_columns(DRAW.id).take(np.arange(_SAMPLE_ROWS) % len(trial.rows))
     for name in trial.reads:
         if rows[name].type in (pa.string(), pa.int64(), pa.float64()):
             rows = _with(rows, name, pa.array(np.arange(len(rows)) // 2 + 1).cast(rows[name].type))
-    known = rows[trial.inputs.label.name].drop_null().unique()
-    labels = known.take(np.random.default_rng(1).integers(len(known), size=len(rows)))
-    random = replace(trial, rows=engine_rows(_with(rows, trial.inputs.label.name, labels), None))
-    for values in random.apply(random.fit()).columns:
+    known, random = rows[label].drop_null().unique(), np.random.default_rng(1)
+    labels, redrawn = (known.take(random.integers(len(known), size=len(rows))) for _ in range(2))
+    noisy = replace(trial, rows=_engine_rows(_with(rows, label, labels), None))
+    for way, values in _under_each_encoder(noisy):
         ranks = [pc.rank_quantile(each).to_numpy() for each in (values, labels)]
         correlation = np.corrcoef(ranks)[0, 1] if np.ptp(ranks, axis=1).all() else 0
-        _expect(abs(correlation) < _LEAKING_CORRELATION, f"it leaks: random labels correlate at {correlation:.2f}.")
+        _expect(
+            abs(correlation) < _LEAKING_CORRELATION, f"it leaks {way}: random labels correlate at {correlation:.2f}."
+        )
+    _check_own_labels(noisy, label, redrawn)
+
+
+def _under_each_encoder(trial: Trial) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    """Each column that the transform gives, and each that a build would let an encoder make from it."""
+    for values in trial.apply(trial.fit()).columns:
+        yield "alone", values
+        rows = pa.table({"learned": values, DRAW.id: trial.rows[DRAW.id]})
+        for encoder in (OneHot(input="learned", max_categories=32), Ordinal(input="learned")):
+            on_top = Trial(encoder, rows, None, trial.resources)
+            yield from ((f"under {encoder.name}", encoded) for encoded in on_top.apply(on_top.fit()).columns)
+
+
+def _check_own_labels(trial: Trial, label: str, redrawn: pa.Array) -> None:
+    """Rows with one draw are in one fold, however folds are cut. So their labels must not move their values."""
+    is_chosen = np.arange(len(trial.rows)) % 5 == 0
+    rows = _with(trial.rows, DRAW.id, pc.if_else(is_chosen, 0, trial.rows[DRAW.id]))
+    relabelled = _with(rows, label, pc.if_else(is_chosen, redrawn, rows[label]))
+    before, after = (each.apply(each.fit()) for each in (replace(trial, rows=rows), replace(trial, rows=relabelled)))
+    for name in set(before.column_names) & set(after.column_names):  # A rare class may have come or gone.
+        fault = "it leaks: a train row's value changes with its own label."
+        _expect_same(after[name].filter(is_chosen), before[name].filter(is_chosen), fault)
 
 
 def _awkward(trial: Trial) -> Iterator[tuple[str, pa.Table]]:
@@ -212,9 +246,6 @@ def _same(found: Any, wanted: Any, tolerance: float) -> bool:
     return bool(found == wanted)
 
 
-SAMPLE_ROWS = 1_000
-
-
 @dataclass(frozen=True)
 class Fitted:
     """A transform's parameters, and its `columns` for the rows that it was given.
@@ -235,8 +266,8 @@ def fit_transform(
     `data` is a pandas or Arrow table whose columns the transform's references name. A transform that runs on each of a
     list of inputs must be given one.
     """
-    with scratch_resources() as resources:
-        trial = Trial(transform, engine_rows(data, train), label, resources)
+    with _scratch_resources() as resources:
+        trial = Trial(transform, _engine_rows(data, train), label, resources)
         params = trial.fit()
         columns = trial.apply(params)
         return Fitted(params, columns, trial.invert(params, columns))
@@ -276,7 +307,7 @@ class Trial:
         if self.transform.per_column and len(inputs["input"]) > 1:
             raise DataError(f"{self.transform.name} runs on one column at a time. Give it one `input`.")
         self.transform.check(inputs)
-        sample = self.rows.filter(train.mask).slice(0, SAMPLE_ROWS)
+        sample = self.rows.filter(train.mask).slice(0, _SAMPLE_ROWS)
         self.transform.probe(inputs, partial(self._probe, sample))
         if not (needs := self.transform.needs(inputs)):
             return {}
@@ -311,12 +342,12 @@ class Trial:
 
 
 @contextmanager
-def scratch_resources() -> Iterator[Resources]:
+def _scratch_resources() -> Iterator[Resources]:
     with TemporaryDirectory() as scratch, Resources(Path(scratch), threads=1, memory_limit=2**31) as resources:
         yield resources
 
 
-def engine_rows(data: Any, train: Any) -> pa.Table:
+def _engine_rows(data: Any, train: Any) -> pa.Table:
     """The data as the engine holds it, with a draw for each train row."""
     table = data if isinstance(data, pa.Table) else pa.Table.from_pandas(data, preserve_index=False)
     types = [type_from_arrow(field.type) for field in table.schema]

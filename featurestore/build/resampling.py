@@ -1,15 +1,15 @@
-"""Rows as points that have distances between them, and made-up points as valid rows."""
+"""Balancing the classes of the train rows, by removing rows, copying them or making up new ones."""
 
 from __future__ import annotations
 
 import math
-import warnings
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from imblearn.over_sampling import SMOTE, RandomOverSampler
-from imblearn.under_sampling import ClusterCentroids, RandomUnderSampler, TomekLinks
+from imblearn.under_sampling import ClusterCentroids, RandomUnderSampler
 from sklearn.neighbors import NearestNeighbors
 
 from featurestore import limits
@@ -27,10 +27,13 @@ from featurestore.definitions.training_set import Resample
 from featurestore.errors import DataError, UnsuitableError, about, counted
 from featurestore.expr.arrow import Floats
 from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Plan
+from featurestore.transforms.fitting import quietly
 
 _NEIGHBOURS = 5
 # k-means compares every row with every centre in each of many rounds.
 _ROUNDS = 100
+# Coordinates compared in one piece of a search for neighbours: about a second's work at worst.
+_WORK_AT_ONCE = 1_000_000_000
 # The positions of the rows that stay, and the rows to add.
 Change = tuple[Codes, list[pa.Table]]
 
@@ -43,7 +46,7 @@ def resample(settings: Resample, plan: Plan, table: pa.Table) -> pa.Table:
     with about("`resample`"):
         _check_label(plan, train)
     for method in settings.method:
-        with about(f"`resample` by {method}"), warnings.catch_warnings(action="ignore"):
+        with about(f"`resample` by {method}"), quietly():
             stay, new = getattr(_Samplers(settings, plan, train), method)()
         # Real rows come first, so these are theirs.
         positions = positions[stay[stay < len(positions)]]
@@ -65,8 +68,17 @@ def _check_label(plan: Plan, train: pa.Table) -> None:
         raise DataError(f"every train row has the class {train[name][0].as_py()!r}, so there is nothing to balance.")
 
 
+class _Neighbours(NearestNeighbors):  # type: ignore[misc]
+    """A search in short pieces, because Python hears Ctrl-C only between calls to compiled code."""
+
+    def kneighbors(self, X: Floats, return_distance: bool = False) -> Any:
+        """The positions of each point's nearest neighbours. Distances are never returned."""
+        search, size = super().kneighbors, max(_WORK_AT_ONCE // (self.n_samples_fit_ * self.n_features_in_), 256)
+        return np.concatenate([search(X[at : at + size], return_distance=False) for at in range(0, len(X), size)])
+
+
 class _Samplers:
-    """A method for each of the setting's."""
+    """The ways to resample. Each value of the setting `method` is the name of a method here."""
 
     def __init__(self, settings: Resample, plan: Plan, train: pa.Table) -> None:
         self._plan = plan
@@ -96,11 +108,13 @@ class _Samplers:
         """Of two rows that are each other's nearest, the smallest class keeps its own, unless all are one size."""
         _refuse_pairs(len(self._all) ** 2, limits.RESAMPLE_PAIRS)
         larger = [code for code, size in enumerate(self._sizes) if size > min(self._sizes)]
-        sampler = TomekLinks(sampling_strategy=larger or "all")
-        sampler.fit_resample(Points(self._plan, self._train).coordinates, self._classes)
-        if len(np.unique(self._classes[sampler.sample_indices_])) < len(self._sizes):
+        points = Points(self._plan, self._train).coordinates
+        nearest = _Neighbours(n_neighbors=2).fit(points).kneighbors(points)[:, 1]
+        is_linked = (nearest[nearest] == self._all) & (self._classes[nearest] != self._classes)
+        stay = np.flatnonzero(~(is_linked & np.isin(self._classes, larger or self._classes)))
+        if len(np.unique(self._classes[stay])) < len(self._sizes):
             raise DataError("it would remove every row of a class. Use another method.")
-        return sampler.sample_indices_, []
+        return stay, []
 
     def smote(self) -> Change:
         if not self._raised:
@@ -115,7 +129,8 @@ class _Samplers:
         _refuse_pairs(sum(self._sizes[code] * goal for code, goal in self._raised.items()), limits.RESAMPLE_PAIRS)
         points = Points(self._plan, self._train)
         self._refuse_growth(points.coordinates.shape[1])
-        sampler = SMOTE(sampling_strategy=self._raised, k_neighbors=_NEIGHBOURS, random_state=self._seed)
+        search = _Neighbours(n_neighbors=_NEIGHBOURS + 1)  # A row is its own nearest.
+        sampler = SMOTE(sampling_strategy=self._raised, k_neighbors=search, random_state=self._seed)
         found, classes = sampler.fit_resample(points.coordinates, self._classes)
         return self._all, self._made_up(points, found[len(self._all) :], classes[len(self._all) :], self._raised)
 
@@ -186,7 +201,7 @@ class Points:
         """
         nearest = np.zeros(len(points), np.int64)
         if len(self._quantities) < self.coordinates.shape[1]:
-            nearest = NearestNeighbors(n_neighbors=1).fit(self.coordinates[among]).kneighbors(points)[1][:, 0]
+            nearest = _Neighbours(n_neighbors=1).fit(self.coordinates[among]).kneighbors(points)[:, 0]
         rows = self._rows.take(among[nearest])
         for name, place in self._quantities.items():
             values, position = points[:, place], rows.schema.get_field_index(name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import NUMERIC, TEMPORAL, Expr, Type
@@ -78,6 +78,11 @@ class Transform(BaseModel):
     per_column: ClassVar[bool] = True
     # The settings that hold references to features and columns.
     reference_settings: ClassVar[tuple[str, ...]] = ("input",)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_numpy(cls, settings: Any) -> Any:
+        return builtin(settings)
 
     @property
     def uses_label(self) -> bool:
@@ -218,6 +223,22 @@ _MAKES_NUMBERS: dict[Type, str] = {
     "timestamp": "Take numbers from it first with date_parts.",
     "list": "Encode it first with multi_hot.",
 }
+
+
+def builtin(value: Any) -> Any:
+    """A setting with Python's own values in place of NumPy's and pandas's, such as a list for `np.linspace(0, 1)`."""
+    if isinstance(value, dict):
+        return {builtin(key): builtin(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(builtin, value)] if isinstance(value, list) else (*map(builtin, value),)
+    if not hasattr(value, "tolist"):
+        return value
+    match str(getattr(value, "dtype", "")):
+        case "datetime64[ns]":  # which `tolist` would make integers
+            value = value.astype("datetime64[us]")
+        case "float32" | "float16":  # 0.1, as it was written, and not 0.10000000149
+            value = value.astype(str).astype(float)
+    return builtin(value.tolist())
 
 
 def canonical(value: Any) -> Any:

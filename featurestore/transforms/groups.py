@@ -21,6 +21,7 @@ from featurestore.transforms.base import (
     Results,
     RowTransform,
 )
+from featurestore.transforms.fitting import rounding
 from featurestore.transforms.needs import Grouped, Need, Stat
 
 _TOTALS = ("sum", "count", "count_distinct")
@@ -61,8 +62,10 @@ class Group(ColumnTransform):
             stats = {"min": Stat("min", x), "max": Stat("max", x)}
         elif self.agg == "sum":
             stats = {"sum": Stat("sum", x), "count": Stat("count", x)}
+        elif self.agg == "std":
+            stats = {"var": Stat("var", x), "mean": Stat("mean", x)}
         else:
-            stats = {self.agg: Stat("var" if self.agg == "std" else self.agg, x)}
+            stats = {self.agg: Stat(self.agg, x)}
         return {"groups": Grouped(group_keys(inputs["by"]), stats), **({} if self.agg in _TOTALS else stats)}
 
     def fit(self, results: Results) -> Params:
@@ -78,17 +81,23 @@ class Group(ColumnTransform):
         """The statistic, from the aggregates that it is made of."""
         match self.agg:
             case "std":
-                return pc.sqrt(stats["std"])
+                return _beyond_rounding(pc.sqrt(stats["var"]), stats["mean"])
             case "sum":  # A sum of nothing is 0, but one that overflowed stays NULL.
                 return pc.if_else(pc.equal(stats["count"], 0), 0, stats["sum"])
             case "range":
                 type: Type = "float" if stats["max"].type == pa.float64() else "int"
                 spread = pc.subtract(conform(stats["max"], type), conform(stats["min"], type))
-                return conform(pc.if_else(pc.less(spread, 0), None, spread), type)  # below zero, it overflowed
+                spread = conform(pc.if_else(pc.less(spread, 0), None, spread), type)  # below zero, it overflowed
+                return _beyond_rounding(spread, stats["max"]) if type == "float" else spread
         return stats[self.agg]
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return lookup(params["groups"], group_keys(inputs["by"]), self.agg, params["unseen"])
+
+
+def _beyond_rounding(spread: pa.ChunkedArray, size: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The spread of values of some size, but 0 where rounding explains it, so that a z-score cannot magnify that."""
+    return pc.if_else(pc.less_equal(spread, pa.array(rounding(size.to_numpy()))), 0.0, spread)
 
 
 class CountTrue(RowTransform):

@@ -11,9 +11,12 @@ from featurestore.errors import DataError, counted
 from featurestore.expr import Expr, Type, call
 from featurestore.expr.arrow import Floats
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
-from featurestore.transforms.fitting import finite, floats, quietly, sample
+from featurestore.transforms.fitting import finite, floats, quietly, rounding, sample
 from featurestore.transforms.needs import Moments, Need
-from featurestore.transforms.values import number
+from featurestore.transforms.values import number, zero_within
+
+# A component with less of the variance than this may hold nothing but rounding, as when one input is a sum of others.
+_EMPTY_SHARE = 1e-14
 
 
 class _Geometric(RowTransform):
@@ -71,6 +74,8 @@ class PCA(_Geometric):
         if rows < 2:
             raise _too_few_rows(rows, "a variance")
         finite(mean, covariance)
+        varies = np.sqrt(np.diag(covariance)) > rounding(mean)
+        covariance = covariance * np.outer(varies, varies)
         params: Params = {"mean": mean.tolist()}
         if self.standardize:
             scale = np.sqrt(np.diag(covariance) * ((rows - 1) / rows))
@@ -80,6 +85,9 @@ class PCA(_Geometric):
         variances, loadings = np.maximum(variances[::-1], 0), _signed(vectors.T[::-1])
         shares = variances / (variances.sum() or 1)
         kept = self._count(shares[:rows])
+        if (is_empty := shares[:kept] < _EMPTY_SHARE).any():
+            sizes = np.abs(mean) / params.get("scale", 1) + np.sqrt(np.diag(covariance))
+            params["rounding"] = (rounding(np.abs(loadings[:kept]) @ sizes + np.sqrt(variances[0])) * is_empty).tolist()
         return params | {
             "loadings": loadings[:kept].tolist(),
             "explained_variance": variances[:kept].tolist(),
@@ -95,7 +103,9 @@ class PCA(_Geometric):
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         point = self._point(inputs, params)
-        return [(str(n), call("dot", *point, weights=loadings)) for n, loadings in enumerate(params["loadings"], 1)]
+        scores = [call("dot", *point, weights=loadings) for loadings in params["loadings"]]
+        noises = params.get("rounding", [0] * len(scores))
+        return list(zip(_numbered(len(scores)), map(zero_within, scores, noises), strict=True))
 
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
         weights = np.array(params["loadings"]) * params.get("scale", 1)
@@ -146,8 +156,9 @@ class KMeans(_Geometric):
         with quietly():
             mean, scale = columns.mean(axis=1), columns.std(axis=1)
             finite(mean, scale)
+            is_flat = scale <= rounding(mean)
+            columns[is_flat], scale[is_flat] = mean[is_flat, None], 1
             if self.standardize:
-                scale[(np.ptp(columns, axis=1) == 0) | (scale == 0)] = 1
                 columns -= mean[:, None]
                 columns /= scale[:, None]
                 params = {"mean": mean.tolist(), "scale": scale.tolist()}

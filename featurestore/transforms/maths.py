@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations, combinations_with_replacement
-from typing import Self
+from typing import ClassVar, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from featurestore import limits
@@ -14,9 +16,14 @@ from featurestore.expr import call, const
 from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import Expr, Type
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, RowTransform
-from featurestore.transforms.fitting import floats, quietly, sample
+from featurestore.transforms.fitting import floats, is_constant, quietly, sample
 from featurestore.transforms.needs import Need, Stat
-from featurestore.transforms.values import number
+from featurestore.transforms.values import clamp, number
+
+# The logarithms between which a power is usable. Below, it vanishes beside 1. Above, it nears the limit of a float32.
+_SMALLEST_LOG, _LARGEST_LOG = -10, 60
+# The furthest that a value can be below its centre, as a share of it, and still keep its digits in the difference.
+_LEAST_CHANGE = 1e-6 - 1
 
 
 class NumberTransform(ColumnTransform):
@@ -88,7 +95,15 @@ class Power(NumberTransform):
 
 
 class _FittedPower(NumberTransform):
-    """A power whose exponent, `lambda`, makes the train values most nearly normal."""
+    """A power whose exponent, `lambda`, makes the train values most nearly normal.
+
+    The textbook form, `(x**lambda - 1) / lambda`, fails for values that are close together and far from 1: latitudes
+    need a power near -700, which leaves only the 1. There the parameters have a `centre`, the median, and the power
+    is taken of `x / centre`. That is the same curve, moved and stretched so that floats can follow it.
+    """
+
+    # What is added to a value's size before its logarithm is taken.
+    offset: ClassVar[float]
 
     shift: float = Field(0, description="Added to each value first.")
 
@@ -96,6 +111,13 @@ class _FittedPower(NumberTransform):
         return number(inputs.x) + self.shift if self.shift else number(inputs.x)
 
     def _estimate(self, values: Floats) -> float:
+        """SciPy's estimate of `lambda`."""
+        raise NotImplementedError
+
+    def _textbook(self, x: Expr, power: float) -> Expr:
+        raise NotImplementedError
+
+    def _textbook_inverse(self, y: Expr, power: float) -> Expr:
         raise NotImplementedError
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
@@ -103,22 +125,66 @@ class _FittedPower(NumberTransform):
 
     def fit(self, results: Results) -> Params:
         values = floats(results["sample"][0])
-        if values.min() == values.max():
+        if is_constant(low := values.min(), high := values.max()):
             return {"lambda": 1.0}
-        try:
-            with quietly():
-                return {"lambda": float(self._estimate(values))}
-        except (RuntimeError, ValueError) as error:
-            raise DataError(f"{self.name} found no best power for the train values. Use quantile_scale.") from error
+        with quietly():
+            with suppress(RuntimeError, ValueError):
+                if self._keeps_digits(values, power := self._estimate(values)):
+                    return {"lambda": power}
+                if low < 0 < high:
+                    return {"lambda": power, "centre": 0.0}
+            with suppress(RuntimeError, ValueError):
+                if not low < 0 < high:
+                    return self._fit_centred(values)
+        raise DataError(f"{self.name} found no best power for the train values. Use quantile_scale.")
+
+    def _keeps_digits(self, values: Floats, power: float) -> bool:
+        """Whether the textbook form gives these values results of a usable size, and keeps them apart."""
+        for sizes, exponent in ((values[values >= 0], power), (-values[values < 0], 2 - power)):
+            if not len(sizes):
+                continue
+            logs = np.sort(np.log1p(sizes) if self.offset else np.log(sizes))
+            ends, gaps = logs[[0, -1]], np.diff(logs)
+            # The error of a result, as the change in the logarithm that would cause as much.
+            error = math.ulp(1) * np.max(np.abs(ends) + np.abs(np.expm1(-exponent * ends) / (exponent or 1)))
+            if not (exponent * ends < _LARGEST_LOG).all() or error > gaps[gaps > 1e-12].min(initial=np.inf):
+                return False
+            if not is_constant(sizes.min(), sizes.max()) and error > 1e-8 * logs.std():
+                return False
+        return True
+
+    def _fit_centred(self, values: Floats) -> Params:
+        """For values of one sign. Their logarithms are brought to a range of 1, where SciPy's search is at home."""
+        from scipy.stats import boxcox_normmax
+
+        sizes = np.abs(values)
+        centre = float(np.quantile(sizes, 0.5, method="lower"))
+        logs = np.log1p(np.maximum((sizes - centre) / (centre + self.offset), _LEAST_CHANGE))
+        power = float(boxcox_normmax(np.exp(logs / np.ptp(logs)), method="mle", ymax=np.inf) / np.ptp(logs))
+        return {"lambda": 2 - power, "centre": -centre} if values.min() < 0 else {"lambda": power, "centre": centre}
+
+    def apply(self, inputs: Inputs, params: Params) -> Expr:
+        x, power = self._shifted(inputs), params["lambda"]
+        if (centre := params.get("centre")) is None:
+            return self._textbook(x, power)
+        return _by_side(_curve, (x - centre) / (abs(centre) + self.offset), power, centre)
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+        y, power = outputs[0], params["lambda"]
+        if (centre := params.get("centre")) is None:
+            return [self._textbook_inverse(y, power) - self.shift]
+        return [_by_side(_uncurve, y, power, centre) * (abs(centre) + self.offset) + centre - self.shift]
 
 
 class BoxCox(_FittedPower):
     """The Box-Cox power that makes positive values most nearly normal. The result is not standardized.
 
     The power is estimated from up to 1,000,000 train rows. On other rows, a value that is not positive gives NULL.
+    Where the usual formula would merge values or overflow, as for latitudes or years, it is applied to `x / median`.
     """
 
     name = "box_cox"
+    offset = 0
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return {**super().needs(inputs), "outside": Stat("sum", call("le", self._shifted(inputs), 0.0))}
@@ -134,35 +200,39 @@ class BoxCox(_FittedPower):
 
         return float(boxcox_normmax(values, method="mle"))
 
-    def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        return _bend(call("ln", self._shifted(inputs)), params["lambda"])
+    def apply(self, inputs: Inputs, params: Params) -> Expr:
+        y = super().apply(inputs, params)
+        return call("case", call("gt", self._shifted(inputs), 0.0), y, None) if "centre" in params else y
 
-    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
-        return [call("exp", _unbend(outputs[0], params["lambda"])) - self.shift]
+    def _textbook(self, x: Expr, power: float) -> Expr:
+        return _bend(call("ln", x), power)
+
+    def _textbook_inverse(self, y: Expr, power: float) -> Expr:
+        return call("exp", _unbend(y, power))
 
 
 class YeoJohnson(_FittedPower):
     """The Yeo-Johnson power that makes values of either sign most nearly normal. The result is not standardized.
 
-    The power is estimated from up to 1,000,000 train rows.
+    The power is estimated from up to 1,000,000 train rows. Where the usual formula would merge values or overflow, as
+    for latitudes or years, it is applied to `(1 + x) / (1 + median)`.
     """
 
     name = "yeo_johnson"
+    offset = 1
 
     def _estimate(self, values: Floats) -> float:
         from scipy.stats import yeojohnson_normmax
 
         return float(yeojohnson_normmax(values))
 
-    def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        x, power = self._shifted(inputs), params["lambda"]
+    def _textbook(self, x: Expr, power: float) -> Expr:
         log = call("log1p", call("abs", x))
         return call("case", call("ge", x, 0.0), _bend(log, power), call("neg", _bend(log, 2 - power)))
 
-    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
-        y, power = outputs[0], params["lambda"]
+    def _textbook_inverse(self, y: Expr, power: float) -> Expr:
         above, below = (call("expm1", _unbend(call("abs", y), side)) for side in (power, 2 - power))
-        return [call("case", call("ge", y, 0.0), above, call("neg", below)) - self.shift]
+        return call("case", call("ge", y, 0.0), above, call("neg", below))
 
 
 def _bend(log: Expr, power: float) -> Expr:
@@ -172,6 +242,32 @@ def _bend(log: Expr, power: float) -> Expr:
 
 def _unbend(y: Expr, power: float) -> Expr:
     return call("log1p", y * power) / power if power else y
+
+
+def _by_side(function: Callable[[Expr, float], Expr], x: Expr, power: float, centre: float) -> Expr:
+    """Negative values take the mirror image of the power `2 - power`. About a centre of 0, both sides are needed."""
+    above, below = function(x, power), -function(-x, 2 - power)
+    return call("case", call("ge", x, 0.0), above, below) if not centre else above if centre > 0 else below
+
+
+def _curve(change: Expr, power: float) -> Expr:
+    """The power of `1 + change`. Where it would level out or overflow, it goes on in a straight line."""
+    held = clamp(change, *_reach(power))
+    log = call("log1p", held)
+    return _bend(log, power) + (change - held) * call("exp", log * (power - 1))
+
+
+def _uncurve(y: Expr, power: float) -> Expr:
+    ends = (math.expm1(power * math.log1p(end)) / power if power else math.log1p(end) for end in _reach(power))
+    held = clamp(y, *ends)
+    log = _unbend(held, power)
+    return call("expm1", log) + (y - held) / call("exp", log * (power - 1))
+
+
+def _reach(power: float) -> tuple[float, float]:
+    """The least and the greatest change whose power has a usable size."""
+    low, high = sorted((_SMALLEST_LOG / power, _LARGEST_LOG / power)) if power else (-math.inf, math.inf)
+    return max(math.expm1(low), _LEAST_CHANGE), math.expm1(min(high, 700))
 
 
 class Polynomial(RowTransform):

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from featurestore.expr import Type, call
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
-from featurestore.transforms.fitting import finite, learned
+from featurestore.transforms.fitting import finite, is_constant, learned, rounding
 from featurestore.transforms.needs import Need, Quantiles, Stat
 from featurestore.transforms.values import cast, clamp, holding, number
 
@@ -67,8 +67,8 @@ class _Bounded(ColumnTransform):
         if self.method == "iqr":
             low, high = learned(results["quantiles"])
             spread = high - low
-        elif learned(results["min"]) == results["max"]:  # The mean of a constant can be a rounding away from it.
-            low, high, spread = results["min"], results["min"], 0
+        elif is_constant(learned(results["min"]), results["max"]):
+            low, high, spread = results["min"], results["max"], 0
         else:
             finite(results["var"])
             low, high, spread = results["mean"], results["mean"], math.sqrt(results["var"])
@@ -95,7 +95,7 @@ class Clip(_Bounded):
 
 
 class OutlierFlag(_Bounded):
-    """1 where a value is beyond a bound, and 0 where it is not."""
+    """1 where a value is beyond a bound by more than rounding, and 0 where it is not."""
 
     name = "outlier_flag"
 
@@ -108,6 +108,6 @@ class OutlierFlag(_Bounded):
         return "int"
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        sides = zip(("lt", "gt"), self._bounds(params), strict=True)
-        tests = [call(beyond, number(inputs.x), bound) for beyond, bound in sides if bound is not None]
+        x, sides = number(inputs.x), zip(("lt", "gt"), (-1, 1), self._bounds(params), strict=True)
+        tests = [call(beyond, x, bound + way * rounding(bound)) for beyond, way, bound in sides if bound is not None]
         return cast(call("or", *tests), "int")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -11,26 +11,36 @@ from featurestore.expr import call, const
 from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
-from featurestore.transforms.fitting import finite, floats, learned, quietly
+from featurestore.transforms.fitting import finite, floats, is_constant, learned, rounding, starts_of_runs
 from featurestore.transforms.maths import NumberTransform
 from featurestore.transforms.needs import Aggregate, Need, Quantiles, Sample, Stat
-from featurestore.transforms.values import clamp, number, unless_null
+from featurestore.transforms.values import clamp, number, unless_null, zero_within
 
 # How near to 0 and 1 a probability may come before its normal quantile is taken, as in scikit-learn.
 _TAIL = 1e-7
 
 
 class _Scaler(NumberTransform):
-    """`(x - centre) / scale`, where `scale` is a parameter."""
+    """`(x - centre) / scale`. A column that varies by no more than rounding has the scale 1, and gives exactly 0."""
 
-    def _centre(self, params: Params) -> float:
-        raise NotImplementedError
+    # The name of the parameter that holds the centre.
+    centre: ClassVar[str]
+
+    def _params(self, centre: float, spread: float | None, low: float, high: float) -> Params:
+        """`low` and `high` are the values between which the spread was measured."""
+        finite(centre)
+        if not is_constant(low, high):
+            return {self.centre: centre, "scale": _scale(spread)}
+        if low == high:
+            return {self.centre: low, "scale": 1.0}
+        return {self.centre: centre, "scale": 1.0, "rounding": float(rounding(centre))}
 
     def apply(self, inputs: Inputs, params: Params) -> Expr:
-        return (number(inputs.x) - self._centre(params)) / float(params["scale"])
+        gap = number(inputs.x) - float(params[self.centre])
+        return zero_within(gap, params.get("rounding")) / float(params["scale"])
 
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
-        return [outputs[0] * params["scale"] + self._centre(params)]
+        return [outputs[0] * params["scale"] + float(params[self.centre])]
 
 
 def _stats(inputs: Inputs, *aggs: Aggregate) -> dict[str, Need]:
@@ -48,28 +58,24 @@ def _scale(spread: float | None) -> float:
 
 
 class Standardize(_Scaler):
-    """`(x - mean) / std`, with the population's standard deviation. With no spread, the scale is 1."""
+    """`(x - mean) / std`, with the population's standard deviation. With no spread beyond rounding, the scale is 1."""
 
     name = "standardize"
+    centre = "mean"
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return _stats(inputs, "mean", "var_pop", "min", "max")
 
     def fit(self, results: Results) -> Params:
-        low, high = _extremes(results)
-        # Rounding can give a constant column some variance, and only its extremes tell that from a tiny spread.
-        if low == high:
-            return {"mean": low, "scale": 1.0}
-        return {"mean": results["mean"], "scale": math.sqrt(_scale(results["var_pop"]))}
-
-    def _centre(self, params: Params) -> float:
-        return float(params["mean"])
+        variance = results["var_pop"]
+        return self._params(results["mean"], variance and math.sqrt(variance), *_extremes(results))
 
 
 class MinMax(_Scaler):
     """Maps the least and greatest train values to the ends of a range. Other rows can fall outside it."""
 
     name = "min_max"
+    centre = "min"
 
     range: tuple[float, float] = Field((0, 1), description="Where the least and the greatest value go.")
 
@@ -84,10 +90,8 @@ class MinMax(_Scaler):
 
     def fit(self, results: Results) -> Params:
         low, high = _extremes(results)
-        return {"min": low, "max": high, "scale": _scale(high - low) / (self.range[1] - self.range[0])}
-
-    def _centre(self, params: Params) -> float:
-        return float(params["min"])
+        params = {"min": low, "max": high} | self._params(low, high - low, low, high)
+        return params | {"scale": params["scale"] / (self.range[1] - self.range[0])}
 
     def apply(self, inputs: Inputs, params: Params) -> Expr:
         scaled = super().apply(inputs, params)
@@ -97,7 +101,7 @@ class MinMax(_Scaler):
         return super().invert(inputs, [outputs[0] - self.range[0]], params)
 
 
-class MaxAbs(_Scaler):
+class MaxAbs(NumberTransform):
     """Divides by the greatest absolute train value, so that zero stays zero."""
 
     name = "max_abs"
@@ -108,41 +112,39 @@ class MaxAbs(_Scaler):
     def fit(self, results: Results) -> Params:
         return {"scale": _scale(max(map(abs, _extremes(results))))}
 
-    def _centre(self, params: Params) -> float:
-        return 0.0
+    def apply(self, inputs: Inputs, params: Params) -> Expr:
+        return number(inputs.x) / float(params["scale"])
+
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+        return [outputs[0] * params["scale"]]
 
 
 class RobustScale(_Scaler):
-    """`(x - median) / IQR`, which outliers hardly move. With no spread, the scale is 1."""
+    """`(x - median) / IQR`, which outliers hardly move. With no spread beyond rounding, the scale is 1."""
 
     name = "robust_scale"
+    centre = "median"
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return {"quartiles": Quantiles(inputs.x, (0.25, 0.5, 0.75))}
 
     def fit(self, results: Results) -> Params:
         lower, median, upper = learned(results["quartiles"])
-        return {"median": median, "scale": _scale(upper - lower)}
-
-    def _centre(self, params: Params) -> float:
-        return float(params["median"])
+        return self._params(median, upper - lower, lower, upper)
 
 
 class MeanNormalize(_Scaler):
-    """`(x - mean) / (max - min)`. With no spread, the scale is 1."""
+    """`(x - mean) / (max - min)`. With no spread beyond rounding, the scale is 1."""
 
     name = "mean_normalize"
+    centre = "mean"
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return _stats(inputs, "mean", "min", "max")
 
     def fit(self, results: Results) -> Params:
         low, high = _extremes(results)
-        finite(mean := low if low == high else results["mean"])
-        return {"mean": mean, "scale": _scale(high - low)}
-
-    def _centre(self, params: Params) -> float:
-        return float(params["mean"])
+        return self._params(results["mean"], high - low, low, high)
 
 
 class QuantileScale(NumberTransform):
@@ -191,17 +193,23 @@ def _shares(count: int) -> Floats:
 
 
 def _knots(quantiles: Floats) -> tuple[Floats, Floats]:
-    """The points of the distribution function. It jumps at a repeated quantile, whose own share is half way up."""
+    """The points of the distribution function. It jumps at a repeated quantile, whose own share is half way up.
+
+    Quantiles that differ only by rounding are repeats, and so is any value that rounds to them.
+    """
     shares = np.linspace(0, 1, len(quantiles))
-    values, first, repeats = np.unique(quantiles, return_index=True, return_counts=True)
-    foot, top = shares[first], shares[first + repeats - 1]
-    middle = (foot + top) / 2
+    first = np.flatnonzero(starts_of_runs(quantiles))
+    last = np.append(first[1:], len(quantiles)) - 1
+    middle = (shares[first] + shares[last]) / 2
     middle[-1], middle[0] = 1, 0
+    jumps = last > first
+    low, high = quantiles[first[jumps]], quantiles[last[jumps]]
+    low, high = low - rounding(low) / 4, high + rounding(high) / 4
     # The floor keeps the slope of a jump at zero finite.
-    step = np.spacing(np.clip(np.abs(values), 1e-284, 1e308))
-    with quietly():  # a step beyond the largest float overflows
-        xs = np.nan_to_num(np.concatenate([values, (values - step)[repeats > 1], (values + step)[repeats > 1]]))
-    ys = np.concatenate([middle, foot[repeats > 1], top[repeats > 1]])
+    step = np.spacing(np.clip(np.maximum(np.abs(low), np.abs(high)), 1e-284, 1e308))
+    with np.errstate(over="ignore"):  # a step beyond the largest float
+        xs = np.nan_to_num(np.concatenate([quantiles[first[~jumps]], low, high, low - step, high + step]))
+    ys = np.concatenate([middle[~jumps], middle[jumps], middle[jumps], shares[first[jumps]], shares[last[jumps]]])
     xs, kept = np.unique(xs, return_index=True)
     return xs, ys[kept]
 

@@ -21,8 +21,10 @@ from featurestore.transforms.values import number, suffix
 
 
 @dataclass(frozen=True)
-class _Tally:
-    """Labels in brief: how many, their sum, and their squared distances from their mean. Arrays or expressions."""
+class _LabelSums:
+    """The count, the sum and the squared deviations of some labels: as arrays with an entry for each group of them,
+    or as expressions of a row's group.
+    """
 
     count: Any
     sum: Any
@@ -32,24 +34,24 @@ class _Tally:
     def mean(self) -> Any:
         return self.sum / self.count
 
-    def __getitem__(self, chosen: NDArray[np.bool_]) -> "_Tally":
-        return _Tally(self.count[chosen], self.sum[chosen], self.squares[chosen])
+    def __getitem__(self, chosen: NDArray[np.bool_]) -> "_LabelSums":
+        return _LabelSums(self.count[chosen], self.sum[chosen], self.squares[chosen])
 
-    def pooled(self, groups: NDArray[np.intp], size: int) -> "_Tally":
-        """The tally of each of `size` groups of these tallies."""
+    def pooled(self, groups: NDArray[np.intp], size: int) -> "_LabelSums":
+        """These entries merged into `size` groups."""
         count, total = np.bincount(groups, self.count, size), np.bincount(groups, self.sum, size)
         gaps = self.mean - (total / count)[groups]
-        return _Tally(count, total, np.bincount(groups, self.squares + self.count * gaps**2, size))
+        return _LabelSums(count, total, np.bincount(groups, self.squares + self.count * gaps**2, size))
 
-    def total(self) -> "_Tally":
-        """The tally of all these together."""
+    def total(self) -> "_LabelSums":
+        """These entries merged into one."""
         count, total = self.count.sum(), self.sum.sum()
-        return _Tally(count, total, np.nansum(self.squares + self.count * (self.mean - total / count) ** 2))
+        return _LabelSums(count, total, np.nansum(self.squares + self.count * (self.mean - total / count) ** 2))
 
-    def without(self, label: Expr) -> "_Tally":
-        """The tally, as expressions, of all but one of the labels."""
+    def without(self, label: Expr) -> "_LabelSums":
+        """The sums, as expressions, of all the labels but the row's own."""
         count, gap = self.count - const(1.0), label - self.mean
-        return _Tally(count, self.sum - label, call("greatest", self.squares - gap * gap * self.count / count, 0.0))
+        return _LabelSums(count, self.sum - label, call("greatest", self.squares - gap * gap * self.count / count, 0.0))
 
 
 class TargetEncode(ColumnTransform):
@@ -120,30 +122,30 @@ class TargetEncode(ColumnTransform):
         count = learned(cells["count"].to_numpy().astype(np.float64) if cells.num_rows else None)
         if "classes" not in results:
             variance = cells["variance"].to_numpy() if self.smoothing == "auto" else 0
-            tally = _Tally(count, cells["sum"].to_numpy(), count * variance)
-            finite(tally.sum, tally.squares)
-            return self._encode(cells, {"": tally})
+            finite(sums := cells["sum"].to_numpy(), squares := count * variance)
+            origin = _origin(sums / count)
+            return self._encode(cells, {"": _LabelSums(count, sums - count * origin, squares)}, origin)
         classes = known(results["classes"])["category"].combine_chunks()
         limit_width(classes, "classes of the label", "Merge the rare ones, or use a numeric label.")
         positions = pc.index_in(cells["class"], classes).to_numpy()
         chosen = {f"class_{n}_": n for n in range(len(classes))} if self.classes or len(classes) != 2 else {"": 1}
         zeros = np.zeros(len(count))
-        tallies = {prefix: _Tally(count, count * (positions == n), zeros) for prefix, n in chosen.items()}
+        sums_by_column = {prefix: _LabelSums(count, count * (positions == n), zeros) for prefix, n in chosen.items()}
         names = [as_json(classes[n].as_py()) for n in chosen.values()]
         return {
             **({"positive_class": names[0]} if "" in chosen else {"classes": names}),
-            **self._encode(cells, tallies),
+            **self._encode(cells, sums_by_column),
         }
 
-    def _encode(self, cells: pa.Table, tallies: Mapping[str, _Tally]) -> Params:
+    def _encode(self, cells: pa.Table, sums_by_column: Mapping[str, _LabelSums], origin: float = 0) -> Params:
         """A table with a row for each category, and for each column of values in it, what an unseen one gives."""
         codes = pc.dictionary_encode(cells["category"].combine_chunks(), null_encoding="encode")
         groups, size = codes.indices.to_numpy().astype(np.intp), len(codes.dictionary)
         columns, unseen, whole = {"category": codes.dictionary}, {}, dict[str, float]()
         with quietly():
-            for prefix, tally in tallies.items():
-                own = tally.pooled(groups, size)
-                columns[f"{prefix}value"], unseen[f"{prefix}value"] = self._values(own)
+            for prefix, sums in sums_by_column.items():
+                own = sums.pooled(groups, size)
+                columns[f"{prefix}value"], unseen[f"{prefix}value"] = self._values(own, origin)
                 if self.method == "leave_one_out":
                     columns |= {prefix + name: part for name, part in vars(own).items()}
                     whole |= {prefix + name: float(part) for name, part in vars(own.total()).items()}
@@ -152,17 +154,18 @@ class TargetEncode(ColumnTransform):
                 # Subtracting a fold from the whole would be quicker, but would leave its trace in the last digits.
                 for fold in range(self.folds):
                     others, name = folds != fold, f"{prefix}without_fold_{fold}"
-                    columns[name], unseen[name] = self._values(tally[others].pooled(groups[others], size))
-        return {"encodings": ParamTable.of(pa.table(columns)), "prior": unseen, **({"totals": whole} if whole else {})}
+                    columns[name], unseen[name] = self._values(sums[others].pooled(groups[others], size), origin)
+        left_out = {"totals": whole, **({"origin": origin} if origin else {})} if whole else {}
+        return {"encodings": ParamTable.of(pa.table(columns)), "prior": unseen, **left_out}
 
-    def _values(self, own: _Tally) -> tuple[pa.Array, float | None]:
+    def _values(self, own: _LabelSums, origin: float) -> tuple[pa.Array, float | None]:
         """Each category's value, and the prior. With no rows at all they are NULL."""
         whole = own.total()
         values: Floats = self._shrink(own, whole)
         values = np.where(np.isnan(values), whole.mean, values)
-        return pa.array(values, from_pandas=True), float(whole.mean) if whole.count else None
+        return pa.array(values + origin, from_pandas=True), float(whole.mean + origin) if whole.count else None
 
-    def _shrink(self, own: _Tally, whole: _Tally) -> Any:
+    def _shrink(self, own: _LabelSums, whole: _LabelSums) -> Any:
         """A category's mean drawn towards the prior, after Micci-Barreca. Undefined where the prior should stand."""
         if self.smoothing != "auto":
             return (own.sum + whole.mean * self.smoothing) / (own.count + self.smoothing)
@@ -184,9 +187,15 @@ class TargetEncode(ColumnTransform):
         assert inputs.label
         label = inputs.label.expr
         label = number(label if of_class is None else call("eq", label, const(of_class, label.type)))
+        label = label - origin if (origin := params.get("origin")) else label
         parts = [prefix + part for part in ("count", "sum", "squares")]
-        own = _Tally(*(lookup(table, keys, part, None) for part in parts)).without(label)
-        whole = _Tally(*(const(params["totals"][part]) for part in parts)).without(label)
+        own = _LabelSums(*(lookup(table, keys, part, None) for part in parts)).without(label)
+        whole = _LabelSums(*(const(params["totals"][part]) for part in parts)).without(label)
         left_out = call("coalesce", self._shrink(own, whole), whole.mean)
         plain = lookup(table, keys, f"{prefix}value", prior[f"{prefix}value"])
-        return call("case", call("is_null", DRAW), plain, left_out)
+        return call("case", call("is_null", DRAW), plain, left_out + origin if origin else left_out)
+
+
+def _origin(means: Floats) -> float:
+    """What to measure labels from. It is 0, unless their sums would then lose the digits in which they differ."""
+    return float(means[0]) if np.ptp(means) < 1e-9 * abs(means[0]) else 0.0

@@ -87,6 +87,11 @@ def unless_null(x: Expr, result: Expr) -> Expr:
     return call("case", call("is_null", x), None, result)
 
 
+def zero_within(x: Expr, noise: float | None) -> Expr:
+    """`x`, but exactly 0 wherever it is within `noise` of it, so that no later step can magnify what rounding left."""
+    return call("case", call("le", call("abs", x), noise), 0.0, x) if noise else x
+
+
 def clamp(x: Expr, lower: float | None, upper: float | None) -> Expr:
     """`x` held within the bounds that are given. NULL stays NULL."""
     branches: list[Expr] = []

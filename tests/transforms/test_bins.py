@@ -43,8 +43,8 @@ def test_cluster_bins_match_scikit_learn(run, matches, penguins):
 @pytest.mark.parametrize(("label", "tree"), [("species", DecisionTreeClassifier), ("mass", DecisionTreeRegressor)])
 def test_tree_bins_are_a_trees_splits(label, tree, run, penguins, train):
     seen = penguins[train].dropna(subset="flipper")
-    splits = tree(max_leaf_nodes=4).fit(seen[["flipper"]], seen[label]).tree_
-    fitted = run("bin", penguins, "flipper", method="tree", bins=4, label=label, train=train)
+    splits = tree(max_leaf_nodes=3).fit(seen[["flipper"]], seen[label]).tree_
+    fitted = run("bin", penguins, "flipper", method="tree", bins=3, label=label, train=train)
     assert fitted.params["edges"] == sorted(splits.threshold[splits.feature == 0])
 
 
@@ -69,3 +69,34 @@ def test_learned_outer_bins_are_open_and_take_their_labels(run):
     data, train = {"x": [0, 10, -99, 99, None]}, [True, True, False, False, False]
     labelled = run("bin", data, "x", bins=2, labels=["low", "high"], train=train).columns[0]
     assert labelled.to_pylist() == ["low", "high", "low", "high", None]
+
+
+@pytest.mark.parametrize(
+    ("x", "closed", "codes"),
+    [
+        ([0, *[1] * 8, 0], "right", [0, *[1] * 8, 0]),
+        ([1, *[0] * 8, 1], "left", [1, *[0] * 8, 1]),
+        ([-1, *[0] * 8, -2], "right", [0, *[1] * 8, 0]),
+    ],
+)
+def test_a_value_that_holds_every_quantile_gets_a_bin_of_its_own(x, closed, codes, run):
+    assert run("bin", {"x": x}, "x", method="quantile", bins=4, closed=closed).columns[0].to_pylist() == codes
+
+
+@pytest.mark.parametrize("first", [0, -3, 17])
+@pytest.mark.parametrize("method", ["width", "quantile", "edges"])
+@pytest.mark.parametrize(("closed", "codes"), [("left", [*range(10), 9]), ("right", [0, *range(10)])])
+def test_a_value_on_an_edge_is_on_it(first, method, closed, codes, run):
+    x = [step / 10 for step in range(first, first + 11)]
+    settings = {"edges": [None, *(np.arange(first + 1, first + 10) * 0.1), None]} if method == "edges" else {"bins": 10}
+    assert run("bin", {"x": x}, "x", method=method, closed=closed, **settings).columns[0].to_pylist() == codes
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_the_folds_of_a_tree_agree_on_what_a_code_means(as_text, run):
+    random = np.random.default_rng(0)
+    x = random.random(5000)
+    y = random.random(5000) < np.where((x > 0.3) & (x < 0.6), 0.8, 0.2)
+    fitted = run("bin", {"x": x, "y": y.astype(str) if as_text else y}, "x", method="tree", bins=10, label="y")
+    assert fitted.params["edges"] == pytest.approx([0.3, 0.6], abs=0.01)
+    assert np.mean(fitted.columns[0].to_numpy() == np.searchsorted([0.3, 0.6], x)) > 0.99

@@ -10,6 +10,7 @@ from featurestore import check_transform
 from featurestore.errors import LeakError
 from featurestore.expr import ParamTable, call, lookup
 from featurestore.transforms.base import ColumnTransform, Several
+from featurestore.transforms.bins import Bin
 from featurestore.transforms.catalogue import all_transforms
 from featurestore.transforms.categories import CountEncode
 from featurestore.transforms.custom import Python
@@ -26,6 +27,8 @@ CASES = [
     ("power", {"input": "carbon", "exponent": -0.5}),
     ("box_cox", {"input": "carbon", "shift": 2}),
     ("yeo_johnson", {"input": "carbon"}),
+    ("box_cox", {"input": "year"}),
+    ("yeo_johnson", {"input": "depth", "shift": -10_000}),
     ("polynomial", {"input": ["bill", "year"], "bias": True}),
     ("standardize", {"input": ["year", "complete"]}),
     ("min_max", {"input": "mass", "range": [-1, 3]}),
@@ -44,6 +47,7 @@ CASES = [
     ("outlier_flag", {"input": "mass", "method": "percentile", "upper": 0.9}),
     ("bin", {"input": "mass", "method": "kmeans"}),
     ("bin", {"input": "mass", "method": "tree", "label": "species"}),
+    ("bin", {"input": "bill", "method": "tree", "bins": 32, "label": "mass"}),
     ("bin", {"input": "mass", "edges": [3000, 4000, float("inf")], "labels": ["light", "heavy"]}),
     ("one_hot", {"input": "sex", "effect": True}),
     ("one_hot", {"input": "laid", "max_categories": 4, "drop_first": True}),
@@ -91,8 +95,8 @@ class KeepsATuple(Standardize):
     def fit(self, results):
         return {"mean": (1.0,), "scale": 1.0}
 
-    def _centre(self, params):
-        return float(params["mean"] == (1.0,))
+    def apply(self, inputs, params):
+        return number(inputs.x) - float(params["mean"] == (1.0,))
 
 
 class PromisesIntegers(Standardize):
@@ -154,6 +158,13 @@ class MeanOfTheLabel(ColumnTransform):
         return lookup(params["means"], {"key": inputs.x}, "mean", None)
 
 
+class TreeOfAllRows(Bin):
+    method: str = "tree"
+
+    def apply(self, inputs, params):
+        return call("bucket", number(inputs.x), edges=params["edges"])
+
+
 @pytest.mark.parametrize(
     ("broken", "fault"),
     [
@@ -167,7 +178,8 @@ class MeanOfTheLabel(ColumnTransform):
         (ExpectsValues, "TypeError.*nothing but NULLs"),
         (HidesItsTable, "not among its parameters"),
         (ReadsTheLabel, "needs its label"),
-        (MeanOfTheLabel, "it leaks"),
+        (MeanOfTheLabel, "it leaks alone"),
+        (TreeOfAllRows, "changes with its own label"),
     ],
 )
 def test_a_broken_transform_is_caught(broken, fault, penguins):

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from datetime import date
 
+import numpy as np
+import pandas as pd
 import pytest
 from pydantic import ValidationError
 
@@ -34,7 +36,7 @@ from featurestore.transforms.catalogue import all_transforms, find_transform
         ("bin", {"edges": [0, None, 2]}, "Only an end"),
         ("bin", {"labels": ["a", "b"]}, "2 labels for 5 bins"),
         ("bin", {"bins": 2, "labels": ["a", 2]}, "mixes text"),
-        ("bin", {"method": "tree", "bins": 500}, "memorize"),
+        ("bin", {"method": "tree", "bins": 500}, "at most 32"),
         ("target_encode", {"method": "leave_one_out", "folds": 3}, "`folds` does not apply"),
         ("rare", {}, "either"),
         ("rare", {"min_count": 2, "min_share": 0.1}, "either"),
@@ -190,3 +192,20 @@ def test_finding_transforms_loads_no_heavy_library():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "featurestore.transforms.learned" in loaded
     assert not {"sklearn", "scipy", "pandas", "sqlglot"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "with_numpy", "plain"),
+    [
+        ("bin", {"edges": np.linspace(0, 1, 3)}, {"edges": [0, 0.5, 1]}),
+        ("bin", {"edges": np.array([-np.inf, 0.1, np.inf], "float32")}, {"edges": [None, 0.1, None]}),
+        ("bin", {"bins": np.int64(2), "labels": np.array(["a", "b"])}, {"bins": 2, "labels": ["a", "b"]}),
+        ("ordinal", {"order": pd.Index(["b", "a"])}, {"order": ["b", "a"]}),
+        ("ordinal", {"order": np.array(["2024-01-02"], "datetime64[ns]")}, {"order": ["2024-01-02T00:00:00"]}),
+        ("map", {"mapping": {np.int64(1): np.True_}}, {"mapping": {1: True}}),
+        ("pca", {"components": np.int64(1), "standardize": np.False_}, {"components": 1, "standardize": False}),
+        ("date_parts", {"parts": np.array(["weekday"])}, {"parts": ["day_of_week"]}),
+    ],
+)
+def test_numpy_values_are_settings_like_any_other(name, with_numpy, plain, make):
+    assert make(name, "x", **with_numpy) == make(name, "x", **plain)
