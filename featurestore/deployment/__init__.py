@@ -1,1 +1,1 @@
-"""Pipelines, and users' models with them, as MLflow models."""
+"""Serving a build: as a pipeline, as an MLflow model, from an online store, and over HTTP."""

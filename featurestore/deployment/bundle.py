@@ -8,15 +8,23 @@ from typing import Any, Self
 from zipfile import ZipFile
 
 from featurestore.errors import StoreError
-from featurestore.expr.plan import Plan
-from featurestore.storage.build import Locate, load_plan
+from featurestore.expr.modules import code_of
+from featurestore.expr.nodes import Invoke
+from featurestore.expr.plan import Plan, upstream
+from featurestore.sources.facts import MARKERS
+from featurestore.storage.build import Build, Locate, load_plan
 from featurestore.storage.files import Files, Record, StoredFile
 from featurestore.storage.manifest import FORMAT, Pin
 
 _INDEX = "pipeline.json"
+# Within a model. MLflow uploads files one by one, so a bundle with many fitted tables is zipped.
+_FOLDER, _ARCHIVE = "pipeline", "pipeline.zip"
+_MOST_LOOSE_TABLES = 4
 
 
 class Index(Record):
+    """The content of `pipeline.json`: which build this is, where its files are, and how its rows were read."""
+
     format: int = FORMAT
     build: str
     set: Pin
@@ -29,6 +37,8 @@ class Index(Record):
 
 
 class Bundle:
+    """A build's plan and its index. `locate` gives the path of each file that the index names."""
+
     def __init__(self, index: Index, plan: Plan, locate: Locate) -> None:
         self.index = index
         self.plan = plan
@@ -54,7 +64,7 @@ class Bundle:
         return cls(index, load_plan(index.plan, locate), locate)
 
     def save(self, folder: Path) -> None:
-        """Files are named by their content and the index comes last, so an earlier pipeline there stays whole."""
+        """Copy the files to `folder`. The index goes last, so a pipeline that is there stays whole until then."""
         try:
             for file in (self.index.plan, *self.index.parameters):
                 if Files(folder).fault(file):
@@ -66,11 +76,27 @@ class Bundle:
             raise StoreError(f"cannot save the pipeline in {folder}: {error.strerror or error}.") from None
 
 
-_FOLDER, _ARCHIVE = "pipeline", "pipeline.zip"
-_MOST_LOOSE_TABLES = 4
+def bundle_of(build: Build) -> Bundle:
+    """Take from a stored build what serving needs."""
+    manifest = build.manifest
+    reading: dict[str, dict[str, Any]] = {}
+    for id, raw in build.plan.raw.items():
+        if raw.source_name == build.plan.source:
+            recorded = manifest.sources[raw.source].snapshot.reading
+            reading[id] = recorded.get("columns", {}).get(raw.name, {}) | {"trimmed": recorded.get("trimmed", False)}
+    index = Index(
+        build=manifest.id,
+        set=manifest.set,
+        plan=manifest.plan,
+        parameters=manifest.parameters,
+        reading=reading,
+        markers=MARKERS,
+    )
+    return Bundle(index, build.plan, build.locate)
 
 
 def pack(bundle: Bundle, data: Path) -> None:
+    """Save a bundle in a model's data folder."""
     if len(bundle.index.parameters) <= _MOST_LOOSE_TABLES:
         bundle.save(data / _FOLDER)
         return
@@ -82,6 +108,7 @@ def pack(bundle: Bundle, data: Path) -> None:
 
 
 def unpack(data: Path) -> Bundle:
+    """Load the bundle that `pack` saved."""
     if not (data / _ARCHIVE).exists():
         return Bundle.load(data / _FOLDER)
     with TemporaryDirectory(prefix="featurestore-") as folder, ZipFile(data / _ARCHIVE) as archive:
@@ -90,3 +117,17 @@ def unpack(data: Path) -> Bundle:
         # A table is kept once it has been read, and the files are about to go.
         bundle.plan.to_json(lambda table: table.rows)
     return bundle
+
+
+def modules_of(plan: Plan) -> dict[Path, bytes]:
+    """The source files that the plan's `python` features need, each by its path from the project's folder."""
+    definitions = plan.definitions(new_rows=True)
+    exprs = (definitions[id] for id in upstream(plan.features.values(), definitions) if id in definitions)
+    nodes = (node for expr in exprs for node in expr.walk() if isinstance(node, Invoke))
+    return {path: content for node in nodes for path, content in code_of(node).files().items()}
+
+
+def write_modules(modules: dict[Path, bytes], folder: Path) -> None:
+    for path, content in modules.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(content)

@@ -1,31 +1,53 @@
-"""A build's fitted plan, ready for new rows."""
+"""A build's fitted plan, ready for new rows: what it takes, how it runs, and how it is undone."""
+
+from __future__ import annotations
 
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from featurestore.deployment.bundle import Bundle
-from featurestore.deployment.inputs import Inputs
-from featurestore.deployment.inverse import invert
-from featurestore.deployment.program import Program
 from featurestore.engine.tables import like
 from featurestore.errors import DataError, UnsuitableError, counted, listed
-from featurestore.expr.nodes import Expr, Type
-from featurestore.names import ColumnNames
-from featurestore.sources.fields import names_of
-from featurestore.sources.request_frames import columns_of
+from featurestore.expr import call
+from featurestore.expr.batch import BatchProgram
+from featurestore.expr.history import History
+from featurestore.expr.nodes import Call, Column, Expr, Fill, Invoke, Type, bottom_up, column
+from featurestore.expr.plan import Plan, upstream
+from featurestore.expr.query import output_type
+from featurestore.expr.scalar import RowProgram
+from featurestore.expr.sharing import SharedWork
+from featurestore.names import ColumnNames, fold
+from featurestore.sources.fields import Field, Fields, names_of
+from featurestore.sources.request_frames import columns_of, read_column, read_values
+from featurestore.sources.rules import Rule
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+# Up to so many rows, one at a time is quicker than setting up a query.
+_FEW_ROWS = 400
+_BATCH_ROWS = 2**18
+# These transforms lose some of their input, so any other way back is better.
+_LOSSY = ("pca", "quantile_scale")
 
 
 class Pipeline:
     """Computes a build's features for new rows. Get one from `FeatureStore.pipeline` or `Pipeline.load`.
 
     It has no history: the values of `lookup` and `aggregate` features are among its `inputs`. Threads may share it.
+    Its one argument is the `bundle` that holds the build's plan.
+
+        pipeline = store.pipeline("churn")
+        pipeline.transform_row({"age": 41, "plan": "plus", "spend_30d": 80.0})
+        pipeline.save("churn-pipeline")
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -41,11 +63,11 @@ class Pipeline:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
-        """A pipeline that `save` wrote. It needs no store."""
+        """Load the pipeline that `save` wrote in `folder`. It needs no store."""
         return cls(Bundle.load(Path(folder)))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the plan and its parameters, as JSON and Parquet."""
+        """Write the plan and its parameters in `folder`, as JSON and Parquet."""
         self.bundle.save(Path(folder))
 
     @property
@@ -64,7 +86,7 @@ class Pipeline:
         return {name: column.type for name, column in self._plan.features.items()}
 
     def transform_row(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The features of one row."""
+        """The features of one `row`, which maps each of `inputs` to its value."""
         return self._forward.row(row)
 
     def transform(self, frame: Any) -> Any:
@@ -123,3 +145,152 @@ class Pipeline:
     def _named(self, outputs: Mapping[str, Expr]) -> dict[str, Expr]:
         uses = Counter(map(self.needs.name_of, outputs))
         return {name if uses[name := self.needs.name_of(id)] == 1 else id: expr for id, expr in outputs.items()}
+
+
+class Inputs:
+    """What a plan's features are computed from, once history is left to the caller.
+
+    `fields` is what a caller gives: the row's `raw` columns, then the `history` values that features read.
+    A plan that needs other rows of a batch is refused, with UnsuitableError.
+    """
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._plan, self._index = bundle.plan, bundle.index
+        every = self._plan.definitions(new_rows=True)
+        read = upstream(self._plan.features.values(), every)
+        for id in read:
+            if isinstance(every.get(id), Fill):
+                raise UnsuitableError(
+                    f"set {bundle.index.set} cannot be served: feature '{self._plan.outputs[id][0].name}' fills gaps "
+                    "from other rows of a batch. Use `impute` or `lookup` in its place, or run `transform` on a batch."
+                )
+        self.history = {id: node for id, node in every.items() if id in read and isinstance(node, History)}
+        self.definitions: dict[str, Expr] = {id: node for id, node in every.items() if not isinstance(node, History)}
+        self._names = self._name(id for id in read if id not in self.definitions)
+        direct = upstream(self._plan.features.values(), self.definitions)
+        self.raw = [self.field(id) for id in self._plan.raw if id in direct and id not in every]
+        self.fields = [*self.raw, *(self.field(id) for id in self.history if id in direct)]
+
+    def field(self, id: str) -> Field:
+        """The reader of one raw column or history value."""
+        if node := self.history.get(id):
+            return Field(self._names[id], id, node.type)
+        raw, recorded = self._plan.raw[id], dict(self._index.reading[id])
+        trimmed = recorded.pop("trimmed")
+        rule = Rule.from_json(recorded | {"type": raw.type})
+        return Field(raw.name, id, raw.type, rule, self._index.markers, trimmed)
+
+    def name_of(self, id: str) -> str:
+        """The name by which a caller knows a column."""
+        return self._names.get(id) or self._own_name(id)
+
+    def _own_name(self, id: str) -> str:
+        return self._plan.outputs[id][1].name if id in self._plan.outputs else self._plan.raw[id].name
+
+    def _name(self, ids: Iterable[str]) -> dict[str, str]:
+        """Name the inputs. History whose name is taken becomes `source.column` or `feature@2`, or else its id."""
+        names = {id: self._own_name(id) for id in ids}
+        for longer in (self._qualified, str):
+            uses = Counter(map(fold, names.values()))
+            names |= {id: longer(id) for id in self.history if uses[fold(names[id])] > 1}
+        return names
+
+    def _qualified(self, id: str) -> str:
+        step, output = self._plan.outputs[id]
+        return f"{step.name}.{output.name}" if step.kind == "source" else f"{output.name}@{step.version}"
+
+
+class Program:
+    """Computes `outputs` from a caller's `fields`, for one row or for a frame. Threads may share it."""
+
+    def __init__(self, fields: Iterable[Field], outputs: Mapping[str, Expr], definitions: Mapping[str, Expr]) -> None:
+        self.fields = Fields(fields)
+        self.compute = RowProgram(outputs, definitions).run
+        self._outputs, self._definitions = outputs, definitions
+        graph = SharedWork(outputs, definitions)
+        self._schema = pa.schema({name: output_type(node) for name, node in graph.outputs.items()})
+        # A user's pandas function takes as long for one row as for many.
+        self._few_rows = 1 if any(isinstance(node, Invoke) for node in graph.nodes) else _FEW_ROWS
+
+    def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return self.compute(self.fields.read(row))
+
+    def frame(self, frame: Any) -> Any:
+        return like(frame, self.table(*columns_of(frame)))
+
+    def table(self, columns: Mapping[str, Any], rows: int) -> pa.Table:
+        found = self.fields.find(columns)
+        given = {field: columns[found[field.name]] for field in self.fields.all}
+        return self._row_by_row(given, rows) if rows <= self._few_rows or not given else self._in_batches(given, rows)
+
+    def _row_by_row(self, given: Mapping[Field, Any], rows: int) -> pa.Table:
+        values = {field.id: read_values(field, column) for field, column in given.items()}
+        results = [self.compute({id: column[row] for id, column in values.items()}) for row in range(rows)]
+        return pa.Table.from_pylist(results, self._schema)
+
+    def _in_batches(self, given: Mapping[Field, Any], rows: int) -> pa.Table:
+        table = pa.table({field.id: read_column(field, column) for field, column in given.items()})
+        with self._database.cursor() as cursor:
+            cursor.execute("SET enable_progress_bar = false")
+            starts = range(0, rows, _BATCH_ROWS)
+            return pa.concat_tables([self._batch.run(table.slice(start, _BATCH_ROWS), cursor) for start in starts])
+
+    @cached_property
+    def _batch(self) -> BatchProgram:
+        return BatchProgram(self._outputs, self._definitions)
+
+    @cached_property
+    def _database(self) -> DuckDBPyConnection:
+        import duckdb
+
+        return duckdb.connect(
+            config={"TimeZone": "UTC", "autoinstall_known_extensions": False, "python_enable_replacements": False}
+        )
+
+
+class _Way(NamedTuple):
+    """How to recover a column, and how many lossy transforms that undoes."""
+
+    expr: Expr
+    losses: int = 0
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """`outputs`, by id, are the columns furthest back that can be computed from `fields`."""
+
+    fields: list[Field]
+    outputs: dict[str, Expr]
+
+
+def invert(plan: Plan, given: Mapping[str, Column]) -> Inverse:
+    """Undo as many transforms as the `given` columns allow. A column with no inverse is left out."""
+    # A model's estimate of a code or a flag need not be whole.
+    loose = {read.id: column(read.id, "float" if read.type == "int" else read.type) for read in given.values()}
+    ways = {id: _Way(read) for id, read in loose.items()}
+    passed: set[str] = set()
+    for step in reversed(plan.steps):
+        for id, expr in step.inverse.items():
+            reads = {read.id for read in expr.columns()}
+            if reads <= ways.keys() and id not in loose:
+                way = _Way(_bind(expr, ways), (step.transform in _LOSSY) + sum(ways[read].losses for read in reads))
+                ways[id] = min(ways.get(id, way), way, key=lambda each: each.losses)
+                passed |= reads
+    outputs = {id: way.expr for id, way in reversed(ways.items()) if id not in passed and id not in loose}
+    needed = {read.id for expr in outputs.values() for read in expr.columns()}
+    fields = [Field(name, read.id, loose[read.id].type) for name, read in given.items() if read.id in needed]
+    return Inverse(fields, outputs)
+
+
+def _bind(expr: Expr, ways: Mapping[str, _Way]) -> Expr:
+    """Rewrite `expr` to read recovered values. A float is rounded only where an integer code is needed."""
+    done: dict[Expr, Expr] = {}
+    for node in bottom_up([expr]):
+        match node:
+            case Column():
+                done[node] = call("cast", ways[node.id].expr, to=node.type)
+            case Call(op="cast", args=[Column() as read]):
+                done[node] = call("cast", ways[read.id].expr, to=node.type)
+            case _:
+                done[node] = replace(node, args=tuple(done[arg] for arg in node.args))
+    return done[expr]

@@ -16,7 +16,12 @@ MODEL, WIRING, FUNCTIONS = "model", "wiring.json", "functions"
 
 
 class Predictor:
-    """Gives the features of raw rows or, with a user's model, its predictions in the label's original form."""
+    """Gives the features of raw rows or, with a user's model, its predictions in the label's original form.
+
+    `data` is the data folder of a saved model. MLflow makes one when it loads the model:
+
+        mlflow.pyfunc.load_model("models:/churn/1").predict(rows)
+    """
 
     def __init__(self, data: Path) -> None:
         bundle = unpack(data)
@@ -33,6 +38,8 @@ class Predictor:
         if not self._model:
             return features
         given, method = features[self._wiring["features"]], (params or {}).get("method", "predict")
+        if "names" in self._wiring:  # the model's own spelling of them
+            given = given.set_axis(self._wiring["names"], axis=1)
         if method == "predict_proba":
             return self.get_raw_model().predict_proba(given)
         if method != "predict":

@@ -1,71 +1,81 @@
-"""Writing a build's pipeline as an MLflow model. Nothing is pickled, and nothing is run to find out what it needs."""
+"""Writing a build's pipeline as an MLflow model. Nothing is pickled, and MLflow itself is not imported."""
 
 import json
 import platform
+import re
 import shutil
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-import mlflow.pyfunc
 import yaml
-from mlflow.models import Model, ModelSignature
-from mlflow.types import ColSpec, DataType, ParamSchema, Schema
-from mlflow.types.schema import AnyType, Array
 
 from featurestore.deployment import loader
-from featurestore.deployment.bundle import Bundle, pack
-from featurestore.deployment.bundling import bundle_of
-from featurestore.deployment.inputs import Inputs
+from featurestore.deployment.bundle import Bundle, bundle_of, pack
+from featurestore.deployment.pipeline import Inputs
 from featurestore.expr.nodes import Type
 from featurestore.storage.build import Build
+
+# One column or parameter of a signature, as the file `MLmodel` holds it.
+Spec = Mapping[str, Any]
 
 DATA = "data"
 _CODE, _LOADER = "code", "featurestore_model"
 # The serving code travels with the model: as a requirement, its name would fetch another project from PyPI.
-_SHIPPED = ("artifacts", "compute", "deployment", "expr", "ingest", "serving")
+_SHIPPED = ("definitions", "deployment", "engine", "expr", "expr/ops", "sources", "storage")
 _LIBRARIES = ("mlflow", "duckdb", "google-re2", "numpy", "pandas", "pyarrow", "pydantic", "scipy", "tzdata")
-_TYPES: dict[Type, DataType | Array] = {
-    "string": DataType.string,
-    "int": DataType.long,
-    "float": DataType.double,
-    "bool": DataType.boolean,
-    "date": DataType.datetime,
-    "timestamp": DataType.datetime,
-    "list": Array(DataType.string),
+_TYPES: dict[Type, Spec] = {
+    "string": {"type": "string"},
+    "int": {"type": "long"},
+    "float": {"type": "double"},
+    "bool": {"type": "boolean"},
+    "date": {"type": "datetime"},
+    "timestamp": {"type": "datetime"},
+    "list": {"type": "array", "items": {"type": "string"}},
 }
 
 
 def save_model(build: Build, folder: Path) -> None:
     """Write a model whose `predict` gives the build's features. A set that cannot be served raises UnsuitableError."""
-    outputs = Schema([ColSpec(_TYPES[column.type], name) for name, column in build.plan.features.items()])
-    write_model(bundle_of(build), folder, Model(), outputs)
+    outputs = [{**_TYPES[each.type], "name": name, "required": True} for name, each in build.plan.features.items()]
+    write_model(bundle_of(build), folder, outputs=outputs)
 
 
 def write_model(
     bundle: Bundle,
     folder: Path,
-    model: Model,
-    outputs: Schema | None = None,
+    *,
+    outputs: Sequence[Spec] | None = None,
     requirements: Iterable[str] = (),
-    params: ParamSchema | None = None,
+    params: Sequence[Spec] | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write the pipeline and what loads it, and describe them in `model`."""
+    """Write the pipeline, the code that loads it, its requirements, and the file `MLmodel` that describes them."""
     types = {field.name: field.type for field in Inputs(bundle).fields}
     pack(bundle, folder / DATA)
     _write_code(folder / _CODE)
     _write_environment(folder, requirements)
     # MLflow's own types refuse an integer for a float, a time with a zone and some NULLs. The pipeline checks.
-    inputs = Schema([ColSpec(AnyType(), name) for name in types]) if types else None
-    model.signature = ModelSignature(inputs, outputs, params)  # type: ignore[arg-type]  # None is its default
-    described = {"build": bundle.index.build, "set": str(bundle.index.set), "inputs": types}
-    model.metadata = (model.metadata or {}) | {"featurestore": described}
-    mlflow.pyfunc.add_to_model(model, _LOADER, DATA, _CODE, conda_env="conda.yaml", python_env="python_env.yaml")
-    # `model.save` would write this several times more slowly, which shows with thousands of columns.
-    text = yaml.dump(model.to_dict(), Dumper=yaml.CSafeDumper)
-    (folder / "MLmodel").write_text(text, encoding="ascii")
+    inputs = [{"type": "any", "name": name, "required": True} for name in types]
+    signature = {"inputs": inputs, "outputs": outputs, "params": params}
+    flavor = {
+        "loader_module": _LOADER,
+        "data": DATA,
+        "code": _CODE,
+        "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+        "python_version": platform.python_version(),
+    }
+    origin = {"build": bundle.index.build, "set": str(bundle.index.set), "inputs": types}
+    model = {
+        "flavors": {"python_function": flavor},
+        "mlflow_version": version("mlflow"),
+        "signature": {part: json.dumps(specs) if specs else None for part, specs in signature.items()},
+        "metadata": {**(metadata or {}), "featurestore": origin},
+    }
+    (folder / "MLmodel").write_text(yaml.dump(model, Dumper=yaml.CSafeDumper), encoding="ascii")
 
 
 def _write_code(folder: Path) -> None:
@@ -73,12 +83,15 @@ def _write_code(folder: Path) -> None:
     shutil.copyfile(loader.__file__, folder / f"{_LOADER}.py")
     package = Path(loader.__file__).parents[1]
     with zipfile.ZipFile(folder / loader.ARCHIVE, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for path in sorted(chain(package.glob("*.py"), *((package / name).rglob("*.py") for name in _SHIPPED))):
+        for path in sorted(chain(package.glob("*.py"), *((package / name).glob("*.py") for name in _SHIPPED))):
             archive.write(path, path.relative_to(package.parent))
 
 
-def _write_environment(folder: Path, more: Iterable[str]) -> None:
-    pins = list(dict.fromkeys([*(f"{name}=={version(name)}" for name in _LIBRARIES), *more]))
+def _write_environment(folder: Path, requirements: Iterable[str]) -> None:
+    """Pin the libraries that the pipeline needs, apart from those that the caller's `requirements` name."""
+    given = list(dict.fromkeys(requirements))
+    named = {re.split(r"[^\w.-]", line)[0].lower().replace("_", "-") for line in given}
+    pins = [*(f"{name}=={version(name)}" for name in _LIBRARIES if name not in named), *given]
     python = platform.python_version()
     environments = {
         "conda.yaml": {"channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": pins}]},

@@ -41,7 +41,7 @@ class RedisServer:
 @pytest.fixture(autouse=True)
 def early_batches(monkeypatch):
     """Frames of over 100 rows run as batches, so that small tests reach both paths."""
-    monkeypatch.setattr("featurestore.deployment.program._FEW_ROWS", 100)
+    monkeypatch.setattr("featurestore.deployment.pipeline._FEW_ROWS", 100)
 
 
 @pytest.fixture

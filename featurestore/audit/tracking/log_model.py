@@ -16,12 +16,10 @@ import skops.io
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.models.model import ModelInfo
-from mlflow.types import ParamSchema, ParamSpec
 
 from featurestore.audit.tracking.links import link
-from featurestore.deployment.bundle import Bundle
-from featurestore.deployment.bundling import bundle_of, modules_of, write_modules
-from featurestore.deployment.inputs import Inputs
+from featurestore.deployment.bundle import Bundle, bundle_of, modules_of, write_modules
+from featurestore.deployment.pipeline import Inputs
 from featurestore.deployment.predictor import FUNCTIONS, MODEL, WIRING
 from featurestore.deployment.pyfunc import DATA, write_model
 from featurestore.errors import StoreError, UnsuitableError, listed
@@ -124,10 +122,14 @@ def _write(
 ) -> None:
     method = Model.load(str(saved)).flavors[mlflow.pyfunc.FLAVOR_NAME].get("predict_fn", "predict")
     lines = (saved / "requirements.txt").read_text(encoding="utf-8").splitlines()
-    params = ParamSchema([ParamSpec("method", "string", "predict")]) if has_proba else None
+    params = [{"name": "method", "type": "string", "default": "predict", "shape": None}] if has_proba else None
     write_model(
-        bundle, Path(path), mlflow_model, None, [line for line in lines if not _NOT_REQUIRED.match(line)], params
+        bundle, Path(path), requirements=[line for line in lines if not _NOT_REQUIRED.match(line)], params=params
     )
+    written = Model.load(path)
+    mlflow_model.flavors, mlflow_model.signature = written.flavors, written.signature
+    mlflow_model.metadata = written.metadata
+    mlflow_model.save(str(Path(path, "MLmodel")))
     shutil.copytree(saved, Path(path, DATA, MODEL))
     write_modules(modules, Path(path, DATA, FUNCTIONS))
     wiring = {"features": features, "predicts_label": method == "predict"}

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from featurestore.deployment.bundling import bundle_of
+from featurestore.deployment.bundle import bundle_of
 from featurestore.deployment.online.reader import OnlineFeatures
 from featurestore.deployment.online.stores import open_store
 from featurestore.deployment.pipeline import Pipeline

@@ -10,12 +10,12 @@ from filelock import FileLock
 
 from featurestore.build.apply import history as history_of
 from featurestore.build.job import Job, start_job, surviving_gc
-from featurestore.deployment.bundling import bundle_of
-from featurestore.deployment.inputs import Inputs
+from featurestore.deployment.bundle import bundle_of
 from featurestore.deployment.online.layout import HEADER, ID, Header, as_in_training, shown
 from featurestore.deployment.online.records import Table, tables_of
 from featurestore.deployment.online.stores import Records, open_store
 from featurestore.deployment.online.view import AT
+from featurestore.deployment.pipeline import Inputs
 from featurestore.errors import DataError, about
 from featurestore.storage.backend import Backend, author, git_commit
 from featurestore.storage.build import Build
