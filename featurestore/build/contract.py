@@ -51,7 +51,7 @@ def check_transform(transform: Transform, data: Any, *, label: str | None = None
     Example:
         check_transform(MyTransform(input="price"), frame, label="sold")
     """
-    rows = _engine_rows(data, np.arange(len(data)) % 5 != 4)
+    rows = engine_rows(data, np.arange(len(data)) % 5 != 4)
     with _scratch_resources() as resources:
         for each in _one_input_each(transform):
             trial = Trial(each, rows, label, resources)
@@ -162,7 +162,7 @@ def _check_random_labels(trial: Trial) -> None:
             rows = _with(rows, name, pa.array(np.arange(len(rows)) // 2 + 1).cast(rows[name].type))
     known, random = rows[label].drop_null().unique(), np.random.default_rng(1)
     labels, redrawn = (known.take(random.integers(len(known), size=len(rows))) for _ in range(2))
-    noisy = replace(trial, rows=_engine_rows(_with(rows, label, labels), None))
+    noisy = replace(trial, rows=engine_rows(_with(rows, label, labels), None))
     for way, values in _under_each_encoder(noisy):
         ranks = [pc.rank_quantile(each).to_numpy() for each in (values, labels)]
         correlation = np.corrcoef(ranks)[0, 1] if np.ptp(ranks, axis=1).all() else 0
@@ -267,7 +267,7 @@ def fit_transform(
     list of inputs must be given one.
     """
     with _scratch_resources() as resources:
-        trial = Trial(transform, _engine_rows(data, train), label, resources)
+        trial = Trial(transform, engine_rows(data, train), label, resources)
         params = trial.fit()
         columns = trial.apply(params)
         return Fitted(params, columns, trial.invert(params, columns))
@@ -347,7 +347,7 @@ def _scratch_resources() -> Iterator[Resources]:
         yield resources
 
 
-def _engine_rows(data: Any, train: Any) -> pa.Table:
+def engine_rows(data: Any, train: Any) -> pa.Table:
     """The data as the engine holds it, with a draw for each train row."""
     table = data if isinstance(data, pa.Table) else pa.Table.from_pandas(data, preserve_index=False)
     types = [type_from_arrow(field.type) for field in table.schema]

@@ -141,15 +141,16 @@ class _FittedPower(NumberTransform):
     def _keeps_digits(self, values: Floats, power: float) -> bool:
         """Whether the textbook form gives these values results of a usable size, and keeps them apart."""
         for sizes, exponent in ((values[values >= 0], power), (-values[values < 0], 2 - power)):
-            if not len(sizes):
+            if not len(sizes := np.unique(sizes)):
                 continue
-            logs = np.sort(np.log1p(sizes) if self.offset else np.log(sizes))
-            ends, gaps = logs[[0, -1]], np.diff(logs)
-            # The error of a result, as the change in the logarithm that would cause as much.
-            error = math.ulp(1) * np.max(np.abs(ends) + np.abs(np.expm1(-exponent * ends) / (exponent or 1)))
-            if not (exponent * ends < _LARGEST_LOG).all() or error > gaps[gaps > 1e-12].min(initial=np.inf):
-                return False
-            if not is_constant(sizes.min(), sizes.max()) and error > 1e-8 * logs.std():
+            logs = np.log1p(sizes) if self.offset else np.log(sizes)
+            # The rounding of each result, as the change in the logarithm that would cause as much.
+            errors = math.ulp(1) * (np.abs(logs) + np.abs(np.expm1(-exponent * logs) / (exponent or 1)))
+            # Of a million measured values, some agree by chance to more digits than any formula keeps.
+            gaps = np.diff(logs)
+            would_merge = (gaps < errors[1:]) & ((gaps > 1e-10) | (np.diff(sizes) >= 0.01))
+            is_coarse = not is_constant(sizes[0], sizes[-1]) and errors.max() > 1e-5 * logs.std()
+            if would_merge.any() or is_coarse or (exponent * logs[[0, -1]]).max() > _LARGEST_LOG:
                 return False
         return True
 

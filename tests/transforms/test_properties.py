@@ -19,6 +19,7 @@ COLUMNS = {
     "longitudes": -73.9 - (skewed / 20).round(4),
     "depths": -4000 + (skewed * 3).round(),
     "epoch seconds": 1.7e9 + (skewed * 1e4).round(),
+    "epoch microseconds": 1.7e15 + np.append((skewed * 1e12).round(), [1, 2, 3]),
     "a large offset": 1e15 + (skewed * 3).round(),
     "a tight core and far outliers": np.append(100 + skewed.round(2), [1e4, 1e4 + 1, 1e6]),
     "tiny": (skewed.round(2) + 1) * 1e-20,
@@ -47,6 +48,13 @@ def test_a_monotone_transform_keeps_distinct_values_distinct_and_finite(name, co
     assert np.abs(values(fitted)).max() < 1e38
     assert (stats.rankdata(values(fitted)) == stats.rankdata(x)).all()
     assert np.abs(fitted.inverted[0].to_numpy() - x).max() <= 1e-6 * np.ptp(x) + np.spacing(np.abs(x).max())
+
+
+@pytest.mark.parametrize("column", ["carat", "depth", "table", "price"])
+@pytest.mark.parametrize(("name", "reference"), [("box_cox", stats.boxcox), ("yeo_johnson", stats.yeojohnson)])
+def test_an_ordinary_column_keeps_scipys_values(name, reference, column, run, matches, diamonds):
+    x = diamonds[column][:5000].astype(float)
+    matches(run(name, {"x": x}, "x").columns, reference(x)[0])
 
 
 @pytest.mark.parametrize("column", ["latitudes", "years", "epoch seconds"])
