@@ -26,6 +26,8 @@ WORKLOADS = {
     "lookup-text": partial(history.lookup, skewed_text=True),
     "windows": history.windows,
     "windows-text": partial(history.windows, skewed_text=True),
+    "revised": history.revised,
+    "two-hops": history.two_hops,
     "one-row": serving.one_row,
     "online": serving.online_read,
     "http": serving.http,

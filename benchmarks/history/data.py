@@ -1,5 +1,6 @@
-"""The input of the Lookup and Windows workloads."""
+"""The input of the Lookup, Windows, Revised and Two hops workloads."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ ROWS, EVENTS, KEYS = 1_000_000, 10_000_000, 100_000
 VALUES = ["a", "b", "c", "d"]
 MAX_AGE_DAYS = 30
 AGGREGATES, WINDOW_DAYS = ["count", "sum", "mean", "max"], [1, 7, 30, 90]
+REVISED_SHARE, KEYS_PER_CATEGORY = 0.1, 100
 _START, _YEAR = 1_767_225_600 * 10**6, 365 * 86_400 * 10**6
 
 
@@ -39,6 +41,47 @@ def history_data(scale: float, *, skewed_text: bool) -> Path:
     return dataset(f"history-{'text' if skewed_text else 'int'}-{scale}", make)
 
 
+def revised_data(scale: float) -> Path:
+    """The events of Windows, with an id. A tenth get a second state within 30 days: half corrected, half deleted."""
+
+    def make(folder: Path) -> None:
+        random, events = np.random.default_rng(2), _copy_rows(scale, folder).select(["key", "at", "a"])
+        ids, times = np.arange(len(events)), events["at"].cast(pa.int64()).to_numpy()
+        first = pa.table({"event": ids, **_columns(events), "loaded": events["at"], "gone": np.zeros(len(ids), bool)})
+        chosen = random.choice(ids, int(len(ids) * REVISED_SHARE), replace=False)
+        loaded = times[chosen] + random.integers(1, 30 * 86_400 * 10**6, len(chosen))
+        changes = {"a": random.lognormal(3, 1, len(chosen)), "gone": random.random(len(chosen)) < 0.5}
+        second = _columns(first.take(chosen)) | changes | {"loaded": pa.array(loaded, events["at"].type)}
+        pq.write_table(pa.concat_tables([first, pa.table(second)]), folder / "events.parquet")
+
+    return dataset(f"history-revised-{scale}", make)
+
+
+def two_hops_data(scale: float) -> Path:
+    """The input of Windows, and a table that puts its keys in categories of about a hundred."""
+
+    def make(folder: Path) -> None:
+        random, keys = np.random.default_rng(3), int(KEYS * scale)
+        pq.write_table(_copy_rows(scale, folder), folder / "events.parquet")
+        names = pa.array([f"category-{code:04}" for code in range(max(keys // KEYS_PER_CATEGORY, 1))])
+        categories = names.take(random.integers(len(names), size=keys))
+        pq.write_table(pa.table({"key": np.arange(keys), "category": categories}), folder / "categories.parquet")
+
+    return dataset(f"history-two-hops-{scale}", make)
+
+
+def _copy_rows(scale: float, folder: Path) -> pa.Table:
+    """Copy the rows of Windows into `folder`, and give its events."""
+    windows = history_data(scale, skewed_text=False)
+    for name in ("rows.parquet", "earlier_rows.parquet"):
+        shutil.copy(windows / name, folder)
+    return pq.read_table(windows / "events.parquet")
+
+
+def _columns(table: pa.Table) -> dict:
+    return dict(zip(table.column_names, table.columns, strict=True))
+
+
 def definitions(data: Path, kind: str, rows: str = "rows") -> dict:
     lookups = {
         name: {"transform": "lookup", "input": f"events.{name}", "max_age": f"{MAX_AGE_DAYS}d"} for name in VALUES
@@ -46,11 +89,19 @@ def definitions(data: Path, kind: str, rows: str = "rows") -> dict:
     windows = [f"{days}d" for days in WINDOW_DAYS]
     aggregates = {"w": {"transform": "aggregate", "input": "events.a", "agg": AGGREGATES, "window": windows}}
     features = lookups if kind == "lookup" else aggregates
+    sources = {
+        "rows": {"path": str(data / f"{rows}.parquet"), "time": "at"},
+        "events": {"path": str(data / "events.parquet"), "key": "key", "time": "at"},
+    }
+    feeding = {}
+    if kind == "revised":
+        sources["events"] |= {"id": "event", "available": "loaded", "deleted": "gone"}
+    if kind == "two hops":
+        sources["categories"] = {"path": str(data / "categories.parquet"), "key": "key"}
+        feeding["category"] = {"transform": "lookup", "input": "categories.category"}
+        aggregates["w"]["by"] = "category"
     return {
-        "sources": {
-            "rows": {"path": str(data / f"{rows}.parquet"), "time": "at"},
-            "events": {"path": str(data / "events.parquet"), "key": "key", "time": "at"},
-        },
-        "features": features,
+        "sources": sources,
+        "features": feeding | features,
         "training_sets": {"history": {"source": "rows", "keep": "id", "features": list(features)}},
     }

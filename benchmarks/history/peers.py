@@ -26,15 +26,111 @@ def duckdb_lookup(data, work):
     )
 
 
-def duckdb_windows(data, work):
+def _range_join(events, on="true"):
+    """Each row meets its key's events of the longest window, and each window filters those."""
+
     def columns(days):
         inside = f"(a) FILTER (e.t >= r.t - INTERVAL {days} DAY)"
         results = {"count": f"count{inside}", "sum": f"coalesce(sum{inside}, 0)", "mean": f"avg{inside}"}
         return ", ".join(f"{sql} AS w_{name}_{days}d" for name, sql in (results | {"max": f"max{inside}"}).items())
 
-    join = f"r.key = e.key AND e.t < r.t AND e.t >= r.t - INTERVAL {max(WINDOW_DAYS)} DAY"
-    selected = ", ".join(map(columns, WINDOW_DAYS))
-    return _duckdb(data, work, f"SELECT id, {selected} FROM rows r LEFT JOIN events e ON {join} GROUP BY id")
+    join = f"r.key = e.key AND e.t < r.t AND e.t >= r.t - INTERVAL {max(WINDOW_DAYS)} DAY AND {on}"
+    return f"SELECT id, {', '.join(map(columns, WINDOW_DAYS))} FROM rows r LEFT JOIN {events} e ON {join} GROUP BY id"
+
+
+def duckdb_windows(data, work):
+    return _duckdb(data, work, _range_join("events"))
+
+
+def duckdb_revised(data, work):
+    """Only the events that have several states are sorted, to find when each state is replaced."""
+    known = "make_timestamp(epoch_us(loaded))"
+    query = f"""
+        WITH revised AS MATERIALIZED (SELECT event FROM events GROUP BY event HAVING count(*) > 1),
+        states AS (
+            SELECT key, t, a, gone, {known} AS known, 'infinity'::TIMESTAMP AS replaced
+            FROM events ANTI JOIN revised USING (event)
+            UNION ALL
+            SELECT key, t, a, gone, {known}, lead({known}, 1, 'infinity') OVER (PARTITION BY event ORDER BY loaded)
+            FROM events SEMI JOIN revised USING (event)
+        )
+        {_range_join("(FROM states WHERE NOT gone)", "e.known <= r.t AND r.t < e.replaced")}
+    """
+    return _duckdb(data, work, query)
+
+
+def duckdb_revised_by_lead(data, work):
+    known = "make_timestamp(epoch_us(loaded))"
+    replaced = f"lead({known}, 1, 'infinity') OVER (PARTITION BY event ORDER BY loaded)"
+    states = f"(SELECT key, t, a, {known} AS known, {replaced} AS replaced FROM events QUALIFY NOT gone)"
+    return _duckdb(data, work, _range_join(states, "e.known <= r.t AND r.t < e.replaced"))
+
+
+def _by_category(data):
+    """Rows and events, each with a number for its category."""
+    return f"""
+        codes AS (SELECT key, dense_rank() OVER (ORDER BY category)::INTEGER AS code FROM '{data}/categories.parquet'),
+        r AS (SELECT id, code, t FROM rows LEFT JOIN codes USING (key)),
+        e AS (SELECT code, t, a FROM events JOIN codes USING (key))
+    """
+
+
+def duckdb_two_hops(data, work):
+    """A category has too many events for a range join, so windows slide over rows and events together."""
+
+    def columns(days):
+        results = {"count": "count(a) OVER {0}", "sum": "coalesce(sum(a) OVER {0}, 0)", "max": "max(a) OVER {0}"}
+        return ", ".join(f"{sql.format(f'w{days}')} AS w_{name}_{days}d" for name, sql in results.items())
+
+    frame = "PARTITION BY code ORDER BY t RANGE BETWEEN INTERVAL {} DAY PRECEDING AND INTERVAL 1 MICROSECOND PRECEDING"
+    means = ", ".join(f"w_sum_{days}d / nullif(w_count_{days}d, 0) AS w_mean_{days}d" for days in WINDOW_DAYS)
+    query = f"""
+        WITH {_by_category(data)}
+        SELECT *, {means} FROM (
+            SELECT id, {", ".join(map(columns, WINDOW_DAYS))} FROM (FROM e UNION ALL BY NAME FROM r)
+            WINDOW {", ".join(f"w{days} AS ({frame.format(days)})" for days in WINDOW_DAYS)}
+            QUALIFY id IS NOT NULL
+        )
+    """
+    return _duckdb(data, work, query)
+
+
+def duckdb_two_hops_by_day(data, work):
+    """A window is the rest of its first day, whole days that are added up beforehand, and the start of the row's day."""
+    totals = "count(a) AS n, sum(a) AS total, max(a) AS most"
+
+    def part_of_day(name, days, side):
+        on = f"e.code = r.code AND e.day = r.day - {days} AND e.t {side} r.t - INTERVAL {days} DAY"
+        return f"{name} AS (SELECT id, {totals} FROM dated_r r JOIN dated_e e ON {on} GROUP BY id)"
+
+    def whole_days(days):
+        over = f"OVER (PARTITION BY code ORDER BY day RANGE BETWEEN {days - 1} PRECEDING AND 1 PRECEDING)"
+        return f"sum(n) {over} AS n{days}, sum(total) {over} AS total{days}, max(most) {over} AS most{days}"
+
+    def columns(days):
+        n, total = (
+            f"(coalesce(today.{x}, 0) + coalesce({x}{days}, 0) + coalesce(first{days}.{x}, 0))" for x in ("n", "total")
+        )
+        return (
+            f"{n}::BIGINT AS w_count_{days}d, {total} AS w_sum_{days}d, {total} / nullif({n}, 0) AS w_mean_{days}d, "
+            f"greatest(today.most, most{days}, first{days}.most) AS w_max_{days}d"
+        )
+
+    day = "epoch_us(t) // 86400000000 AS day"
+    query = f"""
+        WITH {_by_category(data)},
+        dated_r AS MATERIALIZED (SELECT *, {day} FROM r), dated_e AS MATERIALIZED (SELECT *, {day} FROM e),
+        daily AS (
+            SELECT code, day, {totals}
+            FROM (SELECT code, day, a FROM dated_e UNION ALL SELECT code, day, NULL FROM dated_r) GROUP BY ALL
+        ),
+        whole AS (SELECT code, day, {", ".join(map(whole_days, WINDOW_DAYS))} FROM daily),
+        {part_of_day("today", 0, "<")}, {", ".join(part_of_day(f"first{days}", days, ">=") for days in WINDOW_DAYS)}
+        SELECT id, {", ".join(map(columns, WINDOW_DAYS))}
+        FROM dated_r LEFT JOIN whole USING (code, day) LEFT JOIN today USING (id)
+        {" ".join(f"LEFT JOIN first{days} USING (id)" for days in WINDOW_DAYS)}
+    """
+    return _duckdb(data, work, query)
 
 
 def polars_lookup(data, work):

@@ -1,9 +1,9 @@
-"""Lookup and Windows, each on integer keys and on skewed text keys."""
+"""Lookup and Windows, each on integer keys and on skewed text keys; and Windows on revised events, and over two hops."""
 
 from benchmarks.common import OURS, assert_same, open_store, result_in
 from benchmarks.harness import Contender, feast_python, race
 from benchmarks.history import peers
-from benchmarks.history.data import definitions, history_data
+from benchmarks.history.data import definitions, history_data, revised_data, two_hops_data
 
 WARM, COLD = f"{OURS}, events snapshotted", f"{OURS}, from an empty store"
 
@@ -41,6 +41,22 @@ def lookup(options, skewed_text=False):
 def windows(options, skewed_text=False):
     others = [Contender("DuckDB range join", peers.duckdb_windows), Contender("Polars rolling", peers.polars_windows)]
     return race(_ours("windows") + others, history_data(options.scale, skewed_text=skewed_text), options, agree)
+
+
+def revised(options):
+    others = [
+        Contender("DuckDB, sorting only revised events", peers.duckdb_revised),
+        Contender("DuckDB, lead() over all events", peers.duckdb_revised_by_lead),
+    ]
+    return race(_ours("revised") + others, revised_data(options.scale), options, agree)
+
+
+def two_hops(options):
+    others = [
+        Contender("DuckDB window frames", peers.duckdb_two_hops),
+        Contender("DuckDB daily totals", peers.duckdb_two_hops_by_day),
+    ]
+    return race(_ours("two hops") + others, two_hops_data(options.scale), options, agree)
 
 
 def _ours(kind):

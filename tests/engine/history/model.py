@@ -165,7 +165,7 @@ def random_world(seed):
     def table(source, count, **columns):
         rows = [{name: chance.choice(options) for name, options in columns.items()} for _ in range(count)]
         for number, row in enumerate(rows):
-            row |= {"n": number, "t": moment(source), "until": chance.choice([None, moment(source)])}
+            row |= {"n": number, "t": moment(source), "until": chance.choice([None, None, moment(source)])}
             row["loaded"] = row["t"] + timedelta(chance.choice([0, 0, 0, 1, 3, -1]))
         return rows
 
@@ -181,7 +181,7 @@ def random_world(seed):
     tables = {
         "rows": table("rows", 14, k=keys),
         "sales": table("sales", 45, k=keys, id=range(28), gone=gone, product=products, v=numbers),
-        "products": table("products", 14, product=products, id=range(9), gone=gone, label=["a", "a", "b", None]),
+        "products": table("products", 30, product=products, id=range(24), gone=gone, label=["a", "a", "b", None]),
         "shops": [
             {"n": 0, "k": 1, "place": "north"},
             {"n": 1, "k": 2, "place": "south"},
