@@ -43,9 +43,10 @@ def history_data(scale: float, *, skewed_text: bool) -> Path:
 
 def revised_data(scale: float) -> Path:
     """The events of Windows, with an id. A tenth get a second state within 30 days: half corrected, half deleted."""
+    windows = history_data(scale, skewed_text=False)
 
     def make(folder: Path) -> None:
-        random, events = np.random.default_rng(2), _copy_rows(scale, folder).select(["key", "at", "a"])
+        random, events = np.random.default_rng(2), _copy_rows(windows, folder).select(["key", "at", "a"])
         ids, times = np.arange(len(events)), events["at"].cast(pa.int64()).to_numpy()
         first = pa.table({"event": ids, **_columns(events), "loaded": events["at"], "gone": np.zeros(len(ids), bool)})
         chosen = random.choice(ids, int(len(ids) * REVISED_SHARE), replace=False)
@@ -59,10 +60,11 @@ def revised_data(scale: float) -> Path:
 
 def two_hops_data(scale: float) -> Path:
     """The input of Windows, and a table that puts its keys in categories of about a hundred."""
+    windows = history_data(scale, skewed_text=False)
 
     def make(folder: Path) -> None:
         random, keys = np.random.default_rng(3), int(KEYS * scale)
-        pq.write_table(_copy_rows(scale, folder), folder / "events.parquet")
+        pq.write_table(_copy_rows(windows, folder), folder / "events.parquet")
         names = pa.array([f"category-{code:04}" for code in range(max(keys // KEYS_PER_CATEGORY, 1))])
         categories = names.take(random.integers(len(names), size=keys))
         pq.write_table(pa.table({"key": np.arange(keys), "category": categories}), folder / "categories.parquet")
@@ -70,9 +72,8 @@ def two_hops_data(scale: float) -> Path:
     return dataset(f"history-two-hops-{scale}", make)
 
 
-def _copy_rows(scale: float, folder: Path) -> pa.Table:
+def _copy_rows(windows: Path, folder: Path) -> pa.Table:
     """Copy the rows of Windows into `folder`, and give its events."""
-    windows = history_data(scale, skewed_text=False)
     for name in ("rows.parquet", "earlier_rows.parquet"):
         shutil.copy(windows / name, folder)
     return pq.read_table(windows / "events.parquet")

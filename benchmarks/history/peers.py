@@ -96,7 +96,7 @@ def duckdb_two_hops(data, work):
 
 
 def duckdb_two_hops_by_day(data, work):
-    """A window is the rest of its first day, whole days that are added up beforehand, and the start of the row's day."""
+    """A window is the rest of its first day, whole days, added up beforehand, and the start of the row's day."""
     totals = "count(a) AS n, sum(a) AS total, max(a) AS most"
 
     def part_of_day(name, days, side):

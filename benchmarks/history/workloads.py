@@ -1,4 +1,4 @@
-"""Lookup and Windows, each on integer keys and on skewed text keys; and Windows on revised events, and over two hops."""
+"""Lookup and Windows, each on integer keys and on skewed text keys; Revised; and Two hops."""
 
 from benchmarks.common import OURS, assert_same, open_store, result_in
 from benchmarks.harness import Contender, feast_python, race

@@ -129,7 +129,15 @@ class Steps:
     def look_up_other_sources(self, exprs: Sequence[Expr]) -> None:
         """Add a step for each column of another source that the rows must be given before `exprs` can be computed."""
         for source, output in look_up_other_sources(self.binder, exprs):
-            self.steps.insert(0, self._lookup_step(source, output))
+            self.define_source_column(source, output)
+
+    def define_source_column(self, source: Key, output: Output) -> None:
+        """Add a step that gives the rows a source's column: through a join or, under `acts_as`, from their own."""
+        self.binder.definitions[output.id] = output.expr
+        number, key = self.binder.graph[source].number, self.column_key(output.column)
+        transform = "acts_as" if source.name == self.binder.acts_as else "lookup"
+        step = Step("source", source.name, number, source.hash, transform, key, (output,), {}, {}, False, False)
+        self.steps.insert(0, step)
 
     def plan(self, layout: SetLayout) -> Plan:
         keep, features, label = layout.table(self.binder)
@@ -146,11 +154,6 @@ class Steps:
         if column.id == LABEL_ID:
             return self.column_key(self.binder.definitions[LABEL_ID].columns()[0])
         return self._keys.get(column.id) or self.binder.snapshot_of(self.binder.origin[column.id]).id
-
-    def _lookup_step(self, source: Key, output: Output) -> Step:
-        number, key = self.binder.graph[source].number, self.column_key(output.column)
-        transform = "acts_as" if source.name == self.binder.acts_as else "lookup"
-        return Step("source", source.name, number, source.hash, transform, key, (output,), {}, {}, False, False)
 
 
 def _about_input(run: Run) -> AbstractContextManager[None]:
