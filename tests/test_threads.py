@@ -13,6 +13,7 @@ import pytest
 
 from featurestore import Feature, FeatureStore, Source, TrainingSet
 from featurestore import threads as budgets
+from featurestore.storage import files
 from featurestore.threads import ThreadBudget
 
 
@@ -87,7 +88,7 @@ def test_ctrl_c_interrupts_the_helpers():
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_setting_caps_the_threads_at_work_in_a_store(tmp_path, monkeypatch, threads):
-    """Notes the threads in each piece of work that a budget runs. Syncing a file only waits, so it does not count."""
+    """Notes the threads in each piece of work that a budget runs. Staging's only wait for the disk."""
     monkeypatch.setattr("featurestore.engine.frame.PART_ROWS", 1_000)
     at_work, most, start = Counter(), [], ThreadBudget.start
 
@@ -101,7 +102,7 @@ def test_the_setting_caps_the_threads_at_work_in_a_store(tmp_path, monkeypatch, 
             finally:
                 at_work[me] -= 1
 
-        return start(budget, work, *arguments) if "sync" in repr(work) else start(budget, run)
+        return start(budget, work, *arguments) if budget.count == files._WAITING_THREADS else start(budget, run)
 
     monkeypatch.setattr(ThreadBudget, "start", watched)
     random = np.random.default_rng(0)

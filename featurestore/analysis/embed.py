@@ -28,11 +28,20 @@ from featurestore.build.ranking.columns import (
     standardized,
 )
 from featurestore.engine.tables import output_path, write_file
-from featurestore.errors import DataError, DefinitionError, StoreError, UnsuitableError, about, counted, listed
+from featurestore.errors import (
+    DataError,
+    DefinitionError,
+    UnsuitableError,
+    about,
+    counted,
+    listed,
+    missing_package,
+)
 from featurestore.expr.arrow import Floats
 from featurestore.expr.plan import ROW
 from featurestore.storage.manifest import Manifest
 from featurestore.threads import ThreadBudget
+from featurestore.transforms.fitting import quietly
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +67,7 @@ class Embedding:
         within("sample", self.sample, _FEWEST_ROWS, limits.EMBEDDED_ROWS)
         within("seed", self.seed, 0, 2**32 - 1)
         if self.method == "umap" and not find_spec("umap"):
-            raise StoreError("UMAP is optional, and is not installed. Run `pip install umap-learn`, or use tsne.")
+            raise missing_package("UMAP", "umap-learn")
 
     def reach(self, rows: int) -> dict[str, Any]:
         """The setting that says how many rows count as near. Its default shrinks to suit a small set."""
@@ -137,7 +146,8 @@ def _place(values: Floats, settings: dict[str, Any]) -> Floats:
 
         start = "pca" if values.shape[1] > 1 else "random"
         estimator = TSNE(perplexity=settings["perplexity"], init=start, random_state=settings["seed"])
-    return np.asarray(estimator.fit_transform(values), np.float64)
+    with quietly():
+        return np.asarray(estimator.fit_transform(values), np.float64)
 
 
 def _lineage(manifest: Manifest, columns: list[str], settings: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from featurestore.audit.distributions import as_number, is_categorical
 from featurestore.build.replay import COLUMNS_AT_ONCE, Replay
 from featurestore.engine.keys import group_numbers
 from featurestore.storage.registry.database import chunks
+from featurestore.transforms.fitting import quietly
 
 _SAMPLE_ROWS, _FEWEST_ROWS = 20_000, 20
 # So small a tree can follow a threshold, a curve or a few codes, but cannot memorise an identifier.
@@ -85,9 +86,7 @@ def _error(values: NDArray[Any], target: NDArray[Any], halves: Sequence[NDArray[
 
     error = 0.0
     for seen, unseen in (halves, halves[::-1]):
-        tree = DecisionTreeRegressor(max_leaf_nodes=_LEAVES, random_state=0).fit(values[seen], target[seen])
-        error += np.sum((tree.predict(values[unseen]).reshape(len(unseen), -1) - target[unseen]) ** 2)
+        with quietly():
+            tree = DecisionTreeRegressor(max_leaf_nodes=_LEAVES, random_state=0).fit(values[seen], target[seen])
+            error += np.sum((tree.predict(values[unseen]).reshape(len(unseen), -1) - target[unseen]) ** 2)
     return error
-
-
-giveaways = find_leaks

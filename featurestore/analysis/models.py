@@ -8,6 +8,7 @@ from sklearn import ensemble, linear_model, neighbors, tree
 from sklearn.base import clone
 
 from featurestore.errors import DataError, UnsuitableError, counted
+from featurestore.transforms.fitting import without_autologging
 
 NAMES = ("linear", "knn", "tree", "forest", "boosting")
 _TAKE_NULLS = ("tree", "forest", "boosting")
@@ -37,6 +38,7 @@ def candidates(model: Any, ks: Sequence[int], has_classes: bool, seed: int) -> d
     return {model: found}
 
 
+@without_autologging()
 def fit(model: Any, estimator: Any, X: pd.DataFrame, y: Any, threads: int) -> Any:
     """A fitted copy of one of the model's candidates."""
     if model != "forest":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +14,7 @@ import pyarrow as pa
 from featurestore.engine.tables import to_pandas
 from featurestore.errors import DataError, DefinitionError, suggest
 from featurestore.storage.backend import Backend
+from featurestore.transforms.fitting import quietly
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,8 +60,7 @@ class Analysis:
 
         target, figure = picture_path(path), self.figure()
         try:
-            with style(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing")
+            with style(), quietly():  # of glyphs that the font lacks
                 figure.savefig(target, dpi=150)
         except OSError as error:
             raise DataError(f"cannot write {target}: {error.strerror or error}.") from None

@@ -68,6 +68,8 @@ class Aggregation:
         found: list[pa.Table] = []
         for parts in train.runs(len(self.columns) + _WORKING_COLUMNS):
             new = self.partial_of(train.collect(self.columns, parts, encoded=True), train.resources.budget)
+            if found:
+                pa.default_memory_pool().release_unused()  # NumPy cannot reuse what Arrow has freed
             found = self.merge([found, new]) if found else new
         return found
 
@@ -254,6 +256,7 @@ def _from_all_values(need: Grouped, stat: Stat, counts: Ints, train: Rows) -> pa
 
 def _query(query: str, rows: pa.Table, resources: Resources) -> Iterable[pa.Array]:
     """The one column of a query on the table `rows`, a batch at a time."""
+    pa.default_memory_pool().release_unused()  # or what Arrow has freed would be held beside DuckDB's share
     with resources.new_cursor() as cursor:
         yield from (batch[0] for batch in cursor.register("rows", rows).sql(query).to_arrow_reader(BATCH_ROWS))
 

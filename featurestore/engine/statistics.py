@@ -80,15 +80,15 @@ class Moments:
         def add(values: NDArray[Any]) -> Floats:
             return np.bincount(groups, values, size).astype(np.float64, copy=False)
 
-        leading = _leading(self.high)
-        count, high, low = add(self.count).astype(np.int64), add(leading), add(self.high - leading + self.low)
+        count, high = add(self.count).astype(np.int64), add(_leading(self.high))
+        low = add(self.high - _leading(self.high) + self.low)
         pooled = type(self)(count, high, low, np.empty((len(self.central), size)))
         if len(self.central):
             # The binomial theorem moves each sum of powers from its own group's mean to the larger group's.
             shift, own = self.distance_from(pooled, groups), [self.count, np.zeros(len(groups)), *self.central]
             for power in range(2, len(own)):
                 terms = (math.comb(power, k) * own[k] * shift ** (power - k) for k in range(power + 1) if k != 1)
-                pooled.central[power - 2] = add(np.sum(list(terms), axis=0))
+                pooled.central[power - 2] = sum(map(add, terms))
         return pooled
 
     @_quietly
@@ -100,8 +100,10 @@ class Moments:
 
     def distance_from(self, other: Self, groups: Ints) -> Floats:
         """Each mean less that of its group in `other`. It is 0 for a group with no values."""
-        (rough, remainder), (other_rough, other_remainder) = self.mean_in_parts(), other.mean_in_parts()
-        return np.where(self.count > 0, (rough - other_rough[groups]) + (remainder - other_remainder[groups]), 0.0)
+        rough, remainder = self.mean_in_parts()
+        for own, others in zip((rough, remainder), other.mean_in_parts(), strict=True):
+            own -= others[groups]
+        return np.where(self.count > 0, rough + remainder, 0.0)
 
     @_quietly
     def sum(self) -> Floats:

@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import whole
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("featurestore")
 
-_CSV_VALUES = 2**19  # that are turned into text at once
+_CSV_VALUES = 2**18  # that are turned into text at once
 # Spreadsheets skip leading space, and some take the full-width forms of these four signs too.
 _FORMULA = r"^(?:[\t\r]|[\s\p{Z}]*[-=+@\x{FF0D}\x{FF1D}\x{FF0B}\x{FF20}])"
 _NUMBER_OR_SIGN = r"^ *[-+](?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)? *$"
@@ -158,31 +159,50 @@ def _write_csv(tables: Iterable[pa.Table], path: Path, budget: ThreadBudget, exa
 
 def _csv_lines(columns: list[pa.Array]) -> pa.Buffer:
     """The rows as CSV text. Only text is quoted, so NULL, which is an empty cell, differs from empty text."""
-    cells = [each for dtype, run in groupby(columns, _plain_dtype) for each in _cells([*run], dtype)]
+    cells = [each for kind, run in groupby(columns, _kind) for each in _cells([*run], kind)]
     cells[-1] = pc.binary_join_element_wise(cells[-1].fill_null(""), "", "\n")
     lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
     return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
 
 
-def _plain_dtype(values: pa.Array) -> str | None:
-    """NumPy's type for numbers that it holds exactly, with NaN for a float's NULL."""
-    if pa.types.is_floating(values.type):
-        return "f8"
-    return "i8" if pa.types.is_signed_integer(values.type) and not values.null_count else None
+def _kind(values: pa.Array) -> str:
+    """Which neighbours a column can share a NumPy matrix with. A float's NULL becomes NaN, but an integer has none."""
+    if pa.types.is_signed_integer(values.type) and not values.null_count:
+        return "integers"
+    return "floats" if pa.types.is_float64(values.type) else "others"
 
 
-def _cells(columns: list[pa.Array], dtype: str | None) -> list[pa.Array]:
+def _cells(columns: list[pa.Array], kind: str) -> list[pa.Array]:
     """Some neighbouring columns as text. Numbers come back as one column, with the commas between them."""
-    if dtype is None:
+    if kind == "others":
         return [_quoted(values) if pa.types.is_string(values.type) else values.cast(pa.string()) for values in columns]
+    matrix = np.stack([values.to_numpy(zero_copy_only=False) for values in columns], axis=1)
+    is_digits = kind == "integers" and matrix.min() >= 0 and matrix.max() <= 9
+    return [_print_digits(matrix) if is_digits else _print_numbers(matrix)]
+
+
+def _print_digits(matrix: NDArray[Any]) -> pa.Array:
+    """Each row as text. Flags and codes are often most of a table, and all their rows have one length."""
+    text = np.full((len(matrix), width := 2 * matrix.shape[1] - 1), ord(","), np.uint8)
+    text[:, ::2] = matrix + ord("0")
+    return _cut(text, np.arange(len(matrix) + 1) * width)
+
+
+def _print_numbers(matrix: NDArray[Any]) -> pa.Array:
+    """Each row as text. A JSON matrix is nearly CSV, and orjson prints floats three times as fast as Arrow does."""
     import orjson
 
-    # A JSON matrix is nearly CSV, and orjson prints floats three times as fast as Arrow does.
-    matrix = np.stack([values.to_numpy(zero_copy_only=False) for values in columns], axis=1, dtype=dtype)
     text = orjson.dumps(matrix, option=orjson.OPT_SERIALIZE_NUMPY)
-    if any(values.null_count for values in columns):
+    if np.isnan(matrix).any():
         text = text.replace(b"null", b"")
-    return [pc.split_pattern(pa.array([text[2:-2]]), "],[").flatten().view(pa.string())]
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("]"))[:-1]
+    # The pieces are the rows and the "],[" between them.
+    pieces = _cut(text, np.stack([np.append(2, ends[:-1] + 3), ends], axis=1).ravel())
+    return pieces.take(np.arange(0, len(pieces), 2))
+
+
+def _cut(text: bytes | NDArray[np.uint8], offsets: NDArray[Any]) -> pa.Array:
+    return pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(text))
 
 
 def _quoted(texts: pa.Array) -> pa.Array:

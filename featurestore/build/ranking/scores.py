@@ -18,6 +18,7 @@ from featurestore.build.ranking.association import Contingency, information
 from featurestore.build.ranking.columns import MOST_CLASSES, Codes, codes, correlations, floats, is_number, standardized
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import Floats
+from featurestore.transforms.fitting import quietly
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ def logistic(names: Sequence[str], values: Floats, label: Label) -> list[Score]:
     """The size of each standardized column's weight: with several classes, of its greatest."""
     from sklearn.linear_model import LogisticRegression
 
-    weights = LogisticRegression(max_iter=1000).fit(standardized(values), label.codes).coef_
+    with quietly():
+        weights = LogisticRegression(max_iter=1000).fit(standardized(values), label.codes).coef_
     greatest = weights[np.abs(weights).argmax(axis=0), np.arange(len(names))].tolist()
     scores = [Score(name, abs(weight), {"weight": weight}) for name, weight in zip(names, greatest, strict=True)]
     return sorted(scores, key=lambda score: -(score.value or 0))

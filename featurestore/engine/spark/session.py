@@ -7,13 +7,13 @@ import shutil
 import sys
 from typing import TYPE_CHECKING
 
-from featurestore.errors import StoreError
+from featurestore.errors import StoreError, missing_package
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _OLDEST_RELEASE = (4, 3)
-_INSTALL = "Run `pip install 'pyspark>=4.3'`"
+_REQUIREMENT = "pyspark>=4.3"
 # A session that lives on this machine has no reason to listen to others.
 _PRIVATE = {
     "spark.driver.host": "127.0.0.1",
@@ -29,9 +29,9 @@ def open_session(given: SparkSession | None, master: str | None) -> SparkSession
         import pyspark
         from pyspark.sql import SparkSession
     except ImportError:
-        raise StoreError(f"Spark is asked for, but PySpark is not installed. {_INSTALL}.") from None
+        raise missing_package("the Spark engine", _REQUIREMENT) from None
     if tuple(map(int, pyspark.__version__.split(".")[:2])) < _OLDEST_RELEASE:
-        raise StoreError(f"PySpark {pyspark.__version__} is too old. {_INSTALL}.")
+        raise StoreError(f"PySpark {pyspark.__version__} is too old. Run `pip install '{_REQUIREMENT}'`.")
     session = given or SparkSession.getActiveSession() or _start(master)
     if not isinstance(session, SparkSession) or type(session).__module__.startswith("pyspark.sql.connect"):
         raise StoreError("`spark` must be a SparkSession whose driver is this process. Spark Connect is not one.")

@@ -32,6 +32,7 @@ from featurestore.settings import Settings
 from featurestore.storage.backend import Progress
 from featurestore.storage.files import Area, Files, Staging, StoredFile
 from featurestore.threads import ThreadBudget
+from featurestore.transforms.fitting import quietly
 
 SHARING = "Every executor must see the store and the sources at the driver's paths, such as on a shared file system."
 _REFUSAL = re.compile(r"featurestore refused: (\[.*\])")
@@ -223,7 +224,8 @@ class Tasks:
                 with start_task(driver) as task:
                     yield from task.load(pickled)(task, chain([first], batches))
 
-        return rows.mapInArrow(on_executor, from_arrow_schema(schema))
+        with quietly():  # PySpark warns of the release of pandas, though we hand it only Arrow
+            return rows.mapInArrow(on_executor, from_arrow_schema(schema))
 
     def _for_each(self, work: Callable[[Task, T], Batches], items: Sequence[T], schema: pa.Schema) -> DataFrame:
         pickled = [serialize(item, self._stand_ins) for item in items]  # apart, so that a task loads only its own

@@ -72,10 +72,11 @@ HISTORY = {
     "fresh_z": on("standardize", "fresh"),
     "carried": on("fill", "fresh", method="forward", by="rows.user"),
 }
+OUTCOME = on("outcome", "events.amount", agg="sum", within="3d", settle="2d")
 
 
 def test_these_tests_cover_the_catalogue():
-    assert {each["transform"] for each in (CATALOGUE | HISTORY).values()} == set(all_transforms())
+    assert {each["transform"] for each in [*CATALOGUE.values(), *HISTORY.values(), OUTCOME]} == set(all_transforms())
 
 
 def test_every_transform_agrees_and_the_build_is_verified_without_spark(engines, tmp_path, monkeypatch):
@@ -118,3 +119,8 @@ def test_the_flights_example_agrees(engines, tmp_path, request):
     for store in (engines.local, engines.spark):
         store.register(tmp_path / "features.yaml")
     assert sum(engines.agree("late_arrivals").rows.values()) > 300_000
+
+
+def test_a_label_from_the_future_agrees(engines):
+    engines.define({"soon": OUTCOME}, features=["rows.x"], label="soon", split={"method": "time"})
+    engines.agree()
