@@ -34,6 +34,8 @@ class Index(Record):
     reading: dict[str, dict[str, Any]]
     # Text that means missing among numbers, flags and times.
     markers: tuple[str, ...]
+    # The ids of the row's columns that held only dates, which a `timezone` turned into its midnights.
+    dates: tuple[str, ...] = ()
 
 
 class Bundle:
@@ -80,10 +82,12 @@ def bundle_of(build: Build) -> Bundle:
     """Take from a stored build what serving needs."""
     manifest = build.manifest
     reading: dict[str, dict[str, Any]] = {}
+    dates = []
     for id, raw in build.plan.raw.items():
         if raw.source_name == build.plan.source:
             recorded = manifest.sources[raw.source].snapshot.reading
             reading[id] = recorded.get("columns", {}).get(raw.name, {}) | {"trimmed": recorded.get("trimmed", False)}
+            dates += [id] if raw.name in recorded.get("dates", ()) else []
     index = Index(
         build=manifest.id,
         set=manifest.set,
@@ -91,6 +95,7 @@ def bundle_of(build: Build) -> Bundle:
         parameters=manifest.parameters,
         reading=reading,
         markers=MARKERS,
+        dates=tuple(dates),
     )
     return Bundle(index, build.plan, build.locate)
 

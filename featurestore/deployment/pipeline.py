@@ -180,6 +180,14 @@ class Inputs:
         rule = Rule.from_json(recorded | {"type": raw.type})
         return Field(raw.name, id, raw.type, rule, self._index.markers, trimmed)
 
+    def is_raw(self, id: str) -> bool:
+        """Whether a column is one of the row's own."""
+        return id in self._index.reading
+
+    def holds_dates(self, id: str) -> bool:
+        """Whether a raw column had no times of day in training."""
+        return self._plan.raw[id].type == "date" or id in self._index.dates
+
     def name_of(self, id: str) -> str:
         """The name by which a caller knows a column."""
         return self._names.get(id) or self._own_name(id)

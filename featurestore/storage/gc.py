@@ -248,5 +248,10 @@ def delete_builds(
 
 
 def _published_as(backend: Backend, entry: BuildEntry) -> list[str]:
-    latest = {event.details["set"]: event.name for event in backend.registry.events.of_action("published")}
-    return [name for name, build in latest.items() if build == entry.id]
+    """The set whose live build this is in some online store. A publication is live only once its event is logged."""
+    live: dict[str | None, str] = {}
+    for event in backend.registry.events.of_action("published"):
+        if event.details["set"] == entry.set.name:
+            live.pop(None, None)  # the first release did not say which store, so any later publication replaces it
+            live[event.details.get("place")] = event.name
+    return [entry.set.name] if entry.id in live.values() else []

@@ -8,7 +8,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from featurestore import FeatureStore
-from featurestore.deployment.online.http import create_app
+from featurestore.deployment.online.server import create_app
 
 
 class RedisServer:

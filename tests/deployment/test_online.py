@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.deployment.online.stores import open_store
+from featurestore.deployment.online.publications import open_store
 from featurestore.errors import DataError, NotFoundError, StoreError
 from featurestore.settings import Settings
 
@@ -152,7 +152,7 @@ FeatureStore(progress=die).publish("t", "2024-01-07")
 
 
 def test_many_keys_are_published_in_several_batches(store, define, monkeypatch):
-    monkeypatch.setattr("featurestore.deployment.online.records._VALUES_PER_BATCH", 7)
+    monkeypatch.setattr("featurestore.deployment.online.publish._VALUES_PER_BATCH", 7)
     monkeypatch.setattr("featurestore.engine.frame.BATCH_ROWS", 30)
     other = {"id": [f"k{number}" for number in range(100)], "value": list(range(100))}
     define({"id": ["k1"]}, features=["other.value"], tables={"other": other}, sources={"other": {"key": "id"}})

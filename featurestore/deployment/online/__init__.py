@@ -1,1 +1,1 @@
-"""Publishing history to an online store, and answering requests from it."""
+"""Features by key: publishing history to an online store, reading it back, and answering over HTTP."""

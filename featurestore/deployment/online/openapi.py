@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from featurestore import limits
-from featurestore.deployment.online.view import View
+from featurestore.deployment.online.retrieval import Retriever
 from featurestore.expr.nodes import Type
 
 Json = dict[str, Any]
@@ -25,8 +25,9 @@ _REFUSALS = {
 }
 
 
-def describe(view: View, *, secured: bool) -> Json:
-    examples = {"row": {"row": _example(view)}, "batch": {"rows": [_example(view)]}}
+def describe(served: Retriever, *, secured: bool) -> Json:
+    """The OpenAPI document. With `secured`, it asks for a token."""
+    examples = {"row": {"row": _example(served)}, "batch": {"rows": [_example(served)]}}
     body = _json("Request", examples={name: {"value": value} for name, value in examples.items()})
     refusals = {status: {"description": text, **_json("Error")} for status, text in _REFUSALS.items()}
     features = {
@@ -43,15 +44,17 @@ def describe(view: View, *, secured: bool) -> Json:
     schemes = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}} if secured else {}
     return {
         "openapi": "3.1.0",
-        "info": {"title": f"Features of {view.pipeline.bundle.index.set}", "version": view.build},
+        "info": {"title": f"Features of {served.pipeline.bundle.index.set}", "version": served.build},
         "paths": {"/features": {"post": features}, "/health": {"get": health}, "/metrics": {"get": metrics}},
-        "components": {"schemas": _schemas(view), **schemes},
+        "components": {"schemas": _schemas(served), **schemes},
         "security": [{"token": []}] if secured else [],
     }
 
 
-def _schemas(view: View) -> Json:
-    times = {time.name: _SCHEMAS[time.type] | {"description": "The row's time. Default: `at`."} for time in view.times}
+def _schemas(served: Retriever) -> Json:
+    times = {
+        time.name: _SCHEMAS[time.type] | {"description": "The row's time. Default: `at`."} for time in served.times
+    }
     request = {
         "row": _named("Row"),
         "rows": {"type": "array", "items": _named("Row"), "maxItems": limits.REQUEST_ROWS},
@@ -64,16 +67,16 @@ def _schemas(view: View) -> Json:
     }
     return {
         "Request": {"type": "object", "properties": request, "oneOf": [{"required": ["row"]}, {"required": ["rows"]}]},
-        "Row": _object(_nullable(view.fields.types), times),
+        "Row": _object(_nullable(served.fields.types), times),
         "Answer": _object(answer),
-        "Features": _object(_nullable(view.pipeline.features)),
+        "Features": _object(_nullable(served.pipeline.features)),
         "Error": _object({"error": _SCHEMAS["string"]}, {"field": _SCHEMAS["string"]}),
     }
 
 
-def _example(view: View) -> Json:
+def _example(served: Retriever) -> Json:
     values = {"string": "", "int": 0, "float": 0.0, "bool": False, "list": []}
-    return {name: values.get(type) for name, type in view.fields.types.items()}
+    return {name: values.get(type) for name, type in served.fields.types.items()}
 
 
 def _nullable(types: Mapping[str, Type]) -> Json:

@@ -2,36 +2,77 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
-from pydantic_core import from_json
-
-from featurestore.deployment.online.layout import FORMAT, HEADER, ID, Header
-from featurestore.deployment.online.stores import OnlineStore
-from featurestore.deployment.online.view import Answer, View
+from featurestore.deployment.bundle import bundle_of
+from featurestore.deployment.online.publications import Current, Publications, set_named
+from featurestore.deployment.online.retrieval import Retriever, check_servable
+from featurestore.deployment.online.stores import Head
 from featurestore.deployment.pipeline import Pipeline
 from featurestore.durations import microseconds
-from featurestore.errors import NotFoundError, StoreError, about
+from featurestore.errors import NotFoundError, about
 from featurestore.expr.nodes import Type
 from featurestore.sources.fields import FieldError
+from featurestore.storage.backend import Backend
 
 Row = Mapping[str, Any]
 Time = datetime | str | None
-# The pipeline to run, given the id of the published build, if there is one.
-Choose = Callable[[str | None], Pipeline]
+# While a publication is pending, how many seconds pass before the audit log is asked about it again.
+_RECHECK_SECONDS = 0.5
+
+
+class Answer(NamedTuple):
+    """The `features`, the `build` that computed them, and the time as of which their history was published.
+
+    `features` is a dict for one row, and a list of them for several. A set with no history needs no publication.
+    """
+
+    features: Any
+    build: str
+    published_at: datetime | None
+
+
+@dataclass(slots=True)
+class _Loaded:
+    """What a reader serves until the head moves or, if it has one, until the time `recheck`."""
+
+    current: Current
+    head: Head
+    id: str
+    retriever: Retriever
+    recheck: float | None
+
+    def is_due(self) -> bool:
+        """Whether this request must ask the audit log. The others carry on meanwhile."""
+        if self.recheck is None or (now := time.monotonic()) < self.recheck:
+            return False
+        self.recheck = now + _RECHECK_SECONDS
+        return True
 
 
 class OnlineFeatures:
-    """Get one from `FeatureStore.online`. Each answer comes from the newest publication. Threads may share it."""
+    """Gives features from keys and raw fields, with history from the newest publication. Threads may share it.
 
-    def __init__(self, store: OnlineStore, choose: Choose, max_staleness: str | None = None) -> None:
-        self.store, self._choose = store, choose
+    `choose` gives the pipeline to run on one of `publications`, and `max_staleness` is the greatest age to accept.
+    Get one from `FeatureStore.online`:
+
+        online = store.online("fraud", max_staleness="6h")
+        online.get({"card": 17, "amount": 25.0}).features
+    """
+
+    def __init__(
+        self, publications: Publications, choose: Callable[[Current], Pipeline], max_staleness: str | None = None
+    ) -> None:
+        self.store, self._publications, self._choose = publications.store, publications, choose
         with about("`max_staleness`"):
             self._max_staleness = None if max_staleness is None else microseconds(str(max_staleness))
         self._loading = threading.Lock()
-        self.view = self._load()
+        self._loaded = self._load(publications.current())
 
     def __enter__(self) -> Self:
         return self
@@ -42,65 +83,84 @@ class OnlineFeatures:
     @property
     def inputs(self) -> dict[str, Type]:
         """The keys and raw fields that a row must have, with their types."""
-        return dict(self.view.fields.types)
+        return dict(self.retriever.fields.types)
+
+    @property
+    def retriever(self) -> Retriever:
+        """The build and the publication that were last seen."""
+        return self._loaded.retriever
 
     def get(self, row: Row, at: Time = None) -> Answer:
-        """The features of one row. Its time is the one in its source's `time` column, else `at`, else now."""
-        view, features = self._answer([row], at, False)
-        return Answer(features[0], view.build, view.at)
+        """The features of one `row`. Its time is the one in its source's `time` column, else `at`, else now."""
+        served, features = self._answer([row], at, False)
+        return Answer(features[0], served.build, served.at)
 
     def get_many(self, rows: Sequence[Row], at: Time = None) -> Answer:
-        """The features of a list of rows, all from one publication."""
+        """The features of a list of `rows`, all from one publication. `at` is as for `get`."""
         if not isinstance(rows, list | tuple):
             raise FieldError(f"rows must be a list of dicts, but this is of type {type(rows).__name__}.")
-        view, features = self._answer(rows, at, True)
-        return Answer(features, view.build, view.at)
+        served, features = self._answer(rows, at, True)
+        return Answer(features, served.build, served.at)
 
     async def get_async(self, rows: Row | list[Row], at: Time = None) -> Answer:
         """`get` for a row, or `get_many` for a list, without holding up an event loop. Use it from one loop only."""
         many = isinstance(rows, list)
         while True:
-            question = (view := self.view).ask(rows if isinstance(rows, list) else [rows], at, numbered=many)
-            if (found := await self.store.read_async(question.keys))[0] == view.id:
-                features = view.answer(question, found)
-                return Answer(features if many else features[0], view.build, view.at)
-            await asyncio.to_thread(self._move_on, view)
+            served = (loaded := self._loaded).retriever
+            query = served.query(rows if isinstance(rows, list) else [rows], at, numbered=many)
+            found = None if loaded.is_due() else await self.store.read_async(loaded.head, loaded.id, query.buckets)
+            if found is not None:
+                features = served.features(query, found)
+                return Answer(features if many else features[0], served.build, served.at)
+            await asyncio.to_thread(self._reload, loaded)
 
-    async def current(self) -> View:
-        """The newest publication."""
-        if (await self.store.read_async([ID]))[0] != (view := self.view).id:
-            await asyncio.to_thread(self._move_on, view)
-        return self.view
+    async def current(self) -> Retriever:
+        """The build and the publication that a request would get now."""
+        if (loaded := self._loaded).is_due() or await self.store.read_async(loaded.head, loaded.id, []) is None:
+            await asyncio.to_thread(self._reload, loaded)
+        return self.retriever
 
-    def _answer(self, rows: Sequence[Row], at: Time, numbered: bool) -> tuple[View, list[dict[str, Any]]]:
+    def _answer(self, rows: Sequence[Row], at: Time, numbered: bool) -> tuple[Retriever, list[dict[str, Any]]]:
         while True:
-            question = (view := self.view).ask(rows, at, numbered=numbered)
-            if (found := self.store.read(question.keys))[0] == view.id:
-                return view, view.answer(question, found)
-            self._move_on(view)
+            served = (loaded := self._loaded).retriever
+            query = served.query(rows, at, numbered=numbered)
+            found = None if loaded.is_due() else self.store.read(loaded.head, loaded.id, query.buckets)
+            if found is not None:
+                return served, served.features(query, found)
+            self._reload(loaded)
 
-    def _move_on(self, old: View) -> None:
+    def _reload(self, old: _Loaded) -> None:
         with self._loading:
-            if self.view is old:
-                self.view = self._load()
+            if self._loaded is old:
+                self._loaded = self._load(self._publications.current(otherwise=old.current))
 
-    def _load(self) -> View:
-        header = self._header()
-        pipeline = self._choose(header.build if header else None)
-        if not header and pipeline.needs.history:
-            name = pipeline.bundle.index.set.name
+    def _load(self, current: Current) -> _Loaded:
+        pipeline, name = self._choose(current), self._publications.name
+        if not current.header and pipeline.needs.history:
             raise NotFoundError(f"{self.store} has no publication of '{name}'. Run `featurestore publish {name}`.")
-        return View(pipeline, header, self._max_staleness)
+        retriever = Retriever(pipeline, current.header, self._max_staleness)
+        recheck = time.monotonic() + _RECHECK_SECONDS if current.is_provisional else None
+        return _Loaded(current, current.head, current.id, retriever, recheck)
 
-    def _header(self) -> Header | None:
-        id, stored = self.store.read([ID, HEADER])
-        if id is None and stored is None:
-            return None
-        try:
-            if from_json(stored or b"")["format"] > FORMAT:
-                raise StoreError(f"the publication in {self.store} is from a newer release. Upgrade featurestore.")
-            if (header := Header.model_validate_json(stored or b"")).id.encode() != id:
-                raise ValueError
-        except (ValueError, LookupError, TypeError):
-            raise StoreError(f"the publication in {self.store} is damaged. Publish the set again.") from None
-        return header
+
+def open_online(backend: Backend, reference: str, max_staleness: str | None) -> OnlineFeatures:
+    """A reader that follows the live build, if `reference` is a set's bare name, and else keeps to that one build."""
+    publications = Publications(backend, name := set_named(backend, reference))
+    pinned = None if reference == name else backend.find_build(reference).id
+
+    @lru_cache(maxsize=1)
+    def pipeline_of(build: str) -> Pipeline:
+        if not (entry := backend.registry.builds.get(build)):
+            raise NotFoundError(
+                f"'{name}' was published from build {build}, which this store lacks. "
+                "Publish it from this store, and give each store a Redis database of its own."
+            )
+        pipeline = Pipeline(bundle_of(backend.open(entry)))
+        check_servable(pipeline.needs)
+        return pipeline
+
+    def choose(current: Current) -> Pipeline:
+        live = current.header.build if current.header else publications.live_build(current.head)
+        return pipeline_of(pinned or live or backend.find_build(name).id)
+
+    return OnlineFeatures(publications, choose, max_staleness)
