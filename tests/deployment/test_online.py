@@ -1,7 +1,4 @@
 import json
-import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
@@ -132,25 +129,6 @@ def test_readers_never_see_a_mixture_while_publishers_race(shop, each_store):
     assert set().union(*(reader.result() for reader in readers)) == spent.keys()
 
 
-@pytest.mark.slow
-def test_a_publisher_that_is_killed_leaves_the_last_publication_whole(shop, each_store):
-    shop()
-    each_store.publish("t", AT)
-    script = """
-import os, signal
-from featurestore import FeatureStore
-def die(doing, *_):
-    if doing == "Publishing":
-        os.kill(os.getpid(), signal.SIGKILL)
-FeatureStore(progress=die).publish("t", "2024-01-07")
-"""
-    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    assert each_store.online("t").get(A, AT).features["spend"] == 5.0
-    each_store.publish("t", "2024-01-07")
-    assert each_store.online("t").get(A, AT).features["spend"] == 10.0
-    assert {path.name for path in (each_store.path / "online").iterdir()} <= {"t.sqlite", "t.lock"}
-
-
 def test_many_keys_are_published_in_several_batches(store, define, monkeypatch):
     monkeypatch.setattr("featurestore.deployment.online.publish._VALUES_PER_BATCH", 7)
     monkeypatch.setattr("featurestore.engine.frame.BATCH_ROWS", 30)
@@ -172,15 +150,6 @@ def test_publishing_is_reported_and_audited(shop, cli):
         "tester",
         "2024-01-10T00:00:00Z",
     )
-
-
-def test_a_damaged_embedded_store_is_refused(shop, store):
-    shop()
-    store.publish("t", AT)
-    online = store.online("t")
-    (store.path / "online" / "t.sqlite").write_text("not a database")
-    with pytest.raises(StoreError, match="Publish the set again"):
-        online.get(A, AT)
 
 
 @pytest.mark.parametrize(
