@@ -50,6 +50,23 @@ class BuildResult:
     # By column of history, the share of rows that matched no source row.
     found_nothing: dict[str, float]
     mlflow_run: str | None
+    # For a build as of an earlier time: that time, and the sources that have no times, and so are as they are today.
+    as_of: str | None = None
+    untimed_sources: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Synced:
+    """What `sync` logged, and where."""
+
+    # Without its credentials.
+    tracking_uri: str
+    # The command that opens MLflow's pages. A server needs none.
+    ui: str | None
+    # The run of each build that was logged just now.
+    builds: dict[str, str]
+    # The users' runs that were given their input and tags just now.
+    links: list[str]
 
 
 class Result(dict[str, Any]):

@@ -30,6 +30,7 @@ from featurestore.results import (
     Registration,
     SetSummary,
     SourceSummary,
+    Synced,
     Verification,
     VersionDetails,
 )
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
 
     from featurestore.analysis.result import Analysis, FilePath
     from featurestore.analysis.transformer import SetTransformer
-    from featurestore.audit.tracking.runs import Synced
     from featurestore.build.dataset import TrainingData
     from featurestore.definitions.loading import Definitions
     from featurestore.deployment.online.publish import Publication
@@ -146,14 +146,16 @@ class FeatureStore:
 
     def build(self, training_set: str) -> BuildResult:
         """Materialize a set (`name` or `name@2`) on today's data. The same inputs reuse the same build."""
-        from featurestore.build.builds import build
+        if not self._backend.settings.tracking:
+            return self._build(training_set)
+        from featurestore.audit.tracking.client import loading_meanwhile
 
-        result = build(self._backend, training_set)
-        if result.reused or not self._backend.settings.tracking:
-            return result
-        from featurestore.audit.tracking.runs import log_new_build
+        with loading_meanwhile(self._backend):
+            if (result := self._build(training_set)).reused:
+                return result
+            from featurestore.audit.tracking.runs import log_new_build
 
-        return replace(result, mlflow_run=log_new_build(self._backend, result.build))
+            return replace(result, mlflow_run=log_new_build(self._backend, result.build))
 
     def fetch(self, reference: Reference) -> TrainingData:
         """The table of a set, built first if need be, or of a build or a model. It links an active MLflow run."""
@@ -256,7 +258,7 @@ class FeatureStore:
     @property
     def tracking_uri(self) -> str:
         """Where builds are logged. Give it to `mlflow.set_tracking_uri` to keep your own runs there too."""
-        from featurestore.audit.tracking.connection import ready_uri
+        from featurestore.audit.tracking.client import ready_uri
 
         return ready_uri(self._backend)
 
@@ -465,6 +467,11 @@ class FeatureStore:
 
         builds = [delete] if isinstance(delete, str) else delete
         return collect(self._backend, builds, partial(models_of, self._backend), message, force=force, dry_run=dry_run)
+
+    def _build(self, training_set: str) -> BuildResult:
+        from featurestore.build.builds import build
+
+        return build(self._backend, training_set)
 
     def _check_output(self, output: str | os.PathLike[str] | None, rows: object = None) -> None:
         from featurestore.storage.locations import check_output

@@ -50,7 +50,7 @@ def _summarize(head: Head, builds: int) -> Result:
         own = {"location": location_of(head), "key": settings.get("key", []), "time": settings.get("time")}
         return SourceSummary(named | own | about)
     if version.key.kind == "feature":
-        own = {"transform": settings["transform"], "inputs": list(version.links)}
+        own = {"transform": settings["transform"], "inputs": [name for name in version.links if name[0] != "#"]}
         return FeatureSummary(named | own, allow_leak=settings.get("allow_leak", False), **about)
     own = {"source": settings["source"], "label": settings.get("label"), "features": settings["features"]}
     return SetSummary(named | own | about, builds=builds)
@@ -68,6 +68,8 @@ def summarize_build(entry: BuildEntry) -> BuildSummary:
 
 
 def location_of(head: Head) -> str:
+    if "keys_of" in head.settings:
+        return "a grid"
     location = head.location
     return str(location.get("in_project") or location.get("path") or location.get("url") or "a frame")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.audit.source_rows import Witnesses, place_of, plain_value
+from featurestore.audit.source_rows import SourceRows, place_of, plain_value
 from featurestore.build.apply import Placement, apply
 from featurestore.build.replay import Replay, replaying
 from featurestore.engine.fill import fill
@@ -95,7 +95,7 @@ class _Trace:
 
     def __init__(self, replay: Replay, position: int) -> None:
         self._replay, self._plan, self._position = replay, replay.plan, position
-        self._witnesses = Witnesses(replay)
+        self._source_rows = SourceRows(replay)
         self._mask = np.arange(replay.manifest.source_rows) == position
         frame = Frame.of_table(pa.table({ROW: [position]}))
         self._row = apply(replay.job, replay.plan, frame, Placement(replay.splits[self._mask], self._draw))
@@ -152,7 +152,9 @@ class _Trace:
 
     def _formula(self, expr: Expr) -> str:
         def name(each: Column) -> str:
-            return self._plan.name_of(each.id).removeprefix("#")
+            # A column that is worked out for the source's rows has that source in front of its id.
+            is_derived = isinstance(expr, History) and each.id in expr.derived
+            return self._plan.name_of(each.id.partition("/")[2] if is_derived else each.id).removeprefix("#")
 
         if not isinstance(expr, History):
             return describe(expr, name)
@@ -161,7 +163,7 @@ class _Trace:
 
     def _evidence(self, expr: Expr) -> dict[str, Any]:
         if isinstance(expr, History):
-            return {"history": self._witnesses.rows_behind(expr, [self.values(arg) for arg in expr.args])}
+            return {"history": self._source_rows.rows_behind(expr, [self.values(arg) for arg in expr.args])}
         if isinstance(expr, Fill):
             return {"filled_from": list(self._neighbours(expr))}
         found: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """A build as OpenLineage run events, with the raw columns behind each of its own."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from featurestore.expr.history import History
@@ -21,6 +21,7 @@ _FACET_VERSIONS = {
 _DIRECT = ("IDENTITY", "TRANSFORMATION", "AGGREGATION")
 # Raw columns by id, each with one of the specification's subtypes for how it is used.
 Uses = set[tuple[str, str]]
+Derived = Mapping[str, Expr] | None
 
 
 def events(build: Build) -> list[dict[str, Any]]:
@@ -92,28 +93,36 @@ class _Tracer:
             fields.setdefault(raw_id, field | {"transformations": []})["transformations"].append(how)
         return list(fields.values())
 
-    def _of(self, expr: Expr) -> Uses:
+    def _of(self, expr: Expr, derived: Derived = None) -> Uses:
+        """How `expr` uses raw columns, on the set's rows or, given their `derived` columns, on a source's rows."""
         if isinstance(expr, Column):
-            return self._uses.get(expr.id, set())
+            if derived is None:
+                return self._uses.get(expr.id, set())
+            return self._of(derived[expr.id], derived) if expr.id in derived else {(expr.id, "IDENTITY")}
         uses: Uses = set()
         for node in bottom_up([expr], lambda node: () if isinstance(node, History | Fill) else node.args):
             if isinstance(node, History):
-                uses |= self._of_history(node)
+                uses |= self._of_history(node, derived)
             elif isinstance(node, Fill):
                 others = (id for arg in node.args[1:] for id, _ in self._of(arg))
                 uses |= _changed(self._of(node.args[0])) | {(id, "WINDOW") for id in others}
             elif isinstance(node, Column):
-                uses |= _changed(self._of(node))
+                uses |= _changed(self._of(node, derived))
         return uses
 
-    def _of_history(self, node: History) -> Uses:
+    def _of_history(self, node: History, rows: Derived) -> Uses:
         """The raw columns that a lookup or an aggregate reads: for its value, to join on, and to filter by."""
-        taken = "IDENTITY" if isinstance(node.value, Column) else "TRANSFORMATION"
-        joined = [*node.args, *node.keys, node.time, node.available]
+
+        def raw(*exprs: Expr | None) -> Uses:
+            return set().union(*(self._of(expr, node.derived) for expr in exprs if expr is not None))
+
+        value = raw(node.value)
+        joined = raw(*node.keys, node.time, node.available, *node.id, node.deleted, node.valid_to)
+        joined |= set().union(*(self._of(arg, rows) for arg in node.args))
         return {
-            *((read.id, taken if node.agg == "lookup" else "AGGREGATION") for read in node.value.columns()),
-            *((read.id, "JOIN") for expr in joined if expr is not None for read in expr.columns()),
-            *((read.id, "FILTER") for read in (node.where.columns() if node.where is not None else ())),
+            *((id, "AGGREGATION" if node.agg != "lookup" and how in _DIRECT else how) for id, how in value),
+            *((id, "JOIN") for id, _ in joined),
+            *((id, "FILTER") for id, _ in raw(node.where)),
         }
 
 

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from featurestore.results import BuildResult
 
 _PREVIEW_ROWS = 10
+# Why some of a build's steps leave rows out.
+_LEFT_OUT = {
+    "revisions": "as revisions or deletions of an event",
+    "immature": "as immature: the label is not yet known",
+    "purged": "as purged: the label's window reaches into a later split",
+}
 
 exact_option = click.option("--exact", is_flag=True, help="In CSV, do not escape text that a spreadsheet would run.")
 
@@ -209,7 +215,15 @@ def _report(result: BuildResult) -> None:
     )
     for step, count in result.row_changes.items():
         name = f"drop {step}" if step in ("duplicates", "missing", "outliers") else step
-        say(f"  {name} {'added' if count > 0 else 'removed'} {counted(abs(count), 'row')}")
+        rows = counted(abs(count), "row")
+        say(
+            f"  left out {rows} {_LEFT_OUT[step]}"
+            if step in _LEFT_OUT
+            else f"  {name} {'added' if count > 0 else 'removed'} {rows}"
+        )
+    if result.as_of:
+        untimed = f"; as they are today, having no times: {listed(result.untimed_sources)}"
+        say(f"  as of {when(result.as_of)} UTC{untimed if result.untimed_sources else ''}")
     if result.nulls_introduced:
         say(f"  new NULLs: {listed((f'{name} {count:,}' for name, count in result.nulls_introduced.items()), most=10)}")
     if result.found_nothing:

@@ -23,6 +23,7 @@ _MOST = 12  # rows of a fitted table, or items of a list
 _MOST_PARAMETERS = 6  # of one feature, in a diff
 _MOST_ROWS = 20  # of history, in an explanation
 _INDENT = "   "
+_LEFT_OUT = {"not_yet_known": "later row", "replaced": "replaced state", "expired": "expired row"}
 _TESTS = {"ks": "KS", "chi_square": "chi²"}
 _VERDICTS = {
     "within chance": "the PSI is above the threshold, but so few rows could give that by chance.",
@@ -268,8 +269,7 @@ def _print_step(step: Found) -> None:
         fields["fold"] = "none; the value is learned from all the train rows" if step["fold"] is None else own
     for row in step.get("fitted_rows", []):
         unseen = "" if row["seen"] else ", the default, as train has no such row"
-        key = ", ".join(f"{name} {_value(value)}" for name, value in row["key"].items())
-        fields[f"fitted {row['column']}"] = f"{_value(row['value'])} for {key}{unseen}"
+        fields[f"fitted {row['column']}"] = f"{_value(row['value'])} for {_named_values(row['key'])}{unseen}"
     if neighbours := step.get("filled_from"):
         fields["filled from"] = " and ".join(
             f"{_value(n['value'])} in row {n['file_row']} of {n['file']}" for n in neighbours
@@ -286,21 +286,43 @@ def _print_step(step: Found) -> None:
 def _history_fields(history: Found | None) -> dict[str, str]:
     if not history:
         return {}
-    until = f"{'up to' if history['agg'] == 'lookup' else 'before'} {history['as_of']}" if history["as_of"] else ""
-    later = f"; {counted(history['not_yet_known'], 'later row')} left out" if history["not_yet_known"] else ""
+    times = [
+        history["since"] and f"from {history['since']}",
+        history["until"] and f"{'up to' if history['agg'] == 'lookup' else 'before'} {history['until']}",
+        history["as_of"] != history["until"] and f"as known at {history['as_of']}",
+    ]
+    left_out = ", ".join(counted(history[why], noun) for why, noun in _LEFT_OUT.items() if history.get(why))
+    used = f"{counted(history['row_count'], 'row')} of {history['source']}"
     return {
-        "key": ", ".join(f"{name} {_value(value)}" for name, value in history["key"].items()),
-        "times": f"from {history['since']}, {until}" if history["since"] else until,
-        "used": f"{counted(history['row_count'], 'row')} of {history['source']}{later}",
+        "key": _named_values(history["key"]),
+        "times": ", ".join(filter(None, times)),
+        "used": f"{used}; {left_out} left out" if left_out else used,
     }
 
 
-def _print_rows(history: Found) -> None:
+def _print_rows(history: Found, indent: str = _INDENT) -> None:
+    """The source's rows that a value was made from and, in a join of joins, the rows behind each of those."""
+
+    def state(row: Found) -> str | None:
+        return f"{row['state']} of {row['states']} for {_named_values(row['id'])}" if "id" in row else None
+
     rows = history["rows"][:_MOST_ROWS] if history["agg"] == "first" else history["rows"][-_MOST_ROWS:]
-    table = [(r.get("time"), r.get("available"), _value(r["value"]), r["file"], r["file_row"]) for r in rows]
-    print_table(["time", "available", "value", "file", "row from 0"], table, _INDENT + "  ")
+    table = [
+        (r.get("time"), r.get("available"), r.get("valid_to"), state(r), _value(r["value"]), r["file"], r["file_row"])
+        for r in rows
+    ]
+    print_table(["time", "available", "valid to", "state", "value", "file", "row from 0"], table, indent + "  ")
     if more := history["row_count"] - len(rows):
-        print_line(f"{_INDENT}  … and {counted(more, 'more row')}; --json lists more.")
+        print_line(f"{indent}  … and {counted(more, 'more row')}; --json lists more.")
+    for row in rows:
+        for hop in row.get("hops", ()):
+            print_line(safe(f"{indent}  {hop['column']} for row {row['file_row']} of {row['file']}"))
+            _print_fitted({**_history_fields(hop["history"]), "result": _value(hop["result"])}, indent + "    ")
+            _print_rows(hop["history"], indent + "    ")
+
+
+def _named_values(values: Found) -> str:
+    return ", ".join(f"{name} {_value(value)}" for name, value in values.items())
 
 
 def _value(value: Any) -> str:

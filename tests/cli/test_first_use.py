@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from featurestore import FeatureStoreError
 from featurestore.cli import output
 from featurestore.errors import DataError, DefinitionError, NotFoundError
 
@@ -101,12 +102,11 @@ def test_init_takes_read_settings_and_writes_them_down(store, cli):
     assert store.fetch(store.list("sets")[0]["name"]).rows == {"train": 3}
 
 
-@pytest.mark.parametrize(("settings", "warned"), [({}, True), ({"available": "known"}, False)])
-def test_a_lookup_that_finds_the_row_itself_is_warned_of(define, caplog, settings, warned):
-    rows = "k,at,known,x\n1,2024-01-01,2024-01-02,5\n"
-    source = {"key": "k", "time": "at", **settings}
-    define(rows, {"before": {"transform": "lookup", "input": "rows.x"}}, sources={"rows": source})
-    assert ("agg: last" in caplog.text) == warned
+def test_a_lookup_that_finds_the_row_itself_is_refused(define):
+    rows, before = "k,at,known,x\n1,2024-01-01,2024-01-02,5\n", {"before": {"transform": "lookup", "input": "rows.x"}}
+    with pytest.raises(FeatureStoreError, match="agg: last"):
+        define(rows, before, sources={"rows": {"key": "k", "time": "at"}})
+    assert define(rows, before, sources={"rows": {"key": "k", "time": "at", "available": "known"}}).changes
 
 
 @pytest.mark.parametrize("width", [40, 60, 80, 100, 200])

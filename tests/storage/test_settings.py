@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from featurestore.audit.tracking.uris import tracking_uri
+from featurestore.audit.tracking.locations import of_builds
 from featurestore.errors import StoreError
 from featurestore.settings import Settings
 
@@ -27,7 +27,7 @@ def test_the_mlflow_example_names_the_server(tmp_path, monkeypatch):
     for line in (CONFIG / "mlflow.env").read_text().splitlines():
         if not line.startswith("#"):
             monkeypatch.setenv(*line.split("="))
-    assert tracking_uri(tmp_path) == "https://mlflow.example.com"
+    assert of_builds(tmp_path).uri == "https://mlflow.example.com"
 
 
 def test_an_argument_overrides_a_variable_which_overrides_the_file(monkeypatch):

@@ -1,16 +1,21 @@
-"""MLflow's SQLite files. The one inside a store is made once, and kept pointing at the store's own folder."""
+"""MLflow's SQLite files: creating the one inside a store, and the two jobs that MLflow's API cannot do.
 
+The API has no call that changes where artifacts are, which a moved store needs. And it takes longer to load than
+`lineage` takes in all, so a file's model versions are read directly. Nothing else touches MLflow's tables.
+"""
+
+import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
-from featurestore.audit.tracking.uris import DATABASE, sqlite_uri
+from featurestore.audit.tracking.locations import DATABASE
 
 ARTIFACTS = "mlartifacts"
 EXPERIMENT = "featurestore"
@@ -28,54 +33,49 @@ _LOCATIONS = (
 class ModelVersion(NamedTuple):
     name: str
     version: int
-    run_id: str
+    run_id: str | None
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.version}"
 
 
-def creation_lock(home: Path) -> FileLock:
-    """Processes that create MLflow's tables at the same time break each other's migrations."""
-    return FileLock(home / "mlflow.lock", timeout=_LOCK_WAIT_SECONDS)
+def creation_lock(home: Path) -> AbstractContextManager[object]:
+    """The lock under which a database is opened: two processes that create its tables break each other's work."""
+    return FileLock(home / "mlflow.lock", timeout=_LOCK_WAIT_SECONDS) if os.access(home, os.W_OK) else nullcontext()
 
 
-def prepare(home: Path) -> None:
+def prepare(home: Path, create: Callable[[Path], None]) -> None:
+    """Make sure that the store has its database, and that it points at the store's present folder.
+
+    `create` has MLflow make one at a path. It is made aside, since MLflow cannot resume a migration that was cut short.
+    """
     if not (home / DATABASE).exists():
-        with creation_lock(home):
+        home.mkdir(parents=True, exist_ok=True)
+        with creation_lock(home), tempfile.TemporaryDirectory(prefix="featurestore-") as folder:
             if not (home / DATABASE).exists():
-                _create(home)
+                create(draft := Path(folder, DATABASE))
+                Path(shutil.copyfile(draft, home / f"{DATABASE}.new")).replace(home / DATABASE)
     _follow_move(home)
 
 
 def model_versions(file: Path, run_ids: Collection[str]) -> list[ModelVersion]:
-    """Those that the runs made. Importing MLflow to ask would take longer than all the rest of a lineage."""
+    """The model versions that some runs made. The file is opened read-only."""
     query = "SELECT name, version, run_id FROM model_versions WHERE current_stage IS NOT 'Deleted_Internal'"
     with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=20, uri=True)) as connection:
         return [version for version in map(ModelVersion._make, connection.execute(query)) if version.run_id in run_ids]
 
 
-def _create(home: Path) -> None:
-    """The database appears whole or not at all, since MLflow cannot resume a migration that was cut short."""
-    from mlflow import MlflowClient
-
-    with tempfile.TemporaryDirectory(prefix="featurestore-", ignore_cleanup_errors=True) as folder:
-        MlflowClient(sqlite_uri(draft := Path(folder, DATABASE)))
-        with closing(sqlite3.connect(draft)) as connection, connection:
-            connection.execute("UPDATE experiments SET artifact_location = ?", [f"{_artifacts_uri(home)}0"])
-        Path(shutil.copyfile(draft, home / f"{DATABASE}.new")).replace(home / DATABASE)
-
-
 def _follow_move(home: Path) -> None:
-    """The locations of MLflow's default experiment and of ours tell where the store last was."""
-    new = _artifacts_uri(home)
+    """Correct the paths of a moved store. Those of MLflow's default experiment and of ours tell where it was."""
+    new = f"{(home / ARTIFACTS).as_uri()}/"
     with closing(sqlite3.connect(home / DATABASE, timeout=20)) as connection, connection:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0 OR name = ?"
-        folders = {location.rpartition("/")[0] + "/" for (location,) in connection.execute(query, [EXPERIMENT])}
-        moves = [{"old": old, "new": new} for old in folders - {new} if old.endswith(f"/{ARTIFACTS}/")]
+        paths = (location.rpartition(f"/{ARTIFACTS}/") for (location,) in connection.execute(query, [EXPERIMENT]))
+        moves = [{"old": old, "new": new} for old in {above + name for above, name, _ in paths if name} - {new}]
         for table, column in _LOCATIONS if moves else ():
             connection.executemany(
                 f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
                 f"WHERE instr({column}, :old) = 1",
                 moves,
             )
-
-
-def _artifacts_uri(home: Path) -> str:
-    return f"{(home / ARTIFACTS).as_uri()}/"

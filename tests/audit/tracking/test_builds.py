@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.audit.tracking import runs as contents
-from featurestore.audit.tracking.connection import Connection, connect
+from featurestore.audit.tracking import runs
+from featurestore.audit.tracking.client import Client
 from featurestore.audit.tracking.runs import Experiment, log_analysis
 
 
@@ -55,7 +55,7 @@ def test_the_run_holds_a_pipeline_that_mlflow_loads(store, defined):
 
 
 def test_tables_too_long_to_spell_out_are_archived_whole(store, defined, monkeypatch):
-    monkeypatch.setattr(contents, "_INLINE_BYTES", 0)
+    monkeypatch.setattr(runs, "_INLINE_BYTES", 0)
     defined()
     folder = artifacts(store, store.build("t").mlflow_run)
     table = next(v for v in json.loads((folder / "parameters.json").read_text())["seen@1"]["parameters"].values() if v)
@@ -92,7 +92,7 @@ def test_with_tracking_off_nothing_is_logged_until_sync(store, defined, client, 
 def test_sync_finishes_a_half_logged_run(store, defined, logged_runs, warnings, monkeypatch):
     defined()
     with monkeypatch.context() as patch:
-        patch.setattr(Connection, "upload", lambda *_: 1 / 0)
+        patch.setattr(Client, "upload", lambda *_: 1 / 0)
         result = store.build("t")
     (half,) = logged_runs()
     assert (result.mlflow_run, half.info.status, len(warnings())) == (None, "RUNNING", 1)
@@ -106,8 +106,7 @@ def test_of_two_that_log_one_build_at_once_only_one_run_stays(store, defined, lo
     backend = store._backend
     seen_by_both = backend.find_build(FeatureStore(store.path, tracking="off").build("t").build)
     monkeypatch.setattr(Experiment, "_runs", lambda *_: [])  # each looked before the other had started
-    with connect(backend) as connection:
-        ids = [Experiment(backend, connection).run_of(seen_by_both).info.run_id for _ in range(2)]
+    ids = [Experiment(backend, Client(backend)).run_of(seen_by_both).id for _ in range(2)]
     assert ids == [run.info.run_id for run in logged_runs()] * 2
 
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStore
-from featurestore.audit.tracking import connection
-from featurestore.audit.tracking import uris as address
+from featurestore.audit.tracking import client
 from featurestore.audit.tracking.links import models_of
+from featurestore.audit.tracking.locations import Location
 from featurestore.audit.tracking.runs import log_analysis
 
 RUN = "a" * 32
@@ -19,7 +19,7 @@ RUN = "a" * 32
 
 @pytest.mark.parametrize("accepts", [False, True], ids=["down", "silent"])
 def test_a_server_that_fails_costs_one_warning_and_loses_nothing(store, defined, port, accepts, warnings, monkeypatch):
-    monkeypatch.setattr(connection, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 1)
     if accepts:
         port.listen()
     defined()
@@ -71,7 +71,7 @@ def test_a_bad_uri_or_a_damaged_database_does_not_stop_a_build(store, defined, w
     ],
 )
 def test_a_uri_is_shown_without_its_credentials(uri, shown):
-    assert address.public(uri) == shown
+    assert Location(uri).public == shown
 
 
 @pytest.mark.slow
