@@ -30,8 +30,7 @@ from featurestore.expr.plan import map_tables
 from featurestore.expr.scalar import RowProgram
 from featurestore.names import ColumnNames
 from featurestore.transforms.base import Input, Inputs, Params, Several, Transform
-from featurestore.transforms.categories import Ordinal
-from featurestore.transforms.indicators import OneHot
+from featurestore.transforms.categories import OneHot, Ordinal
 
 _SAMPLE_ROWS = 1_000
 # By chance, a correlation on a thousand rows stays within about 0.1.
@@ -140,7 +139,7 @@ def _check_rows_alone(trial: Trial, params: Params) -> None:
 
 
 def _check_inverse(trial: Trial, params: Params) -> None:
-    """A transform may lose detail, so the inverse need only give some input that has the same output."""
+    """Check that the inverse gives some input with the same output. It need not be the original: detail may be lost."""
     columns, rows = trial.apply(params), trial.rows
     if (inverted := trial.invert(params, columns)) is None:
         return
@@ -153,7 +152,7 @@ def _check_inverse(trial: Trial, params: Params) -> None:
 
 
 def _check_random_labels(trial: Trial) -> None:
-    """With nearly a category for each row, anything that lets a row's own label through follows it closely."""
+    """Check that no value follows a random label. With two rows to a category, any leak follows it closely."""
     assert trial.inputs.label
     label = trial.inputs.label.name
     rows = trial.rows.drop_columns(DRAW.id).take(np.arange(_SAMPLE_ROWS) % len(trial.rows))

@@ -1,10 +1,11 @@
 """Builders that check types, so that every expression they return can be run."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from featurestore.errors import UnsuitableError, about, listed, suggest
-from featurestore.expr.nodes import TEMPORAL, Call, Constant, Expr, Lookup, ParamTable, Type
+from featurestore.expr.nodes import BUILDERS, TEMPORAL, Call, Constant, Expr, Lookup, ParamTable, Type
 from featurestore.expr.ops import OPS
 from featurestore.expr.values import as_type, plain, type_of
 
@@ -26,6 +27,9 @@ def call(op: str, *args: Any, **options: Any) -> Expr:
         promoted, result = _choose_overload(op, given, options)
         checked = OPS[op].check(promoted, options)
     return OPS[op].rewrite(Call(result, promoted, op, checked))
+
+
+BUILDERS.update({op: partial(call, op) for op in OPS})
 
 
 def lookup(table: ParamTable, keys: Mapping[str, Expr], value: str, default: Any) -> Expr:

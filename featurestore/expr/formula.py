@@ -51,7 +51,6 @@ def _compile(text: str) -> tuple[Step, ...]:
         raise DefinitionError(
             f"it has {len(text):,} characters, and the limit is {FORMULA_LENGTH:,}. Split it into several features."
         )
-    from featurestore.expr.parsing import parse  # These load sqlglot.
-    from featurestore.expr.translation import translate
+    from featurestore.expr.parsing import parse, translate  # This loads sqlglot.
 
     return translate(parse(text))

@@ -6,7 +6,7 @@ Nodes compare by identity; compare their serialized forms to compare their meani
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -53,37 +53,36 @@ class Expr:
         return done[self]
 
     def __add__(self, other: Expr | float) -> Expr:
-        return _call("add", self, other)
+        return BUILDERS["add"](self, other)
 
     def __radd__(self, other: float) -> Expr:
-        return _call("add", other, self)
+        return BUILDERS["add"](other, self)
 
     def __sub__(self, other: Expr | float) -> Expr:
-        return _call("sub", self, other)
+        return BUILDERS["sub"](self, other)
 
     def __rsub__(self, other: float) -> Expr:
-        return _call("sub", other, self)
+        return BUILDERS["sub"](other, self)
 
     def __mul__(self, other: Expr | float) -> Expr:
-        return _call("mul", self, other)
+        return BUILDERS["mul"](self, other)
 
     def __rmul__(self, other: float) -> Expr:
-        return _call("mul", other, self)
+        return BUILDERS["mul"](other, self)
 
     def __truediv__(self, other: Expr | float) -> Expr:
-        return _call("div", self, other)
+        return BUILDERS["div"](self, other)
 
     def __rtruediv__(self, other: float) -> Expr:
-        return _call("div", other, self)
+        return BUILDERS["div"](other, self)
 
     def __neg__(self) -> Expr:
-        return _call("neg", self)
+        return BUILDERS["neg"](self)
 
 
-def _call(op: str, *args: Expr | float) -> Expr:
-    from featurestore.expr.build import call  # The builders are made of these nodes.
-
-    return call(op, *args)
+# By name, the function that checks each operation's arguments and builds its node. `expr.build` fills it, since
+# operations are made of nodes.
+BUILDERS: dict[str, Callable[..., Expr]] = {}
 
 
 def bottom_up(
@@ -177,7 +176,7 @@ class Fill(Expr):
 
 
 def identity(expr: Expr | None) -> Hashable:
-    """Equal for two reads of one column."""
+    """A key for an expression, which is equal for any two nodes that read the same column."""
     return expr.id if isinstance(expr, Column) else expr
 
 
@@ -187,3 +186,44 @@ def column(id: str, type: Type) -> Column:
 
 # A seeded hash in [0, 2**31) on train rows, and NULL on every other row, new ones included. Folds are cut from it.
 DRAW = column("#draw", "int")
+
+
+class SharedWork:
+    """Outputs and the definitions that they read, as one graph in which equal work is one node.
+
+    `nodes` are in an order in which they can be computed. The only columns left among them are the `inputs`.
+    """
+
+    def __init__(self, outputs: Mapping[str, Expr], definitions: Mapping[str, Expr]) -> None:
+        def below(node: Expr) -> Sequence[Expr]:
+            return [definitions[node.id]] if isinstance(node, Column) and node.id in definitions else node.args
+
+        merged: dict[Expr, Expr] = {}
+        distinct: dict[Hashable, Expr] = {}
+        for node in bottom_up(outputs.values(), below):
+            args = tuple(merged[arg] for arg in below(node))
+            if isinstance(node, Column) and args:
+                merged[node] = args[0]
+            else:
+                merged[node] = distinct.setdefault(
+                    (node.type, args, _work(node)), replace(node, args=args) if args else node
+                )
+        self.nodes = list(distinct.values())
+        self.inputs = [node for node in self.nodes if isinstance(node, Column)]
+        self.outputs = {name: merged[node] for name, node in outputs.items()}
+
+
+def _work(node: Expr) -> Hashable:
+    """What a node does with its arguments. It is equal for nodes that would give the same values."""
+    match node:
+        case Column():
+            return Column, node.id
+        case Constant():
+            return Constant, repr(node.value)
+        case Call():
+            return Call, node.op, repr(node.options)
+        case Lookup():
+            return Lookup, node.table, node.keys, node.values, repr(node.defaults)
+        case Invoke():
+            return Invoke, node.function, node.digest, node.folders
+    raise TypeError(f"A program cannot compute a {type(node).__name__}; give its values as an input column.")

@@ -1,4 +1,4 @@
-"""A formula's text as a sqlglot tree.
+"""A formula's text as the steps that build its expression, by way of a sqlglot tree. Other syntax is refused.
 
 The tokens are edited first. A word that stands where a value should is quoted, so that a column may be called `rows.at`
 or `year`. A function's name is disguised, so that sqlglot passes the call through as it was written.
@@ -7,17 +7,22 @@ or `year`. A function's name is disguised, so that sqlglot passes the call throu
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from sqlglot import exp
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokenizer_core import Token
 from sqlglot.tokenizer_core import TokenType as T
 
-from featurestore.errors import DefinitionError, suggest
-from featurestore.expr.functions import ALIASES, FUNCTIONS
+from featurestore.errors import DefinitionError, counted, suggest
+from featurestore.expr import functions
+from featurestore.expr.build import call, const
+from featurestore.expr.functions import ALIASES, FUNCTIONS, Build, Step, Value
+from featurestore.expr.nodes import Constant, Expr, Type
 from featurestore.limits import FORMULA_DEPTH
 
 DISGUISE = "function "
@@ -127,10 +132,10 @@ def _edit_value(token: Token, written: str, after: T | None) -> None:
     )
     if not starts_syntax:
         token.token_type = T.IDENTIFIER
-        token.text = DISGUISE + _function(word) if after == T.L_PAREN or word in _CLOCK else written
+        token.text = DISGUISE + _function_name(word) if after == T.L_PAREN or word in _CLOCK else written
 
 
-def _function(word: str) -> str:
+def _function_name(word: str) -> str:
     if (name := ALIASES.get(word, word)) in FUNCTIONS:
         return name
     if word in _CHANGING:
@@ -141,3 +146,217 @@ def _function(word: str) -> str:
             f"{word}() reads other rows, and a formula sees one. Use {instead}the `group` transform or `aggregate`."
         )
     raise DefinitionError(f"there is no function '{word}'.{suggest(word, FUNCTIONS)}")
+
+
+# How to build a node, and from the values of which other nodes.
+_Rule = tuple[Build, Sequence[Any]]
+
+_COMPARISONS: dict[Any, str] = {exp.EQ: "eq", exp.NEQ: "ne", exp.LT: "lt", exp.LTE: "le", exp.GT: "gt", exp.GTE: "ge"}
+_BINARY: dict[Any, Build] = {
+    **{kind: partial(call, op) for kind, op in _COMPARISONS.items()},
+    exp.Add: functions.add,
+    exp.Sub: functions.subtract,
+    exp.Mul: partial(call, "mul"),
+    exp.Div: partial(call, "div"),
+    exp.Mod: partial(call, "mod"),
+    exp.Pow: partial(call, "pow"),
+    exp.And: partial(call, "and"),
+    exp.Or: partial(call, "or"),
+    exp.DPipe: functions.concat,
+    exp.Like: partial(call, "like"),
+    exp.ILike: lambda text, pattern: call("like", call("lower", text), call("lower", pattern)),
+    exp.NullSafeEQ: partial(call, "same"),
+    exp.NullSafeNEQ: lambda left, right: call("not", call("same", left, right)),
+}
+_TYPE_NAMES: dict[Type, str] = {
+    "int": "TINYINT SMALLINT INT BIGINT",
+    "float": "FLOAT DOUBLE",
+    "string": "TEXT VARCHAR CHAR",
+    "bool": "BOOLEAN",
+    "date": "DATE",
+    "timestamp": "TIMESTAMP TIMESTAMPNTZ TIMESTAMPTZ DATETIME",
+}
+_TYPES = {name: type for type, names in _TYPE_NAMES.items() for name in names.split()}
+_INTERVAL_PART = r"\s*([+-]?[0-9]{1,18}(?:\.[0-9]+)?)\s*([a-zA-Z]+)\s*"
+
+
+def translate(tree: Any) -> tuple[Step, ...]:
+    """The steps in postfix order. A long flat sum is a very deep tree, so this does not recurse."""
+    steps: list[Step] = []
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, exp.Column):
+            steps.append(_reference(node))
+            continue
+        build, operands = _rule(node)
+        if node.args.get("negate"):
+            steps.append((partial(call, "not"), 1, "not"))
+        if not isinstance(node, exp.Paren):
+            steps.append((build, len(operands), _word(node)))
+        pending += operands
+    return tuple(reversed(steps))
+
+
+def _word(node: Any) -> str:
+    """What tells a node from others with the same operands. Versions are hashed from it, so it must never change."""
+    match node:
+        case exp.Literal():
+            return f"'{node.this}" if node.is_string else repr(_number(node.this).value)
+        case exp.Boolean():
+            return str(node.this).lower()
+        case exp.Cast():
+            return f"cast {_TYPES[node.to.this.name]}"
+        case exp.Anonymous():
+            return f"{node.name.removeprefix(DISGUISE)}()"
+        case exp.Case() if node.this is not None:
+            return "case of"
+        case exp.Add() | exp.Sub() if interval := next(filter(_is_interval, (node.expression, node.this)), None):
+            return " ".join([node.key, *(unit for _, unit in _interval_parts(interval))])
+    return str(node.key)
+
+
+def _is_interval(node: Any) -> bool:
+    return isinstance(node, exp.Interval)
+
+
+def _reference(node: Any) -> str:
+    if len(node.parts) > 2 or not all(isinstance(part, exp.Identifier) and part.name for part in node.parts):
+        raise DefinitionError('a column is written source.column, or source."any other name".')
+    return ".".join(part.name for part in node.parts)
+
+
+def _rule(node: Any) -> _Rule:
+    _refuse_ambiguity(node)
+    match node:
+        case exp.Paren():
+            return lambda value: value, [node.this]
+        case exp.Null():
+            return _fixed(None)
+        case exp.Boolean():
+            return _fixed(const(node.this))
+        case exp.Literal():
+            return _fixed(const(node.this) if node.is_string else _number(node.this))
+        case exp.Neg():
+            return functions.negate, [node.this]
+        case exp.Not():
+            return partial(call, "not"), [node.this]
+        case exp.Add() | exp.Sub() if isinstance(node.expression, exp.Interval):
+            return _shift(node.this, node.expression, backwards=isinstance(node, exp.Sub))
+        case exp.Add() if isinstance(node.this, exp.Interval):
+            return _shift(node.expression, node.this, backwards=False)
+        case exp.Is() if isinstance(node.expression, exp.Null):
+            return partial(call, "is_null"), [node.this]
+        case exp.Is() if isinstance(node.expression, exp.Boolean):
+            return partial(call, "same"), [node.this, node.expression]
+        case exp.Between() if not node.args.get("symmetric"):
+            return _between, [node.this, node.args["low"], node.args["high"]]
+        case exp.In() if node.expressions:
+            return functions.is_in, [node.this, *node.expressions]
+        case exp.Case():
+            return _case(node)
+        case exp.Cast() if not (node.args.get("format") or node.args.get("default")):
+            return _cast(node)
+        case exp.Anonymous():
+            return _function(node)
+        case _ if type(node) in _BINARY:
+            return _BINARY[type(node)], [node.this, node.expression]
+    raise DefinitionError(_refusal(node))
+
+
+def _refusal(node: Any) -> str:
+    match node:
+        case exp.Alias():
+            return f"an operator is missing before '{node.alias}'. A name with a space in it goes in double quotes."
+        case exp.Interval():
+            return "an interval can only be added to a date or a time, or subtracted from one."
+        case exp.AtTimeZone():
+            return "give the zone to the function that needs it, as in hour(t, 'Europe/Paris')."
+        case exp.Window() | exp.Filter():
+            return "it cannot read other rows. Use the `group` transform or `aggregate`."
+    return f"it uses SQL that formulas do not have ({getattr(node, 'key', 'an empty value')})."
+
+
+def _refuse_ambiguity(node: Any) -> None:
+    """Refuse what SQL and Python would both accept, with different answers."""
+    if isinstance(node, exp.Pow) and isinstance(node.this, exp.Neg):
+        raise DefinitionError("-x ^ y could mean two things. Write -(x ^ y) or (-x) ^ y.")
+    if isinstance(node, exp.Pow) and isinstance(node.this, exp.Pow):
+        raise DefinitionError("x ^ y ^ z could mean two things. Write x ^ (y ^ z) or (x ^ y) ^ z.")
+    if type(node) in _COMPARISONS and {type(node.this), type(node.expression)} & _COMPARISONS.keys():
+        raise DefinitionError("comparisons cannot be chained. Write x < y AND y < z.")
+
+
+def _fixed(value: Value) -> _Rule:
+    return lambda: value, []
+
+
+def _number(written: str) -> Constant:
+    try:
+        return functions.number(int(written) if written.lstrip("+-").isdecimal() else float(written))
+    except ValueError:
+        raise DefinitionError(f"{written!r:.40} is not a number.") from None
+
+
+def _between(value: Value, low: Value, high: Value) -> Expr:
+    return call("and", call("ge", value, low), call("le", value, high))
+
+
+def _case(node: Any) -> _Rule:
+    branches = [part for branch in node.args["ifs"] for part in (branch.this, branch.args["true"])]
+    operands = [*branches, node.args.get("default") or exp.Null()]
+    if node.this is None:
+        return partial(call, "case"), operands
+
+    def by_value(subject: Value, *args: Value) -> Expr:
+        tested = list(args)
+        tested[:-1:2] = [call("eq", subject, value) for value in args[:-1:2]]
+        return call("case", *tested)
+
+    return by_value, [node.this, *operands]
+
+
+def _cast(node: Any) -> _Rule:
+    name = getattr(node.to.this, "name", "")
+    if name not in _TYPES:
+        raise DefinitionError(f"a cast must be to one of {', '.join(_TYPE_NAMES)}. For decimals, use round(x, digits).")
+    return partial(functions.cast, to=_TYPES[name]), [node.this]
+
+
+def _function(node: Any) -> _Rule:
+    name, count = node.name.removeprefix(DISGUISE), len(node.expressions)
+    if name not in FUNCTIONS:
+        raise DefinitionError(f"there is no function '{name}'.")
+    if name == "log" and count == 1:
+        raise DefinitionError("log(x) has base 10 in SQL and base e in Python. Write ln(x), log10(x) or log(base, x).")
+    if not (function := FUNCTIONS[name]).accepts(count):
+        raise DefinitionError(f"{name}({function.parameters}) was given {counted(count, 'argument')}.")
+    return function.build, node.expressions
+
+
+def _interval_parts(interval: Any) -> list[tuple[Any, str]]:
+    """Each amount, and its unit."""
+    if isinstance(interval.this, exp.Literal):
+        written = f"{interval.this.name} {interval.text('unit')}"
+        if re.sub(_INTERVAL_PART, "", written):
+            raise DefinitionError(
+                f"'{written.strip()}' is not an interval. Write INTERVAL 3 DAY or INTERVAL '1 day 2 hours'."
+            )
+        parts = [
+            (exp.Literal(this=amount, is_string=False), unit) for amount, unit in re.findall(_INTERVAL_PART, written)
+        ]
+    else:
+        parts = [(interval.this, interval.text("unit"))]
+    return [(amount, functions.time_unit(unit)) for amount, unit in parts]
+
+
+def _shift(moment: Any, interval: Any, backwards: bool) -> _Rule:
+    parts = _interval_parts(interval)
+    units = [unit for _, unit in parts]
+
+    def build(value: Value, *amounts: Value) -> Value:
+        for amount, unit in zip(amounts, units, strict=True):
+            value = functions.shift(value, functions.negate(amount) if backwards else amount, unit)
+        return value
+
+    return build, [moment, *(amount for amount, _ in parts)]

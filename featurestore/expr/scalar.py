@@ -11,10 +11,9 @@ from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
-from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, ParamTable, Type
+from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, ParamTable, SharedWork, Type
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Function, PerCall
-from featurestore.expr.sharing import SharedWork
 from featurestore.expr.values import INT_MAX, INT_MIN
 
 _CALL = """

@@ -23,7 +23,15 @@ Evaluate = Callable[[Expr, Sequence[int] | None], list[Any]]
 
 @dataclass(frozen=True)
 class Several:
-    """The result of a transform that can give several columns. `suffixes` is None if the data decides them."""
+    """What `check` returns for a transform that can give several columns.
+
+    Args:
+        type: The type of each column.
+        suffixes: The end of each column's name, or None if the data decides them.
+
+    Example:
+        Several("float", ("sin", "cos"))
+    """
 
     type: Type
     suffixes: tuple[str, ...] | None = None
@@ -63,9 +71,28 @@ class Inputs:
 
 
 class Transform(BaseModel):
-    """A frozen model of a transform's settings, which is also its YAML schema and its reference docs.
+    """A way to compute a feature. Its fields are its settings, and so its YAML schema and its reference docs.
 
-    The docstring and each field's `description` are shown to users. Every method is pure.
+    A build asks `needs` what to learn from the train rows, gives the answers to `fit`, and gives the parameters from
+    that to `apply`, which returns expressions. Every method is pure. The docstring and each field's `description` are
+    shown to users. Most transforms derive from `ColumnTransform` or `RowTransform`.
+
+    Example:
+        class Centre(ColumnTransform):
+            name = "centre"
+
+            def check(self, inputs):
+                self.require_numbers(inputs["input"])
+                return "float"
+
+            def needs(self, inputs):
+                return {"mean": Stat("mean", inputs.x)}
+
+            def fit(self, results):
+                return {"mean": learned(results["mean"])}
+
+            def apply(self, inputs, params):
+                return inputs.x - params["mean"]
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
@@ -131,11 +158,11 @@ class Transform(BaseModel):
         return self
 
     def fingerprint(self) -> int | str:
-        """What stands for the code. A version is not built again once this has changed."""
+        """What stands for the transform's code in a feature's hash. Once it changes, old versions cannot be rebuilt."""
         return self.revision
 
     def implied(self) -> dict[str, Any]:
-        """The defaults that depend on other settings."""
+        """The defaults that depend on other settings. A setting that is given such a value is left out of the hash."""
         return {}
 
     def check(self, inputs: Inputs) -> Type | Several:
@@ -193,7 +220,11 @@ class Transform(BaseModel):
         self.require(columns, types, needs="one value in each cell", instead="Use multi_hot.")
 
     def restrict(self, choice: str, **applies_to: Sequence[str]) -> None:
-        """For a validator: refuse each setting that is given though the setting `choice` is none that it applies to."""
+        """For a validator: refuse a setting that does not apply to the value of the setting named `choice`.
+
+        Example:
+            self.restrict("method", factor=["iqr", "std"])  # `factor` is only for these two methods
+        """
         chosen = getattr(self, choice)
         for setting, choices in applies_to.items():
             if chosen not in choices and getattr(self, setting) != type(self).model_fields[setting].default:

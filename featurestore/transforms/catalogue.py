@@ -13,8 +13,7 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "featurestore.transforms"
 # The modules of this package that hold transforms, in the order of the reference docs.
 _FAMILIES = (
-    "formula", "maths", "scaling", "missing", "outliers", "bins", "indicators", "categories", "target", "groups",
-    "text", "dates", "learned", "history", "custom",
+    "custom", "maths", "scaling", "cleaning", "bins", "categories", "target", "groups", "parts", "learned", "history",
 )  # fmt: skip
 
 

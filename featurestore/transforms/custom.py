@@ -1,15 +1,47 @@
-"""A user's own function."""
+"""A user's own logic: a SQL formula, or a Python function."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, field_validator
 
-from featurestore.errors import LeakError
-from featurestore.expr import Invoke, Type
+from featurestore.errors import LeakError, UnsuitableError, listed
+from featurestore.expr import Expr, Invoke, Type, formula
 from featurestore.expr.modules import find_code, load
-from featurestore.transforms.base import Evaluate, Inputs, Params, RowTransform
+from featurestore.transforms.base import Evaluate, Inputs, Outputs, Params, RowTransform, Transform
+
+
+class Formula(Transform):
+    """One SQL expression: ratios, powers, `case`, and text and date functions. `/` is true division.
+
+    A bare name is a feature, and a column is `source.column`. Put a name that is not a plain word in double quotes.
+    """
+
+    name = "formula"
+    per_column = False
+    reference_settings = ("expr",)
+
+    expr: str = Field(description="The expression. Its spacing, comments and letter case are not part of its version.")
+
+    def references(self) -> dict[str, tuple[str, ...]]:
+        return {"expr": formula.Formula(self.expr).references}
+
+    def identity(self, references: Mapping[str, Any]) -> dict[str, Any]:
+        return {"expr": formula.Formula(self.expr).identity(references.get)}
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        return formula.Formula(self.expr).bind(lambda reference: _resolve(reference, inputs))
+
+
+def _resolve(reference: str, inputs: Inputs) -> Expr:
+    columns = [given for given in inputs["expr"] if given.reference == reference]
+    if len(columns) != 1:
+        names = listed(given.reference for given in inputs["expr"] if given.reference.startswith(reference))
+        raise UnsuitableError(f"'{reference}' gives several columns, and a formula needs one. Name one of {names}.")
+    return columns[0].expr
+
 
 _ROWS_ALONE = 8
 
@@ -68,7 +100,7 @@ class Python(RowTransform):
 
 
 def _regroupings(columns: list[list[Any]]) -> list[list[int]]:
-    """Positions that give rows other company: reversed, halved, and alone."""
+    """Other batches to put the sample's rows in, by position: all reversed, two halves, and some rows alone."""
     every = list(range(len(columns[0])))
     alone = {*every[:: max(len(every) // _ROWS_ALONE, 1)], *(row for values in columns for row in _unusual(values))}
     groups = [every[::-1], every[1::2], every[: len(every) // 2], *([position] for position in sorted(alone))]
@@ -83,7 +115,7 @@ def _unusual(values: list[Any]) -> list[int]:
 
 
 def _agree(first: Any, second: Any) -> bool:
-    """Vectorized maths can round differently at the end of an array."""
+    """Whether two results are equal but for rounding, which vectorized maths can change at the end of an array."""
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-9)
     return bool(first == second)

@@ -26,13 +26,13 @@ SAMPLE_VALUES = 20_000_000
 
 
 def sample(*columns: Expr) -> Sample:
-    """The complete rows of `columns`, for an estimator."""
+    """Ask for the train rows in which none of `columns` is NULL, or as many of them as an estimator can take."""
     most = min(SAMPLE_ROWS, SAMPLE_VALUES // len(columns))
     return Sample({str(position): column for position, column in enumerate(columns)}, most)
 
 
 def counts(x: Expr, most: int | None = None) -> Grouped:
-    """Each `category` of `x`, with its `count` of rows."""
+    """Ask for a table of each `category` of `x`, with its `count` of train rows."""
     return Grouped({"category": x}, {"count": Stat("count")}, most)
 
 
@@ -42,14 +42,14 @@ def known(table: pa.Table, column: str = "category") -> pa.Table:
 
 
 def learned(answer: T | None) -> T:
-    """The answer to a need, which is None if there was nothing to learn from."""
+    """The answer to a need. Refuses None, which means that the train rows held nothing to learn from."""
     if answer is None:
         raise DataError("there are no values in the train rows to learn from. Check the column, or impute a constant.")
     return answer
 
 
 def floats(column: pa.ChunkedArray) -> Floats:
-    """A sampled column, which must hold something."""
+    """A sampled column as a NumPy array of floats. Refuses an empty one."""
     return np.asarray(learned(column if len(column) else None).to_numpy(), dtype=np.float64)
 
 

@@ -13,6 +13,9 @@ class Stat:
     """One aggregate of the values that are not NULL, or with no `of` the count of rows.
 
     Answer: a Python value. With no values it is None, and 0 for the counts. `var` is the sample's.
+
+    Example:
+        Stat("mean", inputs.x)
     """
 
     agg: Aggregate
@@ -24,6 +27,9 @@ class Quantiles:
     """Exact, linearly interpolated quantiles of the numbers that are not NULL.
 
     Answer: a list of floats, or None with no values.
+
+    Example:
+        Quantiles(inputs.x, at=(0.25, 0.75))
     """
 
     of: Expr
@@ -36,6 +42,9 @@ class Grouped:
 
     Answer: a pyarrow table with the columns named in `keys` and `stats`, sorted by key with NULL last.
     With `most`, it is cut to `most + 1` rows, so that a transform can refuse cheaply.
+
+    Example:
+        Grouped({"category": inputs.x}, {"rows": Stat("count")})
     """
 
     keys: dict[str, Expr]
@@ -48,6 +57,9 @@ class Sample:
     """The rows in which no column is NULL: all of them or, past `most`, a seeded sample of that many.
 
     Answer: a pyarrow table with the columns named in `columns`, in the rows' order.
+
+    Example:
+        Sample({"x": inputs.x}, most=10_000)
     """
 
     columns: dict[str, Expr]
@@ -59,6 +71,9 @@ class Moments:
     """The means and covariances of numbers, over the rows in which none is NULL.
 
     Answer: the count of those rows, the vector of means and the sample covariance matrix, in NumPy.
+
+    Example:
+        Moments(tuple(each.expr for each in inputs["input"]))
     """
 
     of: tuple[Expr, ...]

@@ -7,8 +7,8 @@ from featurestore.engine.resources import Resources
 from featurestore.expr import Call
 from featurestore.expr.arrow import ARROW_TYPES, python_values
 from featurestore.expr.batch import BatchProgram
+from featurestore.expr.ops import OPS
 from featurestore.expr.scalar import RowProgram
-from featurestore.expr.shortcuts import shortcut
 
 
 @pytest.fixture(scope="session")
@@ -26,8 +26,8 @@ def evaluate(cursor):
         types = {column.id: ARROW_TYPES[column.type] for column in batch.inputs}
         table = pa.table({id: pa.array(values, types.get(id)) for id, values in columns.items()})
         result = batch.run(table, cursor)["out"]
-        if any(shortcut(node) for node in expr.walk() if isinstance(node, Call)):
-            with mock.patch("featurestore.expr.batch.shortcut", return_value=None):
+        if any(OPS[node.op].arrow(node) for node in expr.walk() if isinstance(node, Call)):
+            with mock.patch("featurestore.expr.batch._arrow_form", return_value=None):
                 assert BatchProgram({"out": expr}, definitions or {}).run(table, cursor)["out"].equals(result)
         assert result.type == (pa.int8() if getattr(expr, "op", None) == "flag" else ARROW_TYPES[expr.type])
         computed = python_values(result, expr.type)

@@ -5,13 +5,25 @@ Both forms take the same steps in the same order. A last digit that differed cou
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from featurestore.expr.nodes import Call, Expr
-from featurestore.expr.ops.base import Function, Kernel, Op, Options, PerCall, Signature, require, slots, variadic
-from featurestore.expr.sql import literal
+from featurestore.expr.nodes import Call, Constant, Expr
+from featurestore.expr.ops.base import (
+    Function,
+    Kernel,
+    Op,
+    Options,
+    PerCall,
+    Signature,
+    arrow_function,
+    literal,
+    require,
+    slots,
+    variadic,
+)
 
 ALL, FIRST = slice(None), slice(1)
 UNARY, BINARY = Signature("number -> number"), Signature("number number -> number")
@@ -21,7 +33,21 @@ REAL, REAL_PAIR = Signature("float -> float"), Signature("float float -> float")
 _RUN = 32
 
 
-def _exact(name: str, doc: str, signature: Signature, sql: str, python: Function) -> Op:
+def _on_floats(name: str | None) -> Callable[[Call], Function | None]:
+    """The Arrow form of an operation on floats, if Arrow has a function that gives the same digits as DuckDB's."""
+
+    def form(node: Call) -> Function | None:
+        from featurestore.expr.arrow import conform
+
+        if not name or node.type != "float":
+            return None
+        function = arrow_function(name)
+        return lambda *columns: conform(function(*columns), "float")
+
+    return form
+
+
+def _exact(name: str, doc: str, signature: Signature, sql: str, python: Function, arrow: str | None = None) -> Op:
     """An operation that keeps integers as integers. DuckDB raises when they overflow."""
     return Op(
         name,
@@ -31,12 +57,29 @@ def _exact(name: str, doc: str, signature: Signature, sql: str, python: Function
         python,
         unbounded=True,
         propagates=ALL,
+        arrow=_on_floats(arrow),
     )
 
 
-def _real(name: str, doc: str, python: Function, *, unbounded: bool = True, propagates: slice | None = ALL) -> Op:
-    """A function that DuckDB has under the same name."""
-    return Op(name, doc, REAL, f"{name}({{0}})", python, unbounded=unbounded, propagates=propagates)
+def _real(
+    name: str,
+    doc: str,
+    python: Function,
+    *,
+    arrow: bool = False,
+    unbounded: bool = True,
+    propagates: slice | None = ALL,
+) -> Op:
+    """A function that DuckDB has under the same name, and with `arrow`, so has Arrow."""
+    in_arrow = _on_floats(name if arrow else None)
+    return Op(name, doc, REAL, f"{name}({{0}})", python, unbounded=unbounded, propagates=propagates, arrow=in_arrow)
+
+
+def _add_arrow(node: Call) -> Function | None:
+    match node.args:
+        case Call(op="mod") as fold, Constant(value=1) if _mod_arrow(fold):
+            return arrow_function("add")  # the number of a fold, which cannot overflow
+    return _on_floats("add")(node)
 
 
 def _whole(name: str, doc: str, python: Function) -> Op:
@@ -61,6 +104,22 @@ def _sum(*terms: float) -> float:
     if len(terms) <= _RUN:
         return reduce(operator.add, terms)
     return _sum(*(_sum(*terms[start : start + _RUN]) for start in range(0, len(terms), _RUN)))
+
+
+def _sum_arrow(node: Call) -> Function | None:
+    """A sum of flags cannot overflow."""
+    import pyarrow as pa
+
+    if node.type == "int" and all(isinstance(arg, Call) and arg.op == "flag" for arg in node.args):
+        return lambda *flags: reduce(arrow_function("add"), flags, pa.scalar(0))
+    return None
+
+
+def _mod_arrow(node: Call) -> Function | None:
+    match node.type, node.args[1]:
+        case "int", Constant(value=int(divisor)) if divisor > 0:
+            return arrow_function("remainder")
+    return None
 
 
 def _mod(x: float, y: float) -> float:
@@ -103,11 +162,9 @@ def _sign(x: float) -> int:
 
 
 def _log1p_batch(node: Call, column: Any) -> Any:
-    import pyarrow.compute as pc  # DuckDB has no log1p.
-
     from featurestore.expr.arrow import conform
 
-    return conform(pc.log1p(column), "float")
+    return conform(arrow_function("log1p")(column), "float")  # DuckDB has no log1p.
 
 
 def _expm1(x: float) -> float:
@@ -123,19 +180,36 @@ def _extreme(choose: Function) -> Function:
 
 
 OPS = [
-    _exact("add", "The sum of two numbers.", BINARY, "{0} + {1}", operator.add),
-    _exact("sub", "The first number less the second.", BINARY, "{0} - {1}", operator.sub),
-    _exact("mul", "The product of two numbers.", BINARY, "{0} * {1}", operator.mul),
+    replace(_exact("add", "The sum of two numbers.", BINARY, "{0} + {1}", operator.add), arrow=_add_arrow),
+    _exact("sub", "The first number less the second.", BINARY, "{0} - {1}", operator.sub, "subtract"),
+    _exact("mul", "The product of two numbers.", BINARY, "{0} * {1}", operator.mul, "multiply"),
     _exact("neg", "The number with its sign changed.", UNARY, "-{0}", operator.neg),
     _exact("abs", "The number without its sign.", UNARY, "abs({0})", abs),
-    Op("div", "True division.", REAL_PAIR, "{0} / {1}", operator.truediv, unbounded=True, propagates=FIRST),
-    Op("mod", "The remainder, with the sign of the first number.", BINARY, "{0} % nullif({1}, 0)", _mod),
+    Op(
+        "div",
+        "True division.",
+        REAL_PAIR,
+        "{0} / {1}",
+        operator.truediv,
+        unbounded=True,
+        propagates=FIRST,
+        arrow=_on_floats("divide"),
+    ),
+    Op(
+        "mod",
+        "The remainder, with the sign of the first number.",
+        BINARY,
+        "{0} % nullif({1}, 0)",
+        _mod,
+        arrow=_mod_arrow,
+    ),
     Op(
         "sum",
         "The sum of any count of numbers; NULL if any is.",
         Signature("number ... -> number"),
         _sum_sql,
         _sum,
+        arrow=_sum_arrow,
         unbounded=True,
         propagates=ALL,
     ),
@@ -152,10 +226,10 @@ OPS = [
         _round_options,
         unbounded=True,
     ),
-    _real("sqrt", "The square root.", math.sqrt),
+    _real("sqrt", "The square root.", math.sqrt, arrow=True),
     _real("cbrt", "The cube root.", math.cbrt, unbounded=False),
     Op("pow", "The first number to the power of the second.", REAL_PAIR, "pow({0}, {1})", math.pow, unbounded=True),
-    _real("exp", "e to the power of the number.", math.exp, propagates=None),
+    _real("exp", "e to the power of the number.", math.exp, arrow=True, propagates=None),
     Op(
         "expm1",
         "exp(x) - 1, accurate near zero.",
@@ -164,12 +238,12 @@ OPS = [
         _expm1,
         unbounded=True,
     ),
-    _real("ln", "The natural logarithm.", math.log),
+    _real("ln", "The natural logarithm.", math.log, arrow=True),
     _real("log10", "The logarithm to base 10.", math.log10),
     _real("log2", "The logarithm to base 2.", math.log2),
     Op("log1p", "ln(1 + x), accurate near zero.", REAL, Kernel(_log1p_batch), math.log1p),
-    _real("sin", "The sine of an angle in radians.", math.sin, unbounded=False),
-    _real("cos", "The cosine of an angle in radians.", math.cos, unbounded=False),
+    _real("sin", "The sine of an angle in radians.", math.sin, arrow=True, unbounded=False),
+    _real("cos", "The cosine of an angle in radians.", math.cos, arrow=True, unbounded=False),
     _real("tan", "The tangent of an angle in radians.", math.tan, unbounded=False),
     _real("asin", "The inverse sine, in radians.", math.asin),
     _real("acos", "The inverse cosine, in radians.", math.acos),

@@ -1,6 +1,7 @@
-"""What an operation is made of."""
+"""What an operation is made of, and helpers for writing its SQL and its Arrow form."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -66,8 +67,10 @@ class Kernel:
 class Op:
     """An operation: its typing rule, its form for a batch and its form for one row.
 
-    `batch` is usually a SQL template, in which `{0}` is the first argument. It must never raise.
+    `batch` is usually a SQL template, in which `{0}` is the first argument. It raises only if `refuses` is set.
     `python` may raise an ArithmeticError or a ValueError, which means NULL.
+    `arrow` is a third form, for the calls that Arrow answers exactly as the SQL does and sooner than DuckDB could.
+    Given a call, it returns None or a function of the arguments' columns, among which constants are Arrow scalars.
     """
 
     name: str
@@ -83,6 +86,9 @@ class Op:
     unbounded: bool = False
     # The arguments in which a NaN or an infinity can only give another, so that one check at the end will do.
     propagates: slice | None = None
+    # The SQL may call `error` with this message, and the Python form raise it as a DataError.
+    refuses: str | None = None
+    arrow: Callable[[Call], Function | None] = lambda node: None
     # What a checked call is built as, where that is something simpler.
     rewrite: Callable[[Call], Expr] = lambda node: node
 
@@ -109,6 +115,13 @@ def variadic(function: str) -> Callable[[Call], str]:
     return lambda node: f"{function}({', '.join(slots(node))})"
 
 
+def arrow_function(name: str) -> Function:
+    """A function of `pyarrow.compute`. Arrow is imported only when a batch is run, here and in each Arrow form."""
+    import pyarrow.compute as pc
+
+    return cast(Function, getattr(pc, name))
+
+
 def one_of(value: Any, choices: Collection[str], what: str) -> str:
     if not isinstance(value, str) or value not in choices:
         raise UnsuitableError(f"'{value}' is not a known {what}.{suggest(str(value), choices)}")
@@ -118,3 +131,38 @@ def one_of(value: Any, choices: Collection[str], what: str) -> str:
 def require(holds: object, message: str) -> None:
     if not holds:
         raise UnsuitableError(message)
+
+
+# Times have no zone inside DuckDB. They are all UTC, and a zone would send every function through ICU.
+SQL_TYPES: dict[Type, str] = {
+    "string": "VARCHAR",
+    "int": "BIGINT",
+    "float": "DOUBLE",
+    "bool": "BOOLEAN",
+    "date": "DATE",
+    "timestamp": "TIMESTAMP",
+    "list": "VARCHAR[]",
+}
+
+
+def text(value: str) -> str:
+    """A string literal. Text that could mean something to SQL or to a template is written in hexadecimal."""
+    if re.fullmatch(r"[\w ,./:+-]*", value, re.ASCII):
+        return f"'{value}'"
+    return f"decode(from_hex('{value.encode().hex()}'))"
+
+
+def literal(value: Any, type: Type) -> str:
+    """A constant of exactly this type. Numbers are cast from text, since a bare `0.1` is a DECIMAL."""
+    if value is None:
+        return f"NULL::{SQL_TYPES[type]}"
+    if type == "string":
+        return text(value)
+    if type == "list":
+        return f"[{', '.join(literal(item, 'string') for item in value)}]::VARCHAR[]"
+    return f"{text(str(value).removesuffix('+00:00'))}::{SQL_TYPES[type]}"
+
+
+def finite(number: str) -> str:
+    """NULL in place of NaN and the infinities."""
+    return f"CASE WHEN isfinite({number}) THEN {number} END"

@@ -1,10 +1,10 @@
-"""Comparisons, three-valued logic and choices."""
+"""Comparisons, three-valued logic, and choosing or replacing values."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
 
-from featurestore.expr.nodes import Call, Expr, Type
+from featurestore.expr.nodes import Call, Constant, Expr, Lookup, ParamTable, Type
 from featurestore.expr.ops.base import (
     TYPES,
     Function,
@@ -14,6 +14,8 @@ from featurestore.expr.ops.base import (
     Overload,
     PerCall,
     Signature,
+    arrow_function,
+    one_of,
     slots,
     variadic,
 )
@@ -38,11 +40,31 @@ def _case_sql(node: Call) -> str:
     return f"CASE {' '.join(whens)} ELSE {otherwise} END"
 
 
+def _case_arrow(node: Call) -> Function | None:
+    import pyarrow.compute as pc
+
+    def choose(*args: Any) -> Any:
+        result = args[-1]
+        for condition, value in zip(args[-3::-2], args[-2::-2], strict=True):
+            result = pc.if_else(pc.fill_null(condition, False), value, result)
+        return result
+
+    return choose if node.type == "float" else None
+
+
 def _case(*args: Any) -> Any:
     for position in range(0, len(args) - 1, 2):
         if args[position]:
             return args[position + 1]
     return args[-1]
+
+
+def _coalesce_arrow(node: Call) -> Function | None:
+    from featurestore.expr.arrow import ARROW_TYPES
+
+    if node.type not in ("int", "float"):
+        return None
+    return lambda *values: arrow_function("coalesce")(*(value.cast(ARROW_TYPES[node.type]) for value in values))
 
 
 def _coalesce(*values: Any) -> Any:
@@ -56,7 +78,55 @@ def _connective(name: str, doc: str, decisive: bool) -> Op:
     def python(*values: bool | None) -> bool | None:
         return decisive if decisive in values else None if None in values else not decisive
 
-    return Op(name, doc, CONNECTIVE, lambda node: f" {name.upper()} ".join(slots(node)), python, strict=False)
+    return Op(
+        name,
+        doc,
+        CONNECTIVE,
+        lambda node: f" {name.upper()} ".join(slots(node)),
+        python,
+        strict=False,
+        arrow=lambda node: arrow_function(f"{name}_kleene") if len(node.args) == 2 else None,
+    )
+
+
+def _ordering(name: str, doc: str, symbol: str, arrow: str) -> Op:
+    def on_numbers(node: Call) -> Function | None:
+        return arrow_function(arrow) if node.args[0].type in ("int", "float") else None
+
+    return Op(name, doc, COMPARISON, f"{{0}} {symbol} {{1}}", getattr(operator, name), arrow=on_numbers)
+
+
+def _eq_arrow(node: Call) -> Function | None:
+    return _equals_text if isinstance(word := node.args[1], Constant) and isinstance(word.value, str) else None
+
+
+def _same_arrow(node: Call) -> Function | None:
+    both = arrow_function("and_kleene")
+    return (lambda column, word: both(_equals_text(column, word), column.is_valid())) if _eq_arrow(node) else None
+
+
+def _equals_text(column: Any, word: Any) -> Any:
+    """Text that is dictionary-encoded is compared by its codes."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def has_code(chunk: Any) -> Any:
+        hits = pc.equal(chunk.dictionary, word)
+        if hits.true_count == 1 and not hits.null_count:
+            return pc.equal(chunk.indices, pc.index(chunk.dictionary, word).cast(chunk.indices.type))
+        return hits.take(chunk.indices)
+
+    if not pa.types.is_dictionary(column.type):
+        return pc.equal(column, word)
+    return pa.chunked_array(map(has_code, column.chunks), pa.bool_())
+
+
+def _flag_arrow(node: Call) -> Function:
+    import pyarrow as pa
+
+    from featurestore.expr.arrow import flags
+
+    return lambda column: pa.chunked_array([flags(chunk).view("int8") for chunk in column.chunks], pa.int8())
 
 
 def _in_options(args: Sequence[Expr], values: Sequence[Any]) -> Options:
@@ -81,13 +151,53 @@ def _in(node: Call) -> Function:
     return (lambda value: value in members or None) if None in members else members.__contains__
 
 
+_SCALARS = TYPES[:-1]
+
+
+class _RecodeSignature(Signature):
+    def overloads(self, count: int, options: Options) -> Iterator[Overload]:
+        to = cast(Type, one_of(options.get("to"), _SCALARS, "type"))
+        return (([type], to) for type in _SCALARS if count == 1)
+
+    def __str__(self) -> str:
+        return "(value)"
+
+
+def _recode_options(args: Sequence[Expr], pairs: Iterable[Sequence[Any]], to: Type, default: Any = None) -> Options:
+    checked = [[as_json(as_type(old, args[0].type)), as_json(as_type(new, to))] for old, new in pairs]
+    return {"pairs": checked, "to": to, "default": as_json(as_type(default, to))}
+
+
+def _replacements(node: Call) -> tuple[dict[Any, Any], Any]:
+    pairs = {as_type(old, node.args[0].type): as_type(new, node.type) for old, new in node.options["pairs"]}
+    return pairs, as_type(node.options["default"], node.type)
+
+
+def _recode_batch(node: Call, column: Any) -> Any:
+    import pyarrow as pa  # Arrow loads only when a batch is run.
+
+    from featurestore.expr.arrow import ARROW_TYPES
+    from featurestore.expr.matching import Answers, Index
+
+    pairs, default = _replacements(node)
+    schema = pa.schema({"old": ARROW_TYPES[node.args[0].type], "new": ARROW_TYPES[node.type]})
+    table = ParamTable.of(pa.table([[*pairs], [*pairs.values()]], schema=schema))
+    lookup = Lookup(node.type, node.args, table, ("old",), ("new",), (default,))
+    return Answers(lookup).read(Index(lookup).find([column]))
+
+
+def _recode(node: Call) -> Function:
+    pairs, default = _replacements(node)
+    return lambda value: pairs.get(value, default)
+
+
 OPS = [
-    Op("eq", "Whether two values are equal.", COMPARISON, "{0} = {1}", operator.eq),
+    Op("eq", "Whether two values are equal.", COMPARISON, "{0} = {1}", operator.eq, arrow=_eq_arrow),
     Op("ne", "Whether two values differ.", COMPARISON, "{0} <> {1}", operator.ne),
-    Op("lt", "Whether the first value is below the second.", COMPARISON, "{0} < {1}", operator.lt),
-    Op("le", "Whether the first value is at most the second.", COMPARISON, "{0} <= {1}", operator.le),
-    Op("gt", "Whether the first value is above the second.", COMPARISON, "{0} > {1}", operator.gt),
-    Op("ge", "Whether the first value is at least the second.", COMPARISON, "{0} >= {1}", operator.ge),
+    _ordering("lt", "Whether the first value is below the second.", "<", "less"),
+    _ordering("le", "Whether the first value is at most the second.", "<=", "less_equal"),
+    _ordering("gt", "Whether the first value is above the second.", ">", "greater"),
+    _ordering("ge", "Whether the first value is at least the second.", ">=", "greater_equal"),
     Op(
         "same",
         "Whether two values are equal or both NULL.",
@@ -95,6 +205,7 @@ OPS = [
         "{0} IS NOT DISTINCT FROM {1}",
         operator.eq,
         strict=False,
+        arrow=_same_arrow,
     ),
     Op(
         "is_null",
@@ -103,6 +214,7 @@ OPS = [
         "{0} IS NULL",
         lambda value: value is None,
         strict=False,
+        arrow=lambda node: arrow_function("is_null"),
     ),
     Op("not", "The opposite.", Signature("bool -> bool"), "NOT {0}", operator.not_),
     _connective("and", "False if any is false, else NULL if any is NULL, else true.", decisive=False),
@@ -123,6 +235,7 @@ OPS = [
         _case_sql,
         _case,
         strict=False,
+        arrow=_case_arrow,
     ),
     Op(
         "coalesce",
@@ -131,6 +244,7 @@ OPS = [
         variadic("coalesce"),
         _coalesce,
         strict=False,
+        arrow=_coalesce_arrow,
     ),
     Op(
         "nullif",
@@ -146,6 +260,16 @@ OPS = [
         Signature("bool -> int"),
         "coalesce({0}, false)::TINYINT",
         lambda value: 1 if value else 0,
+        strict=False,
+        arrow=_flag_arrow,
+    ),
+    Op(
+        "recode",
+        "The second of the one of `pairs` whose first is the value, or else `default`. NULL is a value like any other.",
+        _RecodeSignature(),
+        Kernel(_recode_batch),
+        PerCall(_recode),
+        _recode_options,
         strict=False,
     ),
 ]

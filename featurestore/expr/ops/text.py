@@ -1,4 +1,4 @@
-"""Text. Patterns run on RE2 in both forms, so they mean the same in each and take linear time."""
+"""Text, and lists of it. Patterns run on RE2 in both forms, so they mean the same in each and take linear time."""
 
 import operator
 from collections.abc import Sequence
@@ -7,13 +7,12 @@ from typing import Any
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import Call, Constant, Expr
-from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, require, slots
-from featurestore.expr.sql import text
+from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, require, slots, text
 from featurestore.expr.values import as_type
 
 EDIT, TEST = Signature("string -> string"), Signature("string string -> bool")
 
-SPACES = " \t\n\r\f\v\u00a0"
+_SPACES = " \t\n\r\f\v\u00a0"
 # DuckDB raises on positions much past this, and no text is as long.
 _FAR = 2**31 - 1
 
@@ -105,19 +104,48 @@ def _concat_sql(node: Call) -> str:
     return f"CASE WHEN NOT ({missing}) THEN concat({', '.join(slots(node))}) END"
 
 
-def separator_options(args: Sequence[Expr], separator: str) -> Options:
+def _separator_options(args: Sequence[Expr], separator: str) -> Options:
     require(isinstance(separator, str) and separator, "the separator must be text, and not empty.")
     return {"separator": as_type(separator, "string")}
 
 
 def _split_part_options(args: Sequence[Expr], separator: str, part: int) -> Options:
     require(isinstance(part, int) and 0 < abs(part) <= _FAR, "the part counts from 1, or from -1 at the end.")
-    return separator_options(args, separator) | {"part": int(part)}
+    return _separator_options(args, separator) | {"part": int(part)}
 
 
 def _split_part(node: Call) -> Function:
     separator, part = node.options["separator"], node.options["part"]
     return lambda value: parts[part - (part > 0)] if abs(part) <= len(parts := value.split(separator)) else None
+
+
+def _split_sql(node: Call) -> str:
+    parts = f"string_split({{0}}, {text(node.options['separator'])})"
+    return f"list_filter(list_transform({parts}, lambda item: trim(item, {text(_SPACES)})), lambda item: item <> '')"
+
+
+def _split(node: Call) -> Function:
+    separator = node.options["separator"]
+    return lambda value: [item for part in value.split(separator) if (item := part.strip(_SPACES))]
+
+
+def _join_options(args: Sequence[Expr], separator: str) -> Options:
+    require(isinstance(separator, str), "the separator must be text.")
+    return {"separator": as_type(separator, "string")}
+
+
+def _join_sql(node: Call) -> str:
+    joined = f"list_aggregate({{0}}, 'string_agg', {text(node.options['separator'])})"
+    return f"CASE WHEN {{0}} IS NOT NULL THEN coalesce({joined}, '') END"
+
+
+def _join(node: Call) -> Function:
+    separator = node.options["separator"]
+    return lambda items: separator.join(_present(*items))
+
+
+def _present(*items: str | None) -> list[str]:
+    return [item for item in items if item is not None]
 
 
 OPS = [
@@ -127,8 +155,8 @@ OPS = [
         "trim",
         "The text without white space at its ends.",
         EDIT,
-        f"trim({{0}}, {text(SPACES)})",
-        lambda value: value.strip(SPACES),
+        f"trim({{0}}, {text(_SPACES)})",
+        lambda value: value.strip(_SPACES),
     ),
     Op(
         "length",
@@ -191,5 +219,36 @@ OPS = [
         lambda node: f"regexp_matches({{0}}, {text(node.options['pattern'])})",
         PerCall(_matches),
         _pattern_options,
+    ),
+    Op(
+        "split",
+        "The trimmed, non-empty items between `separator`s.",
+        Signature("string -> list"),
+        _split_sql,
+        PerCall(_split),
+        _separator_options,
+    ),
+    Op(
+        "list_contains",
+        "Whether the list holds the text.",
+        Signature("list string -> bool"),
+        "CASE WHEN {1} IS NOT NULL THEN list_contains({0}, {1}) END",
+        operator.contains,
+    ),
+    Op(
+        "list_of",
+        "A list of the texts that are not NULL.",
+        Signature("string ... -> list"),
+        lambda node: f"list_filter([{', '.join(slots(node))}], lambda item: item IS NOT NULL)",
+        _present,
+        strict=False,
+    ),
+    Op(
+        "list_join",
+        "The items, with `separator` between them.",
+        Signature("list -> string"),
+        _join_sql,
+        PerCall(_join),
+        _join_options,
     ),
 ]

@@ -10,8 +10,7 @@ from zoneinfo import ZoneInfo
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import Call, Expr
-from featurestore.expr.ops.base import Function, Kernel, Op, Options, PerCall, Signature, one_of
-from featurestore.expr.sql import SQL_TYPES, text
+from featurestore.expr.ops.base import SQL_TYPES, Function, Kernel, Op, Options, PerCall, Signature, one_of, text
 from featurestore.expr.values import EPOCH
 
 MICROSECONDS = {

@@ -1,13 +1,65 @@
-"""Numbers from dates and times."""
+"""Taking text and times apart, and joining text."""
 
 import math
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from featurestore.expr import TEMPORAL, call
-from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params
-from featurestore.transforms.values import number
+from featurestore.expr import TEMPORAL, Expr, call
+from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, RowTransform
+from featurestore.transforms.values import cast, number
+
+
+class _TextTransform(ColumnTransform):
+    def _text(self, inputs: Inputs) -> Expr:
+        self.require(
+            inputs["input"], ["string"], needs="text", instead="Set its type to string in the source's `types`."
+        )
+        return inputs.x
+
+
+class SplitText(_TextTransform):
+    """One part of a text that a separator divides. It is NULL if there are too few parts."""
+
+    name = "split_text"
+
+    separator: str = Field(min_length=1, description="What divides the parts.")
+    part: int = Field(description="Which part: counted from 1, or from -1 at the end.")
+
+    @field_validator("part")
+    @classmethod
+    def _counts_from_one(cls, part: int) -> int:
+        if part == 0:
+            raise ValueError("the first part is 1, and the last is -1.")
+        return part
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        return call("split_part", self._text(inputs), separator=self.separator, part=self.part)
+
+
+class Extract(_TextTransform):
+    """The first match of a regular expression, or its first group if it has one. It is NULL if nothing matches."""
+
+    name = "extract"
+
+    pattern: str = Field(min_length=1, description="A regular expression, in RE2 syntax.")
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        return call("extract", self._text(inputs), pattern=self.pattern)
+
+
+class JoinText(RowTransform):
+    """The inputs as one text, which crosses their categories. It is NULL if any of them is."""
+
+    name = "join_text"
+
+    separator: str = Field("_", description="What goes between them.")
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        self.require_categories(inputs["input"])
+        parts = [part for column in inputs["input"] for part in (self.separator, cast(column.expr, "string"))]
+        return call("concat", *parts[1:])
+
 
 Part = Literal["year", "quarter", "month", "week", "day", "day_of_week", "day_of_year", "hour", "minute", "second"]
 _PANDAS_NAMES = {"weekday": "day_of_week", "dayofweek": "day_of_week", "dayofyear": "day_of_year"}
