@@ -10,14 +10,18 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from pydantic import BaseModel
 
-from featurestore import FeatureStore, Pipeline, TrainingData, check_transform, limits
+from featurestore import FeatureStore, Pipeline, TrainingData, check_transform, errors, limits, results
 from featurestore.cli import main
 from featurestore.definitions import feature, objects, source, training_set
-from featurestore.definitions import source as checks
 from featurestore.expr.formula import ALIASES, FUNCTIONS
 from featurestore.transforms.catalogue import all_transforms
 
 FOLDER = Path(__file__).with_name("reference")
+_OTHER_ERRORS = [
+    ("`file`", "The system could not read or write a file."),
+    ("`usage`", "The command's arguments are wrong."),
+    ("`refused`", "Any other refusal."),
+]
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -43,6 +47,13 @@ def _choices(annotation: Any) -> list[str]:
     return list(inner) if get_origin(annotation) is Literal else [choice for each in inner for choice in _choices(each)]
 
 
+def _error_kinds(error: type[errors.FeatureStoreError]) -> Iterable[tuple[str, str]]:
+    for each in error.__subclasses__():
+        if each.__module__ == errors.__name__:
+            yield f"`{each.kind}`", inspect.getdoc(each)
+            yield from _error_kinds(each)
+
+
 def commands() -> list[str]:
     def help_of(command: click.Command, name: str) -> str:
         context = click.Context(command, info_name=name, terminal_width=110, **main.context_settings)
@@ -52,6 +63,8 @@ def commands() -> list[str]:
         "# Commands",
         "Results go to stdout, and progress and messages to stderr. The exit code is 0 on success, 1 on a refusal or a "
         "failed check, and 2 on wrong usage.",
+        'With `--json`, a refusal is also printed to stdout, as `{"error": KIND, "message": TEXT}`.',
+        table(["Kind", "Means"], [*_error_kinds(errors.FeatureStoreError), *_OTHER_ERRORS]),
         help_of(main, "featurestore"),
         "For shell completion, which includes the names in the store, add this to `~/.bashrc`. For zsh, write "
         "`zsh_source`.",
@@ -67,7 +80,7 @@ def definitions() -> list[str]:
         "Any definition": [objects.About],
         "Sources": [source.SourceSettings, source.Location],
         "Features": [feature.Guards],
-        "Checks": [checks.Checks],
+        "Checks": [source.Checks],
         "Training sets": [training_set.SetSettings],
         "`split`": [training_set.Split],
         "`drop`": [training_set.Drop],
@@ -130,7 +143,21 @@ def python() -> list[str]:
         parts += [f"## {kind.__name__}", inspect.getdoc(kind)]
         for name, member in inspect.getmembers(kind):
             parts += describe(name, member) if not name.startswith("_") else []
-    return [*parts, "## Functions", *describe("check_transform", check_transform)]
+    return [*parts, "## Functions", *describe("check_transform", check_transform), *result_types()]
+
+
+def result_types() -> list[str]:
+    def row(kind: type) -> tuple[str, str, str]:
+        fields = (name for base in reversed(kind.__mro__) for name in inspect.get_annotations(base))
+        return f"`{kind.__name__}`", inspect.getdoc(kind), ", ".join(f"`{name}`" for name in fields)
+
+    kinds = [kind for kind in vars(results).values() if inspect.isclass(kind) and results.Result in kind.__mro__[1:]]
+    return [
+        "## Results",
+        "These are in `featurestore.results`. Each is the dict that `--json` prints, and its entries are also typed "
+        'attributes: `found.ok` is `found["ok"]`.',
+        table(["Result", "What it is", "Entries"], map(row, kinds)),
+    ]
 
 
 def limits_page() -> list[str]:

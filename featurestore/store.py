@@ -94,10 +94,12 @@ class FeatureStore:
         label: str | None = None,
         **reading: object,
     ) -> Project:
-        """Write a starter project that runs offline. It replaces nothing, and creates no store.
+        """Write a starter project that runs offline into `folder`. It replaces nothing, and creates no store.
 
         With `data` (a file, a folder or a glob), write definitions that turn its columns into numbers with no gaps.
         `label` is the column to predict. Other keywords say how to read the data, such as `sheet="2024"`.
+
+        Example: `store.init("houses", data="houses.csv", label="price")`
         """
         return start(Path(folder), None if data is None else Path(data), label, reading, self._backend.settings)
 
@@ -106,9 +108,12 @@ class FeatureStore:
     ) -> Registration:
         """Validate and register YAML files, folders of them, or `Source`, `Feature` and `TrainingSet` objects.
 
-        It is all or nothing. Whatever depends on a change, and has not pinned it, gets a new version too.
-        `archive` retires names in the same step, if nothing current needs them afterwards.
-        A `dry_run` also names the registered models that were trained on a version that would be replaced.
+        It is all or nothing. Whatever depends on a change, and has not pinned it, gets a new version too. `message`
+        says why, for the audit log. `archive` retires names in the same step, if nothing current needs them afterwards.
+        A `dry_run` stores nothing, and names the registered models that were trained on a version that would be
+        replaced.
+
+        Example: `store.register("features.yaml", message="Use the median")`
         """
         from featurestore.build.register import register
 
@@ -131,13 +136,24 @@ class FeatureStore:
     @overload
     def list(self, kind: str, *, archived: bool = False) -> builtins.list[Any]: ...
     def list(self, kind: str, *, archived: bool = False) -> builtins.list[Any]:
-        """The current `features`, `sources` or `sets`, or all the `builds`. With `archived`, those that are retired."""
+        """List the current `features`, `sources` or `sets`, or all the `builds`, oldest first.
+
+        `kind` is one of those four words. With `archived`, list the definitions that are retired instead.
+
+        Example: `[each.name for each in store.list("features")]`
+        """
         from featurestore.audit.catalogue import listing
 
         return listing(self._backend, kind, archived=archived)
 
     def show(self, reference: Reference) -> VersionDetails | BuildDetails:
-        """One version (`name`, `name@2`, `source:name`), or a build or a model's build, with its fitted parameters."""
+        """Describe one version or one build, with its fitted parameters.
+
+        `reference` is `name`, `name@2`, a hash, a build's id or a model's URI. Where kinds share a name, put `source:`,
+        `feature:` or `set:` in front.
+
+        Example: `store.show("age_z")["fits"][0]["parameters"]`
+        """
         from featurestore.audit.catalogue import show
 
         return show(self._backend, self._resolve(reference))
@@ -145,7 +161,12 @@ class FeatureStore:
     # Training sets
 
     def build(self, training_set: str) -> BuildResult:
-        """Materialize a set (`name` or `name@2`) on today's data. The same inputs reuse the same build."""
+        """Materialize a training set on today's data, and log it to MLflow. The same inputs reuse the same build.
+
+        `training_set` is `name` or `name@2`. In this folder, that name then means this build.
+
+        Example: `store.build("churn").rows`
+        """
         if not self._backend.settings.tracking:
             return self._build(training_set)
         from featurestore.audit.tracking.client import loading_meanwhile
@@ -158,7 +179,13 @@ class FeatureStore:
             return replace(result, mlflow_run=log_new_build(self._backend, result.build))
 
     def fetch(self, reference: Reference) -> TrainingData:
-        """The table of a set, built first if need be, or of a build or a model. It links an active MLflow run."""
+        """Get the table of a training set, which is built first if need be.
+
+        `reference` is a set's name, a build's id or a model's URI. If an MLflow run is active, it is linked to the
+        build.
+
+        Example: `X, y = store.fetch("churn").xy("train")`
+        """
         from featurestore.build.builds import describe
         from featurestore.build.dataset import TrainingData
 
@@ -180,10 +207,13 @@ class FeatureStore:
     ) -> Any:
         """Apply a build's fitted plan to new rows. A set's name means the build that it last gave in this folder.
 
-        `rows` is a pandas, Polars or Arrow frame, which gives one of the same kind, or a file, which gives pandas.
-        The result has the features, any `keep` columns that the rows hold and, with `label`, the label.
-        With `output`, it is streamed to that Parquet or CSV file, and the number of rows is returned.
-        A Spark DataFrame gives one too, which is computed on the executors when it is used.
+        `rows` is a pandas, Polars or Arrow frame, which gives one of the same kind, or a file, which gives pandas. A
+        Spark DataFrame gives one too, which is computed on the executors when it is used. The result has the features,
+        any `keep` columns that the rows hold and, with `label`, the label.
+
+        With `output`, the result is streamed to that Parquet or CSV file, and the number of rows is returned.
+
+        Example: `store.transform("churn", "today.csv", "today.parquet")`
         """
         from featurestore.build.apply import transform
 
@@ -194,7 +224,12 @@ class FeatureStore:
     # Audit
 
     def audit(self, reference: Reference | None = None) -> builtins.list[AuditEvent]:
-        """Who changed what, when and why, and which builds used it: for the store, a name, a version or a build."""
+        """List the events that say who changed what, when and why, oldest first, with the builds that used each.
+
+        `reference` narrows them to a name or a version, or to those that led to a build, a run or a model.
+
+        Example: `store.audit("age_z")[-1].author`
+        """
         from featurestore.audit.events import audit, audit_run
 
         reference = None if reference is None else _as_text(reference)
@@ -206,32 +241,48 @@ class FeatureStore:
         return audit_run(self._backend, found.run_id, found.builds)
 
     def diff(self, a: Reference, b: Reference) -> Diff:
-        """What differs between two features, sources, sets or builds: settings, inputs, fitted parameters and values.
+        """Find what differs between `a` and `b`: two features, two sources, two sets or two builds.
 
-        Parameters and values are compared where both have been built. `causes` then holds any of `definition`, `data`,
-        `split` and `engine`.
+        Settings and inputs are always compared. Where both have been built, so are fitted parameters and values, and
+        `causes` holds any of `definition`, `data`, `split` and `engine`.
+
+        Example: `store.diff("churn@1", "churn@2").causes`
         """
         from featurestore.audit.diff import diff
 
         return diff(self._backend, self._resolve(a), self._resolve(b))
 
     def explain(self, build: Reference, feature: str, row: int) -> Explanation:
-        """How one value of a build came about: its raw `cells`, then its `steps`. Rows count from 0, as fetched."""
+        """Show how one value of a `build` came about: its raw `cells`, and then its `steps`.
+
+        `feature` is a feature or one of its columns. `row` counts the rows of the whole fetched table from 0.
+
+        Example: `store.explain("churn", "spend_log", row=400).steps`
+        """
         from featurestore.audit.explain import explain
 
         return explain(self._backend, self._find(build), feature, row)
 
     def verify(self, build: Reference | None = None) -> Verification:
-        """Check the audit log, and one build or all of them, down to each value. `ok` is false if anything differs."""
+        """Check the audit log, the online store, and a `build` or all of them, down to each value.
+
+        `ok` is false if anything differs, and `problems` then says what. `not_checked` has the checks that could not be
+        made.
+
+        Example: `assert store.verify("models:/churn/1").ok`
+        """
         from featurestore.audit.verify import verify
 
         self._backend.registry.database.require()
         return verify(self._backend, None if build is None else self._find(build))
 
     def drift(self, build: Reference, other: Any = None, *, threshold: float = 0.2) -> Drift:
-        """Compare a build with another, or its train rows with new rows (a file or a frame) or its held-out rows.
+        """Compare the distributions of a `build` with those of `other`.
 
-        `ok` is false if a column's PSI is above `threshold`, and more than chance explains.
+        `other` is another build, or new rows as a file or a frame. Without it, the train rows are compared with the
+        held-out ones. `ok` is false if a column's PSI is above `threshold`, and more than chance explains.
+
+        Example: `store.drift("churn", "today.csv").drifted`
         """
         from featurestore.analysis.drift import drift
         from featurestore.build.dataset import TrainingData
@@ -240,13 +291,21 @@ class FeatureStore:
         return drift(self._backend, self._find(build), other, threshold)
 
     def archive(self, name: str, *, message: str = "") -> Archival:
-        """Retire a definition that nothing current needs. Its history stays, and registering it again restores it."""
+        """Retire the definition called `name`, if nothing current needs it. `message` says why, for the audit log.
+
+        Its history stays, and registering it again restores it.
+
+        Example: `store.archive("age_z", message="Replaced by age_rank")`
+        """
         from featurestore.build.register import archive
 
         return Archival(archive(self._backend, name, message))
 
     def report(self, output: str | os.PathLike[str]) -> Path:
-        """Write the whole store as one HTML page that works offline."""
+        """Write the whole store to `output`, as one HTML page that works offline.
+
+        Example: `store.report("report.html")`
+        """
         from featurestore.audit.report import write_report
 
         self._backend.registry.database.require()
@@ -263,13 +322,21 @@ class FeatureStore:
         return ready_uri(self._backend)
 
     def sync(self) -> Synced:
-        """Log to MLflow the builds and links that it lacks, even with tracking off. Doing it again changes nothing."""
+        """Log to MLflow the builds and links that it lacks, even with tracking off. Doing it again changes nothing.
+
+        Example: `store.sync().builds`
+        """
         from featurestore.audit.tracking.runs import sync
 
         return sync(self._backend)
 
     def link(self, build: Reference, run_id: str | None = None) -> LinkedRun:
-        """Record that an MLflow run, by default the active one, trained on a build. `fetch` does so unasked."""
+        """Record that an MLflow run trained on a `build`. `run_id` is by default the active run's.
+
+        A `fetch` inside the run does this unasked.
+
+        Example: `store.link(data, run.info.run_id)`
+        """
         from featurestore.audit.tracking.links import link
 
         return link(self._backend, self._resolve(build), run_id)
@@ -285,10 +352,13 @@ class FeatureStore:
     @overload
     def lineage(self, reference: Reference | None = None, *, downstream: bool = False, format: str) -> Any: ...
     def lineage(self, reference: Reference | None = None, *, downstream: bool = False, format: str = "json") -> Any:
-        """What a version, `source.column`, a build, a run or a model came from or, `downstream`, what came of it.
+        """Trace what something was made from or, with `downstream`, what was made from it.
 
-        With no reference, the whole store. `json` gives a dict with `nodes` and `edges`; `tree`, `mermaid` and `dot`
-        give text; `openlineage` gives a list of the events of the builds concerned.
+        `reference` is a version, `source.column`, a build, a run or a model. Without one, it is the whole store. The
+        `format` `json` gives `nodes` and `edges`; `tree`, `mermaid` and `dot` give text; `openlineage` gives a list of
+        the events of the builds concerned.
+
+        Example: `store.lineage("payments.amount", downstream=True).nodes`
         """
         from featurestore.audit.lineage import lineage
 
@@ -306,9 +376,12 @@ class FeatureStore:
         label: str | None = None,
         plot: FilePath | None = None,
     ) -> Analysis:
-        """Describe the columns of a set, a build or a source. `label` names a column of classes to group by.
+        """Describe the columns of a set, a build or a source: all of them, or those in `columns`.
 
-        `view` is distributions, transforms, boxes, qq, missing, classes, correlation or loadings.
+        `view` is distributions, transforms, boxes, qq, missing, classes, correlation or loadings. `label` names a
+        column of classes to group by. `plot` is a file to save the figure in.
+
+        Example: `store.profile("churn", "boxes", plot="boxes.png")`
         """
         from featurestore.analysis.profile import find_source, profile
         from featurestore.analysis.result import published
@@ -320,7 +393,12 @@ class FeatureStore:
         return published(self._backend, plot, run)
 
     def rank(self, reference: Reference, method: str = "mutual_info", *, plot: FilePath | None = None) -> Analysis:
-        """Score each feature column, best first, by any method that a set's `select` takes."""
+        """Score each feature column of a set or a build on its train rows, best first.
+
+        `method` is any that a set's `select` takes. `plot` is a file to save the figure in.
+
+        Example: `store.rank("churn", "anova")`
+        """
         from featurestore.analysis.rank import rank
         from featurestore.analysis.result import published
 
@@ -339,10 +417,13 @@ class FeatureStore:
         seed: int = 0,
         plot: FilePath | None = None,
     ) -> Analysis:
-        """Cross-validate one model on several sets, refitting their features inside each fold.
+        """Cross-validate one model on several sets, refitting their features inside each of the `folds`.
 
-        `model` is linear, knn (with one `k` or several), tree, forest, boosting or a scikit-learn estimator.
-        `metric` names a scikit-learn scorer: by default accuracy for classes, and r2 for a quantity.
+        `model` is linear, knn (with one `k` or several), tree, forest, boosting or a scikit-learn estimator. `metric`
+        names a scikit-learn scorer: by default accuracy for classes, and r2 for a quantity. At most `sample` train rows
+        are used. `shuffle` and `seed` decide the folds, unless they go by time. `plot` is a file to save the figure in.
+
+        Example: `store.compare("churn@1", "churn@2", metric="roc_auc")`
         """
         from featurestore.analysis.compare import Scoring, compare
         from featurestore.analysis.result import published
@@ -370,7 +451,14 @@ class FeatureStore:
         output: FilePath | None = None,
         plot: FilePath | None = None,
     ) -> Analysis:
-        """Lay train rows out on a plane by tsne or umap. `output` is a Parquet file, which gets their lineage too."""
+        """Lay at most `sample` train rows out on a plane. `method` is tsne, with `perplexity`, or umap, with
+        `neighbors`.
+
+        `standardize` gives columns equal weight, and `seed` fixes the random choices. `output` is a Parquet file for
+        the coordinates and their lineage, and `plot` a file for the figure.
+
+        Example: `store.embed("churn", plot="points.png")`
+        """
         from featurestore.analysis.embed import Embedding, embed
         from featurestore.analysis.result import published
 
@@ -380,9 +468,11 @@ class FeatureStore:
         return published(self._backend, plot, lambda: embed(self.fetch(reference), embedding, output, threads))
 
     def transformer(self, reference: Reference) -> SetTransformer:
-        """A scikit-learn transformer that fits a set's features on whatever it is given. Its `xy` gives raw rows.
+        """Make a scikit-learn transformer that fits a set's features on whatever it is given. Its `xy` gives raw rows.
 
         History comes from today's sources or, if `reference` is a build, from that build's snapshots.
+
+        Example: `make_pipeline(store.transformer("churn"), LogisticRegression())`
         """
         from featurestore.analysis.recipe import Recipe
         from featurestore.analysis.transformer import SetTransformer
@@ -392,10 +482,17 @@ class FeatureStore:
     # Serving
 
     def pipeline(self, reference: Reference) -> Pipeline:
-        """A build's fitted plan, for single rows and frames. A set's name means the build that it last gave here."""
-        from featurestore.deployment.online.opening import open_pipeline
+        """Get a build's fitted plan, to apply to single rows and to frames.
 
-        return open_pipeline(self._backend, self._find(reference))
+        `reference` is a build's id, a model's URI, or a set's name, which means the build that it last gave in this
+        folder.
+
+        Example: `store.pipeline("houses").transform_row({"rooms": 3})`
+        """
+        from featurestore.deployment.bundle import bundle_of
+        from featurestore.deployment.pipeline import Pipeline
+
+        return Pipeline(bundle_of(self._backend.open(self._find(reference))))
 
     def log_model(
         self,
@@ -407,32 +504,40 @@ class FeatureStore:
         registered_model_name: str | None = None,
         **options: Any,
     ) -> ModelInfo:
-        """Log a model in the active MLflow run, together with the pipeline of the build that it was trained on.
+        """Log a `model` under `name` in the active MLflow run, with the pipeline of the build that it was trained on.
 
-        The logged model's `predict` takes raw rows, and gives labels in their original form.
-        `flavor` is the MLflow module that saves `model`, by default `mlflow.sklearn`. It receives the `options`.
+        The logged model's `predict` takes raw rows, and gives labels in their original form. The model gets its columns
+        in the order of its own feature names. `flavor` is the MLflow module that saves it, by default `mlflow.sklearn`,
+        and receives the `options`. With `registered_model_name`, it is registered too.
+
+        Example: `store.log_model(model, data, registered_model_name="churn")`
         """
         from featurestore.audit.tracking.log_model import log_model
 
         entry = self._find(reference)
         return log_model(self._backend, entry, model, name, flavor, registered_model_name, options)
 
-    def publish(self, reference: Reference, at: datetime | str | None = None) -> Publication:
+    def publish(self, reference: Reference, at: datetime | str | None = None, *, force: bool = False) -> Publication:
         """Write every key's `lookup` and `aggregate` values, as of `at` or now, to the online store.
 
-        They come from today's data, and replace the set's last publication in one step.
+        They come from today's data, and replace the set's last publication in one step. A set's name means the build
+        that is live: a newer one goes live only when it is named. Replacing a later publication needs `force`.
+
+        Example: `store.publish("churn", at="2026-11-01T06:00")`
         """
         from featurestore.deployment.online.publish import publish
 
-        return publish(self._backend, self._find(reference), at)
+        return publish(self._backend, self._resolve(reference), at, force=force)
 
     def online(self, reference: Reference, max_staleness: str | None = None) -> OnlineFeatures:
-        """Features from keys and raw fields, with history from the online store.
+        """Get a reader that computes features from keys and raw fields, with history from the online store.
 
-        A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build.
-        A publication older than `max_staleness`, by default the set's shortest window, is refused.
+        A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build. A
+        publication older than `max_staleness`, by default the set's shortest window, is refused.
+
+        Example: `store.online("churn").get({"customer_id": 7, "age": 41})`
         """
-        from featurestore.deployment.online.opening import open_online
+        from featurestore.deployment.online.reader import open_online
 
         return open_online(self._backend, self._resolve(reference), max_staleness)
 
@@ -445,9 +550,12 @@ class FeatureStore:
         max_staleness: str | None = None,
         ready: Callable[[str], None] | None = None,
     ) -> None:
-        """Answer for `online` over HTTP, until interrupted. `ready` is called with the URL once the port is open.
+        """Answer for `online` over HTTP, at `host` and `port`, until interrupted.
 
-        Callers must send the token in `FEATURESTORE_TOKEN`. Without one, only a loopback address can be served.
+        `ready` is called with the URL once the port is open. Callers must send the token in `FEATURESTORE_TOKEN`.
+        Without one, only a loopback address can be served.
+
+        Example: `store.serve("churn", port=8000, max_staleness="6h")`
         """
         from featurestore.deployment.online.server import serve
 
@@ -460,7 +568,10 @@ class FeatureStore:
     ) -> Collected:
         """Free the files that no build and no current definition needs. It is safe beside running work.
 
-        `delete` names builds to remove first, by id. One that a model, a run or the online store uses needs `force`.
+        `delete` names builds to remove first, by id, and `message` says why. One that a model, a run or the online
+        store uses needs `force`. A `dry_run` changes nothing.
+
+        Example: `store.gc(dry_run=True).bytes`
         """
         from featurestore.audit.tracking.links import models_of
         from featurestore.storage.gc import collect

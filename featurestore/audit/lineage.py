@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from featurestore.audit.tracking import is_model_uri
@@ -22,8 +22,8 @@ Node = dict[str, Any]
 # A version, one of its columns if it is a source, and what that is read for if it is not a plain input.
 Read = tuple[Key, str | None, str | None]
 _HISTORY = ("lookup", "aggregate", "outcome")
-# The link to the source in a feature's `over`, as `definitions.joins` names it. That module is slow to import.
-_OVER = "#over"
+# The links to the source in a feature's `over` and in a grid's `keys_of`. The modules that name them are slow to load.
+_OVER, _KEYS_OF = "#over", "#keys_of"
 _MERMAID_SHAPES = {"source": "[({})]", "column": "([{}])", "set": "[[{}]]", "run": "({})", "model": "{{{{{}}}}}"}
 _DOT_SHAPES = {"source": "cylinder", "column": "ellipse", "set": "box3d", "build": "folder", "model": "hexagon"}
 # Past this many starting points, loading every version is quicker than walking from each.
@@ -264,6 +264,10 @@ def _reads_of(versions: Sequence[Version]) -> Iterator[tuple[Version, list[Read]
         known[key] = version
         if key.kind == "source":
             needs[key] = _Needs(frozenset([key]))
+            if link := version.links.get(_KEYS_OF):  # a grid's columns are named after its source's key and time
+                reads = _named_columns(events := known[link.key], "key", "time")
+                own = {name: events.settings[name] for name in ("key", "time") if name in events.settings}
+                known[key] = replace(version, body=version.body | {"settings": own})
         elif version.settings.get("transform") in _HISTORY:
             needs[key], joined = _history_reads(version, needs, known)
             reads += joined
@@ -274,7 +278,7 @@ def _reads_of(versions: Sequence[Version]) -> Iterator[tuple[Version, list[Read]
 
 
 def _inputs(version: Version) -> list[Read]:
-    roles = _roles_in_set(version) if version.key.kind == "set" else {_OVER: "rows", "#keys_of": "key"}
+    roles = _roles_in_set(version) if version.key.kind == "set" else {_OVER: "rows"}
     return [
         (key, part, roles.get(text)) if key.kind == "source" else (key, None, roles.get(text))
         for text, (key, part) in version.links.items()

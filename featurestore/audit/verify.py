@@ -14,8 +14,9 @@ from featurestore.build.replay import POSITION, SIDE, Replay, replaying
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.hashes import version_hash
 from featurestore.definitions.version import KINDS, Head, Version
+from featurestore.deployment.online.publications import damaged_publications
 from featurestore.engine.streams import differing, in_step
-from featurestore.errors import DefinitionError, FeatureStoreError, counted, listed
+from featurestore.errors import DefinitionError, FeatureStoreError, StoreError, counted, listed
 from featurestore.expr.plan import ROW, SPLIT, Plan, Step
 from featurestore.results import Finding, Verification
 from featurestore.storage.backend import Backend
@@ -41,6 +42,16 @@ class NotChecked(Finding):
 
 def verify(backend: Backend, entry: BuildEntry | None = None) -> Verification:
     """Check one build and the definitions behind it, or all of them. The log is always checked whole."""
+    try:
+        return _verify(backend, entry)
+    except StoreError as error:  # a registry that cannot be read is itself the finding
+        problems = [_problem("the store", "registry", str(error))]
+        return Verification(
+            ok=False, problems=problems, not_checked=[], builds=[], files=0, versions=0, events=0, chain=None
+        )
+
+
+def _verify(backend: Backend, entry: BuildEntry | None) -> Verification:
     registry = backend.registry
     # A writer that commits between two of these reads would look like a log that lost its end.
     while True:
@@ -64,6 +75,8 @@ def verify(backend: Backend, entry: BuildEntry | None = None) -> Verification:
             f"{v.key.kind} {v}" for v in registry.versions.upstream([each.set])
         )
         findings += _check_build(backend, each, inspect, is_defined=is_defined)
+    damaged = damaged_publications(backend, entry.set.name if entry else None)
+    findings += [_problem(f"the publication of {name}", "online", why) for name, why in damaged]
     problems = [finding for finding in findings if _is_damage(finding)]
     return Verification(
         ok=not problems,

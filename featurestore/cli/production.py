@@ -1,6 +1,7 @@
 """Running a store in production: `publish`, `serve` and `gc`."""
 
 from collections import defaultdict
+from gc import freeze
 
 import click
 
@@ -12,15 +13,17 @@ from featurestore.errors import counted
 @main.command()
 @click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
 @click.option("--at", metavar="TIME", help="An ISO time, in UTC unless it names an offset. By default, now.")
+@click.option("--force", is_flag=True, help="Replace a later publication, or another store's.")
 @json_option
-def publish(reference: str, at: str | None, as_json: bool) -> None:
+def publish(reference: str, at: str | None, force: bool, as_json: bool) -> None:
     """Write every key's lookups and aggregates to the online store.
 
     They replace the set's last publication in one step, and running servers pick them up.
+    A set's name means the build that is live. To make a newer one live, give its id.
 
     Example: featurestore publish fraud --at 2026-11-01T06:00
     """
-    done = open_store().publish(reference, at)
+    done = open_store().publish(reference, at, force=force)
     summary = (
         f"Published {done.set}@{done.version} (build {done.build}) as of {when(done.at.isoformat())} UTC: "
         f"{counted(done.keys, 'key')} in {done.store}."
@@ -47,6 +50,7 @@ def serve(reference: str, host: str, port: int, max_staleness: str | None, as_js
     """
 
     def ready(url: str) -> None:
+        freeze()  # or a full collection, searching all that was loaded, would stall a request
         print_json({"url": url}) if as_json else print_line(safe(url))
 
     open_store().serve(reference, host, port, max_staleness=max_staleness, ready=ready)
