@@ -2,14 +2,16 @@
 
 import codecs
 from dataclasses import dataclass, field
-from typing import Literal
+from datetime import date
+from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
 from featurestore.expr.nodes import Type
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
+Marker = Annotated[str, BeforeValidator(lambda given: given.isoformat() if isinstance(given, date) else given)]
 
 
 class ReadOptions(BaseModel):
@@ -17,8 +19,12 @@ class ReadOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
-    types: dict[str, Type] = Field(default={}, description="The types of some columns, such as `{zip: string}`.")
-    nulls: tuple[str, ...] | dict[str, tuple[str, ...]] = Field(
+    types: dict[str, Literal[Type, "unix_s", "unix_ms"]] = Field(
+        default={},
+        description="The types of some columns, such as `{zip: string}`. "
+        "`unix_s` and `unix_ms` are times, counted in seconds or milliseconds from 1970.",
+    )
+    nulls: tuple[Marker, ...] | dict[str, tuple[Marker, ...]] = Field(
         default=(),
         description="More markers of a missing value: a list for every column, or a list for each of some columns. "
         "`{country: []}` says that `NA` is a real value of `country`.",
@@ -28,10 +34,25 @@ class ReadOptions(BaseModel):
     separator: str | None = Field(
         default=None, min_length=1, max_length=1, description="The character between the cells of a text file."
     )
+    quote: Literal['"', "'", "none"] | None = Field(
+        default=None, description="The character around cells that hold a separator. With `none`, quotes are text."
+    )
+    escape: Literal["\\"] | None = Field(
+        default=None, description="A backslash, if one comes before each quote inside a cell, as from Spark or MySQL."
+    )
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark: is `1,234` about one?")
     date_order: DateOrder | None = Field(default=None, description="The order of day, month and year in `01/02/03`.")
     sheet: str | None = Field(default=None, description="The sheet to read, in a workbook that has several.")
-    header_row: int | None = Field(default=None, ge=1, description="The line that names the columns, counted from 1.")
+    header_row: int | None = Field(
+        default=None, ge=0, description="The line that names the columns, counted from 1, or 0 if none does."
+    )
+    skip_rows: tuple[PositiveInt, ...] = Field(
+        default=(), description="Lines that are not data, such as `[2, 3]` for labels under the header."
+    )
+    skip_footer: int | None = Field(
+        default=None, ge=0, description="How many rows at the end are not data. Empty rows do not count."
+    )
+    short_rows: bool = Field(default=False, description="Whether rows leave off their last cells when those are empty.")
     total_row: bool | None = Field(
         default=None, description="Whether a last row that starts with `Total` is a sum to skip, and not data."
     )

@@ -1,4 +1,8 @@
-"""Conversions between types. Text must match a pattern first, since DuckDB and Python each accept oddities."""
+"""The `cast` operation of formulas.
+
+Stored plans fix its results, and SQL must give them too. So it takes only the canonical spellings of text, for which
+DuckDB, Python and the reader of sources all agree, and gives NULL for the rest.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,13 +14,12 @@ from featurestore.expr.nodes import Call, Expr, Type
 from featurestore.expr.ops.base import TYPES, Function, Op, Options, Overload, PerCall, Signature, one_of
 from featurestore.expr.ops.times import in_calendar
 from featurestore.expr.sql import finite, text
-from featurestore.expr.values import INT_MAX, INT_MIN, as_type
+from featurestore.expr.values import FLAGS, INT_MAX, INT_MIN, as_type, parse_time
 
 _INT = r"[+-]?[0-9]{1,40}(\.0*)?"
 _FLOAT = r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?"
 _CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"[1-9][0-9]{{3}}-[0-9]{{2}}-[0-9]{{2}}([T ]{_CLOCK}(:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})?)?)?"
-_TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
 
 
 def _parser(pattern: str, sql: str, python: Function) -> tuple[str, Function]:
@@ -32,7 +35,7 @@ def _in_range(value: int) -> int | None:
 
 
 def _parse_time(value: str) -> datetime:
-    moment = datetime.fromisoformat(value)
+    moment = parse_time(value)
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
@@ -41,7 +44,7 @@ def _print_time(value: datetime) -> str:
     return printed.rstrip("0") if value.microsecond else printed
 
 
-_TRUTH_SQL = " ".join(f"WHEN '{word}' THEN {truth}" for word, truth in _TRUTHS.items())
+_TRUTH_SQL = " ".join(f"WHEN '{word}' THEN {truth}" for word, truth in FLAGS.items())
 _TIME_SQL = in_calendar("TRY_CAST({0} AS TIMESTAMPTZ)::TIMESTAMP")
 
 _CASTS: dict[tuple[Type, Type], tuple[str, Function]] = {
@@ -59,7 +62,7 @@ _CASTS: dict[tuple[Type, Type], tuple[str, Function]] = {
     ("timestamp", "date"): ("{0}::DATE", datetime.date),
     ("timestamp", "string"): ("{0}::VARCHAR", _print_time),
     ("string", "bool"): _parser(
-        "[a-zA-Z01]+", f"CASE lower({{0}}) {_TRUTH_SQL} END", lambda word: _TRUTHS.get(word.lower())
+        "[a-zA-Z01]+", f"CASE lower({{0}}) {_TRUTH_SQL} END", lambda word: FLAGS.get(word.lower())
     ),
     ("string", "int"): _parser(
         _INT, "TRY_CAST(split_part({0}, '.', 1) AS BIGINT)", lambda digits: _in_range(int(digits.partition(".")[0]))
