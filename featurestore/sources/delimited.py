@@ -3,10 +3,11 @@
 import codecs
 import csv
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from featurestore.definitions.reading import ReadOptions
-from featurestore.engine.streams import map_ahead
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import whole
-from featurestore.sources.headers import HEAD_ROWS, Head, filled, find_header, is_value, names_in
-from featurestore.sources.numbers import bytes_of
-from featurestore.sources.tables import Batch, RawTable, batches_of_rows, trimmed, without_total
+from featurestore.sources.columns import bytes_of, shown, trimmed
+from featurestore.sources.grids import HEAD_ROWS, Grid, Head, filled, find_header, is_value
+from featurestore.sources.tables import Batch
+from featurestore.threads import ThreadBudget
 
 _SEPARATORS = "\t;|,"  # on a tie, commas are the likeliest to be part of the values
 _BLOCK_BYTES = 2**22
@@ -28,46 +29,85 @@ _MANY_COLUMNS = 64
 _QUOTE, _LF, _CR = b'"\n\r'
 
 
-class Delimited(RawTable):
+class Delimited(Grid):
     """The file at `path` is in UTF-8."""
 
     unit = "line"
-    is_text = True
 
-    def __init__(self, path: Path, options: ReadOptions, threads: int) -> None:
+    def __init__(self, path: Path, options: ReadOptions, budget: ThreadBudget) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), 2**26))
-        self._path = path
-        self._threads = threads if path.stat().st_size > _BLOCK_BYTES else 1
-        self._total_row = options.total_row
+        self._path, self._budget = path, budget
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = list(islice(file, HEAD_ROWS + (options.header_row or 0)))
         if "\0" in "".join(lines[:1]):  # UTF-16 and binary files can pass for UTF-8
             raise UnicodeError
-        self._separator = options.separator or _separator(lines, options.header_row)
-        head = _head(lines, self._separator)
-        position = find_header(head, options.header_row)
-        number, cells = head[position]
-        layout = {"format": "csv", "separator": self._separator, "header_row": number}
-        super().__init__(names_in(head, position, options.header_row), layout)
-        self._first_line = number + 1 + len(re.findall(r"\r\n?|\n", "".join(cells)))
+        skipped = self._lines_to_skip(options)
+        lines = ["\n" if number in skipped else line for number, line in enumerate(lines, 1)]
+        self._separator = options.separator or _separator(lines, options)
+        head = _head(lines, self._separator, options)
+        super().__init__(head, options, {"format": "csv", "separator": self._separator})
+        self.skipped = {number: line.split(self._separator) for number, line in skipped.items()}
+
+        body = [(number, cells) for number, cells in head if number > self.header_row]
+        header = next((cells for number, cells in head if number == self.header_row), [])
+        self._first_line = self.header_row + 1 + len(re.findall(r"\r\n?|\n", "".join(header)))
+        self._first_line += not self.header_row and bool(_declared(lines))
         with path.open(encoding="utf-8", newline="") as file:
             self._first_byte = len("".join(islice(file, self._first_line - 1)).encode())
+        rows = [cells for _, cells in body if filled(cells)]
         # Some programs end every row with a separator. In just one row, it more likely means that cells have shifted.
-        self._spare_cell = all(len(row) == len(cells) + 1 for _, row in head[position + 1 :] if filled(row))
+        self._spare_cell = all(len(cells) == len(self.names) + 1 for cells in rows)
+        # Others leave off last columns that hold nothing. A row that lacks a column in use may have been cut short.
+        in_use = max((place for cells in rows for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
+        may_be_text = in_use < 2 <= len(self.names) - len(self.unnamed)  # whose separator is another
+        self._fewest_cells = 1 if options.short_rows else len(self.names) if may_be_text else in_use
+
+    def _lines_to_skip(self, options: ReadOptions) -> dict[int, str]:
+        """The lines of `skip_rows` and `skip_footer`, by number."""
+        listed, found = set(options.skip_rows), {}
+        footer: deque[tuple[int, str]] = deque(maxlen=options.skip_footer or 0)
+        with self._path.open(encoding="utf-8-sig", newline="") as file:
+            for number, line in enumerate(file if footer.maxlen else islice(file, max(listed, default=0)), 1):
+                if number in listed:
+                    found[number] = line
+                elif line.strip(f' "\r\n{options.separator or _SEPARATORS}'):
+                    footer.append((number, line))
+        return found | dict(footer)
 
     def batches(self) -> Iterator[Batch]:
-        return without_total(self.without_empty_rows(self._batches()), self._total_row)
+        return self.data_in(self._batches())
 
     def _batches(self) -> Iterator[Batch]:
-        line = self._first_line
-        for parsed in map_ahead(self._parse, self._blocks(), self._threads):
+        line, is_small = self._first_line, self._path.stat().st_size <= _BLOCK_BYTES
+        is_usual = self._options.quote != "'" and not self._options.escape and max(self.skipped, default=0) < line
+        blocks = self._blocks() if is_usual else [None]
+        for parsed in self._budget.map_ahead(self._parse, blocks, 0 if is_small else None):
             if parsed is None:
-                yield from batches_of_rows(self._rows_from(line), len(self.names))
+                yield from self.batches_of(self._rows_from(line))
                 return
             columns, heights = parsed
             ends = line + heights.cumsum()
-            yield Batch(columns, ends - heights)
+            batch = Batch(columns, ends - heights)
+            if not self._options.quote and (tall := heights > 1).any():
+                for place, column in enumerate(columns):
+                    if (suspect := pc.and_(pc.match_substring(column, self._separator), tall)).true_count:
+                        numbers = batch.numbers[np.array(suspect.fill_null(False))].tolist()
+                        for number, cell in zip(numbers, column.filter(suspect).to_pylist(), strict=True):
+                            self._refuse_swallowed_rows(number, place, cell)
+            yield batch
             line = int(ends[-1])
+
+    def _refuse_swallowed_rows(self, line: int, place: int, cell: str) -> None:
+        """Two stray quotes make one cell of the rows between them. Each of its lines then has a whole row's cells."""
+        first, *others = (part.count(self._separator) for part in cell.splitlines() or [""])
+        in_a_row = len(self.names) - 1
+        # Prose holds commas and semicolons, so they need a whole row between the quotes as evidence.
+        if in_a_row and len(others) > (self._separator in ",;") and others[-1] == place == in_a_row - first:
+            if all(count == in_a_row for count in others[:-1]):
+                raise DataError(
+                    f"line {line} opens a quote that takes in what look like more rows: {shown(cell)}. "
+                    f"Set `quote: none` if quotes are part of the text, or `quote: '\"'` if this is one cell."
+                )
 
     def _blocks(self) -> Iterator[bytes | None]:
         """Runs of whole lines, which most likely end where a row does. None stands for a line with no end in sight."""
@@ -91,11 +131,12 @@ class Delimited(RawTable):
         """The columns of a block and how many lines each row takes, or None unless every row is ordinary."""
         if block is None or block.startswith(codecs.BOM_UTF8):  # Arrow would drop it
             return None
+        has_quotes = self._options.quote != "none"
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block),
                 pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=self.names),
-                pyarrow.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
+                pyarrow.csv.ParseOptions(self._separator, has_quotes and '"', ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(self.names, pa.string()),
                     null_values=[""],
@@ -110,7 +151,7 @@ class Delimited(RawTable):
         except pa.ArrowInvalid:
             return None
         heights = np.ones(len(table), np.int64)
-        if _QUOTE in block:
+        if has_quotes and _QUOTE in block:
             heights += sum(map(_line_breaks, prose.values()))
             is_tall = heights.max() > 1
             # A misplaced quote swallows lines, or the end of the file, or leaves other quotes in a value.
@@ -120,28 +161,58 @@ class Delimited(RawTable):
         return [trimmed(column) if n in prose else column for n, column in enumerate(columns)], heights
 
     def _rows_from(self, first: int) -> Iterator[tuple[int, list[str]]]:
-        width, line = len(self.names), first
+        line, skipped = first, self.skipped
         with self._path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(
-                islice(file, first - 1, None), delimiter=self._separator, skipinitialspace=True, strict=True
-            )
+            lines = ("\n" if n in skipped else text for n, text in enumerate(islice(file, first - 1, None), first))
+            reader = _reader(lines, self._separator, self._options, strict=True)
             try:
                 for cells in reader:
-                    if len(cells) != width and not filled(cells):
-                        cells = [""] * width
-                    elif self._spare_cell and len(cells) == width + 1 and not cells[-1]:
-                        cells.pop()
-                    elif len(cells) != width:
-                        raise DataError(
-                            f"line {line} has {counted(len(cells), 'cell')}, but the header has {width}. Correct it, "
-                            f"quote values that hold {self._separator!r}, or set `separator` or `header_row`."
-                        )
-                    yield line, cells
-                    line = first + reader.line_num
+                    following = first + reader.line_num
+                    if following > line + 1 and not self._options.quote:
+                        for place, cell in enumerate(cells):
+                            self._refuse_swallowed_rows(line, place, cell)
+                    if line not in skipped:
+                        yield line, cells if len(cells) == len(self.names) else self._as_wide_as_header(line, cells)
+                    line = following
             except csv.Error:
                 raise DataError(
-                    f'line {line} has a quote that does not close at the end of a cell. Inside quotes, write " as "".'
+                    f'line {line} has a quote that does not close at the end of a cell. Inside quotes, write " as "", '
+                    "or set `escape` if it has a backslash. If quotes are part of the text, set `quote: none`."
                 ) from None
+
+    def _as_wide_as_header(self, line: int, cells: list[str]) -> list[str]:
+        width = len(self.names)
+        if not filled(cells):
+            return [""] * width
+        if self._fewest_cells <= len(cells) < width:
+            return cells + [""] * (width - len(cells))
+        if self._spare_cell and len(cells) == width + 1 and not cells[-1]:
+            return cells[:-1]
+        if len(cells) < width:
+            way = "set `short_rows: true` if its last cells are empty, or `skip_rows` or `skip_footer` if it is no data"
+        else:
+            way = f"quote values that hold {self._separator!r}, or set `separator`, `header_row`, `quote` or `escape`"
+        raise DataError(
+            f"line {line} has {counted(len(cells), 'cell')}, but the header has {width}: "
+            f"{shown(self._separator.join(cells))}. Correct it, {way}."
+        )
+
+
+def _reader(lines: Iterable[str], separator: str, options: ReadOptions, *, strict: bool = False) -> Any:
+    quote = None if options.quote == "none" else options.quote or '"'
+    if options.escape:
+        # Python drops every backslash, but one that escapes nothing, as in MySQL's \N, is text.
+        escapable = f"\\{quote or ''}{separator}\r\n"
+        lines = (re.sub(r"(?s)\\(.)", lambda m: m[0] if m[1] in escapable else f"\\{m[0]}", line) for line in lines)
+    return csv.reader(
+        lines,
+        delimiter=separator,
+        quotechar=quote,
+        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+        escapechar=options.escape,
+        skipinitialspace=True,
+        strict=strict,
+    )
 
 
 def _count_quotes(block: bytes) -> int:
@@ -182,8 +253,8 @@ def _is_well_quoted(block: bytes, separator: str, padding: str) -> bool:
     return bool(pc.match_substring_regex(pa.scalar(block), rf"\A{cell}(?:[{ends}]{cell})*\z").as_py())
 
 
-def _head(lines: list[str], separator: str) -> Head:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _head(lines: list[str], separator: str, options: ReadOptions) -> Head:
+    reader = _reader(lines, separator, options)
     head, line = [], 1
     for cells in reader:
         head.append((line, [] if line == 1 and _declared(lines) else cells))
@@ -197,19 +268,19 @@ def _declared(lines: list[str]) -> str | None:
     return match[1] if match else None
 
 
-def _separator(lines: list[str], header_row: int | None) -> str:
+def _separator(lines: list[str], options: ReadOptions) -> str:
     """The separator that splits the header, and splits most lines as it does the header."""
 
     def agreeing_lines(separator: str) -> int:
-        head = _head(lines, separator)
+        head = _head(lines, separator, options)
         try:
-            position = find_header(head, header_row)
+            position = find_header(head, options.header_row)
         except DataError:
             return 0
         body = [cells for _, cells in head[position:] if filled(cells)]
         width = len(body[0])
         # One column of values such as `red|big` would pass for a title above two columns of text.
-        under_one_cell = position == 1 and len(head[0][1]) == 1 and not header_row
+        under_one_cell = position == 1 and len(head[0][1]) == 1 and options.header_row is None
         if width == 1 or (under_one_cell and not any(is_value(cell) for cells in body for cell in cells)):
             return 0
         return sum(len(cells) == width for cells in body)

@@ -1,38 +1,20 @@
-"""The values that a caller gives: each is found by its name, checked, and read as training read it."""
+"""What a caller gives to be served: each field of a row or a frame is found by name, and read as training read it."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
-from zoneinfo import ZoneInfo
 
-from featurestore.errors import DataError, UnsuitableError, suggest
-from featurestore.expr.nodes import NUMERIC, TEMPORAL, Type
-from featurestore.expr.values import INT_MAX, INT_MIN, as_type, plain
+import pyarrow as pa
+
+from featurestore.errors import DataError, suggest
+from featurestore.expr.nodes import Type
+from featurestore.expr.values import INT_MAX, INT_MIN
 from featurestore.names import ColumnNames, fold
-from featurestore.sources.formatted import AmbiguousError, read_one
-from featurestore.sources.rules import Rule
-
-_TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
-_WHOLE = re.compile(r"[+-]?[0-9]{1,40}")
-_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_EXACT = 2**53  # A float this large may be a neighbouring integer, rounded.
-_NO_SOURCE = Rule()
-_REFUSALS = (DataError, UnsuitableError, ValueError, OverflowError)
-_WANTED: dict[Type, str] = {
-    "string": "text",
-    "int": "a whole number",
-    "float": "a number",
-    "bool": "true or false",
-    "date": "a date such as 2026-01-31",
-    "timestamp": "a time such as 2026-01-31T09:30:00Z",
-    "list": "a list of text",
-}
+from featurestore.sources.columns import CellError, cells_of, frame_columns, read_frame_column, shown
+from featurestore.sources.values import Rule, UnreadableError, read_value
 
 
 class FieldError(DataError):
@@ -45,120 +27,72 @@ class FieldError(DataError):
 
 @dataclass(frozen=True)
 class Field:
-    """The caller's `name` for the column `id` of a plan, and how its source was read."""
+    """The caller's `name` for the column `id` of a plan and, if it is a source's column, the rule that was `recorded`."""
 
     name: str
     id: str
     type: Type
-    rule: Rule = _NO_SOURCE
-    markers: tuple[str, ...] = ()  # these mean missing only where text is not expected
+    recorded: Rule | None = None
+    markers: tuple[str, ...] = ()
     trimmed: bool = False
 
-    def read(self, given: Any) -> Any:
-        """`given` in the Python form of the field's type."""
-        try:
-            value = _python(given)
-            return self._read_text(value) if isinstance(value, str) else self._read_value(value)
-        except _REFUSALS as error:
-            shown = repr(given) if not isinstance(given, int) or given.bit_length() < 200 else "a huge number"
-            why = ", which can be read in more than one way" if isinstance(error, AmbiguousError) else ""
-            raise FieldError(
-                f"field '{self.name}' must be {_WANTED[self.type]}, or null, but is {shown:.60}{why}.", self.name
-            ) from None
-
-    @property
-    def takes_formatted(self) -> bool:
-        """Whether it is a source's column, whose text may spell a value of another type."""
-        return self.rule.type not in (None, "string")
+    @cached_property
+    def rule(self) -> Rule:
+        rule = self.recorded or Rule()
+        return replace(rule, type=self.type, trimmed=rule.trimmed or self.trimmed)
 
     @cached_property
-    def quick(self) -> Callable[[Any], Any]:
-        """`read`, with a short cut for a value that is already in its form."""
-        read, nulls, finite = self.read, frozenset(self.rule.nulls), math.isfinite
+    def read(self) -> Callable[[Any], Any]:
+        """Gives a value in the Python form of the field's type. One that is already in that form takes a short cut."""
+        rule, read, finite = self.rule, self._read, math.isfinite
+        nulls, trim = rule.null_values, rule.trimmed
+
+        def text(value: Any) -> Any:
+            if type(value) is str and value.isascii() and value not in nulls:
+                return value if not trim or (value and value.strip() is value) else read(value)
+            return read(value)
+
         if self.type == "string":
-            trim = self.trimmed
-
-            def text(value: Any) -> Any:
-                if type(value) is str and value.isascii() and value not in nulls:
-                    return value if not trim or (value and value.strip() is value) else read(value)
-                return read(value)
-
             return text
-        if self.type == "float" and not self.null_numbers:
+        if self.type == "float" and not (nulls or rule.bits):
             return lambda value: value if value is None or (type(value) is float and finite(value)) else read(value)
-        if self.type == "int" and not self.null_numbers:
+        if self.type == "int" and not nulls:
             return lambda value: value if type(value) is int and INT_MIN <= value <= INT_MAX else read(value)
         return read
 
-    @cached_property
-    def null_numbers(self) -> frozenset[float]:
-        return frozenset(float(marker) for marker in self.rule.nulls if _NUMBER.fullmatch(marker))
-
-    def _read_text(self, given: str) -> Any:
-        """Text as programs write it is read here, a hundred times sooner than by the source's reader."""
+    def read_values(self, column: Any) -> list[Any]:
+        """One of `columns_of` a frame, in the Python form of the field's type. It suits a few rows."""
+        values: list[Any] = []
         try:
-            return self._as_type(self._parse(given))
-        except _REFUSALS:
-            if not self.takes_formatted:
-                raise
-            return read_one(given.strip(), self.rule)
+            for cell in cells_of(self._once(column), self.rule):
+                values.append(self.read(cell))
+        except CellError as error:
+            raise self._refusal(error.cell, error.advice, f"row {error.row}: ") from None
+        except FieldError as error:
+            raise FieldError(f"row {len(values)}: {error}", self.name) from None
+        return values
 
-    def _read_value(self, value: Any) -> Any:
-        return None if type(value) in (int, float) and value in self.null_numbers else self._as_type(value)
+    def read_column(self, column: Any) -> pa.ChunkedArray:
+        """One of `columns_of` a frame, in the Arrow form of the field's type."""
+        try:
+            return read_frame_column(self._once(column), self.rule)
+        except CellError as error:
+            raise self._refusal(error.cell, error.advice, f"row {error.row}: ") from None
 
-    def _as_type(self, value: Any) -> Any:
-        match self.type, value:
-            case "float", bool():
-                raise ValueError
-            case "int" | "string", float() if _EXACT <= abs(value) < math.inf:
-                raise ValueError
-            case "string", int() | float() if not isinstance(value, bool):  # pandas reads identifiers as numbers
-                return None if (whole := as_type(value, "int")) is None else str(whole)
-            case "timestamp", date() if self.rule.timezone != "UTC" and not getattr(value, "tzinfo", None):
-                return _in_zone(value, ZoneInfo(self.rule.timezone))
-            case "list", list() | tuple():
-                return [as_type(str(item) if type(item) is int else item, "string") for item in value]
-        return as_type(value, self.type)
+    def _read(self, given: Any) -> Any:
+        try:
+            return read_value(given, self.rule)
+        except UnreadableError as error:
+            raise self._refusal(given, error.advice) from None
 
-    def _parse(self, given: str) -> Any:
-        bare = given.strip()
-        text = bare if self.trimmed else given
-        if text in self.rule.nulls or (self.trimmed and not text):
-            return None
-        if self.type == "string":
-            return text
-        if not bare or bare in self.markers:
-            return None
-        if self.type in TEMPORAL:
-            return datetime.fromisoformat(bare)
-        if self.type == "bool":
-            return _TRUTHS.get(bare.lower(), bare)
-        if self.type in NUMERIC and _WHOLE.fullmatch(bare):
-            return int(bare)
-        # Where the decimal mark is a comma, a point parts thousands.
-        if self.type in NUMERIC and self.rule.decimal != "," and _NUMBER.fullmatch(bare):
-            return float(bare)
-        raise ValueError
+    def _once(self, column: Any) -> Any:
+        if column is None:
+            raise FieldError(f"field '{self.name}' is given twice. Keep one column of that name.", self.name)
+        return column
 
-
-def _python(value: Any) -> Any:
-    """A value from NumPy, pandas or a database as a plain one."""
-    kind = type(value).__name__
-    if kind in ("NAType", "NaTType"):
-        return None
-    if kind == "datetime64":
-        return value.astype("datetime64[us]").item()
-    if isinstance(value, Decimal):
-        return int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
-    return plain(value)
-
-
-def _in_zone(local: date, zone: ZoneInfo) -> datetime:
-    """Of a time that the clocks showed twice, the first. For one that they skipped, the moment when they jumped."""
-    wall = datetime.combine(local, local.time() if isinstance(local, datetime) else time())
-    while (moment := wall.replace(tzinfo=zone, fold=0).astimezone(UTC)).astimezone(zone).replace(tzinfo=None) != wall:
-        wall = wall.replace(second=0, microsecond=0) + timedelta(minutes=1)
-    return moment
+    def _refusal(self, given: Any, advice: str, row: str = "") -> FieldError:
+        message = f"{row}field '{self.name}' must be {self.rule.wanted}, or null, but is {shown(given)}. {advice}"
+        return FieldError(message.rstrip(), self.name)
 
 
 class Fields:
@@ -167,7 +101,7 @@ class Fields:
     def __init__(self, fields: Iterable[Field]) -> None:
         self.all = list(fields)
         self.types = {field.name: field.type for field in self.all}
-        self._readers = [(field.id, field.name, field.quick) for field in self.all]
+        self._readers = [(field.id, field.name, field.read) for field in self.all]
         self._spellings = Counter(map(fold, self.types))
 
     def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -198,3 +132,12 @@ def names_of(row: Any) -> list[str]:
     if not hasattr(row, "keys"):
         raise FieldError(f"a row must map names to values, but this is of type {type(row).__name__}.")
     return [name for name in row.keys() if isinstance(name, str)]  # noqa: SIM118 (a Series iterates over its values)
+
+
+def columns_of(frame: Any) -> tuple[Mapping[str, Any], int]:
+    """The columns of a pandas, Polars or Arrow frame, with None for a name that two share, and its number of rows."""
+    columns: dict[str, Any] = {}
+    rows = len(frame) if hasattr(frame, "columns") else 0
+    for name, column in frame_columns(frame):
+        columns[name], rows = None if name in columns else column, len(column)
+    return columns, rows

@@ -1,4 +1,7 @@
-"""JSON Lines. Python's reader says what lines mean, and Arrow reads those whose keys and types it has seen before."""
+"""JSON Lines, and JSON arrays of records. The field `plan` of an object `user` is the column `user.plan`.
+
+Python's reader says what lines mean, and Arrow reads those whose keys and types it has seen before.
+"""
 
 import json
 import re
@@ -15,66 +18,75 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from featurestore import limits
-from featurestore.engine.streams import map_ahead
 from featurestore.errors import DataError
 from featurestore.expr.arrow import whole
-from featurestore.sources.spools import Spool
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, check_width, column_of, trimmed
+from featurestore.sources.columns import column_of, simplified, trimmed
+from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches, check_width
+from featurestore.threads import ThreadBudget
 
 _HEAD_LINES = 500
 # Arrow gives every nested key a column, so objects that are used as maps would fill the memory.
 _LONGEST_TYPE = 2000
+_MOST_FIELDS = 200
+
+_Keys = tuple[str, ...]  # the way from a record to one of its fields
 
 
 class _Run(NamedTuple):
-    """The lines of one batch, and the types that were known when they were read."""
+    """The lines of one batch, and the types and columns that were known when they were read."""
 
     lines: list[str]
     numbers: np.ndarray
     types: dict[str, pa.DataType]
+    columns: list[_Keys]
 
 
 class JsonLines(RawTable):
     """The file at `path` is in UTF-8. Its columns are the keys of all its objects, so its batches wait in `folder`."""
 
     unit = "line"
-    is_text = True
+    is_text = has_numbers = True
 
-    def __init__(self, path: Path, folder: Path, threads: int) -> None:
-        self._path, self._folder, self._threads = path, folder, threads
+    def __init__(self, path: Path, folder: Path, budget: ThreadBudget) -> None:
+        if lines := _as_lines(path, folder):
+            path, self.unit = lines, "record"
+        self._path, self._folder, self._budget = path, folder, budget
         self._types: dict[str, pa.DataType] = {}
+        self._fields: dict[str, dict[_Keys, None]] = {}
+        self._columns: list[_Keys] = []
         if head := next(self._runs(_HEAD_LINES), None):
             self._learn(_records(head))
-        spool = self._read()
+        batches = self._read()
         if not self._types:
             raise DataError("it is empty.")
         blank_lines = self.empty_rows
-        super().__init__([key.strip() for key in self._types], {"format": "json lines"})
+        super().__init__([".".join(map(str.strip, keys)) for keys in self._columns], {"format": "json lines"})
+        self.nested = [name for name, keys in zip(self.names, self._columns, strict=True) if len(keys) > 1]
         self.empty_rows = blank_lines
-        self._spool = spool or self._read()
+        self._batches = batches or self._read()
 
     def batches(self) -> Iterator[Batch]:
-        return iter(self._spool)
+        return iter(self._batches)
 
-    def _read(self) -> Spool:
-        """Learn every key. The spool is empty if one was new, since batches then have another shape."""
-        spool, width = Spool(self._folder), len(self._types)
-        for run, columns in map_ahead(lambda run: (run, _quick_columns(run)), self._runs(), self._threads):
+    def _read(self) -> SpilledBatches:
+        """Learn every key. There are no batches if one was new, since they would not all have the same columns."""
+        batches, known = SpilledBatches(self._folder), self._columns
+        for run, columns in self._budget.map_ahead(lambda run: (run, _quick_columns(run)), self._runs()):
             if columns is None:
                 self._learn(records := _records(run))
             if len(self._types) > limits.SOURCE_COLUMNS:
                 check_width(len({key for run in self._runs(_HEAD_LINES) for record in _records(run) for key in record}))
-            if len(self._types) == width:
+            if self._columns == known:
                 if columns is None:
-                    columns = [trimmed(column_of([record.get(key) for record in records])) for key in self._types]
-                spool.append(Batch(columns, run.numbers))
-        return spool if len(self._types) == width else Spool(self._folder)
+                    columns = [trimmed(column_of([_cell(record, keys) for record in records])) for keys in known]
+                batches.append(Batch(columns, run.numbers))
+        return batches if self._columns == known else SpilledBatches(self._folder)
 
     def _runs(self, size: int | None = None) -> Iterator[_Run]:
         self.empty_rows, number = 0, 1
         with self._path.open(encoding="utf-8-sig") as file:
             while True:
-                wanted = size or max(CELLS_IN_BATCH // max(len(self._types), 1), 1)
+                wanted = size or max(CELLS_IN_BATCH // max(len(self._columns), 1), 1)
                 lines: list[str] = []
                 numbers = []
                 while more := list(islice(file, wanted - len(lines))):
@@ -85,7 +97,7 @@ class JsonLines(RawTable):
                     number += len(more)
                 if not lines:
                     return
-                yield _Run(lines, np.concatenate(numbers), dict(self._types))
+                yield _Run(lines, np.concatenate(numbers), dict(self._types), self._columns)
 
     def _learn(self, records: list[dict[str, Any]]) -> None:
         """Note each key, and the type to expect of it from now on."""
@@ -95,11 +107,51 @@ class JsonLines(RawTable):
                 cells[key].append(cell)
         for key, own in cells.items():
             self._types.setdefault(key, pa.null())
+            self._learn_fields(self._fields.setdefault(key, {}), (key,), own)
             kinds = set(map(type, own)) - {type(None)}
             if len(kinds) == 1 or kinds == {int, float}:
                 with suppress(pa.ArrowException, UnicodeError):
                     if len(str(found := pa.infer_type(own, from_pandas=True))) <= _LONGEST_TYPE:
                         self._types[key] = pa.list_(pa.string()) if found == pa.list_(pa.null()) else found
+        self._columns = [
+            keys for key, own in self._fields.items() for keys in [(key,), *(own if len(own) <= _MOST_FIELDS else ())]
+        ]
+
+    def _learn_fields(self, known: dict[_Keys, None], keys: _Keys, cells: list[Any]) -> None:
+        """Note the fields of the objects among some cells. An object with a great many is a map, and gets no columns."""
+        objects = [cell for cell in cells if type(cell) is dict]
+        for key in dict.fromkeys(key for each in objects for key in each):
+            if len(known) <= _MOST_FIELDS:
+                known[*keys, key] = None
+                self._learn_fields(known, (*keys, key), [each.get(key) for each in objects])
+
+
+def _as_lines(path: Path, folder: Path) -> Path | None:
+    """A copy with a record on each line, if the file is one JSON array. That is read into memory whole."""
+    with path.open(encoding="utf-8-sig") as file:
+        if not file.read(1000).lstrip().startswith("["):
+            return None
+        file.seek(0)
+        try:
+            records = json.load(file)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise DataError(f"it starts as a JSON array, but is not one ({error}). Correct it.") from None
+    with (copy := folder / "records.jsonl").open("w") as lines:
+        lines.writelines(f"{json.dumps(record)}\n" for record in records)
+    return copy
+
+
+def _cell(value: Any, keys: _Keys) -> Any:
+    for key in keys:
+        value = value.get(key) if type(value) is dict else None
+    return value
+
+
+def _field(values: pa.Array, keys: _Keys) -> pa.Array:
+    for key in keys:
+        has_it = pa.types.is_struct(values.type) and values.type.get_field_index(key) >= 0
+        values = pc.struct_field(values, [key]) if has_it else pa.nulls(len(values))
+    return values
 
 
 def _records(run: _Run) -> list[dict[str, Any]]:
@@ -111,7 +163,8 @@ def _records(run: _Run) -> list[dict[str, Any]]:
             record = None
         if not isinstance(record, dict):
             raise DataError(
-                f"line {number} is not a JSON object: it starts {line.strip()[:40]!r}. Write one on each line."
+                f"line {number} is not a JSON object: it starts {line.strip()[:40]!r}. "
+                "Write one object on each line, or one array of objects."
             )
         records.append(record)
     return records
@@ -131,9 +184,9 @@ def _quick_columns(run: _Run) -> list[pa.Array] | None:
         )
         table.validate(full=True)
         if len(table) == len(run.lines) > 0 and table.num_columns:
-            columns = list(map(whole, table.columns))
-            if all(_floats_agree(column, block) for column in columns):
-                return list(map(_as_python_gives, columns))
+            columns = dict(zip(run.types, map(whole, table.columns), strict=True))
+            if all(_floats_agree(column, block) for column in columns.values()):
+                return [_as_python_gives(_field(columns[keys[0]], keys[1:])) for keys in run.columns]
     return None
 
 
@@ -160,6 +213,4 @@ def _as_python_gives(values: pa.Array) -> pa.Array:
         values = pc.if_else(missing, None, values)
     if values.null_count == len(values):
         return pa.nulls(len(values))
-    if pa.types.is_struct(values.type):
-        return pa.StructArray.from_buffers(pa.struct([]), len(values), values.buffers()[:1], children=[])
-    return trimmed(values)
+    return trimmed(simplified(values))

@@ -1,24 +1,30 @@
 """The user's files: which belong to a source, what they hold, and whether they held still while being read."""
 
 import glob
+import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from featurestore.errors import DataError, FeatureStoreError, suggest
-from featurestore.sources.digests import copy_and_hash, same_bytes
-from featurestore.sources.verdicts import FileRules
+from featurestore.sources.inference import FileRules
 from featurestore.storage.files import Staging, is_settled, sha256_of, stamp
+from featurestore.threads import Pending, ThreadBudget
+
+CHUNK_BYTES = 2**20
+SYNC_BYTES = 2**25
+_ICEBERG_METADATA = re.compile(r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
 
 
 class Draft(NamedTuple):
-    """A copy that was written during a survey, and the rules that it follows if every value fitted one set."""
+    """A copy that was written while its facts were gathered, and the rules that it follows if every value fitted one set."""
 
     rules: FileRules | None
     path: Path
@@ -27,6 +33,8 @@ class Draft(NamedTuple):
 
 @dataclass
 class UserFile:
+    """One of a source's files, and what has been found out about it so far."""
+
     path: Path
     name: str  # within the source
     partition: dict[str, str | None] = field(default_factory=dict)
@@ -47,25 +55,52 @@ def in_turn(work: Callable[[UserFile], Any], files: Sequence[UserFile]) -> list[
 def find_files(origin: Path) -> list[UserFile]:
     """The files of a source, in natural order: part-2 comes before part-10."""
     if origin.is_file():
-        return [UserFile(origin, origin.name)]
+        _refuse_lake_tables([origin.resolve().parent])
+        return [UserFile(origin, _printable(origin.name))]
+    if origin.exists() and not origin.is_dir():
+        raise DataError(f"{origin} is a pipe or a device, which cannot be read twice. Save its rows to a file.")
     root = next(folder for folder in (origin, *origin.parents) if folder.is_dir())
     pattern = str(origin.relative_to(root))
     if root != origin and not re.search(r"[*?[]", pattern):
         nearby = suggest(origin.name, os.listdir(root)) if root == origin.parent else ""  # noqa: PTH208
         raise DataError(f"there is no file or folder {origin}.{nearby}")
-    if (root / "_delta_log").exists():
-        raise DataError(f"{root} is a Delta table, whose files include deleted rows. Export it as plain Parquet.")
     matches = [root / match for match in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
     found = {path.relative_to(root) for match in matches for path in _walk(match)}
     names = sorted((name for name in found if not is_hidden(name)), key=_natural)
+    _refuse_lake_tables((root / folder).resolve() for folder in {PurePath(), *(name.parent for name in names)})
     if not names:
         raise DataError(f"there are no files at {origin}.")
-    return [UserFile(root / name, name.as_posix(), _partition(name)) for name in names]
+    return [UserFile(root / name, _printable(name.as_posix()), _partition(name)) for name in names]
+
+
+def _printable(name: str) -> str:
+    """A file's name, with escapes for any bytes that are not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _refuse_lake_tables(folders: Iterable[Path]) -> None:
+    """The files of such a table include rows that were deleted or replaced, and only its log says which."""
+    for folder in sorted({above for folder in folders for above in (folder, *folder.parents)}):
+        if kind := _lake_format(folder):
+            raise DataError(
+                f"{folder} is a table in {kind} format, whose files include deleted rows. "
+                "Export it as plain Parquet to another folder, or pass its rows as a frame."
+            )
+
+
+def _lake_format(folder: Path) -> str | None:
+    if (folder / "_delta_log").is_dir():
+        return "Delta"
+    if (folder / ".hoodie").is_dir():
+        return "Hudi"
+    versions = (folder / "metadata").glob("*.metadata.json*")
+    return "Iceberg" if any(_ICEBERG_METADATA.fullmatch(path.name) for path in versions) else None
 
 
 def _walk(path: Path) -> Iterator[Path]:
     if not path.is_dir():
-        yield path
+        if path.is_file() or not path.exists():  # a pipe or a socket is no data, but a broken link is reported
+            yield path
         return
     with _readable(path):
         children = [child for child in path.iterdir() if not is_hidden(PurePath(child.name))]
@@ -87,7 +122,7 @@ def _natural(name: PurePath) -> tuple[list[list[str | int]], str]:
 
 def _partition(name: PurePath) -> dict[str, str | None]:
     """The values in Hive's folder names, such as `year=2024`."""
-    pairs = (map(unquote, part.split("=", 1)) for part in name.parent.parts if "=" in part[1:])
+    pairs = (map(unquote, _printable(part).split("=", 1)) for part in name.parent.parts if "=" in part[1:])
     return {key: None if value in ("", "__HIVE_DEFAULT_PARTITION__") else value for key, value in pairs}
 
 
@@ -150,4 +185,32 @@ def hash_file(staging: Staging, file: UserFile) -> None:
 
 
 def _is_as_hashed(file: UserFile) -> bool:
-    return same_bytes(file.path, file.copy) if file.copy else sha256_of(file.path) == file.sha256
+    if not file.copy:
+        return sha256_of(file.path) == file.sha256
+    # `filecmp` would remember its answers by the files' times.
+    with file.path.open("rb") as original, file.copy.open("rb") as copy:
+        while chunk := original.read(CHUNK_BYTES):
+            if chunk != copy.read(CHUNK_BYTES):
+                return False
+        return not copy.read(1)
+
+
+def copy_and_hash(source: Path, target: Path) -> str:
+    """Copy a file, and return the SHA-256 of the copy. Reading and hashing, writing, and the disk all work at once."""
+    if source.stat().st_size <= CHUNK_BYTES:
+        target.write_bytes(content := source.read_bytes())
+        return hashlib.sha256(content).hexdigest()
+    digest, buffers = hashlib.sha256(), cycle(memoryview(bytearray(CHUNK_BYTES)) for _ in range(2))
+    with source.open("rb") as reader, target.open("wb") as writer, ThreadBudget(3) as disk:
+        writing: Pending[Any] = disk.start(lambda: None)
+        syncing, unsynced = writing, 0
+        while size := reader.readinto(buffer := next(buffers)):
+            writing.result()
+            writing = disk.start(writer.write, buffer[:size])
+            digest.update(buffer[:size])
+            if (unsynced := unsynced + size) >= SYNC_BYTES and syncing.done():
+                syncing.result()
+                syncing, unsynced = disk.start(os.fsync, writer.fileno()), 0
+        writing.result()
+        syncing.result()
+    return digest.hexdigest()

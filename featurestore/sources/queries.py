@@ -5,46 +5,60 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
+import numpy as np
 import pyarrow as pa
 import sqlalchemy as sa
 
 from featurestore.definitions.reading import DatabaseQuery
 from featurestore.errors import DataError
-from featurestore.sources.spools import Spool
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, column_of, numbered
+from featurestore.expr.values import ENDLESS
+from featurestore.sources.columns import column_of, trimmed
+from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches
 from featurestore.storage.files import Staging
+
+# By dialect, the statement after which the database itself refuses to change anything.
+_READ_ONLY = {
+    "sqlite": "PRAGMA query_only = ON",
+    **dict.fromkeys(("postgresql", "cockroachdb", "redshift", "oracle"), "SET TRANSACTION READ ONLY"),
+    **dict.fromkeys(("mysql", "mariadb"), "SET SESSION TRANSACTION READ ONLY"),
+}
 
 
 class QueryResult(RawTable):
     """The query runs once. Its batches wait on disk, as they came, until their types are decided."""
 
     def __init__(self, query: DatabaseQuery, staging: Staging) -> None:
-        self._spool = Spool(staging.folder)
+        self._batches = SpilledBatches(staging.folder)
         with _connected(query.url) as connection:
             result = connection.execution_options(stream_results=True, no_parameters=True).exec_driver_sql(query.sql)
             if not result.returns_rows:
                 raise DataError("the query returns no rows or columns. Write a SELECT.")
             super().__init__(list(result.keys()), {"format": "query"})
             # SQLite has no types for dates and flags, and keeps them as text.
-            self.is_text = connection.dialect.name == "sqlite"
-            parts = result.partitions(CELLS_IN_BATCH // len(self.names))
-            for batch in numbered([column_of(cells) for cells in zip(*rows, strict=True)] for rows in parts):
-                self._spool.append(batch.trimmed() if self.is_text else batch)
+            self.is_text = self.has_numbers = connection.dialect.name == "sqlite"
+            first = 1
+            for rows in result.partitions(CELLS_IN_BATCH // len(self.names)):
+                columns = map(column_of, zip(*rows, strict=True))
+                numbers, first = first + np.arange(len(rows)), first + len(rows)
+                self._batches.append(Batch(list(map(trimmed, columns) if self.is_text else columns), numbers))
 
     def batches(self) -> Iterator[Batch]:
-        return iter(self._spool) if self._spool else numbered([[pa.nulls(0)] * len(self.names)])
+        return iter(self._batches or [Batch([pa.nulls(0)] * len(self.names), np.arange(0))])
 
 
 @contextmanager
 def _connected(template: str) -> Iterator[sa.Connection]:
-    """A connection that commits nothing, and whose errors hold no secret."""
+    """A connection that is read-only where the database allows it, that commits nothing, and whose errors hold no secret."""
     url, secrets = _expand(template)
     try:
-        if url.get_backend_name() == "sqlite" and url.database and not url.query and not Path(url.database).is_file():
-            raise FileNotFoundError(f"there is no file {url.database}")  # connecting would create it
-        with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        with _engine(url).connect() as connection:
+            if statement := _READ_ONLY.get(connection.dialect.name):
+                connection.exec_driver_sql(statement)
+            if connection.dialect.driver == "psycopg":
+                _load_infinite_times(connection.connection.driver_connection)
             yield connection
         return
     except ImportError as error:
@@ -54,6 +68,44 @@ def _connected(template: str) -> Iterator[sa.Connection]:
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, "***")
     raise DataError(message)  # outside the handlers, so that it carries no original
+
+
+def _engine(url: sa.URL) -> sa.Engine:
+    """A database that is a file is opened for reading only, which also keeps a missing one from being created."""
+    backend, is_file = url.get_backend_name(), url.database not in (None, "", ":memory:")
+    if backend == "sqlite" and url.database and is_file:
+        if "uri" not in url.query:
+            if not Path(url.database).is_file():
+                raise FileNotFoundError(f"there is no file {url.database}")
+            url = url.set(database=Path(url.database).absolute().as_uri())
+        url = url.update_query_dict({"uri": "true", "mode": "ro"})
+    arguments = {"read_only": True} if backend == "duckdb" and is_file else {}
+    return sa.create_engine(url, poolclass=sa.NullPool, connect_args=arguments)
+
+
+def _load_infinite_times(connection: Any) -> None:
+    """Have psycopg give PostgreSQL's `infinity` and `-infinity` as the ends of the calendar, where it would raise."""
+    from psycopg import adapters, pq
+    from psycopg.adapt import Loader
+
+    class EndlessLoader(Loader):
+        def __init__(self, oid: int, context: Any = None) -> None:
+            super().__init__(oid, context)
+            usual = adapters.get_loader(oid, pq.Format.TEXT)
+            assert usual
+            self._usual = usual(oid, context).load
+            self._ends = {word.encode(): forms[oid](end) for word, end in ENDLESS.items()}
+
+        def load(self, data: Any) -> Any:
+            return self._ends.get(bytes(data)) or self._usual(data)
+
+    forms = {
+        adapters.types["date"].oid: lambda end: end.date(),
+        adapters.types["timestamp"].oid: lambda end: end.replace(tzinfo=None),
+        adapters.types["timestamptz"].oid: lambda end: end,
+    }
+    for oid in forms:
+        connection.adapters.register_loader(oid, EndlessLoader)
 
 
 def _expand(template: str) -> tuple[sa.URL, set[str]]:

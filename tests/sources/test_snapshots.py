@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore.errors import DataError
-from featurestore.sources import copies, digests, snapshots
+from featurestore.sources import copies, origins, parquet, snapshots
 from featurestore.storage import files as stamps
 
 
@@ -195,8 +195,9 @@ def test_a_change_that_leaves_a_young_files_stamp_is_refused(read, folder, monke
 
 @pytest.mark.parametrize("content", ["a\n" + "1\n" * 10**5, {"a": range(1000)}], ids=["csv", "parquet"])
 def test_a_copy_is_named_by_its_bytes(read, folder, monkeypatch, content):
-    for name, value in {"_CHUNK_BYTES": 500, "_SYNC_BYTES": 2000, "_PAUSE_SECONDS": 0.001}.items():
-        monkeypatch.setattr(digests, name, value)
+    for name, value in {"CHUNK_BYTES": 500, "SYNC_BYTES": 2000}.items():
+        monkeypatch.setattr(origins, name, value)
+        monkeypatch.setattr(parquet, name, value)
     save(folder, {"rows": content})
     (copy,) = read(folder).snapshot.files
     assert copy.file.sha256 == hashlib.sha256(read.files.path(copy.file).read_bytes()).hexdigest()

@@ -1,0 +1,401 @@
+"""Columns of cells, as Arrow arrays: making them from a frame or from Python's objects, and reading them by a rule.
+
+Canonical spellings are read in bulk. Every other cell goes to `read_value`, once for each distinct value.
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from functools import reduce
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.errors import DataError
+from featurestore.expr.arrow import ARROW_TYPES, conform, flags, slots, whole
+from featurestore.expr.nodes import Type
+from featurestore.expr.values import EPOCH, FIRST_TIME, LAST_TIME, in_utc
+from featurestore.sources.values import (
+    EXACT_FLOATS,
+    MARKERS,
+    MICROSECONDS,
+    Rule,
+    UnreadableError,
+    lost_word_advice,
+    python_value,
+    read_value,
+)
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_MICROSECOND, _DAY = timedelta(microseconds=1), 86_400 * 10**6
+_FIRST, _LAST = (FIRST_TIME - EPOCH) // _MICROSECOND, (LAST_TIME - EPOCH) // _MICROSECOND
+_WALL_TIME = pa.timestamp("us")
+_SLICE_ROWS = 2**18
+_ARROW_REFUSALS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+
+
+class CellError(ValueError):
+    """The cell in `row`, counted from 0, does not fit its column's rule."""
+
+    def __init__(self, row: int, cell: Any, advice: str) -> None:
+        self.row, self.cell, self.advice = row, cell, advice
+
+
+def shown(cell: Any) -> str:
+    """A cell, short enough for a message."""
+    if isinstance(cell, int) and cell.bit_length() > 200:
+        return "a huge number"
+    text = repr(cell) if isinstance(cell, str) else str(cell)
+    return text if len(text) <= 62 else f"{text[:60]}..."
+
+
+# Making columns
+
+
+def type_of(type: pa.DataType) -> Type | None:
+    """The type that holds values of an Arrow type, if one does."""
+    kinds = pa.types
+    if kinds.is_dictionary(type):
+        return type_of(type.value_type)
+    if kinds.is_integer(type) or (kinds.is_decimal(type) and type.scale <= 0):
+        return "int"
+    if kinds.is_floating(type) or kinds.is_decimal(type) or kinds.is_duration(type):
+        return "float"
+    if kinds.is_boolean(type):
+        return "bool"
+    if kinds.is_date(type):
+        return "date"
+    if kinds.is_timestamp(type):
+        return "timestamp"
+    if type in (pa.string(), pa.large_string(), pa.string_view(), pa.null(), pa.uuid()) or kinds.is_time(type):
+        return "string"
+    if kinds.is_list(type) or kinds.is_large_list(type) or kinds.is_fixed_size_list(type):
+        return "list" if type_of(type.value_type) == "string" else None
+    return None
+
+
+def simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, in the simplest Arrow type that holds its values exactly. Of an object, only its presence is kept."""
+    type, kinds = values.type, pa.types
+    if kinds.is_dictionary(type):
+        if type.value_type == pa.string_view():
+            values = values.cast(pa.dictionary(type.index_type, pa.string()))
+        return simplified(values.cast(values.type.value_type))
+    if type in (pa.large_string(), pa.string_view()) or kinds.is_time(type):
+        values = values.cast(pa.string())
+    elif kinds.is_decimal(type) and type.bit_width < 128:
+        values = values.cast(pa.decimal128(type.precision, type.scale))
+    elif kinds.is_duration(type):
+        values = pc.divide(values.cast(pa.int64()).cast(pa.float64(), safe=False), float(_PER_SECOND[type.unit]))
+    elif type == pa.uuid():
+        values = pa.array(map(python_value, values.to_pylist()), pa.string())
+    elif kinds.is_struct(type):
+        return pc.if_else(whole(values.is_valid()), pa.scalar({}, pa.struct([])), None)
+    return whole(values)
+
+
+def parts_of(values: pa.Array) -> list[pa.Array]:
+    """The arrays of a column whose cells have several types: one for each type, NULL elsewhere. Else none."""
+    return list(values.flatten()) if pa.types.is_struct(values.type) else []
+
+
+def column_of(cells: Sequence[Any]) -> pa.Array:
+    """Python's objects as an array. If they have several types each keeps its own, in one of its `parts_of`."""
+    types = set(map(type, cells)) - {type(None)}
+    if not types <= {str, bool, int, float, date, datetime, list, dict}:
+        cells = list(map(python_value, cells))
+        types = set(map(type, cells)) - {type(None)}
+    if dict in types:
+        return pa.array([cell if cell is None else {} for cell in cells], pa.struct([]))
+    # Arrow would cut times down to dates, take a number for a time, or give one time's zone to the others.
+    zones = {not getattr(cell, "tzinfo", None) for cell in cells if cell} if _has_times(types) else ()
+    if (len(types) <= 1 or types == {int, float}) and len(zones) <= 1:
+        with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
+            return simplified(pa.array(cells, from_pandas=True))
+    if len(types) > 1:
+        kinds = sorted(types, key=str)
+        parts = [column_of([cell if type(cell) is kind else None for cell in cells]) for kind in kinds]
+        return _joined(parts)
+    if list in types:
+        return pa.array([cell and [item if item is None else _printed(item) for item in cell] for cell in cells])
+    # Integers that need more than 64 bits, for instance, which text holds exactly.
+    return pa.array([cell if cell is None else _printed(cell) for cell in cells], pa.string())
+
+
+def _has_times(types: set[type]) -> bool:
+    return any(issubclass(type, datetime) for type in types)
+
+
+def _printed(cell: object) -> str:
+    return str(Decimal(cell) if type(cell) is int else cell).encode(errors="backslashreplace").decode()
+
+
+def _joined(parts: Sequence[pa.Array]) -> pa.Array:
+    empty = reduce(pc.and_, (part.is_null() for part in parts))
+    return pa.StructArray.from_arrays(parts, list(map(str, range(len(parts)))), mask=empty)
+
+
+def frame_columns(frame: Any) -> list[tuple[str, Any]]:
+    """The names and columns of a pandas, Polars or Arrow frame. A named pandas index is a column."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(frame, pandas.DataFrame):
+        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        named = [*((name, pandas.Series(frame.index.get_level_values(name))) for name in levels), *frame.items()]
+        return [(str(name), column) for name, column in named]
+    try:
+        table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
+    except (pa.ArrowException, TypeError, ValueError):
+        one = " For one row, use `transform_row` or `inverse_row`." if isinstance(frame, dict) else ""
+        raise DataError(
+            f"a {type(frame).__name__} cannot be read as rows. Pass a pandas, Polars or Arrow frame.{one}"
+        ) from None
+    return list(zip(table.column_names, table.columns, strict=True))
+
+
+def arrow_of(column: Any) -> pa.Array | pa.ChunkedArray | None:
+    """A frame's column as Arrow holds it, or None if only Python's objects can."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    if column.dtype.name == "category" and arrow_of(categories := column.cat.categories) is None:
+        # Such as the intervals of `pd.cut`.
+        labels = pa.array([_printed(python_value(category)) for category in categories], pa.string())
+        codes = column.cat.codes.to_numpy()
+        return pa.DictionaryArray.from_arrays(codes, labels, mask=codes < 0, ordered=column.cat.ordered)
+    if column.dtype.name.startswith(("object", "interval", "period", "Sparse", "complex")):
+        return None
+    with suppress(pa.ArrowException, TypeError):
+        return pa.array(column, from_pandas=True)
+    return None
+
+
+def bytes_of(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes behind the values, and the offsets that part them."""
+    _, offsets, data = values.buffers()
+    return np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
+
+
+def trimmed(values: pa.Array) -> pa.Array:
+    """Text without its surrounding spaces, and NULL where nothing is left."""
+    if parts := parts_of(values):
+        return _joined(list(map(trimmed, parts)))
+    if values.type != pa.string():
+        return values
+    data, offsets = bytes_of(values)
+    # As signed numbers, the bytes of every space that Unicode knows are no greater than ASCII's.
+    edges = (data.view(np.int8).take(edge, mode="clip") for edge in (offsets[:-1], offsets[1:] - 1))
+    if len(data) and any(edge.min(initial=127) <= ord(" ") for edge in edges):
+        values = pc.utf8_trim_whitespace(values)
+    return _except(values, pc.equal(pc.binary_length(values), 0))
+
+
+def without(values: pa.Array, unwanted: Any) -> pa.Array:
+    """The values, with NULL in place of the `unwanted` ones, which are Python's forms of the array's type."""
+    if not unwanted:
+        return values
+    if values.type == pa.float64():
+        unwanted = [*unwanted, *(-number for number in unwanted if not number)]  # Arrow tells -0.0 from 0.0
+    return _except(values, pc.is_in(values, pa.array(list(unwanted), values.type)))
+
+
+def _except(values: pa.Array, mask: pa.BooleanArray) -> pa.Array:
+    return pc.if_else(mask, None, values) if mask.true_count else values
+
+
+# Reading columns
+
+
+def read_column(values: pa.Array, rule: Rule) -> pa.Array:
+    """`read_value` of each cell of a `simplified` array, in the Arrow form of the rule's type. Raises CellError."""
+    if rule.type is None:
+        return pa.nulls(len(values))
+    if values.null_count == len(values):
+        return pa.nulls(len(values), ARROW_TYPES[rule.type])
+    if parts := parts_of(values):
+        return pc.coalesce(*(read_column(part, rule) for part in parts))
+    with suppress(*_ARROW_REFUSALS):
+        if (read := _in_bulk(values, rule)) is not None:
+            return without(read, rule.null_values)
+    if pa.types.is_nested(values.type) or values.type == pa.float16():
+        return pa.array(read_cells(values.to_pylist(), rule), ARROW_TYPES[rule.type])
+    if pa.types.is_floating(values.type):
+        values = _except(values, pc.is_nan(values))
+    encoded = values.dictionary_encode()
+    try:
+        distinct = read_cells(encoded.dictionary.to_pylist(), rule)
+    except CellError as error:
+        error.row = pc.index(encoded.indices, error.row).as_py()
+        raise
+    return pa.array(distinct, ARROW_TYPES[rule.type]).take(encoded.indices)
+
+
+def read_cells(cells: Sequence[Any], rule: Rule) -> list[Any]:
+    """`read_value` of each of Python's objects. Raises CellError."""
+    values = []
+    try:
+        for cell in cells:
+            values.append(read_value(cell, rule))
+    except UnreadableError as error:
+        raise CellError(len(values), cells[len(values)], error.advice) from None
+    return values
+
+
+def read_frame_column(column: Any, rule: Rule) -> pa.ChunkedArray:
+    """`read_column` for one of `frame_columns`, or for a NumPy array."""
+    assert rule.type
+    if (values := arrow_of(column)) is None:
+        cells = cells_of(column, rule)
+        if not _is_text(cells):
+            return pa.chunked_array([pa.array(read_cells(cells, rule), ARROW_TYPES[rule.type])])
+        values = pa.array(cells, pa.string())
+    elif rule.words and values.null_count:
+        cells_of(column, rule)
+    pieces = []
+    for start in range(0, len(values), _SLICE_ROWS):
+        try:
+            pieces.append(read_column(simplified(values.slice(start, _SLICE_ROWS)), rule))
+        except CellError as error:
+            error.row += start
+            raise
+    return pa.chunked_array(pieces, ARROW_TYPES[rule.type])
+
+
+def _is_text(cells: Sequence[Any]) -> bool:
+    return all(cell is None or (type(cell) is str and cell.isascii()) for cell in cells)
+
+
+def cells_of(column: Any, rule: Rule) -> list[Any]:
+    """A frame's column as Python's objects. Raises CellError if pandas may have turned a category into NaN."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        cells = simplified(column).to_pylist()
+        return [None if cell != cell else cell for cell in cells] if rule.words else list(cells)
+    cells = column.tolist()
+    if rule.words and (gaps := [row for row, cell in enumerate(cells) if type(cell) is float and cell != cell]):
+        # A column that still holds the word was read with care, so its NaNs are missing values.
+        if not any(type(cell) is str and cell in rule.words for cell in cells):
+            raise CellError(gaps[0], cells[gaps[0]], lost_word_advice(rule))
+        for row in gaps:
+            cells[row] = None
+    return list(cells)
+
+
+def _in_bulk(values: pa.Array, rule: Rule) -> pa.Array | None:
+    """The values, if Arrow reads them just as `read_value` does. Otherwise None, or one of Arrow's errors."""
+    found = type_of(values.type)
+    match found, rule.type:
+        case "string", "string":
+            return trimmed(values) if rule.trimmed else values
+        case "string", "int" | "float" | "date" | "timestamp":
+            return _parse_text(without(values, rule.nulls), rule)
+        case "int", "string" if rule.accepts != "text" and not rule.nulls and pa.types.is_integer(values.type):
+            return values.cast(pa.string())
+        case "int", "int":
+            return values.cast(pa.int64())
+        case "float", "int" if pa.types.is_floating(values.type):
+            floats = _floats(values)
+            return floats.cast(pa.int64()) if largest(floats) < EXACT_FLOATS else None
+        case "int" | "float", "float":
+            return _narrowed(_floats(values), rule.bits)
+        case "int", "timestamp" if rule.epoch:
+            counts = pc.multiply_checked(values.cast(pa.int64()), MICROSECONDS[rule.epoch])
+            return counts.cast(ARROW_TYPES["timestamp"]) if _in_calendar(counts) else None
+        case "date" | "timestamp", "timestamp":
+            return _instants(values, rule.timezone)
+        case ("bool", "bool") | ("date", "date") | ("list", "list"):
+            return values.cast(ARROW_TYPES[rule.type])
+    return None
+
+
+def largest(numbers: pa.Array) -> Any:
+    """The greatest magnitude among some numbers, exactly."""
+    return max(abs(end or 0) for end in pc.min_max(numbers).as_py().values())
+
+
+def _floats(values: pa.Array) -> pa.Array:
+    if pa.types.is_decimal(values.type):
+        values = values.cast(pa.string())  # Arrow's direct cast does not round correctly
+    return conform(pa.chunked_array([values]), "float").chunk(0)
+
+
+def _narrowed(floats: pa.Array, bits: int | None) -> pa.Array | None:
+    if bits is None:
+        return floats
+    fits = bits == 32 and largest(floats) <= float(np.finfo(np.float32).max)
+    return floats.cast(pa.float32(), safe=False).cast(pa.float64()) if fits else None
+
+
+def _parse_text(values: pa.StringArray, rule: Rule) -> pa.Array | None:
+    # Markers and spaces are looked for throughout only if the first values have a marker, or if reading fails.
+    head = values[:200]
+    if without(head, MARKERS).null_count == head.null_count:
+        with suppress(pa.ArrowInvalid):
+            if (read := _parse_canonical(values, rule)) is not None:
+                return read
+    return _parse_canonical(without(trimmed(values), (*MARKERS, *rule.nulls)), rule)
+
+
+def _parse_canonical(values: pa.StringArray, rule: Rule) -> pa.Array | None:
+    if rule.epoch:
+        return None if (counts := _parse_canonical(values, Rule("int"))) is None else _in_bulk(counts, rule)
+    if rule.type == "timestamp":
+        return None if (times := parse_iso(values)) is None else _instants(times, rule.timezone)
+    if rule.type == "date":
+        days = _cast(values, pa.date32())
+        return days if _in_calendar(days.cast(_WALL_TIME).cast(pa.int64())) else None
+    if rule.type == "int":
+        return None if _holds(values, b"xX") else _cast(values, pa.int64())  # Arrow reads 0x1F
+    if rule.decimal == ",":
+        if _holds(values, b"."):
+            return None
+        values = pc.replace_substring(values, ",", ".")
+    floats = _cast(values, pa.float64())
+    return _narrowed(floats, rule.bits) if pc.all(pc.is_finite(floats), min_count=0).as_py() else None
+
+
+def _holds(values: pa.StringArray, characters: bytes) -> bool:
+    data, offsets = bytes_of(values)
+    used = data[offsets[0] : offsets[-1]]
+    return bool(used.max(initial=0) >= min(characters)) and any(character in used for character in characters)
+
+
+def _cast(values: pa.StringArray, type: pa.DataType) -> pa.Array:
+    values[:16].cast(type)  # Arrow is slow to fail on many values
+    return values.cast(type)
+
+
+def parse_iso(values: pa.StringArray) -> pa.Array | None:
+    """The times, if all are in ISO 8601 and either all or none have a zone."""
+    for type in (_WALL_TIME, ARROW_TYPES["timestamp"]):
+        with suppress(pa.ArrowInvalid):
+            times = _cast(values, type)
+            return times if _in_calendar(times.cast(pa.int64())) else None
+    return None
+
+
+def _in_calendar(microseconds: pa.Array) -> bool:
+    ends = pc.min_max(microseconds).as_py()
+    return ends["min"] is None or bool(_FIRST <= ends["min"] and ends["max"] <= _LAST)
+
+
+def _instants(times: pa.Array, timezone: str) -> pa.Array:
+    """`in_utc` of each date or time. The offsets are Python's, since Arrow's know no summer time after 2037."""
+    if timezone == "UTC" or getattr(times.type, "tz", None):
+        return times.cast(ARROW_TYPES["timestamp"], safe=False)
+    zone, valid = ZoneInfo(timezone), flags(times.is_valid())
+
+    def offset_at(wall: int) -> int:
+        moment = datetime(1970, 1, 1) + wall * _MICROSECOND
+        return wall - (in_utc(moment, zone) - EPOCH) // _MICROSECOND
+
+    walls = np.where(valid, slots(times.cast(_WALL_TIME, safe=False)), 0).clip(_FIRST, _LAST)
+    days = pa.array(walls // _DAY).dictionary_encode()
+    ends = [(offset_at(day * _DAY), offset_at((day + 1) * _DAY - 1)) for day in days.dictionary.to_pylist()]
+    offsets, at_night = np.array(ends).reshape(-1, 2).T.take(days.indices.to_numpy(), axis=1)
+    on_a_change = np.flatnonzero(offsets != at_night)
+    distinct, which = np.unique(walls[on_a_change], return_inverse=True)
+    offsets[on_a_change] = np.array(list(map(offset_at, distinct.tolist())), np.int64)[which]
+    return pa.array(walls - offsets, ARROW_TYPES["timestamp"], mask=~valid)
