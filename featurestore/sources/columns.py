@@ -378,7 +378,7 @@ def parse_iso(values: pa.StringArray) -> pa.Array | None:
 
 def _in_calendar(microseconds: pa.Array) -> bool:
     ends = pc.min_max(microseconds).as_py()
-    return ends["min"] is None or bool(_FIRST <= ends["min"] and ends["max"] <= _LAST)
+    return ends["min"] is None or bool(ends["min"] >= _FIRST and ends["max"] <= _LAST)
 
 
 def _instants(times: pa.Array, timezone: str) -> pa.Array:

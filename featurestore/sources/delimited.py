@@ -102,12 +102,12 @@ class Delimited(Grid):
         first, *others = (part.count(self._separator) for part in cell.splitlines() or [""])
         in_a_row = len(self.names) - 1
         # Prose holds commas and semicolons, so they need a whole row between the quotes as evidence.
-        if in_a_row and len(others) > (self._separator in ",;") and others[-1] == place == in_a_row - first:
-            if all(count == in_a_row for count in others[:-1]):
-                raise DataError(
-                    f"line {line} opens a quote that takes in what look like more rows: {shown(cell)}. "
-                    f"Set `quote: none` if quotes are part of the text, or `quote: '\"'` if this is one cell."
-                )
+        is_tall = len(others) > (self._separator in ",;")
+        if in_a_row and is_tall and [first + place, *others] == [*[in_a_row] * len(others), place]:
+            raise DataError(
+                f"line {line} opens a quote that takes in what look like more rows: {shown(cell)}. "
+                f"Set `quote: none` if quotes are part of the text, or `quote: '\"'` if this is one cell."
+            )
 
     def _blocks(self) -> Iterator[bytes | None]:
         """Runs of whole lines, which most likely end where a row does. None stands for a line with no end in sight."""
@@ -136,7 +136,9 @@ class Delimited(Grid):
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block),
                 pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=self.names),
-                pyarrow.csv.ParseOptions(self._separator, has_quotes and '"', ignore_empty_lines=False),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._separator, quote_char=has_quotes and '"', ignore_empty_lines=False
+                ),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(self.names, pa.string()),
                     null_values=[""],

@@ -59,7 +59,9 @@ def type_facts(type: pa.DataType, times: int = 1) -> Facts:
     facts = [found or "odd", *([f"typed:{found}"] if found != "string" else [])]
     if type in (pa.float16(), pa.float32()):
         facts.append(f"bits:{type.bit_width}")
-    return dict.fromkeys(facts, Sighting(times, f"values of type {type}".replace("struct<>", "object"), "by its schema"))
+    return dict.fromkeys(
+        facts, Sighting(times, f"values of type {type}".replace("struct<>", "object"), "by its schema")
+    )
 
 
 def _cell(values: pa.Array, row: int) -> str:
@@ -98,9 +100,10 @@ def _typed_facts(values: pa.Array) -> _Found:
 def _respelled(values: pa.StringArray) -> _Found:
     """Whether some text is digits that would be spelled otherwise once read as a number, as `007` would."""
     data, offsets = bytes_of(values)
-    if len(data) and (could_be := np.isin(data.take(offsets[:-1], mode="clip"), [*b"0+"])).any():
-        if (found := pc.match_substring_regex(values.filter(could_be), r"^[0+][0-9]+$")).true_count:
-            yield "respelled", 1, int(np.flatnonzero(could_be)[_first(found)])
+    firsts = data.take(offsets[:-1], mode="clip") if len(data) else data
+    could_be = (firsts == _ZERO) | (firsts == ord("+"))
+    if could_be.any() and (found := pc.match_substring_regex(values.filter(could_be), r"^[0+][0-9]+$")).true_count:
+        yield "respelled", 1, int(np.flatnonzero(could_be)[_first(found)])
 
 
 def facts_of(text: str) -> tuple[str, ...]:

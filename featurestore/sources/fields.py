@@ -27,7 +27,7 @@ class FieldError(DataError):
 
 @dataclass(frozen=True)
 class Field:
-    """The caller's `name` for the column `id` of a plan and, if it is a source's column, the rule that was `recorded`."""
+    """The caller's `name` for the column `id` of a plan and, for a source's column, the rule that was `recorded`."""
 
     name: str
     id: str

@@ -95,7 +95,7 @@ class Grid(RawTable):
 
     def _refuse_footnotes(self, batch: Batch) -> None:
         """Last rows that hold nothing but a remark would be rows of NULLs."""
-        if self._options.skip_footer is not None or len(self.names) - len(self.unnamed) < 2 and self.header_row:
+        if self._options.skip_footer is not None or (len(self.names) - len(self.unnamed) < 2 and self.header_row):
             return
         start = max(len(batch) - _FOOTER_ROWS, 0)
         tail = [_row(batch, row) for row in range(start, len(batch))]

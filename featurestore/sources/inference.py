@@ -374,8 +374,10 @@ def _decimal(name: str, facts: Facts, habits: _Habits, given: Rule) -> str | Non
     # Commas between cells go with decimal points. Semicolons often, but not always, go with decimal commas.
     if habits.separators == {","}:
         unsure = [*either.values()] if habits.decimal == "," else []
+    elif habits.decimal:
+        unsure = []
     else:
-        unsure = [seen for mark, seen in either.items() if ";" in habits.separators or mark == ","] * (not habits.decimal)
+        unsure = [seen for mark, seen in either.items() if ";" in habits.separators or mark == ","]
     if unsure:
         raise _Doubt(f"holds {unsure[0]}, whose mark may be decimal or part thousands. Set `decimal` to '.' or ','.")
     return habits.decimal or ("." if either else None)

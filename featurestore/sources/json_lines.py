@@ -118,7 +118,7 @@ class JsonLines(RawTable):
         ]
 
     def _learn_fields(self, known: dict[_Keys, None], keys: _Keys, cells: list[Any]) -> None:
-        """Note the fields of the objects among some cells. An object with a great many is a map, and gets no columns."""
+        """Note the fields of the objects among some cells. One with a great many is a map, and gets no columns."""
         objects = [cell for cell in cells if type(cell) is dict]
         for key in dict.fromkeys(key for each in objects for key in each):
             if len(known) <= _MOST_FIELDS:

@@ -24,7 +24,7 @@ _ICEBERG_METADATA = re.compile(r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json
 
 
 class Draft(NamedTuple):
-    """A copy that was written while its facts were gathered, and the rules that it follows if every value fitted one set."""
+    """A copy that is not in the store yet, and the rules that it follows if every value fitted one set."""
 
     rules: FileRules | None
     path: Path
@@ -80,7 +80,7 @@ def _printable(name: str) -> str:
 
 def _refuse_lake_tables(folders: Iterable[Path]) -> None:
     """The files of such a table include rows that were deleted or replaced, and only its log says which."""
-    for folder in sorted({above for folder in folders for above in (folder, *folder.parents)}):
+    for folder in sorted({above for each in folders for above in (each, *each.parents)}):
         if kind := _lake_format(folder):
             raise DataError(
                 f"{folder} is a table in {kind} format, whose files include deleted rows. "

@@ -93,7 +93,10 @@ class Parquet(RawTable):
                 ends = [(each.min, each.max) if each and each.has_min_max else None for each in statistics]
                 if "string" in facts and not all(end and end[0] >= "1" for end in ends):
                     continue  # it may hold the like of 007
-                if "int" in facts and (size := max((max(map(abs, end)) for end in ends if end), default=0)) > EXACT_FLOATS:
+                if (
+                    "int" in facts
+                    and (size := max((max(map(abs, end)) for end in ends if end), default=0)) > EXACT_FLOATS
+                ):
                     facts["wide"] = Sighting(1, str(size), "its largest value")
             if getattr(field.type, "unit", None) != "ns":
                 known[field.name] = facts

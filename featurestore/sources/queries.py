@@ -51,7 +51,7 @@ class QueryResult(RawTable):
 
 @contextmanager
 def _connected(template: str) -> Iterator[sa.Connection]:
-    """A connection that is read-only where the database allows it, that commits nothing, and whose errors hold no secret."""
+    """A connection that is read-only where the database allows it. It commits nothing, and shows no secret."""
     url, secrets = _expand(template)
     try:
         with _engine(url).connect() as connection:

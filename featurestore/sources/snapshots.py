@@ -172,7 +172,7 @@ def _snapshot(
 def kept_snapshot(snapshot: Snapshot, staging: Staging) -> Snapshot:
     """The snapshot that is the only copy of a frame, to be built on today.
 
-    One that an earlier revision took cannot be taken again, so its columns that show that revision's faults are in doubt.
+    An earlier revision's cannot be taken again, so those of its columns that show that revision's faults are in doubt.
     """
     if snapshot.reading.get("revision") == REVISION:
         return snapshot

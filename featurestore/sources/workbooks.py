@@ -15,7 +15,6 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from featurestore import limits
 from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError, listed, suggest
 from featurestore.sources.grids import HEAD_ROWS, Grid
@@ -74,7 +73,9 @@ class Sheet(Grid):
     def _unmerge(self, merged: list[_Range]) -> None:
         """A merged cell's value belongs to every cell that it covers. A row with nothing else is a heading."""
         for (top, left), (_, right) in merged:
-            if right > left and _count_filled(self._rows[top + 1]) == 1 == _count_filled(self._rows[top + 1][left:right]):
+            if right > left and _count_filled(self._rows[top + 1]) == 1 == _count_filled(
+                self._rows[top + 1][left:right]
+            ):
                 raise DataError(
                     f"row {top + 1} is one merged cell, {self._rows[top + 1][left]!r:.60}, and not data. "
                     "List it under `skip_rows`, or count it in `skip_footer`."
@@ -96,7 +97,9 @@ def _merged_ranges(sheet: CalamineSheet, path: Path) -> list[_Range]:
     except MergedCellsNotSupported:
         with zipfile.ZipFile(path) as archive:
             if re.search(rb'number-rows-spanned="(?!1")', archive.read("content.xml")):
-                raise DataError("it has cells that are merged across rows. Unmerge them, or save it as .xlsx.") from None
+                raise DataError(
+                    "it has cells that are merged across rows. Unmerge them, or save it as .xlsx."
+                ) from None
         return []
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from featurestore.definitions.version import Version
     from featurestore.storage.backend import Backend
 
-_SECRET = re.compile(r"(?i)(pwd|pass\w*|secret|token|key)=(?!\$\{)")
+# A URL's parameter, or one inside it as in ODBC, is a secret by its name, unless that says that it is a file's path.
+_SECRET = re.compile(r"(?i)pwd|pass(word|wd|phrase|code|$)|secret|token|credential|key(_?(base64|data|json))?$|^sig(nature)?$")
+_PATH = re.compile(r"(?i)(file|path|dir|url|type)(_?name)?$|^ssl_?key$")
 
 
 def record_path(path: Path, home: Path) -> dict[str, Any]:
@@ -38,6 +40,7 @@ def find_path(location: dict[str, Any], home: Path) -> Path:
 
 
 def record_url(text: str, folder: Path) -> dict[str, Any]:
+    """The location to store for a database. A URL that spells out a secret is refused."""
     if re.fullmatch(r"\$\{\w+\}", text):
         return {"url": text}
     try:
@@ -45,13 +48,23 @@ def record_url(text: str, folder: Path) -> dict[str, Any]:
     except (SQLAlchemyError, ValueError):
         raise DefinitionError("`url` is not a SQLAlchemy URL, such as postgresql://user:${PASSWORD}@host/db.") from None
     literal_password = url.password and not re.fullmatch(r"\$\{\w+\}", url.password)
-    if literal_password or any(_SECRET.search(f"{name}={value}") for name, value in url.query.items()):
+    if literal_password or _holds_secret(url.normalized_query):
         raise DefinitionError(
-            "`url` holds a password, which would be stored. Write ${NAME} in its place, and set the variable NAME."
+            "`url` holds a password or a key, which would be stored. "
+            "Write ${NAME} in its place, and set the variable NAME."
         )
     if url.get_backend_name() == "sqlite" and url.database and not url.database.startswith(("$", "file:")):
         return {"url": f"{url.drivername}:///{folder / url.database}"}
     return {"url": text}
+
+
+def _holds_secret(query: Mapping[str, Sequence[str]]) -> bool:
+    pairs = [(name, value) for name, values in query.items() for value in values]
+    pairs += [pair for _, value in pairs for pair in re.findall(r"(\w+)\s*=\s*([^;\s]+)", value)]
+    return any(
+        _SECRET.search(name) and not _PATH.search(name) and not re.fullmatch(r"\{?\$\{\w+\}\}?", value)
+        for name, value in pairs
+    )
 
 
 def code_folders(backend: Backend, versions: Iterable[Version]) -> dict[str, Path]:

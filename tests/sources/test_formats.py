@@ -51,7 +51,7 @@ CAST = [
     (pa.nulls(1), "string", None),
     (pa.array([1_000_001_999], pa.timestamp("ns")), "timestamp", datetime(1970, 1, 1, 0, 0, 1, 1, UTC)),
     (pa.array([0], pa.timestamp("ms", "Asia/Tokyo")), "timestamp", datetime(1970, 1, 1, tzinfo=UTC)),
-    (pa.array([[1, 2]], pa.large_list(pa.int32())), "list", ["1", "2"]),
+    (pa.array([["1", "2"]], pa.large_list(pa.string())), "list", ["1", "2"]),
     (pa.array([["a"]]), "list", ["a"]),
 ]
 REWRITTEN = [

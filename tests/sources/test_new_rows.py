@@ -40,9 +40,9 @@ def test_a_frames_types_are_converted_where_nothing_is_lost(read):
     ("rows", "message"),
     [
         ("n\n1\n2.5\n", r"new.csv: column 'n' holds '2.5' \(line 3\), which is not a whole number"),
-        (pd.DataFrame({"n": [1, 2.5]}), r"column 'n' holds '2.5' \(row 2\), which is not a whole number"),
+        (pd.DataFrame({"n": [1, 2.5]}), r"column 'n' holds 2.5 \(row 2\), which is not a whole number"),
         (pd.DataFrame({"n": [1, "many"]}), r"column 'n' holds 'many' \(row 2\)"),
-        (pa.table({"n": [date(2021, 2, 3)]}), r"column 'n' holds '2021-02-03' \(row 1\)"),
+        (pa.table({"n": [date(2021, 2, 3)]}), r"column 'n' holds 2021-02-03 \(row 1\)"),
         ("m\n1\n", "has no column 'n'"),
         (pd.DataFrame({"m": [1]}), "has no column 'n'"),
         (5, "cannot be read as rows"),

@@ -131,7 +131,7 @@ cell = st.text('ab,;" \n', max_size=30).map(lambda text: f"<{text}>")
 @given(st.lists(st.tuples(cell, cell), min_size=1, max_size=12))
 def test_quoted_text_survives_wherever_blocks_end(read, small_blocks, rows):
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows([("left", "right"), *rows])
-    assert list(zip(*read(text.getvalue()).values.values(), strict=True)) == rows
+    assert list(zip(*read(text.getvalue(), quote='"').values.values(), strict=True)) == rows
 
 
 @given(st.text('a1,;."\n\r -/NA', max_size=60))
@@ -151,7 +151,7 @@ def test_the_last_value_of_a_column_counts_as_much_as_the_first(read, small_bloc
 
 
 def test_a_number_too_large_for_a_float_is_null(read):
-    assert read(f"k,v\na,1.5\nb,{'9' * 350}.5\n").values["v"] == [1.5, None]
+    assert read("k,v\na,1.5\nb,1e+999\n").values["v"] == [1.5, None]
 
 
 def test_a_late_marker_and_a_late_decimal_mark_reach_earlier_rows(read, small_blocks):
@@ -165,7 +165,7 @@ def outcome(read, text, name="rows.csv"):
         result = read(text, name)
     except DataError as error:
         return str(error)
-    return result.snapshot.id, repr(result.values), result.snapshot.files[0].empty_rows, result.notes
+    return result.snapshot.id, repr(result.values), result.snapshot.files[0].empty_rows, result.doubts
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
@@ -173,7 +173,7 @@ def test_cells_of_several_lines_do_not_need_pythons_reader(read, small_blocks, m
     monkeypatch.delattr(delimited.Delimited, "_rows_from")
     result = read("n,note\n" + f'1,"say ""hi"",{end}then{end}go"{end}' * 30 + "?,x\n")
     assert result.values["note"] == [f'say "hi",{end}then{end}go'] * 30 + ["x"]
-    assert "line 92" in result.notes["n"]
+    assert "line 92" in result.doubts["n"]
 
 
 def test_a_carriage_return_in_a_cell_does_not_shift_later_rows(read, small_blocks):

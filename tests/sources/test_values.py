@@ -29,6 +29,10 @@ def utc(*parts):
         (["-$1,000.50", "$-2", "($3.00)", "4"], "float", [-1000.5, -2.0, -3.0, 4.0]),
         (["1.000,50 €", "\u22122 €", "3,5-"], "float", [1000.5, -2.0, -3.5]),
         (["R$ 5", "R$ 6"], "int", [5, 6]),
+        (["£12.40", "+ £1,300.00", "- £5.00"], "float", [12.4, 1300.0, -5.0]),
+        (["12.5%", "7%", "-0.1 %"], "float", [0.125, 0.07, -0.001]),
+        (["2021-02-03", "infinity"], "date", [date(2021, 2, 3), date.max]),
+        (["20210203T040506Z"], "timestamp", [utc(2021, 2, 3, 4, 5, 6)]),
         (["TRUE", "false", "NA"], "bool", [True, False, None]),
         (["Yes", "no"], "bool", [True, False]),
         (["2021-02-03", "4 March 2021", "Apr 5th, 2021"], "date", [date(2021, n, n + 1) for n in (2, 3, 4)]),
@@ -52,17 +56,11 @@ def test_usual_spellings_are_read(read, cells, type, values):
         ["9223372036854775808", "1"],
         ["42", "0042"],
         ["1.5", "01.5"],
-        ["1.5", "1-5"],
-        ["0x1F", "2"],
         ["(212)", "(415)"],
-        ["1.5", "2,5"],
-        ["$1", "£2"],
         ["1.2.10", "1.3.11"],
         ["NO", "NA"],
         ["F", "F"],
         ["None", "mild"],
-        ["2021-02-30", "2021-02-03"],
-        ["2021-02-03 25:00", "2021-02-03 01:00"],
     ],
 )
 def test_what_a_type_would_damage_stays_text(read, cells):
@@ -70,8 +68,70 @@ def test_what_a_type_would_damage_stays_text(read, cells):
     assert (result.values["v"], result.doubts) == (cells, {})
 
 
-def test_a_note_names_the_value_that_kept_numbers_as_text(read):
-    assert "'ten' (rows.csv, line 4) is not a number" in read(column(1, 2, "ten", 4)).notes["v"]
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        (["1", "2", "ten", "4"], "'ten' (rows.csv, line 4), which is not a number"),
+        (["?"] * 30 + ["7"] * 70, "'?' (rows.csv, line 2), which is not a number"),
+        (["1.5", "1-5"], "'1-5'"),
+        (["0x1F", "2"], "'0x1F'"),
+        (["2021-02-30", "2021-02-03"], "not a date"),
+        (["2021-02-03 25:00", "2021-02-03 01:00"], "not a date"),
+        (["1.5", "2,5"], "different decimal marks"),
+        (["$1", "£2"], "different currencies"),
+        (["12%", "5"], "no percent sign"),
+        (["12E3", "120E2", "881204"], "powers of ten"),
+        (["3", "1,4", "2,3"], "two choices"),
+        (["1234567890123456789", "1234567890123456788", "7.0"], "more digits than a float keeps"),
+        (["7.5", "9007199254740993"], "more digits than a float keeps"),
+    ],
+)
+def test_a_column_that_a_guess_could_damage_is_in_doubt_until_it_is_called_text(read, cells, words):
+    unsure, settled = read(column(*cells)), read(column(*cells), types={"v": "string"})
+    assert list(unsure.doubts) == ["v"] and words in unsure.doubts["v"]
+    assert (settled.values["v"], settled.doubts) == (cells, {})
+
+
+def test_choices_do_not_change_how_a_price_beside_them_is_read(read):
+    assert read('a,b\n3,"52,000"\n"1,4",900\n').values["b"] == [52000, 900]
+    assert "`decimal`" in read('a,b\n"1,45","52,000"\n').doubts["b"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "marker", "values"),
+    [
+        (["-999.0", "1.5", "-999"], -999, [None, 1.5, None]),
+        (["1.5", "-9.99e2"], "-999.0", [1.5, None]),
+        (["-999,00", "1,5"], -999, [None, 1.5]),
+        ([2**63 - 1, 2**63 - 2], 2**63 - 1, [None, 2**63 - 2]),
+        (["31/12/9999", "13/01/2021"], date(9999, 12, 31), [None, date(2021, 1, 13)]),
+    ],
+)
+def test_a_marker_is_one_value_however_it_is_written(read, cells, marker, values):
+    assert read(column(*cells), nulls=[marker]).values["v"] == values
+
+
+@pytest.mark.parametrize(("type", "cell"), [("unix_s", "1704153600"), ("unix_ms", "1704153600000.0")])
+def test_unix_times_are_in_utc_whatever_the_zone(read, type, cell):
+    assert read(column(cell), types={"v": type}, timezone="Asia/Tokyo").values["v"] == [utc(2024, 1, 2)]
+    with pytest.raises(DataError, match="`unix_s` or `unix_ms`"):
+        read(column(cell), types={"v": "timestamp"})
+
+
+def test_milliseconds_are_not_taken_for_seconds(read):
+    with pytest.raises(DataError, match="1704153600000"):
+        read(column("1704153600000"), types={"v": "unix_s"})
+
+
+def test_summer_time_goes_on_and_the_calendars_end_holds(read):
+    cells = ["2038-07-01 12:00:00", "2038-01-01 12:00:00", "9999-12-31 00:00:00", "9999-12-31 23:59:59"]
+    expected = [utc(2038, 7, 1, 16), utc(2038, 1, 1, 17), utc(9999, 12, 31, 5), datetime.max.replace(tzinfo=UTC)]
+    assert read(column(*cells), timezone="America/New_York").values["v"] == expected
+
+
+def test_times_that_lose_nanoseconds_or_had_no_clock_are_noted(read):
+    result = read("a,b,c\n2021-02-03T04:05:06.000000100,2021-02-03T04:05:06.123456000,2021-02-03\n", types={"c": "timestamp"})
+    assert (list(result.nanoseconds), result.dates) == (["a"], ["c"])
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,6 @@ class Measures:
     # Why it cannot be read without a setting, and why it was read as text though it looks like something else.
     doubt: str | None = None
     note: str | None = None
-    has_strays: bool = False
 
     @property
     def gaps(self) -> int:
@@ -117,11 +116,7 @@ def _measure(rows: Rows, columns: Mapping[str, Column], reading: Mapping[str, An
         found = {measure: next(answers) for measure in needs[name]}
         if each.type == "list":
             found["distinct"] = found["distinct"].drop_null().num_rows
-        remarks = {
-            "doubt": reading["doubts"].get(name),
-            "note": reading["notes"].get(name),
-            "has_strays": name in reading["strays"],
-        }
+        remarks = {"doubt": reading["doubts"].get(name), "note": reading["notes"].get(name)}
         # A copy, since a large sample is mapped from a file that is about to be removed.
         values = pa.chunked_array([pa.concat_arrays(sample[name].chunks)])
         yield Measures(name, each.type, len(rows), sample=values, **found, **remarks)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from featurestore.analysis.starter.measures import HOW_TO_SET, MeasuredFile, Measures, measure_file
+from featurestore.analysis.starter.measures import MeasuredFile, Measures, measure_file
 from featurestore.analysis.starter.naming import Names
 from featurestore.analysis.starter.spelling import comment, flow
 from featurestore.analysis.starter.traits import nearly_equals
@@ -33,8 +33,6 @@ def propose(
     options = validate(ReadOptions, {name: _setting(name, value) for name, value in reading.items()})
     found = measure_file(data, label, options, settings)
     proposal = _Proposal(data, found)
-    if found.label and found.label.has_strays:
-        log.warning("%s Until then it cannot be the label. %s", found.label.note, HOW_TO_SET)
     for name in proposal.suspects:
         log.warning("Column %s %s.", flow(name), _SUSPICION)
     return "\n".join(proposal.lines(_path_from(folder, data), dump(options))) + "\n", proposal.names.training_set

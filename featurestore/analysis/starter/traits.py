@@ -25,8 +25,6 @@ def is_category(column: Measures) -> bool:
 
 
 def is_identifier(column: Measures) -> bool:
-    if column.has_strays:
-        return False
     if column.known <= FEW_VALUES:
         return column.distinct == column.known and bool(_CODE_NAME.search(column.name))
     if is_category(column):
@@ -46,7 +44,7 @@ def is_free_text(column: Measures) -> bool:
 
 
 def is_misread(column: Measures) -> bool:
-    """Whether it is numbers or dates that a few stray values have turned into text, rather than codes."""
+    """Whether it is amounts that leading zeros have kept as text, rather than codes."""
     return (
         bool(column.note) and column.distinct > FEW_CATEGORIES and not pc.all(pc.utf8_is_digit(column.sample)).as_py()
     )
