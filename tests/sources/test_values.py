@@ -130,7 +130,9 @@ def test_summer_time_goes_on_and_the_calendars_end_holds(read):
 
 
 def test_times_that_lose_nanoseconds_or_had_no_clock_are_noted(read):
-    result = read("a,b,c\n2021-02-03T04:05:06.000000100,2021-02-03T04:05:06.123456000,2021-02-03\n", types={"c": "timestamp"})
+    result = read(
+        "a,b,c\n2021-02-03T04:05:06.000000100,2021-02-03T04:05:06.123456000,2021-02-03\n", types={"c": "timestamp"}
+    )
     assert (list(result.nanoseconds), result.dates) == (["a"], ["c"])
 
 

@@ -1,16 +1,22 @@
-"""Definitions proposed from a data file, as commented YAML."""
+"""Definitions proposed from a data file, as YAML that is written by hand for its comments and layout."""
 
 import logging
 import os
+import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from featurestore.analysis.starter.measures import MeasuredFile, Measures, measure_file
-from featurestore.analysis.starter.naming import Names
-from featurestore.analysis.starter.spelling import comment, flow
-from featurestore.analysis.starter.traits import nearly_equals
-from featurestore.analysis.starter.treatments import IDENTIFIER, has_classes, is_reserved, objection, treatment_for
+from featurestore.analysis.starter.measures import MeasuredFile, Measures, measure_file, nearly_equals
+from featurestore.analysis.starter.treatments import (
+    IDENTIFIER,
+    Names,
+    has_classes,
+    is_reserved,
+    objection,
+    treatment_for,
+)
 from featurestore.definitions.loading import parse_yaml
 from featurestore.definitions.reading import ReadOptions
 from featurestore.definitions.validation import dump, validate
@@ -135,3 +141,38 @@ class _Proposal:
             if suspect := treatment.column.name in self.suspects:
                 yield from comment(f"Check {flow(treatment.column.name)}: it {_SUSPICION}.", "      ")
             yield from (f"      {'# ' * (suspect and withhold)}- {flow(name)}" for name in treatment.outputs)
+
+
+WIDTH = 116
+
+
+def flow(value: Any) -> str:
+    """A value on one line."""
+    match value:
+        case Mapping():
+            return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
+        case list():
+            return f"[{', '.join(map(flow, value))}]"
+        case str():
+            return _text(value)
+    return str(value).lower()
+
+
+def comment(text: str, indent: str = "") -> list[str]:
+    """The lines of a comment."""
+    return textwrap.wrap(
+        _visible(text), WIDTH, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}#   ", break_on_hyphens=False
+    )
+
+
+def _text(text: str) -> str:
+    if re.fullmatch(r"(\.\./|/)*[^\W\d_][\w./-]*", text) and text.lower() not in ("true", "false", "null"):
+        return text
+    if text.isprintable():
+        return "'" + text.replace("'", "''") + "'"
+    return '"' + _visible(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def _visible(text: str) -> str:
+    """Python's escapes are also YAML's."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

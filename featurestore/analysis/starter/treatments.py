@@ -1,19 +1,62 @@
-"""What to do with each column, so that it becomes numbers with no gaps."""
+"""The features to propose for each column, and their names."""
 
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, count
 from typing import Any
 
 import numpy as np
 
-from featurestore.analysis.starter import traits
-from featurestore.analysis.starter.measures import MOST_ITEMS, Measures
-from featurestore.analysis.starter.naming import Names
-from featurestore.analysis.starter.traits import FEW_CATEGORIES, FEW_VALUES
+from featurestore.analysis.starter.measures import (
+    FEW_CATEGORIES,
+    FEW_VALUES,
+    MOST_ITEMS,
+    Measures,
+    is_category,
+    is_free_text,
+    is_identifier,
+    is_misread,
+    numbers,
+    skew,
+    varying_parts,
+)
 from featurestore.errors import counted
 from featurestore.expr import TEMPORAL
 from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC
 from featurestore.expr.values import as_json
 from featurestore.names import fold
+
+
+class Names:
+    """A feature is named `{stem}_{suffix}`, where the stem comes from its column and the suffix is one word."""
+
+    def __init__(self, file: str, columns: Sequence[str]) -> None:
+        folded = [*map(fold, columns)]
+        self.source = _first_free(_stem(file, "data"), lambda name: any(c.startswith(f"{name}.") for c in folded))
+        self.training_set = f"{self.source}_set"
+        # A feature's outputs extend its name, so no other name may start with it.
+        self._taken = {self.source, self.training_set}
+        for name in (*folded, *map(_stem, columns)):
+            self._taken.update(accumulate(name.split("_"), "{}_{}".format))
+
+    def column(self, name: str) -> str:
+        return f"{self.source}.{name}"
+
+    def feature(self, column: str, suffix: str) -> str:
+        self._taken.add(name := _first_free(f"{_stem(column)}_{suffix}", self._taken.__contains__))
+        return name
+
+
+def _stem(text: str, otherwise: str = "column") -> str:
+    return re.sub(r"[\W_]+", "_", text.casefold())[:60].strip("_") or otherwise
+
+
+def _first_free(name: str, is_taken: Callable[[str], bool]) -> str:
+    if not is_taken(name):
+        return name
+    return next(numbered for number in count(2) if not is_taken(numbered := f"{name}{number}"))
+
 
 IDENTIFIER = "an identifier."
 _SKEWED = 1.0
@@ -59,24 +102,24 @@ def objection(column: Measures) -> str | None:
         return f"lists of over {MOST_ITEMS} different items." if column.distinct > MOST_ITEMS else None
     if column.distinct == 1 and column.gaps < _NOTABLE_GAPS * column.rows:
         return "constant."
-    if traits.is_misread(column):
+    if is_misread(column):
         return f"unreadable as it is: {column.note}"
-    if traits.is_free_text(column):
+    if is_free_text(column):
         return "free text. Draw features from it with extract, split_text or a formula."
-    return IDENTIFIER if traits.is_identifier(column) else None
+    return IDENTIFIER if is_identifier(column) else None
 
 
 def treatment_for(column: Measures, label: Measures | None, names: Names) -> Treatment:
     treatment = Treatment(column, names)
     if column.type == "list":
         _encode_list(treatment)
-    elif column.distinct == 1 or (column.gaps > _MOSTLY_GAPS * column.rows and not traits.is_category(column)):
+    elif column.distinct == 1 or (column.gaps > _MOSTLY_GAPS * column.rows and not is_category(column)):
         treatment.findings.append("only whether it has a value is used")
         _flag_gaps(treatment)
     elif column.type == "bool" and not column.gaps:
         treatment.findings.append("true or false")
         treatment.outputs.append(treatment.add("flag", "count_true", treatment.raw))
-    elif traits.is_category(column):
+    elif is_category(column):
         _encode_categories(treatment, label)
     elif column.type in TEMPORAL:
         _expand_dates(treatment)
@@ -112,13 +155,11 @@ def _encode_categories(treatment: Treatment, label: Measures | None) -> None:
 
 def has_classes(label: Measures) -> bool:
     """Whether the label is one of a few classes. A whole number of more than two values may be an amount."""
-    return (
-        label.distinct <= FEW_CATEGORIES if traits.is_category(label) else label.type == "int" and label.distinct == 2
-    )
+    return label.distinct <= FEW_CATEGORIES if is_category(label) else label.type == "int" and label.distinct == 2
 
 
 def _is_amount(label: Measures) -> bool:
-    return label.type in ("int", "float") and not traits.is_category(label) and _has_variance(label)
+    return label.type in ("int", "float") and not is_category(label) and _has_variance(label)
 
 
 def _has_variance(column: Measures) -> bool:
@@ -126,7 +167,7 @@ def _has_variance(column: Measures) -> bool:
 
 
 def _target_settings(label: Measures) -> dict[str, bool]:
-    return {"classes": True} if label.type == "int" and traits.is_category(label) and label.distinct > 2 else {}
+    return {"classes": True} if label.type == "int" and is_category(label) and label.distinct > 2 else {}
 
 
 def _expand_dates(treatment: Treatment) -> None:
@@ -135,7 +176,7 @@ def _expand_dates(treatment: Treatment) -> None:
         f"{column.type}s from {column.least.isoformat()[:10]} to {column.greatest.isoformat()[:10]}"
     )
     treatment.outputs.append(
-        treatment.add("part", "date_parts", _filled(treatment, "mode"), parts=traits.varying_parts(column))
+        treatment.add("part", "date_parts", _filled(treatment, "mode"), parts=varying_parts(column))
     )
     if column.gaps:
         _flag_gaps(treatment)
@@ -156,11 +197,11 @@ def _scale_numbers(treatment: Treatment) -> None:
 
 def _reshaped(treatment: Treatment, values: str) -> str:
     """A log where that evens the values out, since it is easy to read. Ranks even out anything."""
-    column, sample = treatment.column, traits.numbers(treatment.column)
-    if abs(skew := traits.skew(sample)) > _SKEWED:
-        treatment.findings.append(f"skewed ({skew:.1f})")
+    column, sample = treatment.column, numbers(treatment.column)
+    if abs(lean := skew(sample)) > _SKEWED:
+        treatment.findings.append(f"skewed ({lean:.1f})")
         offset = {"offset": 1} if column.least == 0 else {}
-        if column.least >= 0 and abs(traits.skew(np.log(sample + offset.get("offset", 0)))) <= _SKEWED:
+        if column.least >= 0 and abs(skew(np.log(sample + offset.get("offset", 0)))) <= _SKEWED:
             return treatment.add("z", "standardize", treatment.add("log", "log", values, **offset))
     elif _has_variance(column):
         return treatment.add("z", "standardize", values)

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from scipy.stats import skew
 
 from featurestore import FeatureStore
-from featurestore.analysis.starter.spelling import comment, flow
+from featurestore.analysis.starter.proposal import comment, flow
 from featurestore.errors import DataError, FeatureStoreError
 
 ROWS = 200

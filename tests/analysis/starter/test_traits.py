@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from scipy import stats
 
-from featurestore.analysis.starter import traits
+from featurestore.analysis.starter import measures as traits
 from featurestore.analysis.starter.measures import Measures
 
 
