@@ -11,19 +11,24 @@ from featurestore import FeatureStore
 from featurestore.deployment.online.server import create_app
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class RedisServer:
     """A real server of this test's own, on a free loopback port."""
 
     password = "correct-horse"
 
-    def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+    def __init__(self, folder, **options):
+        self.port, self.options = free_port(), options
         self.folder, self.url = folder, f"redis://:{self.password}@127.0.0.1:{self.port}/0"
         self.start()
 
     def start(self):
         options = {"bind": "127.0.0.1", "port": self.port, "save": "", "requirepass": self.password, "dir": self.folder}
+        options |= self.options
         arguments = [text for name, value in options.items() for text in (f"--{name}", str(value))]
         self.process = subprocess.Popen(["redis-server", *arguments], stdout=subprocess.DEVNULL)
         while self.process.poll() is None:
@@ -50,6 +55,30 @@ def redis_server(tmp_path):
     server = RedisServer(tmp_path)
     yield server
     server.stop()
+
+
+@pytest.fixture
+def redis_cluster(tmp_path):
+    """Two nodes, each with half of the slots."""
+    import redis
+
+    nodes, buses = [], [free_port(), free_port()]
+    try:
+        for bus in buses:
+            options = {"cluster-enabled": "yes", "cluster-port": bus, "cluster-config-file": f"{bus}.conf"}
+            nodes.append(RedisServer(tmp_path, **options))
+        clients = [redis.Redis.from_url(node.url) for node in nodes]
+        for half, each in enumerate(clients):
+            each.execute_command("CLUSTER", "ADDSLOTSRANGE", half * 8192, half * 8192 + 8191)
+        clients[0].execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[1].port, buses[1])
+        deadline = time.monotonic() + 30
+        while not all(b"cluster_state:ok" in each.execute_command("CLUSTER", "INFO") for each in clients):
+            assert time.monotonic() < deadline, "the cluster did not form"
+            time.sleep(0.1)
+        yield nodes
+    finally:
+        for node in nodes:
+            node.stop()
 
 
 @pytest.fixture(params=["embedded", pytest.param("redis", marks=pytest.mark.slow)])

@@ -5,7 +5,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -100,6 +102,41 @@ def test_the_openapi_page_lists_the_fields_and_needs_no_other_server(api):
     assert all(link.startswith("/") and api.get(link).status_code == 200 for link in links)
 
 
+def test_the_openapi_page_follows_a_new_publication(api, shop, store):
+    api.get("/openapi.json")
+    store.publish(build := shop(twice={"transform": "formula", "expr": "spend * 2"}), "2024-01-10")
+    described = api.get("/openapi.json").json()
+    assert described["info"]["version"] == build
+    assert "twice" in described["components"]["schemas"]["Features"]["properties"]
+
+
+@pytest.mark.slow
+def test_idle_and_half_sent_connections_are_dropped_and_a_busy_one_is_kept(api):
+    script = """
+from featurestore import FeatureStore
+from featurestore.deployment.online import server
+server.REQUEST_SECONDS = 1
+FeatureStore().serve("t", port=0, ready=lambda url: print(url, flush=True))
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = urlsplit(server.stdout.readline().strip())
+            starts = [b"", b"POST /feat", b"POST /features HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"]
+            stalled = [socket.create_connection((url.hostname, url.port), timeout=10) for _ in starts]
+            for connection, start in zip(stalled, starts, strict=True):
+                connection.sendall(start)
+            busy = HTTPConnection(url.netloc, timeout=10)
+            for _ in range(8):
+                busy.request("POST", "/features", json.dumps(ASKED))
+                assert json.load(busy.getresponse())["features"]["spend"] == 5.0
+                time.sleep(0.2)
+            for connection in stalled:
+                with connection, suppress(ConnectionResetError):
+                    assert connection.recv(1) == b""
+        finally:
+            server.terminate()
+
+
 def test_a_token_guards_everything_but_the_bare_status(api, store, client):
     guarded = client(store.online("t"), token="sésame")
     for header in (b"", b"Bearer", b"Bearer sesame", b"Basic !", b"Bearer \xff", "sésame".encode()):
@@ -182,7 +219,7 @@ def test_a_server_picks_up_a_new_build_without_dropping_a_request(connect, shop,
         askers = [pool.submit(ask) for _ in range(32)]
         try:
             second = shop(window="30d")
-            each_store.publish("t", "2024-01-10")
+            each_store.publish(second, "2024-01-10")
         finally:
             published.set()
     assert set().union(*(asker.result() for asker in askers)) == {(first, 5.0), (second, 15.0)}

@@ -3,6 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
 
+import pyarrow as pa
 import pytest
 
 from featurestore import FeatureStore
@@ -56,6 +57,32 @@ def test_rows_that_are_timed_by_dates_stand_at_midnight_as_in_training(store, de
     assert answer.features == [{"tier": "gold"}, {"tier": None}]
 
 
+def test_daily_rows_with_a_zone_stand_at_its_midnight(store, define):
+    events = "k,t,v\na,2024-03-04 12:00,1\na,2024-03-04 23:30,10\na,2024-03-05 00:30,100\n"
+    define(
+        "k,t\na,2024-03-05\n",
+        {"total": {"transform": "aggregate", "input": "e.v", "agg": "sum", "window": "7d"}},
+        tables={"e": events},
+        sources={name: {"key": "k", "time": "t", "timezone": "Europe/Oslo"} for name in ("rows", "e")},
+    )
+    store.build("t")
+    assert store.publish("t", "2024-03-05T10:00+01:00").at == datetime(2024, 3, 4, 23, tzinfo=UTC)
+    online = store.online("t", max_staleness="1h")
+    assert online.get({"k": "a"}, at="2024-03-05T23:59+01:00").features == {"total": 11}
+    assert online.get({"k": "a", "t": "2024-03-05"}).features == {"total": 11}
+    with pytest.raises(StoreError, match="more than 1:00:00 old"):
+        online.get({"k": "a"}, at="2024-03-06T00:00+01:00")
+
+
+def test_ages_equal_a_builds_at_later_times_while_nothing_new_has_happened(shop, each_store):
+    shop(recent={"transform": "aggregate", "input": "payments.paid", "agg": "time_since_last", "window": "5d"})
+    each_store.publish("t", AT)
+    # Events are at midnight, so these times land on every boundary.
+    rows = [row | {"seen": AT + timedelta(hours=hours)} for row in (A, B) for hours in range(24 * 5)]
+    expected = each_store.transform("t", pa.Table.from_pylist(rows)).to_pylist()
+    assert each_store.online("t").get_many(rows).features == expected
+
+
 def test_a_request_before_the_publication_or_long_after_it_is_refused(shop, store):
     shop()
     store.publish("t", AT)
@@ -94,12 +121,11 @@ def test_a_name_follows_new_builds_and_a_build_keeps_to_itself(shop, each_store)
     each_store.publish("t", AT)
     following, pinned = each_store.online("t"), each_store.online(first)
     second = shop(paid=6.0, twice={"transform": "formula", "expr": "spend * 2"})
-    each_store.publish("t", AT)
+    each_store.publish(second, AT)
     new, old = following.get(A, AT), pinned.get(A, AT)
     assert (new.build, new.features["twice"]) == (second, 12.0)
     assert (old.build, old.features["spend"], "twice" in old.features) == (first, 6.0, False)
-    shop(window="30d")
-    each_store.publish("t", AT)
+    each_store.publish(shop(window="30d"), AT)
     assert following.get(A, AT).features["spend"] == 15.0
     with pytest.raises(StoreError, match=f"lacks 'spend', which build {first} reads"):
         pinned.get(A, AT)
@@ -123,7 +149,7 @@ def test_readers_never_see_a_mixture_while_publishers_race(shop, each_store):
     with ThreadPoolExecutor(4) as pool:
         readers = [pool.submit(read) for _ in range(2)]
         try:
-            list(pool.map(lambda at: FeatureStore(each_store.path).publish("t", at), [*spent] * 3))
+            list(pool.map(lambda at: FeatureStore(each_store.path).publish("t", at, force=True), [*spent] * 3))
         finally:
             done.set()
     assert set().union(*(reader.result() for reader in readers)) == spent.keys()
@@ -181,7 +207,9 @@ def test_redis_keeps_one_hash_and_its_password_is_never_shown(shop, store, redis
 
 
 @pytest.mark.slow
-def test_a_publication_that_redis_partly_lost_is_not_swapped_in(shop, store, redis_server):
+def test_a_publication_that_redis_partly_lost_is_not_swapped_in(shop, store, redis_server, monkeypatch):
+    monkeypatch.setattr("featurestore.deployment.online.publish._VALUES_PER_BATCH", 1)
+
     def restart(doing, done, total):
         if doing == "Publishing" and done < total:
             redis_server.stop()

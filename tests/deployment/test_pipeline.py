@@ -203,3 +203,18 @@ def test_predictions_go_back_to_the_labels_original_form(pipeline_of, label, pre
     pipeline = pipeline_of("x,city,price\n1,Oslo,10\n3,Rome,1000\n", features, features=["z"], label=label)
     for times in (1, 200):
         assert list(pipeline.inverse_label(np.array(predictions * times))) == pytest.approx(expected * times)
+
+
+def test_small_and_large_frames_keep_their_index_and_have_the_dtypes_that_transform_gives(store, define):
+    rows = {
+        "x": [1.5, None],
+        "n": [1, None],
+        "flag": [True, None],
+        "word": ["a", None],
+        "day": [date(2024, 1, 1), None],
+    }
+    define(rows, features=[f"rows.{name}" for name in rows])
+    store.build("t")
+    pipeline, small = store.pipeline("t"), pa.table(rows).to_pandas().set_axis(pd.Index([9, 4], name="ticket"))
+    for frame in (small[:0], small, pd.concat([small] * 100)):
+        pd.testing.assert_frame_equal(pipeline.transform(frame), store.transform("t", frame))
