@@ -128,7 +128,7 @@ RECIPES = [
     recipe("aggregate", "number", only="offline", input=VALUE, agg=OneOf("count", "mean"), half_life="5d"),
     recipe("aggregate", "number", only="offline", input=VALUE, agg="time_since_first"),
     recipe("aggregate", "number", only="offline", input="nightly.value", agg="sum", window=WINDOW),
-    recipe("outcome", only="label", input=VALUE, agg="any", within="3d", settle="2d"),
+    recipe("outcome", only="label", input="nightly.value", agg="any", within="3d", settle="2d"),
 ]
 # Features that recipes name.
 HELPERS = {
