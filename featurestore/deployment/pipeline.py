@@ -17,13 +17,11 @@ from featurestore.deployment.bundle import Bundle
 from featurestore.engine.tables import like
 from featurestore.errors import DataError, UnsuitableError, counted, listed
 from featurestore.expr import call
-from featurestore.expr.batch import BatchProgram
+from featurestore.expr.batch import BatchProgram, output_type
 from featurestore.expr.history import History
-from featurestore.expr.nodes import Call, Column, Expr, Fill, Invoke, Type, bottom_up, column
+from featurestore.expr.nodes import Call, Column, Expr, Fill, Invoke, SharedWork, Type, bottom_up, column
 from featurestore.expr.plan import Plan, upstream
-from featurestore.expr.query import output_type
 from featurestore.expr.scalar import RowProgram
-from featurestore.expr.sharing import SharedWork
 from featurestore.names import ColumnNames, fold
 from featurestore.sources.fields import Field, Fields, names_of
 from featurestore.sources.request_frames import columns_of, read_column, read_values

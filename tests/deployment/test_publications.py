@@ -149,7 +149,9 @@ def test_a_build_that_is_deleted_during_its_publication_does_not_go_live(shop, s
     old = shop()
     store.publish("t", AT)
     new = shop(window="30d")
-    racing = FeatureStore(store.path, progress=lambda doing, *_: doing == "Publishing" and store.gc(delete=new))
+    racing = FeatureStore(
+        store.path, progress=lambda doing, *_: doing == "Publishing" and store._backend.registry.builds.delete(new)
+    )
     with pytest.raises(NotFoundError, match="has been deleted"):
         racing.publish(new, AT)
     assert store.online("t").get(A, AT).build == old

@@ -74,7 +74,6 @@ class Publication:
 @surviving_gc
 def publish(backend: Backend, reference: str, at: datetime | str | None, *, force: bool = False) -> Publication:
     """Publish a build or, for a set's bare name, the one that is live. `force` replaces any publication."""
-    reference = getattr(reference, "id", reference)
     given, name = _past_time(at), set_named(backend, reference)
     with (
         closing(Publications(backend, name)) as publications,

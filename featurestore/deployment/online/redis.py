@@ -96,7 +96,7 @@ class RedisStore(OnlineStore):
             # UNLINK frees a hash in the background. RENAME alone would make every reader wait for that.
             together.unlink(before if new.live == old.live else self._live)
             if promote:
-                together.rename(before, self._live)
+                together.execute_command("RENAME", before, self._live)  # a cluster's pipeline blocks `rename`
             together.hset(self._live, _HEAD, str(new))
             if new.pending:
                 together.hset(after, _HEAD, str(new))
