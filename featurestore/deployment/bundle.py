@@ -11,7 +11,6 @@ from featurestore.errors import StoreError
 from featurestore.expr.modules import code_of
 from featurestore.expr.nodes import Invoke
 from featurestore.expr.plan import Plan, upstream
-from featurestore.sources.facts import MARKERS
 from featurestore.storage.build import Build, Locate, load_plan
 from featurestore.storage.files import Files, Record, StoredFile
 from featurestore.storage.manifest import FORMAT, Pin
@@ -32,8 +31,8 @@ class Index(Record):
     parameters: tuple[StoredFile, ...]
     # By the id of each of the row's own columns, how its text became values in training.
     reading: dict[str, dict[str, Any]]
-    # Text that means missing among numbers, flags and times.
-    markers: tuple[str, ...]
+    # Unused, but the first release wrote it.
+    markers: tuple[str, ...] = ()
     # The ids of the row's columns that held only dates, which a `timezone` turned into its midnights.
     dates: tuple[str, ...] = ()
 
@@ -94,7 +93,6 @@ def bundle_of(build: Build) -> Bundle:
         plan=manifest.plan,
         parameters=manifest.parameters,
         reading=reading,
-        markers=MARKERS,
         dates=tuple(dates),
     )
     return Bundle(index, build.plan, build.locate)

@@ -23,9 +23,8 @@ from featurestore.expr.nodes import Call, Column, Expr, Fill, Invoke, SharedWork
 from featurestore.expr.plan import Plan, upstream
 from featurestore.expr.scalar import RowProgram
 from featurestore.names import ColumnNames, fold
-from featurestore.sources.fields import Field, Fields, names_of
-from featurestore.sources.request_frames import columns_of, read_column, read_values
-from featurestore.sources.rules import Rule
+from featurestore.sources.fields import Field, Fields, columns_of, names_of
+from featurestore.sources.values import Rule
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -173,10 +172,8 @@ class Inputs:
         """The reader of one raw column or history value."""
         if node := self.history.get(id):
             return Field(self._names[id], id, node.type)
-        raw, recorded = self._plan.raw[id], dict(self._index.reading[id])
-        trimmed = recorded.pop("trimmed")
-        rule = Rule.from_json(recorded | {"type": raw.type})
-        return Field(raw.name, id, raw.type, rule, self._index.markers, trimmed)
+        raw = self._plan.raw[id]
+        return Field(raw.name, id, raw.type, Rule.from_json(self._index.reading[id]))
 
     def is_raw(self, id: str) -> bool:
         """Whether a column is one of the row's own."""
@@ -230,12 +227,12 @@ class Program:
         return self._row_by_row(given, rows) if rows <= self._few_rows or not given else self._in_batches(given, rows)
 
     def _row_by_row(self, given: Mapping[Field, Any], rows: int) -> pa.Table:
-        values = {field.id: read_values(field, column) for field, column in given.items()}
+        values = {field.id: field.read_values(column) for field, column in given.items()}
         results = [self.compute({id: column[row] for id, column in values.items()}) for row in range(rows)]
         return pa.Table.from_pylist(results, self._schema)
 
     def _in_batches(self, given: Mapping[Field, Any], rows: int) -> pa.Table:
-        table = pa.table({field.id: read_column(field, column) for field, column in given.items()})
+        table = pa.table({field.id: field.read_column(column) for field, column in given.items()})
         with self._database.cursor() as cursor:
             cursor.execute("SET enable_progress_bar = false")
             starts = range(0, rows, _BATCH_ROWS)

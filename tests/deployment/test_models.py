@@ -7,10 +7,12 @@ from pathlib import Path
 import mlflow
 import pandas as pd
 import pytest
+from mlflow.pyfunc.scoring_server import invocations
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from featurestore.deployment.pyfunc import save_model
+from featurestore.deployment.bundle import bundle_of
+from featurestore.deployment.pyfunc import save_model, write_model
 from featurestore.errors import DataError, StoreError, UnsuitableError
 
 ROWS = "weight,kind,price\n" + "1.0,cat,10\n2.0,cat,100\n3.0,dog,1000\n4.0,dog,10000\n" * 20
@@ -58,6 +60,27 @@ def test_the_signature_lets_nulls_integers_and_text_times_through(store, define,
     assert found["word"].isna().all()
     with pytest.raises(DataError, match="row 0: field 'x'"):
         model.predict(given.assign(x="much"))
+
+
+def test_codes_that_lose_their_zeros_in_a_csv_body_are_refused(store, define, tmp_path):
+    define("zip,n\n01234,1\n20000,2\n", {"zip": {"transform": "one_hot", "input": "rows.zip"}})
+    save_model(store.fetch("t").stored, tmp_path / "model")
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+
+    def post(body, content_type):
+        return json.loads(invocations(body, content_type, model, model.metadata.get_input_schema()).response)
+
+    as_json = post('{"dataframe_records": [{"zip": "01234"}]}', "application/json")
+    assert as_json["predictions"] == [{"zip_01234": 1, "zip_20000": 0}]
+    with pytest.raises(mlflow.MlflowException) as refusal:
+        post("zip\n01234\n", "text/csv")
+    assert "field 'zip'" in str(refusal.value.__context__)
+
+
+def test_a_library_that_the_users_model_pins_is_pinned_once(data_for, tmp_path):
+    write_model(bundle_of(data_for("code").stored), tmp_path, requirements=["NumPy==2.4.0", "google_re2>=1"])
+    pins = (tmp_path / "requirements.txt").read_text().lower().split()
+    assert [pin for pin in pins if pin.startswith(("numpy", "google"))] == ["numpy==2.4.0", "google_re2>=1"]
 
 
 def test_a_model_holds_no_pickle_and_requires_nothing_of_our_name(data_for, tmp_path):
