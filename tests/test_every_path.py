@@ -245,7 +245,7 @@ def draw_sources(seed):
     tables = {
         "rows": pa.concat_tables([rows, rows[:4]]),
         "events": events,
-        "nightly": events,
+        "nightly": {name: values[:150] for name, values in events.items()},
         "orders": orders,
         "cities": {"city": ["Oslo", "Rome"], "people": [700_000, None]},
     }

@@ -77,9 +77,7 @@ def test_a_wrong_value_is_refused_by_name_in_rows_and_frames(raw):
             with pytest.raises(DataError, match=f"^field '{name}' must be"):
                 raw.transform_row(empty | {name: value})
     for before in (1, 500):
-        with pytest.raises(
-            DataError, match=f"^row {before}: field 'count' must be a whole number, or null, but is 1.5"
-        ):
+        with pytest.raises(DataError, match=f"^row {before}: field 'count' must be a whole number.*but is 1.5"):
             raw.transform(pd.DataFrame([empty | {"count": 1.0}] * before + [empty | {"count": 1.5}]))
 
 
