@@ -69,7 +69,7 @@ def test_formatted_text_needs_no_database(pipeline_of, tmp_path):
     script = """
 import sys
 from featurestore import Pipeline
-print(Pipeline.load("saved").transform_row({"count": "$12", "day": "25 March 2026"})["count"])
+print(Pipeline.load("saved").transform_row({"count": "1,200,000", "day": "25 March 2026"})["count"])
 print([name for name in ("duckdb", "sqlalchemy", "mlflow") if name in sys.modules])
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "12\n[]\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1200000\n[]\n"
