@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.expr.matching import MANY_KEYS, Answers, Index
 from featurestore.expr.modules import invoke, load
@@ -214,13 +215,15 @@ class Query:
     def __init__(self, calls: Sequence[Call], results: Sequence[Call]) -> None:
         self.reads: list[Expr] = []
         self.results = results
+        self._refusals = {refusal for call in calls if (refusal := OPS[call.op].refuses)}
         self._terms: dict[Expr, _Term] = {}
         self._guarded: dict[Expr, _Term] = {}
         self._layers: defaultdict[int, list[str]] = defaultdict(list)
         uses = Counter([*results, *(arg for call in calls for arg in call.args)])
         for call in calls:
             term = self._apply(call)
-            self._terms[call] = self._name(term) if uses[call] > 1 else term
+            # A refusal gets a layer of its own, so that no CASE can skip it and no TRY can swallow it.
+            self._terms[call] = self._name(term) if uses[call] > 1 or OPS[call.op].refuses else term
         source = _VIEW
         for layer in sorted(self._layers):
             source = f"(SELECT *, {', '.join(self._layers[layer])} FROM {source})"
@@ -234,6 +237,10 @@ class Query:
         cursor.register(_VIEW, pa.table(columns or {"nothing": pa.nulls(rows, pa.bool_())}))
         try:
             table = cursor.sql(self.sql).to_arrow_table()
+        except Exception as error:
+            if refusal := next((each for each in self._refusals if each in str(error)), None):
+                raise DataError(refusal) from None
+            raise
         finally:
             cursor.unregister(_VIEW)
         return {call: self._finish(call, column) for call, column in zip(self.results, table.columns, strict=True)}

@@ -49,8 +49,8 @@ _ROWS_ALONE = 8
 class Python(RowTransform):
     """A pandas function that takes a Series for each input, in order, and returns one.
 
-    The text of its module, and of your modules that it imports, is in the feature's hash. The store imports the
-    module, and never runs code that it stored.
+    The text of its module, and of your modules that it imports, is in the feature's hash. A package's `__init__.py`
+    and data files are not, so keep logic out of them. The store imports the module, and never runs code that it stored.
 
     Each result must depend on its own row alone, which every build tests on a sample.
     """

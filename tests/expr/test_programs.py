@@ -171,3 +171,22 @@ def test_a_faulty_function_is_named(result, message, user_function, evaluate):
 def test_a_missing_module_is_refused():
     with pytest.raises(DefinitionError, match="PYTHONPATH"):
         find_code("no_such_module:f")
+
+
+@pytest.mark.parametrize(
+    "grow", [lambda text: call("replace", text, "é", "é" * 10), lambda text: call("concat", *[text] * 10)]
+)
+def test_text_that_would_grow_without_bound_is_refused_alike_in_a_batch_and_a_row(grow, evaluate, cursor):
+    lengths, text = [], column("s", "string")
+    for _ in range(10):
+        lengths.append(call("length", text := grow(text)) + 1)
+    assert evaluate(lengths[4], {"s": ["é", None]}) == [100_001, None]
+    with pytest.raises(DataError, match="over 100,000 characters"):
+        BatchProgram({"n": lengths[-1]}).run(pa.table({"s": ["é", "b"]}), cursor)
+    with pytest.raises(DataError, match="over 100,000 characters"):
+        RowProgram({"n": lengths[-1]}).run({"s": "é"})
+
+
+def test_a_long_text_may_grow_a_little(evaluate):
+    edited = call("concat", call("replace", column("s", "string"), "b", "bbb"), "!")
+    assert evaluate(call("length", edited), {"s": ["a" * 500_000 + "b"]}) == [500_004]

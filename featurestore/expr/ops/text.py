@@ -5,16 +5,22 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from featurestore.errors import UnsuitableError
+from featurestore.errors import DataError, UnsuitableError
 from featurestore.expr.nodes import Call, Constant, Expr
 from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, require, slots, text
 from featurestore.expr.values import as_type
+from featurestore.limits import TEXT_GROWTH
 
 EDIT, TEST = Signature("string -> string"), Signature("string string -> bool")
 
 _SPACES = " \t\n\r\f\v\u00a0"
 # DuckDB raises on positions much past this, and no text is as long.
 _FAR = 2**31 - 1
+# Nested calls multiply a text's length, so a short formula could otherwise fill any memory.
+_TOO_LONG = (
+    f"replacing or joining text would add over {TEXT_GROWTH:,} characters to one value, which is the limit. "
+    "Shorten the text first with substring, or nest fewer calls."
+)
 
 
 @lru_cache(maxsize=1024)
@@ -101,7 +107,39 @@ def _substring(value: str, start: int, length: int = _FAR) -> str | None:
 
 def _concat_sql(node: Call) -> str:
     missing = " OR ".join(f"{slot} IS NULL" for slot in slots(node))
-    return f"CASE WHEN NOT ({missing}) THEN concat({', '.join(slots(node))}) END"
+    joined = f"concat({', '.join(slots(node))})"
+    sizes, lengths = ([f"{function}({slot})" for slot in slots(node)] for function in ("strlen", "length"))
+    added = f"list_sum([{', '.join(lengths)}]) - greatest({', '.join(lengths)})"
+    at_most = f"{len(sizes) - 1} * greatest({', '.join(sizes)})"
+    return f"CASE WHEN NOT ({missing}) THEN {_limited(joined, at_most, added)} END"
+
+
+def _concat(*parts: str) -> str:
+    if (length := sum(map(len, parts))) > TEXT_GROWTH:
+        _check_growth(length - max(map(len, parts)))
+    return "".join(parts)
+
+
+def _replace_sql(node: Call) -> str:
+    times = "(length({0}) - length(replace({0}, {1}, ''))) // greatest(length({1}), 1)"
+    return _limited("replace({0}, {1}, {2})", "strlen({0}) * strlen({2})", f"{times} * (length({{2}}) - length({{1}}))")
+
+
+def _replace(value: str, old: str, new: str) -> str:
+    if old and len(value) * len(new) > TEXT_GROWTH:
+        _check_growth(value.count(old) * (len(new) - len(old)))
+    return value.replace(old, new) if old else value
+
+
+def _limited(result: str, at_most: str, added: str) -> str:
+    """SQL that refuses to add too many characters. It counts them only where the quick bound `at_most` is too high."""
+    counted = f"CASE WHEN {added} > {TEXT_GROWTH} THEN error({text(_TOO_LONG)}) ELSE {result} END"
+    return f"CASE WHEN {at_most} > {TEXT_GROWTH} THEN {counted} ELSE {result} END"
+
+
+def _check_growth(added: int) -> None:
+    if added > TEXT_GROWTH:
+        raise DataError(_TOO_LONG)
 
 
 def _separator_options(args: Sequence[Expr], separator: str) -> Options:
@@ -176,15 +214,17 @@ OPS = [
         "replace",
         "The text with each occurrence of the second replaced by the third.",
         Signature("string string string -> string"),
-        "replace({0}, {1}, {2})",
-        lambda value, old, new: value.replace(old, new) if old else value,
+        _replace_sql,
+        _replace,
+        refuses=_TOO_LONG,
     ),
     Op(
         "concat",
         "The texts joined; NULL if any is.",
         Signature("string ... -> string"),
         _concat_sql,
-        lambda *parts: "".join(parts),
+        _concat,
+        refuses=_TOO_LONG,
     ),
     Op("contains", "Whether the first text holds the second.", TEST, "contains({0}, {1})", operator.contains),
     Op("starts_with", "Whether the first text starts with the second.", TEST, "starts_with({0}, {1})", str.startswith),
