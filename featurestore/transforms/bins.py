@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from itertools import pairwise
@@ -17,7 +18,16 @@ from featurestore.errors import DataError, counted
 from featurestore.expr import DRAW, NUMERIC, Expr, ParamTable, Type, call, const, pick_lookup
 from featurestore.expr.arrow import Floats
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
-from featurestore.transforms.fitting import finite, floats, learned, quietly, rounding, sample, starts_of_runs
+from featurestore.transforms.fitting import (
+    finite,
+    floats,
+    is_constant,
+    learned,
+    quietly,
+    rounding,
+    sample,
+    starts_of_runs,
+)
 from featurestore.transforms.needs import Need, Quantiles, Stat
 from featurestore.transforms.values import Value, common_type, number
 
@@ -124,7 +134,7 @@ class Bin(ColumnTransform):
             case "width":
                 params = {"edges": _distinct(_even_edges(learned(results["min"]), results["max"], self.bins))}
             case "quantile":
-                params = self._fit_quantiles(*learned(results["quantiles"]))
+                params = self._fit_quantiles(learned(results["quantiles"]))
             case "kmeans":
                 params = {"edges": _distinct(_cluster_edges(floats(results["sample"][0]), self.bins))}
             case _:
@@ -136,13 +146,14 @@ class Bin(ColumnTransform):
             )
         return params
 
-    def _fit_quantiles(self, *quantiles: float) -> Params:
+    def _fit_quantiles(self, quantiles: Sequence[float]) -> Params:
         """If one end's value is so common that every edge is on it, it takes the bin on the edge's other side."""
-        params: Params = {"edges": _distinct(quantiles[1:-1])}
-        other_side = "left" if self.closed == "right" else "right"
-        ends = [quantiles[0], quantiles[-1]]
-        if len(set(np.searchsorted(_widened(params["edges"], self.closed), ends, other_side))) == 1:
-            return params | ({"closed": other_side} if len(_distinct(ends)) == 2 else {})
+        least, *inner, greatest = quantiles
+        params: Params = {"edges": _distinct(inner)}
+        search = bisect_left if self.closed == "right" else bisect_right
+        edges = _widened(params["edges"], self.closed)
+        if search(edges, least) == search(edges, greatest) and not is_constant(least, greatest):
+            params["closed"] = "left" if self.closed == "right" else "right"
         return params
 
     def _fit_trees(self, x: pa.ChunkedArray, label: pa.ChunkedArray, fold: pa.ChunkedArray) -> Params:
@@ -272,7 +283,7 @@ def _best_split(labels: NDArray[Any], can_cut: NDArray[np.bool_], start: int, st
 def _squared_totals(labels: NDArray[Any]) -> Floats:
     """For the rows up to each, the square of their labels' sum, or the sum of the squares of their classes' counts."""
     if labels.dtype.kind == "f":
-        return np.square(labels.cumsum())
+        return np.asarray(np.square(labels.cumsum()))
     counts, earlier = np.bincount(labels), np.empty(len(labels))
     earlier[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
     return np.cumsum(2 * earlier + 1)  # A count's square grows by 2n + 1.

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from imblearn.over_sampling import SMOTE
@@ -120,3 +123,32 @@ def test_input_past_a_limit_is_refused(fetch, signal, monkeypatch, limit, method
     monkeypatch.setattr(limits, f"RESAMPLE_{limit}", 100)
     with pytest.raises(FeatureStoreError, match="past the limit"):
         fetch(signal, features=["rows.strong"], label="y", resample=method)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["tomek", "smote"])
+def test_ctrl_c_stops_a_long_search_for_neighbours(method, tmp_path):
+    script = f"""
+import signal, time, numpy as np, pandas as pd
+from featurestore import FeatureStore, Source, TrainingSet
+from featurestore.build import resampling
+
+rows = pd.DataFrame(np.random.default_rng(0).normal(size=(250_000, 20))).add_prefix("x")
+store = FeatureStore({str(tmp_path / "store")!r}, tracking="off")
+settings = dict(features=[f"rows.{{name}}" for name in rows], label="y", split="none", resample={{"method": {method!r}}})
+store.register(Source("rows", data=rows.assign(y=rows.index % 5 < 2)), TrainingSet("t", source="rows", **settings))
+search, started = resampling._Neighbours.kneighbors, []
+
+def interrupted(*args, **options):
+    started.append(time.process_time())
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    return search(*args, **options)
+
+resampling._Neighbours.kneighbors = interrupted
+try:
+    store.build("t")
+except KeyboardInterrupt:
+    print(time.process_time() - started[0])
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], timeout=120)) < 5
