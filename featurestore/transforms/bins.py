@@ -172,7 +172,7 @@ class Bin(ColumnTransform):
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         x, closed = number(inputs.x), params.get("closed", self.closed)
-        lowest, *inner, highest = self.edges or (None, *params.get("cell_edges", params["edges"]), None)
+        lowest, *inner, highest = self.edges or (None, *params["cell_edges" if self.uses_label else "edges"], None)
         code = call("bucket", x, edges=_widened(inner, closed), closed=closed)
         if self.method == "tree":
             code = _code_of_own_fold(params["codes"], code)

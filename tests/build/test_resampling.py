@@ -135,7 +135,8 @@ from featurestore.build import resampling
 
 rows = pd.DataFrame(np.random.default_rng(0).normal(size=(250_000, 20))).add_prefix("x")
 store = FeatureStore({str(tmp_path / "store")!r}, tracking="off")
-settings = dict(features=[f"rows.{{name}}" for name in rows], label="y", split="none", resample={{"method": {method!r}}})
+features = [f"rows.{{name}}" for name in rows]
+settings = dict(features=features, label="y", split="none", resample={{"method": {method!r}}})
 store.register(Source("rows", data=rows.assign(y=rows.index % 5 < 2)), TrainingSet("t", source="rows", **settings))
 search, started = resampling._Neighbours.kneighbors, []
 
