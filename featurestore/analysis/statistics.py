@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from featurestore.analysis.stream import Stream
 from featurestore.build.ranking.columns import count_distinct, floats, is_number
 from featurestore.engine.resources import Resources
-from featurestore.engine.statistics import Moments, quantiles, unit_of
+from featurestore.engine.statistics import MomentSums, quantiles, unit_of
 from featurestore.errors import StoreError
 from featurestore.expr.arrow import type_from_arrow
 from featurestore.expr.keys import comparable
@@ -35,14 +35,14 @@ class _Numbers:
         known = floats(sample.drop_null())
         self._unit = unit_of(known)
         self._quartiles = quantiles(known.copy(), [0.25, 0.5, 0.75]) if len(known) else None
-        self._blocks: list[Moments] = []
+        self._blocks: list[MomentSums] = []
         self._outliers, self._least, self._greatest = 0, math.inf, -math.inf
 
     def add(self, values: pa.ChunkedArray) -> None:
         known = values.drop_null()
         for start in range(0, len(known), _BLOCK):
             x = floats(known.slice(start, _BLOCK))
-            self._blocks.append(Moments.partial([x / self._unit], order=4))
+            self._blocks.append(MomentSums.partial([x / self._unit], order=4))
             self._least, self._greatest = min(self._least, float(x.min())), max(self._greatest, float(x.max()))
             if self._quartiles:
                 lower, _, upper = self._quartiles
@@ -54,7 +54,7 @@ class _Numbers:
         """Skew and excess kurtosis are corrected for bias, as pandas' are."""
         if not self._blocks:
             return {}
-        moments = Moments.merge(self._blocks)
+        moments = MomentSums.merge(self._blocks)
         n, mean, m2 = np.float64(moments.count[0]), moments.mean()[0], moments.variance(ddof=0)[0]
         _, m3, m4 = moments.central[:, 0] / n
         found = {

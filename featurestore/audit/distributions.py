@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from scipy import special
 
 from featurestore.engine.resources import Resources
-from featurestore.engine.statistics import Moments, ValueBuffer, unit_of
+from featurestore.engine.statistics import MomentSums, ValueBuffer, unit_of
 from featurestore.engine.streams import spool
 from featurestore.expr.arrow import Floats, conform, known_numbers, type_from_arrow
 from featurestore.expr.keys import as_text, comparable
@@ -99,7 +99,7 @@ def _lead(a: Floats, b: Floats) -> float:
 
 def _mean(ordered: Floats) -> float:
     unit, blocks = unit_of(ordered[[0, -1]]), np.array_split(ordered, len(ordered) // 2**16 + 1)
-    return float(Moments.merge([Moments.partial([block / unit], order=1) for block in blocks]).mean()[0] * unit)
+    return float(MomentSums.merge([MomentSums.partial([block / unit], order=1) for block in blocks]).mean()[0] * unit)
 
 
 _CATEGORIES, _EXAMPLES = 20, 5

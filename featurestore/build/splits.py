@@ -31,7 +31,7 @@ _UNKNOWN = len(SPLITS)
 
 
 class Splitter:
-    """Every row of the set must be in train when it starts."""
+    """Gives each row of a set its split, keeping together those that agree in `by`. All must be in train at first."""
 
     def __init__(self, split: Split, by: list[Column], engine: Engine) -> None:
         self._split = split
@@ -40,7 +40,10 @@ class Splitter:
         self._hashes = _LastHashes(split, by)
 
     def run(self, decider: Expr | None) -> dict[str, Any]:
-        """Returns what was decided. `decider` is the split's column, the time, or the label to stratify by."""
+        """Split the rows, and return the method and its boundaries.
+
+        `decider` is the split's column, the time, or the label to stratify by.
+        """
         hashes, method = self._hashes, self._split.method
         self._engine.set_draws(lambda local: hashes(local).draws(), self._by)
         boundaries = {}
@@ -110,7 +113,7 @@ class Splitter:
 
 
 class _LastHashes:
-    """Keeps the last engine's, so that its split and its folds come from one pass of the hash."""
+    """Remembers the `RowHashes` of the last rows seen, so that their splits and folds take one pass of the hash."""
 
     def __init__(self, split: Split, by: list[Column]) -> None:
         self._new = partial(RowHashes, split, by)
@@ -187,7 +190,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class RowHashes:
-    """Each method gives a value for every row of `local`. Only `members` get a split."""
+    """The seeded hash of each row of `local`: of its `by` columns, or else its position. Only `members` get a split."""
 
     def __init__(self, split: Split, by: list[Column], local: LocalEngine, members: Mask) -> None:
         self.local = local
@@ -230,7 +233,7 @@ class RowHashes:
 
 
 def shares(split: Split) -> tuple[float, float]:
-    """Those of test and of validation."""
+    """The shares of the rows that go to test and to validation."""
     assert isinstance(split.test, float) and isinstance(split.validation, float)
     return split.test, split.validation
 

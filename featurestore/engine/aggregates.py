@@ -18,7 +18,7 @@ from featurestore.engine.frame import BATCH_ROWS
 from featurestore.engine.keys import Groups, SortedCodes, first_of_each, group_numbers, ordinals
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
-from featurestore.engine.statistics import Moments, interpolate
+from featurestore.engine.statistics import MomentSums, interpolate
 from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, conform, flags, known_numbers, slots, whole
 from featurestore.expr.nodes import TEMPORAL, Expr, Type, identity
 from featurestore.threads import ONE_THREAD, ThreadBudget
@@ -164,7 +164,9 @@ def _partial(column: pa.ChunkedArray, kinds: set[str], groups: Groups) -> dict[s
     count = np.bincount(cells, minlength=groups.size) if column.null_count else groups.rows
     states: dict[str, Any] = {"count": count}
     if kinds & {"sum", "squares"}:
-        states |= _as_states(Moments.partial_by_group(_numbers(column), cells, count, 2 if "squares" in kinds else 1))
+        states |= _as_states(
+            MomentSums.partial_by_group(_numbers(column), cells, count, 2 if "squares" in kinds else 1)
+        )
     if "whole" in kinds:  # Integers are summed exactly, in halves that cannot overflow.
         values = _numbers(column).astype(np.int64, copy=False)
         states |= {"upper": _add(values >> 32, cells, groups), "lower": _add(values & _LOW_BITS, cells, groups)}
@@ -199,21 +201,23 @@ def _finish(stat: Stat, states: Mapping[str, pa.Array]) -> pa.Array:
     return pa.array(finish_moments(stat.agg, _as_moments(states)))
 
 
-def finish_moments(agg: str, moments: Moments) -> NDArray[np.float64]:
+def finish_moments(agg: str, moments: MomentSums) -> NDArray[np.float64]:
     """The `sum`, `mean`, `var` or `var_pop` of each group."""
     if agg in ("sum", "mean"):
         return moments.sum() if agg == "sum" else moments.mean()
     return moments.variance(ddof=int(agg == "var"))
 
 
-def _as_states(moments: Moments) -> dict[str, Any]:
+def _as_states(moments: MomentSums) -> dict[str, Any]:
     squares = {"squares": moments.central[0]} if len(moments.central) else {}
     return {"count": moments.count, "high": moments.high, "low": moments.low, **squares}
 
 
-def _as_moments(states: Mapping[str, pa.Array]) -> Moments:
+def _as_moments(states: Mapping[str, pa.Array]) -> MomentSums:
     count, high, low = (slots(states[name]) for name in ("count", "high", "low"))
-    return Moments(count, high, low, slots(states["squares"])[None] if "squares" in states else np.empty((0, len(low))))
+    return MomentSums(
+        count, high, low, slots(states["squares"])[None] if "squares" in states else np.empty((0, len(low)))
+    )
 
 
 def _add(integers: Ints, cells: Ints, groups: Groups) -> Ints:

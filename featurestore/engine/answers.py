@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurestore.engine import statistics
 from featurestore.engine.aggregates import Aggregation, finish_moments
 from featurestore.engine.frame import Part
 from featurestore.engine.rows import Rows
-from featurestore.engine.statistics import Covariance, ValueBuffer
+from featurestore.engine.statistics import Covariance, MomentSums, ValueBuffer, quantiles
 from featurestore.errors import DataError
 from featurestore.expr.arrow import known_numbers, slots, sort_and_count, take, whole
 from featurestore.expr.nodes import DRAW, Expr, identity
@@ -151,15 +150,15 @@ def _of_numbers(needs: Sequence[Any], train: Rows) -> list[Any]:
         columns[identity(need.of)].prepare_for(need, train)
     program = train.program({str(number): each.expr for number, each in enumerate(columns.values())})
 
-    def read(part: Part) -> list[statistics.Moments]:
+    def read(part: Part) -> list[MomentSums]:
         found = []
         for batch, wanted in train.marked_batches(program, part):
             numbers = (known_numbers(whole(values), wanted) for values in batch.columns)
-            found.append(statistics.Moments.partial(map(_Numbers.read, columns.values(), numbers), order=2))
+            found.append(MomentSums.partial(map(_Numbers.read, columns.values(), numbers), order=2))
         return found
 
     # Merged in the order of the rows, so that the last digits do not depend on which thread was first.
-    moments = statistics.Moments.merge([*chain(*train.resources.map(read, train.frame.parts))])
+    moments = MomentSums.merge([*chain(*train.resources.map(read, train.frame.parts))])
     for agg in _FROM_MOMENTS:
         for column, value in zip(columns.values(), finish_moments(agg, moments).tolist(), strict=True):
             column.from_moments[agg] = value
@@ -216,7 +215,7 @@ class _Numbers:
         assert self._buffer
         values = self._buffer.values()
         if isinstance(need, Quantiles):
-            return statistics.quantiles(values, need.at) if len(values) else None
+            return quantiles(values, need.at) if len(values) else None
         if need.agg == "count_distinct":
             return sort_and_count(values)
-        return statistics.quantiles(values, [0.5])[0] if len(values) else None
+        return quantiles(values, [0.5])[0] if len(values) else None

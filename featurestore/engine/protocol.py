@@ -31,7 +31,7 @@ class Engine(Protocol):
 
     @property
     def resources(self) -> Resources:
-        """Those of this process."""
+        """The threads and the memory of this process."""
 
     @property
     def sizes(self) -> list[int]:

@@ -20,7 +20,10 @@ R = TypeVar("R")
 
 
 class Resources:
-    """Use it as a context manager. `scratch` is a folder for spilled data, which the caller removes."""
+    """A thread `budget`, a memory limit and a DuckDB database, which are released at the end of a `with` block.
+
+    `scratch` is a folder for spilled data, which the caller removes.
+    """
 
     def __init__(self, scratch: Path, threads: int, memory_limit: int) -> None:
         self.scratch = scratch

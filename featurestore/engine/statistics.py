@@ -1,7 +1,7 @@
 """Statistics of numbers, written once for the local engine, Spark, `profile` and `drift`.
 
-`Moments` and `Covariance` are mergeable. `partial` summarizes some rows, `merge` makes one summary of several, and the
-other methods finish it. The result does not depend, beyond its last digit, on how the rows were divided.
+`MomentSums` and `Covariance` are mergeable. `partial` summarizes some rows, `merge` makes one summary of several, and
+the other methods finish it. The result does not depend, beyond its last digit, on how the rows were divided.
 Quantiles cannot be merged, so a `ValueBuffer` gathers all their values.
 """
 
@@ -27,7 +27,7 @@ _quietly = np.errstate(all="ignore")
 
 
 @dataclass(frozen=True)
-class Moments:
+class MomentSums:
     """The count, sum and central moments of each of some groups of numbers.
 
     A plain sum of values near 1e15 drops the very digits in which they differ. So the sum is held in two parts: `high`
@@ -159,14 +159,14 @@ def _blocks(rows: int) -> Iterator[slice]:
 class Covariance:
     """The moments of some columns over the same rows, and the sums of products of their distances from their means."""
 
-    columns: Moments
+    columns: MomentSums
     products: Floats
 
     @classmethod
     @_quietly
     def partial(cls, values: Floats) -> Self:
         """`values` has a row for each column, and is overwritten."""
-        columns = Moments.partial(values, order=2)
+        columns = MomentSums.partial(values, order=2)
         for part in columns.mean_in_parts():
             values -= part[:, None]
         return cls(columns, values @ values.T)
@@ -174,7 +174,7 @@ class Covariance:
     @classmethod
     @_quietly
     def merge(cls, parts: Sequence[Self]) -> Self:
-        columns = Moments.merge([part.columns for part in parts])
+        columns = MomentSums.merge([part.columns for part in parts])
         products = np.zeros_like(parts[0].products)
         for part in parts:
             shift = part.columns.distance_from(columns, np.arange(len(products)))

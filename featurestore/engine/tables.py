@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("featurestore")
 
-_CSV_VALUES = 2**18  # that are turned into text at once
+# The most that is turned into text at once.
+_CSV_VALUES, _CSV_BYTES = 2**18, 2**25
 # Spreadsheets skip leading space, and some take the full-width forms of these four signs too.
 _FORMULA = r"^(?:[\t\r]|[\s\p{Z}]*[-=+@\x{FF0D}\x{FF1D}\x{FF0B}\x{FF20}])"
 _NUMBER_OR_SIGN = r"^ *[-+](?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)? *$"
@@ -137,6 +138,7 @@ def _write_csv(tables: Iterable[pa.Table], path: Path, budget: ThreadBudget, exa
             if not number:
                 yield pa.table([[name] for name in table.column_names], names=table.column_names)
             size = max(_CSV_VALUES // table.num_columns, 1_000)
+            size = min(size, _CSV_BYTES * table.num_rows // max(table.nbytes, 1) + 1)
             yield from (table.slice(start, size) for start in range(0, table.num_rows, size))
 
     def encode(table: pa.Table) -> tuple[pa.Buffer, int, int]:

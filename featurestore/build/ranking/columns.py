@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.engine.keys import SortedCodes
-from featurestore.engine.statistics import Moments, unit_of
+from featurestore.engine.statistics import MomentSums, unit_of
 from featurestore.expr.arrow import Floats, known_numbers, sort_and_count
 from featurestore.expr.history import History
 from featurestore.expr.keys import as_text, comparable
@@ -62,7 +62,7 @@ def standardized(values: Floats) -> Floats:
     for column, scores in zip(values.T, result.T, strict=True):
         known = ~np.isnan(column)
         x = column[known] / unit_of(column[known])
-        moments = Moments.partial([x], order=2)
+        moments = MomentSums.partial([x], order=2)
         if (variance := moments.variance(ddof=0)[0]) > 0:
             rough, remainder = moments.mean_in_parts()
             scores[known] = (x - rough - remainder) / np.sqrt(variance)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from featurestore.errors import StoreError, missing_package
@@ -15,12 +17,7 @@ if TYPE_CHECKING:
 _OLDEST_RELEASE = (4, 3)
 _REQUIREMENT = "pyspark>=4.3"
 # A session that lives on this machine has no reason to listen to others.
-_PRIVATE = {
-    "spark.driver.host": "127.0.0.1",
-    "spark.driver.bindAddress": "127.0.0.1",
-    "spark.executorEnv.SPARK_LOCAL_IP": "127.0.0.1",
-    "spark.ui.enabled": "false",
-}
+_PRIVATE = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1", "spark.ui.enabled": "false"}
 
 
 def open_session(given: SparkSession | None, master: str | None) -> SparkSession:
@@ -61,7 +58,8 @@ def _start(master: str | None) -> SparkSession:
     if is_local := bool(master and master.startswith("local")):
         builder = builder.config(map=dict(_PRIVATE))
     try:
-        session = builder.getOrCreate()
+        with _on_loopback() if is_local else nullcontext():
+            session = builder.getOrCreate()
     except Exception as error:
         reason = str(getattr(error, "java_exception", error)).partition("\n")[0].rstrip(".")
         raise StoreError(
@@ -70,3 +68,15 @@ def _start(master: str | None) -> SparkSession:
     if is_local and "PYSPARK_PYTHON" not in os.environ:
         session.sparkContext.pythonExec = sys.executable
     return session
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Keep Java, as it starts, from looking up this machine's name, which may fail. It reads only the environment."""
+    was_set = "SPARK_LOCAL_IP" in os.environ
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ["SPARK_LOCAL_IP"]

@@ -83,7 +83,7 @@ class Task:
         return _TaskStaging(self._driver.home, self._driver.folder or self.scratch)
 
     def progress(self, *_: object) -> None:
-        """Spark has its own."""
+        """Report nothing: Spark shows the progress of its tasks itself."""
 
     def load(self, pickled: bytes) -> Any:
         task = self
@@ -192,13 +192,15 @@ class Tasks:
         return self.results(self.send(lambda task, item: [reply(task, work(task, item))], items))
 
     def tables(self, work: Callable[[Task, T], Iterable[pa.Table]], items: Sequence[T], schema: pa.Schema) -> DataFrame:
-        """A partition for each item."""
+        """A DataFrame with a partition for each item, which holds the rows that the work gives."""
         return self._for_each(lambda task, item: rows_of(work(task, item), schema), items, schema)
 
     def send(self, work: Callable[[Task, T], Iterable[Block]], items: Sequence[T]) -> DataFrame:
+        """The blocks that a task makes of each item, ready for `shuffle`."""
         return self._for_each(lambda task, item: _posted(work(task, item)), items, SCHEMA)
 
     def send_from(self, rows: DataFrame, work: Callable[[Task, Batches], Iterable[Block]]) -> DataFrame:
+        """As `send`, with a task for each partition of a DataFrame."""
         return self.run(rows, lambda task, batches: _posted(work(task, batches)), SCHEMA)
 
     def shuffle(self, blocks: DataFrame, count: int, work: Callable[[Task, Received], Iterable[Block]]) -> DataFrame:

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,9 +19,10 @@ def spark():
     from featurestore.engine.spark.session import open_session
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
         patch.setenv("SPARK_HOME", pyspark.__path__[0])
+        before = {name: os.environ.get(name) for name in ("PYSPARK_PYTHON", "SPARK_LOCAL_IP")}
         session = open_session(None, "local-cluster[2,1,2048]")
+        assert before == {name: os.environ.get(name) for name in before}
         yield session
         session.stop()
 
