@@ -44,8 +44,8 @@ def verify(backend: Backend, entry: BuildEntry | None = None) -> Verification:
     """Check one build and the definitions behind it, or all of them. The log is always checked whole."""
     try:
         return _verify(backend, entry)
-    except StoreError as error:  # a registry that cannot be read is itself the finding
-        problems = [_problem("the store", "registry", str(error))]
+    except StoreError as error:  # a store that cannot be read is itself the finding
+        problems = [_problem("the store", "store", str(error))]
         return Verification(
             ok=False, problems=problems, not_checked=[], builds=[], files=0, versions=0, events=0, chain=None
         )

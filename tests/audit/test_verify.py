@@ -8,6 +8,7 @@ import pytest
 from featurestore import FeatureStore
 from featurestore.build import writer
 from featurestore.errors import StoreError
+from featurestore.storage import manifest
 from featurestore.storage.files import stamp
 from featurestore.transforms.catalogue import find_transform
 
@@ -167,3 +168,20 @@ def test_a_deleted_build_is_shown_by_audit_and_is_no_gap(store, build, cli):
     cli("gc", "--delete", build)
     assert cli("audit").stdout.splitlines()[-1].split()[3:6] == ["deleted", "build", "t@1"]
     assert problems(store) == ""
+
+
+def test_a_build_of_an_earlier_revision_is_checked_against_its_stored_plan(store, build, monkeypatch):
+    monkeypatch.setattr(manifest, "REVISION", manifest.REVISION + 1)
+    found = store.verify(build)
+    assert found.ok
+    assert [(each.check, "stored plan" in each.message) for each in found.not_checked] == [("fits", True)]
+
+
+def test_a_changed_value_in_the_online_file_is_a_finding(store, built):
+    spend = {"spend": {"transform": "aggregate", "input": "rows.note", "agg": "last"}}
+    built("k,at,note\n7,2026-01-01 10:00,owes-123\n", spend, sources={"rows": {"key": "k", "time": "at"}})
+    store.publish("t", at="2026-01-02")
+    assert store.verify().ok
+    (file,) = (path for path in (store.path / "online").rglob("*") if path.is_file() and b"owes" in path.read_bytes())
+    file.write_bytes(file.read_bytes().replace(b"owes-123", b"owes-124"))
+    assert [each.check for each in FeatureStore(store.path).verify().problems] == ["online"]

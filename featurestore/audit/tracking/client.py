@@ -127,7 +127,7 @@ class Worker:
 def _worker_of(process_id: int) -> Worker:
     """A forked process gets a worker of its own."""
     worker = Worker()
-    atexit.register(lambda: os.getpid() == process_id and worker.stop())
+    atexit.register(lambda: worker.stop() if os.getpid() == process_id else None)
     return worker
 
 

@@ -44,7 +44,7 @@ class Calls:
 
     def find_experiment(self, name: str) -> SimpleNamespace | None:
         found = self._client.get_experiment_by_name(name)
-        return found and SimpleNamespace(id=found.experiment_id, is_active=found.lifecycle_stage == "active")
+        return SimpleNamespace(id=found.experiment_id, is_active=found.lifecycle_stage == "active") if found else None
 
     def create_experiment(self, name: str, artifacts: str | None) -> str:
         return str(self._client.create_experiment(name, artifacts))
@@ -103,6 +103,9 @@ class Calls:
             mlflow_model.save(str(Path(path, "MLmodel")))
 
         os.environ.update(MLFLOW_TRACKING_URI=self._client.tracking_uri, MLFLOW_REGISTRY_URI=registry)
+        # The run is not active here, so MLflow would put the model in another experiment.
+        os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
+        os.environ["MLFLOW_EXPERIMENT_ID"] = self._client.get_run(run_id).info.experiment_id
         flavor = SimpleNamespace(__name__="featurestore", save_model=save_model)
         return Model.log(None, flavor, name=name, run_id=run_id, registered_model_name=registered_name)
 
@@ -147,7 +150,8 @@ def _answer(environment: dict[str, str], folder: Path, uri: str, artifact_root: 
         if call == "ping":  # opening a database may rightly take long, so the parent first sees that it answers
             from sqlalchemy import NullPool, create_engine
 
-            return create_engine(uri, poolclass=NullPool).connect().close(), None
+            create_engine(uri, poolclass=NullPool).connect().close()
+            return None, None
         return getattr(Calls(uri, artifact_root), call)(*args), None
     except Exception as error:
         first: BaseException = error

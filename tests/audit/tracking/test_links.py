@@ -58,7 +58,14 @@ def test_a_fetch_adds_only_an_input_and_tags_to_the_active_run(store, defined, u
 def test_a_models_uri_stands_for_its_build_after_definitions_and_data_change(store, defined, trained, cli):
     build, run_id = trained
     defined("x,colour,y\n5,red,0\n7,red,1\n", x_z={"transform": "min_max", "input": "rows.x"})
-    for uri in ["models:/m/1", "models:/m@champion", "models:/m/latest", f"runs:/{run_id}", f"runs:/{run_id}/model"]:
+    for uri in [
+        "models:/m/1",
+        "models:/m@champion",
+        "models:/m/latest",
+        "models:/m@latest",
+        f"runs:/{run_id}",
+        f"runs:/{run_id}/model",
+    ]:
         assert store.fetch(uri).build == build
     assert store.transform("models:/m/1", "rows.csv")["seen"].tolist() == [2, 2]
     events = json.loads(cli("audit", "models:/m@champion", "--json").stdout)
@@ -103,8 +110,8 @@ def test_a_link_made_with_tracking_off_reaches_the_run_on_sync(store, defined, u
 
 def test_an_unknown_run_or_model_is_refused(trained, cli, tmp_path):
     refusals = {
-        ("show", "models:/absent/1"): "there is no models:/absent/1",
-        ("show", "models:/m/9"): "there is no models:/m/9",
+        ("show", "models:/absent/1"): "Check the name",
+        ("show", "models:/m/9"): "Its versions are: 1.",
         ("show", "models:/m@nobody"): "has no version 'nobody'",
         ("audit", "models:/m"): "cannot read 'models:/m'",
         ("lineage", "runs:/" + "0" * 32): "is not linked to a build",
