@@ -27,10 +27,10 @@ from featurestore.engine.spark.shuffle import Block, Received, receive
 from featurestore.engine.spark.tasks import SHARING, Batches, Task, Tasks, by_position, rows_of
 from featurestore.engine.streams import in_batches
 from featurestore.errors import DataError, StoreError
+from featurestore.expr.batch import output_type
 from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, Fill, bottom_up, column
 from featurestore.expr.plan import ROW, SPLIT, upstream
-from featurestore.expr.query import output_type
 from featurestore.names import fold
 from featurestore.sources.origins import UserFile
 from featurestore.storage.backend import Backend

@@ -1,9 +1,8 @@
 """Streams of tables in bounded memory: cutting them into batches, aligning and comparing them, and spilling them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,19 +11,9 @@ import pyarrow.compute as pc
 from featurestore.engine.resources import Resources
 from featurestore.engine.tables import write_file
 from featurestore.expr.arrow import ARROW_TYPES, Mask, conform, type_from_arrow
-from featurestore.threads import ThreadBudget
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Sums taken in another order differ in their last digits. So little is no change.
 _RELATIVE, _ABSOLUTE = 1e-9, 1e-12
-
-
-def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`work` on each item, in order. Threads work on the next few while one result is in use."""
-    with ThreadBudget(threads) as budget:
-        yield from budget.map_ahead(work, items)
 
 
 def in_batches(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:

@@ -7,7 +7,6 @@ and so its results. It builds trees to find neighbours along one axis, where a s
 from functools import lru_cache
 
 import numpy as np
-from scipy.special import digamma
 
 from featurestore.build.ranking.columns import Codes, standardized
 from featurestore.expr.arrow import Floats
@@ -84,8 +83,8 @@ def _with_classes(x: Floats, classes: Codes) -> float:
     ranks = np.minimum(sizes - 1, _NEIGHBOURS)
     members = np.split(x, np.cumsum(sizes)[:-1])
     reach = np.concatenate([_reach(each, rank) for each, rank in zip(members, ranks.tolist(), strict=True)])
-    own = np.average(digamma(ranks) - digamma(sizes), weights=sizes)
-    return float(digamma(len(x)) + own - _crowding(line, x, reach))
+    own = np.average(_digamma(ranks) - _digamma(sizes), weights=sizes)
+    return float(_digamma(len(x)) + own - _crowding(line, x, reach))
 
 
 def _reach(line: Floats, rank: int) -> Floats:
@@ -105,7 +104,7 @@ def _with_quantity(x: Floats, y: Floats) -> float:
         return 0.0
     points = np.column_stack([x, y])
     reach = KDTree(points, balanced_tree=False).query(points, [_NEIGHBOURS + 1], p=np.inf)[0][:, 0]
-    found = digamma(len(x)) + digamma(_NEIGHBOURS)
+    found = _digamma(len(x)) + _digamma(_NEIGHBOURS)
     for axis in (x, y):
         order = np.argsort(axis)
         found -= _crowding(line := axis[order], line, reach[order])
@@ -121,4 +120,11 @@ def _crowding(line: Floats, x: Floats, reach: Floats) -> float:
     end -= line[end - 1] - x >= reach
     rows = np.bincount(end - first)
     counts = np.flatnonzero(rows)
-    return float(np.average(digamma(counts), weights=rows[counts]))
+    return float(np.average(_digamma(counts), weights=rows[counts]))
+
+
+def _digamma(counts: Codes | int) -> Floats:
+    """SciPy is slow to import, and `init --from` needs only `Contingency`."""
+    from scipy.special import digamma
+
+    return np.asarray(digamma(counts))
