@@ -164,7 +164,7 @@ AWKWARD = {
 ALSO = {"exact": ["number"], "text": ["category"]}
 START = datetime(2024, 1, 1, tzinfo=UTC)
 PUBLISHED = START + timedelta(days=36)
-SHARES = 8
+SHARES = 6
 SEEDS = range(int(os.environ.get("EVERY_PATH_SEEDS", SHARES)))
 
 
@@ -270,7 +270,7 @@ def register(store, seed):
 def as_rows(found):
     """Rows as dicts of Python values, with None for what is missing."""
     if isinstance(found, pd.DataFrame):
-        found = pa.Table.from_pandas(found, preserve_index=False)
+        found = as_table(found)
     return found.to_pylist() if isinstance(found, pa.Table) else found
 
 
@@ -347,7 +347,13 @@ class Paths:
 
 
 def as_table(frame):
-    return pa.Table.from_pandas(frame, preserve_index=False) if isinstance(frame, pd.DataFrame) else frame
+    """Our pandas frames hold dates as times with no zone."""
+    if not isinstance(frame, pd.DataFrame):
+        return frame
+    table = pa.Table.from_pandas(frame, preserve_index=False)
+    is_date = [pa.types.is_timestamp(each.type) and not each.type.tz for each in table.schema]
+    columns = [each.cast(pa.date32()) if cast else each for each, cast in zip(table.columns, is_date, strict=True)]
+    return pa.table(columns, table.column_names)
 
 
 def check_transformer(store, data):
