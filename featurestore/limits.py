@@ -10,10 +10,14 @@ DEFINITION_DEPTH = 32
 FORMULA_LENGTH = 20_000
 # Levels of nesting in one formula.
 FORMULA_DEPTH = 100
+# Characters to which `replace` or `concat` may lengthen one text.
+TEXT_LENGTH = 1_000_000
 # Features in one chain, each reading the one before.
 GRAPH_DEPTH = 100
 # Columns in one source.
 SOURCE_COLUMNS = 10_000
+# Keys times steps in one grid.
+GRID_ROWS = 500_000_000
 # Columns that one input expands to: one-hot and multi-hot categories, polynomial terms, target classes.
 FEATURE_COLUMNS = 1_000
 # Values in the train rows that `resample` makes, or measures distances between.

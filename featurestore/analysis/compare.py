@@ -18,19 +18,18 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import get_scorer, get_scorer_names
 
 from featurestore.analysis import models
-from featurestore.analysis.examples import Examples, as_frame, fit_on, train_xy
-from featurestore.analysis.folds import Fold, cut_folds
+from featurestore.analysis.examples import as_frame, fit_on, train_xy
+from featurestore.analysis.folds import cut_folds, is_of_classes, whole_set
 from featurestore.analysis.recipe import Recipe
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
 from featurestore.build.apply import apply
 from featurestore.build.dataset import TrainingData
+from featurestore.build.fitting import Fold
 from featurestore.build.job import Job
 from featurestore.build.ranking.columns import (
     codes,
     floats,
-    holds_classes,
     is_number,
-    label_holds_classes,
     sample,
     undictionary,
 )
@@ -39,6 +38,7 @@ from featurestore.engine.frame import Frame
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
 from featurestore.expr.plan import ROW
 from featurestore.storage.backend import Backend
+from featurestore.transforms.fitting import without_autologging
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -98,7 +98,7 @@ def compare(backend: Backend, sets: Sequence[TrainingData], scoring: Scoring) ->
     if len({task.has_classes for task in tasks}) > 1:
         raise UnsuitableError("some of these sets have classes for a label and others a quantity. Compare them apart.")
     scoring = replace(scoring, metric=scoring.metric or ("accuracy" if tasks[0].has_classes else "r2"))
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as warned:
+    with without_autologging(), warnings.catch_warnings(record=True, action="always", category=UserWarning) as warned:
         rows = [row for task in tasks for row in _score(backend, task, scoring)]
     notes = [note for task in tasks for note in task.notes]
     notes += [f"Folds are {folding}." for folding in dict.fromkeys(task.folding for task in tasks)]
@@ -123,11 +123,7 @@ def _prepare(backend: Backend, data: TrainingData, scoring: Scoring) -> _Task:
     with recipe.job() as job:
         if len(data.labels) != 1:
             raise UnsuitableError(f"a model needs a `label` of one column, but it has {len(data.labels) or 'none'}.")
-        # Outliers stay, to be dropped from each fold's train rows alone: a model is scored on them, as in test.
-        layout = SetLayout(job.graph, recipe.key)
-        drop = layout.settings.drop.model_copy(update={"outliers": None})
-        layout.settings = layout.settings.model_copy(update={"drop": drop})
-        whole = Examples.of(job, layout)
+        whole = whole_set(job, recipe.key)
         rows = sample(train := whole.split("train"), scoring.sample, len(data.features), scoring.seed)
         inputs = {id: raw.column for id, raw in whole.inputs().items()}
         values = undictionary(whole.values({_LABEL: whole.label[data.labels[0]], **inputs}, rows))
@@ -147,13 +143,9 @@ def _classifies(scoring: Scoring, data: TrainingData, label: pa.ChunkedArray) ->
         raise UnsuitableError("its label holds times or lists. Make a number or a class of it with a formula.")
     if hasattr(scoring.model, "__sklearn_tags__") and (is_classifier(scoring.model) or is_regressor(scoring.model)):
         return bool(is_classifier(scoring.model))
-    if not is_number(label):
-        return True
-    if (floats(label) % 1).any():
-        return False
-    if scoring.metric:
+    if scoring.metric and is_number(label) and not (floats(label) % 1).any():
         return not _METRIC_OF_QUANTITY.search(scoring.metric)
-    return holds_classes(label) or label_holds_classes(data.stored.plan, label)  # a plan can be slow to load
+    return is_of_classes(data.stored, label)
 
 
 def _score(backend: Backend, task: _Task, scoring: Scoring) -> list[dict[str, Any]]:
@@ -186,7 +178,11 @@ def _refit(job: Job, task: _Task, fold: Fold) -> tuple[_Xy, _Xy]:
     y, layout = task.y.iloc[fit], SetLayout(job.graph, task.recipe.key)
     fitted = fit_on(job, layout, Frame.of_table(task.rows.take(fit)), y, change_rows=True)
     features = fitted.plan.features
-    held_out = apply(job, fitted.plan, Frame.of_table(task.rows.take(scored))).rows(features.values()).collect(features)
+    held_out = (
+        apply(job, fitted.plan, Frame.of_table(task.rows.take(scored)), independent=True)
+        .rows(features.values())
+        .collect(features)
+    )
     return train_xy(fitted, y), (as_frame(held_out), task.y.iloc[scored])
 
 

@@ -12,7 +12,6 @@ from featurestore.build.fitting import Fit
 from featurestore.build.job import Job
 from featurestore.build.ranking.columns import undictionary
 from featurestore.build.reuse import Earlier
-from featurestore.definitions.binder import Binder
 from featurestore.definitions.joins import look_up_other_sources
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.sketch import sketch_all
@@ -68,10 +67,14 @@ class Examples:
 
 def raw_inputs(job: Job, layout: SetLayout, *, drop_outliers: bool) -> dict[str, RawColumn]:
     """By id, the columns that given rows must hold to be fitted on."""
-    rule, binder = layout.settings.drop.outliers, Binder(job.graph, job.snapshot_of, layout.source)
+    rule, binder = layout.settings.drop.outliers, layout.binder(job.graph, job.snapshot_of)
     references = [*layout.settings.features, *layout.split.by, *(rule.columns if rule and drop_outliers else ())]
-    sketch_all(binder, layout.keys(references))
-    columns = [column for _, column in layout.columns(binder, references)]
+    fold_by = job.review(layout).fold_by
+    sketch_all(binder, [*layout.keys(references), *(link.key for link in fold_by)])
+    columns = [
+        *(column for _, column in layout.columns(binder, references)),
+        *(binder.single("", link) for link in fold_by),
+    ]
     look_up_other_sources(binder, columns)
     return {id: binder.raw[id] for id in binder.upstream(columns) if binder.is_own(id)}
 

@@ -10,6 +10,7 @@ from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import DRAW, NUMERIC, Column, Fill
 from featurestore.expr.plan import Plan
 from featurestore.storage.backend import Backend
+from featurestore.transforms.fitting import quietly
 
 
 def origins(plan: Plan, names: list[str]) -> dict[str, Column]:
@@ -48,6 +49,7 @@ def own_loadings(names: list[str], values: Floats, most: int) -> list[tuple[str,
     """As `fitted_loadings`, for the leading components of some standardized columns."""
     from sklearn.decomposition import PCA
 
-    pca = PCA(min(most, *values.shape), random_state=0).fit(values)
+    with quietly():
+        pca = PCA(min(most, *values.shape), random_state=0).fit(values)
     components = enumerate(zip(pca.explained_variance_ratio_.tolist(), pca.components_.tolist(), strict=True), 1)
     return [(f"pc_{number}", share, dict(zip(names, each, strict=True))) for number, (share, each) in components]

@@ -31,8 +31,8 @@ class Recipe:
     versions: Mapping[Key, Version]
     # They say how each source's columns are typed and read.
     snapshots: Mapping[Key, Snapshot] = field(default_factory=dict)
-    # Whether the sources' rows are those of `snapshots` too, rather than today's.
-    frozen: bool = False
+    # The build whose snapshots hold the sources' rows too, in place of today's data.
+    built: Manifest | None = None
 
     @classmethod
     def find(cls, backend: Backend, reference: str) -> Self:
@@ -46,7 +46,7 @@ class Recipe:
     @classmethod
     def of_build(cls, backend: Backend, manifest: Manifest) -> Self:
         recipe = cls._of(backend, manifest.set_key)
-        return replace(recipe, snapshots=manifest.snapshots, frozen=True)
+        return replace(recipe, snapshots=manifest.snapshots, built=manifest)
 
     @classmethod
     def _of(cls, backend: Backend, key: Key) -> Self:
@@ -80,7 +80,8 @@ class Recipe:
             for version in self._changed(changes or {}):
                 job.graph.add(version)
             job.load([self.key])
-            job.snapshots |= self.snapshots if self.frozen else {}
+            if self.built:
+                job.read_as_built(self.built)
             yield job
             job.keep_ingests()
 

@@ -15,11 +15,12 @@ from featurestore.analysis.recipe import Recipe
 from featurestore.build.apply import RowReader, apply
 from featurestore.build.fitting import Fit
 from featurestore.build.job import Job
+from featurestore.build.new_events import event_inputs
 from featurestore.definitions.layout import SetLayout
 from featurestore.engine.frame import Frame
 from featurestore.errors import DataError, DefinitionError, suggest
 from featurestore.expr.modules import with_folders
-from featurestore.expr.nodes import Column, Expr, ParamTable
+from featurestore.expr.nodes import Column, ParamTable
 from featurestore.expr.plan import ROW, Plan, RawColumn
 
 
@@ -67,7 +68,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         with self.recipe.job() as job:
             plan = with_folders(self.plan_, lambda: list(job.graph.folders.values()))
-            rows = self._read(job, X, plan.features, plan.raw, plan.definitions(new_rows=True))
+            rows = self._read(job, X, plan.features, plan.raw, plan)
             return _indexed_like(X, apply(job, plan, rows).rows(plan.features.values()).collect(plan.features))
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
@@ -105,7 +106,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _fit(self, job: Job, X: Any, y: Any, *, change_rows: bool = False) -> Fit:
         job.review(layout := SetLayout(job.graph, self.recipe.key))
         raw = raw_inputs(job, layout, drop_outliers=change_rows)
-        if not len(rows := self._read(job, X, {id: each.column for id, each in raw.items()}, raw, {})):
+        if not len(rows := self._read(job, X, {id: each.column for id, each in raw.items()}, raw)):
             raise DataError("X has no rows to fit on.")
         is_pandas = isinstance(X, pd.DataFrame)
         if is_pandas and X.index.name == ROW and pd.api.types.is_integer_dtype(X.index):
@@ -122,11 +123,12 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         X: Any,
         wanted: Mapping[str, Column],
         raw: Mapping[str, RawColumn],
-        definitions: Mapping[str, Expr],
+        plan: Plan | None = None,
     ) -> Frame:
         versions = job.versions_of(self.recipe.key, self.recipe.layout().source)
         snapshots = {key.short: self.recipe.snapshots[key] for key in versions}
-        return RowReader(definitions, wanted, {}, raw, snapshots, "X").read(X, job.staging, job.resources)
+        definitions, as_events = (plan.definitions(new_rows=True), event_inputs(plan)) if plan else ({}, ())
+        return RowReader(definitions, wanted, {}, raw, snapshots, "X", as_events).read(X, job.staging, job.resources)
 
 
 def _indexed_like(X: Any, table: pa.Table) -> pd.DataFrame:

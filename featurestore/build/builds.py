@@ -1,10 +1,13 @@
 """Finding the build of a set on today's data, or making and publishing it."""
 
 import logging
+from datetime import datetime
 
 from featurestore.build.job import Job, start_job, surviving_gc
+from featurestore.definitions.layout import SOURCE
 from featurestore.definitions.version import Version
 from featurestore.errors import about
+from featurestore.expr.values import as_type, local_times
 from featurestore.hashing import content_hash
 from featurestore.results import BuildResult
 from featurestore.storage.backend import Backend, git_commit
@@ -16,18 +19,26 @@ log = logging.getLogger("featurestore")
 
 
 @surviving_gc
-def build(backend: Backend, reference: str) -> BuildResult:
+def build(backend: Backend, reference: str, as_of: datetime | str | None = None) -> BuildResult:
+    """With `as_of`, the build that could have been made then, which never becomes what the set's name means."""
     builds, version = backend.registry.builds, backend.registry.versions.find(reference, "set")
     if backend.registry.versions.head(version.key).archived:
         log.warning("Set '%s' is archived. Register it again to restore it.", version.key.name)
     with start_job(backend, distribute=True) as job, about(f"set {version}"):
         job.load([version.key])
+        if as_of is not None:
+            own = version.links[SOURCE].key
+            with about("`as_of`"), local_times(job.graph.source(own).timezone):
+                job.graph.as_of = as_type(as_of, "timestamp")
         sources = [key for key in job.graph.closure([version.key]) if key.kind == "source"]
         snapshots = {key.hash: job.snapshot_of(key).id for key in sources}
-        id = content_hash([version.key.name, version.key.hash, snapshots, backend.settings.engine, REVISION])[:16]
+        inputs = [version.key.name, version.key.hash, snapshots, backend.settings.engine, REVISION]
+        id = content_hash([*inputs, *([job.graph.as_of.isoformat()] if job.graph.as_of else [])])[:16]
         made = None if builds.get(id) else _make(job, version, id)
         job.keep_ingests()
-    backend.check_out(entry := backend.find_build(id))
+    entry = backend.find_build(id)
+    if as_of is None:
+        backend.check_out(entry)
     return made or describe(backend.open(entry).manifest, entry.mlflow_run)
 
 
@@ -47,6 +58,8 @@ def describe(manifest: Manifest, mlflow_run: str | None, *, columns_reused: int 
         nulls_introduced={gap.name: gap.introduced for gap in gaps if gap.introduced},
         found_nothing={gap.name: gap.found_nothing / members for gap in gaps if gap.found_nothing is not None},
         mlflow_run=mlflow_run,
+        as_of=manifest.as_of and manifest.as_of.isoformat(),
+        untimed_sources=list(manifest.untimed_sources),
     )
 
 
@@ -61,6 +74,7 @@ def _make(job: Job, version: Version, id: str) -> BuildResult | None:
     entry = BuildEntry(id, version.key, version.number, file.model_dump(), manifest.rows, at, at)
     keys = [*(step.key for step in plan.steps if step.fitted), *(column.key for column in manifest.columns)]
     details = {"set": version.key.name, "manifest": file.sha256}
+    details |= {"as_of": manifest.as_of.isoformat()} if manifest.as_of else {}
     event = Event(
         author=manifest.author,
         action="built",

@@ -121,10 +121,14 @@ class TrainingData:
         for table in self._select(split, columns).stream(size):
             yield from table.combine_chunks().to_batches() if table.num_rows else ()
 
-    def write(self, path: str | os.PathLike[str], split: str | None = None) -> None:
-        """Save the table as Parquet or CSV, by the file's extension."""
+    def write(self, path: str | os.PathLike[str], split: str | None = None, *, exact: bool = False) -> None:
+        """Save the table as Parquet or CSV, by the file's extension.
+
+        In CSV, text that a spreadsheet would run as a formula is escaped, unless `exact` is set.
+        """
         self._check_output(path)
-        write_file(self._select(split, None).stream(), path)
+        with ThreadBudget(self._threads) as budget:
+            write_file(self._select(split, None).stream(), path, budget, exact=exact)
 
     def _select(self, split: str | None, columns: Sequence[str] | None) -> Selection:
         return Selection(self.stored.manifest.groups, self.stored.locate, *self._wanted(split, columns), split)

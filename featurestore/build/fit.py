@@ -5,31 +5,32 @@ A build, `verify`, the scikit-learn transformer and `compare` all call `fit`, so
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from featurestore.build import drops
+from featurestore.build import drops, labels
 from featurestore.build.checks import failures
-from featurestore.build.fitting import Fit
+from featurestore.build.fitting import Fit, Fold
 from featurestore.build.job import Job, refuse_failed_checks
 from featurestore.build.reuse import Earlier
-from featurestore.build.splits import Splitter
-from featurestore.definitions.binder import Binder
+from featurestore.build.splits import RowHashes, Splitter
 from featurestore.definitions.joins import time_column
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.steps import Steps
+from featurestore.definitions.training_set import Split
 from featurestore.engine.frame import Frame
-from featurestore.engine.local import LocalEngine
-from featurestore.engine.protocol import Engine
-from featurestore.errors import DataError, LeakError, counted, listed
+from featurestore.engine.local import OUT, TEST, TRAIN, LocalEngine
+from featurestore.errors import DataError, counted
 from featurestore.expr import call
 from featurestore.expr.arrow import type_from_arrow
 from featurestore.expr.nodes import Column, Expr, column
-from featurestore.expr.plan import SPLITS
 from featurestore.hashing import content_hash
 from featurestore.storage.manifest import REVISION
 
@@ -53,23 +54,31 @@ def fit(
     layout: SetLayout,
     given: GivenRows | None = None,
     *,
+    fold: Fold | None = None,
     earlier: Earlier | None = None,
     until: Callable[[Fit], Fit] | None = None,
 ) -> Fit:
     """Fit a set on its source's rows, or on `given` ones. `resample` comes later, on the finished table.
 
+    A `fold` of the train rows takes the place of the split.
     Whatever `earlier` builds hold is taken from them. With `until`, the work stops after that step.
     """
-    state = _start(job, layout, given, earlier or Earlier(None))
+    state = _start(job, layout, given, fold, earlier or Earlier(None))
     for step in (
         check_sources,
+        labels.keep_first_states,
         filter_rows,
         drop_duplicates,
+        labels.drop_immature,
         split_rows,
+        labels.purge,
+        take_fold,
         drop_missing,
         refuse_null_labels,
+        labels.refuse_constant_label,
         drop_outliers,
         fit_features,
+        labels.refuse_label_leaks,
         check_features,
         select_features,
     ):
@@ -79,14 +88,14 @@ def fit(
     return state
 
 
-def _start(job: Job, layout: SetLayout, given: GivenRows | None, earlier: Earlier) -> Fit:
-    review, binder = job.review(layout), Binder(job.graph, job.snapshot_of, layout.source)
-    code = f"{job.backend.settings.engine} {REVISION}"
-    planner, source = Steps(binder, code), layout.source
-    members_key = content_hash([code, source.hash, job.snapshot_of(source).id])
+def _start(job: Job, layout: SetLayout, given: GivenRows | None, fold: Fold | None, earlier: Earlier) -> Fit:
+    review, binder, source = job.review(layout), layout.binder(job.graph, job.snapshot_of), layout.source
+    code = f"{job.backend.settings.engine} {REVISION} {layout.settings.settle}"
+    planner, members_key = Steps(binder, code), content_hash([code, source.hash, job.snapshot_of(source).id])
     if not given:
+        labels.settle_label(planner, layout, review)
         engine = job.open(job.versions_of(layout.key, source), binder.definitions)
-        return Fit(job, layout, review, earlier, planner, engine, members_key)
+        return Fit(job, layout, review, earlier, planner, engine, members_key, fold=fold)
     frame, label = given.frame, {}
     if given.label is not None and (name := layout.settings.label):
         frame = frame.attach(pa.table({_GIVEN_LABEL: given.label}))
@@ -94,13 +103,14 @@ def _start(job: Job, layout: SetLayout, given: GivenRows | None, earlier: Earlie
         binder.origin[_GIVEN_LABEL] = source
         binder.set_label(name, label[name])
     engine = LocalEngine(frame, binder.definitions, job.events_of, job.resources)
-    layout, review = layout.of_given_rows(drop_outliers=given.drop_outliers), replace(review, plain_label=[])
+    layout = layout.of_given_rows(drop_outliers=given.drop_outliers)
+    review = replace(review, plain_label=[], outcomes=[])
     return Fit(job, layout, review, earlier, planner, engine, members_key, given_label=label)
 
 
 def check_sources(state: Fit) -> Fit:
     job, layout = state.job, state.layout
-    if state.given_label is None:  # the sources of given rows' history are checked as they are read
+    if not state.is_given:  # the sources of given rows' history are checked as they are read
         job.check(key for key in job.graph.closure([layout.key]) if key.kind == "source")
     if not len(state.engine):
         raise DataError(f"source '{layout.source.name}' has no rows.")
@@ -113,7 +123,7 @@ def filter_rows(state: Fit) -> Fit:
     state.job.progress("Splitting rows", 0, 0)
     state.fit_features([*layout.keys(layout.row_references), *(link.key for link in state.review.plain_label)])
     where = layout.where(state.binder)
-    return _narrowed(state, "where", [where], partial(drops.keep_where, where)) if where else state
+    return state.narrowed("where", [where], partial(drops.keep_where, where)) if where else state
 
 
 def drop_duplicates(state: Fit) -> Fit:
@@ -124,29 +134,54 @@ def drop_duplicates(state: Fit) -> Fit:
         keys = [binder.raw_column(layout.source, name) for name in state.job.snapshot_of(layout.source).columns]
     else:
         keys = [layout.single(binder, reference) for reference in chosen]
-    return _narrowed(state, "duplicates", keys, partial(drops.keep_firsts, keys))
+    return state.narrowed("duplicates", keys, partial(drops.keep_firsts, keys))
 
 
 def split_rows(state: Fit) -> Fit:
     """Give each row its split and its fold. If an earlier build had this split, that waits until it is needed."""
     layout, split, engine = state.layout, state.layout.split, state.engine
     by = [layout.single(state.binder, reference) for reference in split.by]
-    time = time_column(state.binder, layout.source) if state.given_label is None else None
+    time = time_column(state.binder, layout.source) if not state.is_given else None
     decider: Expr | None = time if split.method == "time" else None
     if split.column:
         decider = layout.single(state.binder, split.column)
     elif split.stratify:
         decider = state.plain_label()[0][1]
-    key = state.key_of(state.members_key, split.model_dump(mode="json"), reads=[*by, *filter(None, [decider])])
+    state.fit_features(link.key for link in state.review.fold_by)
+    if fold_by := [state.binder.single("", link) for link in state.review.fold_by]:
+        state = state.chose("folds", {each.id: each.type for each in fold_by})
+    reads = [*by, *filter(None, [decider]), *fold_by]
+    key = state.key_of(state.members_key, split.model_dump(mode="json"), reads=reads)
     state.planner.forget_fits(key)
-    divide = cache(partial(Splitter(split, by, engine).run, decider))
+
+    @cache
+    def divide() -> dict[str, Any]:
+        decided = Splitter(split, by, engine).run(decider)
+        if fold_by:
+            engine.set_draws(partial(draws, split, fold_by), fold_by)
+        return decided
+
     if not split.gap and (built := state.earlier.build_with(state.split_key)):
         return replace(state.chose("split", built.choices["split"]), rows=dict(built.rows), pending_split=divide)
     if time:
         _refuse_nulls(state, "time", state.job.graph.source(layout.source).time or "", time)
     if split.gap:
-        state = _narrowed(state, "gap", [], lambda _: divide(), key)
-    return _counted(state.chose("split", divide()))
+        state = state.narrowed("gap", [], lambda _: divide(), key)
+    return state.chose("split", divide()).counted()
+
+
+def take_fold(state: Fit) -> Fit:
+    """For cross-validation, split the train rows again, and leave out the rest."""
+    if not (fold := state.fold):
+        return state
+    splits = np.full(len(state.engine), OUT, np.int8)
+    splits[fold.train], splits[fold.test] = TRAIN, TEST
+    step = f"fold {hashlib.sha256(splits.data).hexdigest()}"
+    state.split_engine().assign(lambda _: splits, [])
+    state.planner.forget_fits(content_hash([state.planner.train_key, step]))
+    left_out = {"other folds": len(fold.train) + len(fold.test) - sum(state.rows.values())}
+    members_key = content_hash([state.members_key, step])
+    return replace(state, members_key=members_key, row_changes={**state.row_changes, **left_out}).counted()
 
 
 def drop_missing(state: Fit) -> Fit:
@@ -158,7 +193,7 @@ def drop_missing(state: Fit) -> Fit:
         else:
             columns = state.columns(chosen)
         rests_on_fits = any(binder.origin.get(id) in binder.fitted for id in binder.upstream(c for _, c in columns))
-        before, state = state.rows, _dropped(state, "missing", drops.has_missing(columns), only_train=False)
+        before, state = state.rows, _leave_out(state, "missing", drops.has_missing(columns), only_train=False)
         if state.rows == before or not rests_on_fits:
             break
     return state
@@ -176,7 +211,7 @@ def drop_outliers(state: Fit) -> Fit:
         return state
     columns = state.columns(rule.columns or settings.features)
     is_outlier, bounds = drops.find_outliers(rule, columns, state.planner, state.split_engine())
-    after = _dropped(state.chose("outliers", bounds), "outliers", is_outlier, only_train=True)
+    after = _leave_out(state.chose("outliers", bounds), "outliers", is_outlier, only_train=True)
     return after if after.rows == state.rows else drop_missing(after)
 
 
@@ -185,20 +220,13 @@ def fit_features(state: Fit) -> Fit:
     settings = state.layout.settings
     state.columns([*settings.features, *settings.named_columns()])
     state.probe_features()
-    for join in state.review.own_label_lookups if state.given_label is None else ():
-        is_early = call("le", join.available, join.time)
-        if count := sum(state.engine.each(partial(_count_all, is_early), [is_early])):
-            raise LeakError(
-                f"the label of {counted(count, 'row')} is `available` by the row's own time, so a lookup of it "
-                "would find the row itself. Use `aggregate` with `agg: last`."
-            )
     return state
 
 
 def check_features(state: Fit) -> Fit:
     """Run each feature's `checks`. Those are promises about the whole set, which given rows are not."""
     failed: list[str] = []
-    for key, outputs in state.binder.outputs.items() if state.given_label is None else ():
+    for key, outputs in state.binder.outputs.items() if not state.is_given else ():
         if checks := state.job.graph.feature(key).guards.checks:
             engine = state.engine_of(key, [output.column for output in outputs.values()])
             for output in outputs.values():
@@ -218,6 +246,11 @@ def select_features(state: Fit) -> Fit:
     return state.chose("select", choose_features(select, plan, train))
 
 
+def draws(split: Split, by: list[Column], local: LocalEngine) -> NDArray[np.int32]:
+    """The numbers that folds are cut from. Rows that agree in `by` get the same."""
+    return RowHashes(split, by, local, local.splits != OUT).draws()
+
+
 def null_refusal(what: str, name: str, count: int, where: str | None) -> DataError:
     quoted = name if name.isidentifier() else '"' + name.replace('"', '""') + '"'
     condition = f"({where}) and {quoted} is not null" if where else f"{quoted} is not null"
@@ -226,44 +259,10 @@ def null_refusal(what: str, name: str, count: int, where: str | None) -> DataErr
     )
 
 
-def _narrowed(state: Fit, step: str, reads: Sequence[Expr], narrow: Callable[[Engine], object], after: str = "") -> Fit:
-    """Let `narrow` leave rows out, and count them under `step`. If none leaves, no key changes, so reuse goes on."""
-    before, key = sum(state.engine.sizes), state.key_of(state.members_key, step, after, reads=reads)
-    narrow(state.engine)
-    change = sum(state.engine.sizes) - before
-    row_changes = {**state.row_changes, step: state.row_changes.get(step, 0) + change}
-    return replace(state, members_key=key if change else state.members_key, row_changes=row_changes)
-
-
-def _dropped(state: Fit, step: str, leaves: Expr, *, only_train: bool) -> Fit:
-    """As `_narrowed`, for rows that have been split. Fits that saw the rows which leave are forgotten."""
-    state.split_engine()
-    # Which rows leave depends on the split only through fits, whose keys say so, or by sparing held-out rows.
-    split_key = state.planner.train_key if only_train else ""
-    after = _narrowed(state, step, [leaves], partial(drops.leave_out, leaves, only_train), split_key)
-    if after.members_key == state.members_key:
-        return after
-    state.planner.forget_fits(content_hash([state.planner.train_key, after.members_key]))
-    return _counted(after)
-
-
-def _counted(state: Fit) -> Fit:
-    rows = {name: size for name, size in zip(SPLITS, state.engine.sizes, strict=True) if size}
-    if "train" not in rows:
-        went = [f"{count:,} are in {name}" for name, count in rows.items()]
-        went += [f"`{step}` removed {-count:,}" for step, count in state.row_changes.items() if count]
-        raise DataError(f"the train split is empty: of {counted(len(state.engine), 'row')}, {listed(went)}.")
-    return replace(state, rows=rows)
+def _leave_out(state: Fit, step: str, leaves: Expr, *, only_train: bool) -> Fit:
+    return state.dropped(step, [leaves], partial(drops.leave_out, leaves, only_train), by_split=only_train)
 
 
 def _refuse_nulls(state: Fit, what: str, name: str, values: Column) -> None:
-    if count := sum(state.engine_for([values]).each(partial(_count_members, call("is_null", values)), [values])):
+    if count := state.count(call("is_null", values)):
         raise null_refusal(what, name, count, state.layout.settings.where)
-
-
-def _count_members(condition: Expr, local: LocalEngine) -> int:
-    return int(np.count_nonzero(local.holds(condition)))
-
-
-def _count_all(condition: Expr, local: LocalEngine) -> int:
-    return int(np.count_nonzero(local.collect([condition])[0].fill_null(False).to_numpy()))

@@ -1,31 +1,43 @@
 """The state of a fit, and how its features learn from the train rows, one depth of the graph at a time."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 
 from featurestore.build.job import Job
 from featurestore.build.reuse import Earlier
 from featurestore.definitions.binder import Binder
+from featurestore.definitions.joins import definitions_on_events
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.review import Review
 from featurestore.definitions.steps import Request, Steps
 from featurestore.definitions.version import Key
 from featurestore.engine.frame import Frame
-from featurestore.engine.local import LocalEngine, resting_on_splits
+from featurestore.engine.local import LocalEngine, nameless, resting_on_splits
 from featurestore.engine.protocol import Engine
 from featurestore.engine.rows import Rows
-from featurestore.errors import about
+from featurestore.errors import DataError, about, counted, listed
+from featurestore.expr.arrow import Ints
+from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr
-from featurestore.expr.plan import SPLIT, Plan
+from featurestore.expr.plan import SPLIT, SPLITS, Plan
 from featurestore.expr.serial import to_json
 from featurestore.hashing import content_hash
 from featurestore.transforms.base import Evaluate
 
 _PROBE_ROWS = 1_000
+
+
+class Fold(NamedTuple):
+    """One round of cross-validation: the positions of the rows to fit on, and of those to score."""
+
+    train: Ints
+    test: Ints
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class Fit:
     members_key: str
     # For rows that the caller gave, the label that came with them, if any. None for the source's own rows.
     given_label: dict[str, Column] | None = None
+    fold: Fold | None = None
     # The number of rows in each split, and the rows that each step removed.
     rows: Mapping[str, int] = field(default_factory=dict)
     row_changes: Mapping[str, int] = field(default_factory=dict)
@@ -68,12 +81,63 @@ class Fit:
         return self.planner.binder
 
     @property
+    def is_given(self) -> bool:
+        """Whether the rows are a caller's, and not the source's."""
+        return self.given_label is not None
+
+    @property
     def split_key(self) -> str:
         """The key of a build's column of splits."""
         return content_hash([SPLIT, self.planner.train_key])
 
     def chose(self, step: str, choice: Any) -> Self:
         return replace(self, choices={**self.choices, step: choice})
+
+    def narrowed(self, step: str, reads: Sequence[Expr], narrow: Callable[[Engine], object], after: str = "") -> Self:
+        """Let `narrow` leave rows out, and count them under `step`. If none leaves, no reuse key changes."""
+        before, key = sum(self.engine.sizes), self.key_of(self.members_key, step, after, reads=reads)
+        narrow(self.engine)
+        change = sum(self.engine.sizes) - before
+        row_changes = {**self.row_changes, step: self.row_changes.get(step, 0) + change}
+        return replace(self, members_key=key if change else self.members_key, row_changes=row_changes)
+
+    def dropped(self, step: str, reads: Sequence[Expr], narrow: Callable[[Engine], object], *, by_split: bool) -> Self:
+        """As `narrowed`, once the rows are split. `by_split` says that a row's split decides whether it leaves.
+
+        Fits that saw the rows which leave are forgotten.
+        """
+        self.split_engine()
+        after = self.narrowed(step, reads, narrow, self.planner.train_key if by_split else "")
+        if after.members_key == self.members_key:
+            return after
+        self.planner.forget_fits(content_hash([self.planner.train_key, after.members_key]))
+        return after.counted()
+
+    def counted(self) -> Self:
+        """With the size of each split. An empty train split is refused."""
+        rows = {name: size for name, size in zip(SPLITS, self.engine.sizes, strict=True) if size}
+        if "train" not in rows:
+            went = [f"{count:,} are in {name}" for name, count in rows.items()]
+            went += [f"`{step}` removed {-count:,}" for step, count in self.row_changes.items() if count]
+            raise DataError(f"the train split is empty: of {counted(len(self.engine), 'row')}, {listed(went)}.")
+        return replace(self, rows=rows)
+
+    def count(self, condition: Expr) -> int:
+        """The number of the set's rows for which a condition holds."""
+        return sum(self.engine_for([condition]).each(partial(_count_members, condition), [condition]))
+
+    @contextmanager
+    def defining(self, expr: Expr) -> Iterator[Column]:
+        """A column that the engine can compute inside the block, and that is no part of the plan."""
+        self.binder.definitions[(new := nameless(expr.type)).id] = expr
+        try:
+            yield new
+        finally:
+            del self.binder.definitions[new.id]
+
+    def key_of_column(self, column: Column) -> str:
+        """The key of one of a build's columns."""
+        return content_hash([self.planner.column_key(column), self.members_key])
 
     def key_of(self, *settings: object, reads: Sequence[Expr]) -> str:
         """The hash of some settings, and of all that decides the values of some expressions."""
@@ -98,8 +162,7 @@ class Fit:
         """As `engine_for`, but a feature that only feeds history is computed on the rows of its own source."""
         if not (source := self.review.feeding_history.get(feature)):
             return self.engine_for(exprs)
-        formulas = {id: expr for id, expr in self.binder.definitions.items() if id not in self.binder.raw}
-        return self.job.open([source], formulas)
+        return self.job.open([source], definitions_on_events(self.binder, feature))
 
     @property
     def local(self) -> LocalEngine:
@@ -112,6 +175,13 @@ class Fit:
         """The label before any fit, such as the raw column under an encoding."""
         found = (each for link in self.review.plain_label for each in self.binder.columns("", link))
         return [(each.name, each.expr) for each in found if isinstance(each.expr, Column)]
+
+    def outcomes(self) -> list[tuple[Column, History]]:
+        """The columns of the label that are known only after the row's time, with their joins."""
+        self.fit_features(link.key for link in self.review.outcomes)
+        links = [*self.review.outcomes, *(self.review.label_inputs if self.layout.settings.settle else ())]
+        found = [(each := self.binder.single("", link), self.binder.definitions.get(each.id)) for link in links]
+        return [(each, join) for each, join in found if isinstance(join, History)]
 
     def columns(self, references: Sequence[str]) -> list[tuple[str, Column]]:
         """The columns behind some of the set's references, fitted if need be on the train rows as they now stand."""
@@ -176,6 +246,10 @@ class Fit:
             return list(Rows(Frame.of_table(chosen), {}, self.job.resources).collect({"": expr})[0].to_pylist())
 
         return evaluate
+
+
+def _count_members(condition: Expr, local: LocalEngine) -> int:
+    return int(np.count_nonzero(local.holds(condition)))
 
 
 def _first_train_rows(inputs: list[Expr], local: LocalEngine) -> pa.Table | None:

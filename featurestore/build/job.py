@@ -4,12 +4,14 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import duckdb
 
 from featurestore.build.checks import failures
+from featurestore.build.derived import Grid, as_known_at, frame_of
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.layout import SetLayout
@@ -31,7 +33,7 @@ from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.backend import Backend
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import code_folders, find_path
-from featurestore.storage.manifest import Manifest, Snapshot
+from featurestore.storage.manifest import REVISION, Manifest, Snapshot
 from featurestore.storage.registry.ingests import Ingest, Ingests
 
 P = ParamSpec("P")
@@ -94,6 +96,7 @@ class Job:
     def read_as_built(self, manifest: Manifest) -> None:
         """Read the snapshots of a build, which passed their checks then, in place of today's data."""
         self.snapshots |= manifest.snapshots
+        self.graph.as_of = manifest.as_of
         self._checked |= manifest.snapshots.keys()
 
     def review(self, layout: SetLayout) -> Review:
@@ -115,14 +118,16 @@ class Job:
     def snapshot_of(self, source: Key) -> Snapshot:
         if source not in self.snapshots:
             self.backend.progress(f"Reading {source.name}", 0, 0)
-            self.snapshots[source] = self._take(source)
+            self.snapshots[source] = self._grid(source) if self.graph.inputs(source) else self._take(source)
+            if (as_of := self.graph.as_of) and self.graph.source(source).time:
+                whole, binder = self.snapshots[source], Binder(self.graph, self.snapshot_of)
+                cut = partial(as_known_at, as_of, source, binder, whole, self.staging)
+                self.snapshots[source] = self._remembered([source.hash, whole.id, as_of.isoformat()], cut)
         return self.snapshots[source]
 
     def frame_of(self, source: Key) -> Frame:
         """A source's rows, with each column under its id in a plan."""
-        snapshot = self.snapshot_of(source)
-        stored = {f"{source.short}.{name}": (name, type) for name, type in snapshot.columns.items()}
-        return Frame.of_files([self.staging.path(part.file) for part in snapshot.files], stored)
+        return frame_of(source, self.snapshot_of(source), self.staging)
 
     def rows_of(self, versions: Sequence[Key]) -> Frame:
         """The rows of the first of some versions of one source, with the columns of them all."""
@@ -133,10 +138,13 @@ class Job:
         return frame
 
     def open(self, versions: Sequence[Key], definitions: Mapping[str, Expr]) -> Engine:
-        """An engine on `rows_of(versions)`, which computes other columns by `definitions`."""
+        """An engine on `rows_of(versions)`. It computes other columns by `definitions`, which may also replace some."""
         if self.cluster and self._distribute:
-            return self.cluster.open(self, self._frames(versions), definitions)
-        return LocalEngine(self.rows_of(versions), definitions, self.events_of, self.resources, must_match=True)
+            return self.cluster.open(
+                self, [undefined(frame, definitions) for frame in self._frames(versions)], definitions
+            )
+        rows = undefined(self.rows_of(versions), definitions)
+        return LocalEngine(rows, definitions, self.events_of, self.resources, must_match=True)
 
     def events_of(self, short: str) -> tuple[Frame, SortCache]:
         """A source's rows as history, once they have passed its checks."""
@@ -200,6 +208,23 @@ class Job:
         if not failed:
             self._checked.add(source)
         return failed
+
+    def _grid(self, source: Key) -> Snapshot:
+        (events,) = self.graph.inputs(source)
+        grid = Grid(source, self.graph, self.snapshot_of, self.events_of, self.staging, self.resources)
+        snapshot = self.snapshot_of(events)
+        with about(f"source '{source.name}'"):
+            return self._remembered([source.hash, snapshot.id], grid.snapshot)
+
+    def _remembered(self, inputs: list[str], derive: Callable[[], Snapshot]) -> Snapshot:
+        """A snapshot that `inputs` decide: the one that the store holds, or else a new one."""
+        key = content_hash(["derived", REVISION, *inputs])
+        known = (kept := self.backend.registry.ingests.get(key)) and Snapshot.model_validate(kept)
+        if known and all(self.staging.has(part.file) for part in known.files):
+            return known
+        snapshot = derive()
+        self._ingests[key] = Ingest(learned=snapshot.model_dump(mode="json"), file=snapshot.files[-1].file.path)
+        return snapshot
 
     def _take(self, source: Key) -> Snapshot:
         settings = self.graph.source(source)
@@ -271,6 +296,11 @@ def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseExcep
     if isinstance(error, duckdb.OutOfMemoryException):
         return StoreError(f"{reason}. Raise the setting 'memory_limit', or make room on the disk of {settings.home}.")
     return None
+
+
+def undefined(rows: Frame, definitions: Mapping[str, Expr]) -> Frame:
+    """`rows` without the stored columns that `definitions` replace, as a set's `settle` replaces its label."""
+    return replace(rows, stored={id: each for id, each in rows.stored.items() if id not in definitions})
 
 
 def refuse_failed_checks(failed: Sequence[str]) -> None:

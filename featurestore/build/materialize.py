@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from featurestore.build.dataset import read_columns
 from featurestore.build.fit import fit, null_refusal
+from featurestore.build.fitting import Fold
 from featurestore.build.job import Job
 from featurestore.build.reuse import Earlier
 from featurestore.build.writer import Written, write_parquet, write_rows
@@ -63,13 +64,13 @@ class _Slot:
 class Materializer:
     """Fits a set when it is made. `run` then writes the table, and leaves the files staged in the job."""
 
-    def __init__(self, job: Job, key: Key, id: str) -> None:
+    def __init__(self, job: Job, key: Key, id: str, fold: Fold | None = None) -> None:
         self._job = job
         self._id = id
         self._layout = SetLayout(job.graph, key)
         self._keys = job.graph.closure([key])
         self._earlier = Earlier(job.backend)
-        self._fitted = fit(job, self._layout, earlier=self._earlier)
+        self._fitted = fit(job, self._layout, fold=fold, earlier=self._earlier)
         self._row_changes = dict(self._fitted.row_changes)
         self._table = _Table()
         self._gaps: dict[str, Gaps] = {}
@@ -95,13 +96,13 @@ class Materializer:
         return self._manifest(plan, slots, rows), plan
 
     def _slots(self, plan: Plan) -> list[_Slot]:
-        steps, members = self._fitted.planner, self._fitted.members_key
+        steps = self._fitted.planner
         roles: Mapping[Role, dict[str, Column]] = {"keep": plan.keep, "feature": plan.features, "label": plan.label}
         return [
             _Slot(SPLIT, "bookkeeping", column(SPLIT, "string"), self._fitted.split_key),
             _Slot(ROW, "bookkeeping", column(ROW, "int"), content_hash([ROW, steps.train_key])),
             *(
-                _Slot(name, role, each, content_hash([steps.column_key(each), members]))
+                _Slot(name, role, each, self._fitted.key_of_column(each))
                 for role, columns in roles.items()
                 for name, each in columns.items()
             ),
@@ -169,6 +170,8 @@ class Materializer:
             id=self._id,
             set=pin(self._layout.key),
             engine=job.backend.settings.engine,
+            as_of=graph.as_of,
+            untimed_sources=tuple(dict.fromkeys(k.name for k in sources if graph.as_of and not graph.source(k).time)),
             created_at=now(),
             author=author(),
             sources={key.short: SourceRead(source=pin(key), snapshot=job.snapshot_of(key)) for key in sources},

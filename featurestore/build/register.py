@@ -116,6 +116,8 @@ def _retire(job: Job, head: Head, staying: Iterable[Key]) -> _Outcome:
 def _location(definition: Definition, home: Path) -> dict[str, Any]:
     if not isinstance(definition, Source):
         return record_path(definition.folder, home) if "function" in definition.settings else {}
+    if "keys_of" in definition.settings:
+        return {}
     if path := definition.location.path:
         return record_path(definition.folder / Path(path).expanduser(), home)
     if url := definition.location.url:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +11,8 @@ import pyarrow.compute as pc
 from featurestore.build.apply import Placement, apply, history
 from featurestore.build.builds import describe
 from featurestore.build.dataset import TrainingData
-from featurestore.build.fit import drop_outliers, fit
+from featurestore.build.fit import draws, drop_outliers, fit
 from featurestore.build.job import Job, start_job
-from featurestore.build.splits import RowHashes
-from featurestore.definitions.binder import Binder
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
 from featurestore.engine.comparing import side_by_side
@@ -72,9 +70,8 @@ class Replay:
     @cached_property
     def local(self) -> LocalEngine:
         """Every row of the source, divided as the build divided them."""
-        rows, members = self.job.rows_of(self.job.versions_of(self.layout.key, self.layout.source)), self.splits != OUT
-        split, by = self.layout.split, self._split_by()
-        placement = Placement(self.splits, lambda local: RowHashes(split, by, local, members).draws())
+        rows = self.job.rows_of(self.job.versions_of(self.layout.key, self.layout.source))
+        placement = Placement(self.splits, partial(draws, self.layout.split, self._fold_by()))
         return apply(self.job, self.plan, rows, placement)
 
     def has(self, columns: Iterable[Column]) -> bool:
@@ -145,8 +142,10 @@ class Replay:
             own = {POSITION: pa.array(here), SIDE: pa.array(SPLITS).take(self.splits[here])}
             yield pa.table({name: own[each] if each in own else batch[name] for name, each in columns.items()})
 
-    def _split_by(self) -> list[Column]:
-        binder = Binder(self.job.graph, self.job.snapshot_of, self.layout.source)
+    def _fold_by(self) -> list[Column]:
+        if keys := self.manifest.choices.get("folds"):
+            return [column(id, type) for id, type in keys.items()]
+        binder = self.layout.binder(self.job.graph, self.job.snapshot_of)
         for step, output in self.plan.outputs.values():
             if step.kind == "feature":
                 binder.adopt(Key("feature", step.name, step.hash), output)

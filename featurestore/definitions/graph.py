@@ -1,6 +1,7 @@
 """Versions with everything that they read."""
 
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,10 @@ from featurestore.definitions.source import SourceSettings
 from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import validate
 from featurestore.definitions.version import Key, Version
+from featurestore.errors import about
+from featurestore.expr.values import as_type, local_times
+
+GRID_TIME = "at"
 
 
 class Graph:
@@ -19,6 +24,8 @@ class Graph:
         self._parsed: dict[Key, Any] = {}
         # By the name of each feature that runs a user's function, the folder where it was defined.
         self.folders: dict[str, Path] = {}
+        # In a backtest, the time past which no source counts as complete.
+        self.as_of: datetime | None = None
 
     def __contains__(self, key: Key) -> bool:
         return key in self._versions
@@ -36,7 +43,14 @@ class Graph:
     def source(self, key: Key) -> SourceSettings:
         if key not in self._parsed:
             self._parsed[key] = validate(SourceSettings, self[key].settings)
+            for events in map(self.source, self.inputs(key)):  # a grid's
+                inherited = {"key": events.key, "time": GRID_TIME, "timezone": events.timezone}
+                self._parsed[key] = self._parsed[key].model_copy(update=inherited)
         settings: SourceSettings = self._parsed[key]
+        if self.as_of and settings.complete_until:
+            with about("`complete_until`"), local_times(settings.timezone):
+                until = min(as_type(settings.complete_until, "timestamp"), self.as_of)
+            return settings.model_copy(update={"complete_until": until.isoformat()})
         return settings
 
     def feature(self, key: Key) -> FeatureSettings:

@@ -20,7 +20,8 @@ _REFERENCE_SETTINGS = {"features", "label", "keep", "column", "by", "duplicates"
 def version_hash(kind: Kind, name: str, body: Body) -> str:
     """It depends on the body alone, so anyone can check it without the data."""
     if kind == "source":
-        return content_hash({"name": name, "settings": canonical(body["settings"])})
+        of_grid = {"inputs": _stand_ins(body, as_written=True)} if "inputs" in body else {}
+        return content_hash({"name": name, "settings": canonical(body["settings"])} | of_grid)
     return content_hash(_of_feature(body) if kind == "feature" else _of_set(body))
 
 

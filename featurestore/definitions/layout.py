@@ -1,10 +1,10 @@
 """A training set's settings as columns and expressions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Self
 
-from featurestore.definitions.binder import Binder
+from featurestore.definitions.binder import Binder, Schema
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.joins import condition
 from featurestore.definitions.training_set import Drop, Split
@@ -33,10 +33,14 @@ class SetLayout:
     def of_given_rows(self, *, drop_outliers: bool) -> Self:
         """The set as it applies to rows that a caller has chosen: all are train rows, and the label comes with them."""
         layout, drop = copy(self), Drop(outliers=self.settings.drop.outliers if drop_outliers else None)
-        changes = {"where": None, "keep": (), "label": None, "split": None, "drop": drop}
+        changes = {"where": None, "keep": (), "label": None, "settle": None, "split": None, "drop": drop}
         layout.settings = self.settings.model_copy(update=changes)
         layout.split = Split(method="none").model_copy(update={"by": self.split.by, "seed": self.split.seed})
         return layout
+
+    def binder(self, graph: Graph, snapshot_of: Callable[[Key], Schema]) -> Binder:
+        """A new binder for the set's rows."""
+        return Binder(graph, snapshot_of, self.source, self.settings.acts_as)
 
     def link(self, reference: str) -> Link:
         return self.version.links[reference]

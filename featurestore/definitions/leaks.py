@@ -1,6 +1,8 @@
 """The rules that keep the label and the future out of the features."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from math import inf
 
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.layout import SetLayout
@@ -10,28 +12,82 @@ from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, Fill
 
 _ACCEPT = "To accept the leak, set `allow_leak: true` on a feature."
+_USE_OUTCOME = "For a label about what happens after the row's time, use `outcome`."
+
 # Raw columns by what they hold, whichever source or version reads them, each with its name for messages.
 Places = dict[Hashable, str]
 
 
-def refuse_leaks(binder: Binder, layout: SetLayout) -> list[History]:
-    """Returns the lookups of the label that are safe only if no row's label is available at its own time."""
-    rules = _Rules(binder, layout)
-    for name, column in layout.columns(binder, layout.settings.features):
+@dataclass
+class LabelParts:
+    """What a set's label is made from."""
+
+    # The row's own raw columns.
+    columns: list[Column] = field(default_factory=list)
+    # Each join, with its column. Its keys and time only say where to look, so the label is not made from them.
+    joins: list[tuple[Column, History]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, binder: Binder, label: Iterable[Column]) -> "LabelParts":
+        parts, pending, seen = cls(), list(label), set[str]()
+        while pending:
+            if (read := pending.pop()).id in seen:
+                continue
+            seen.add(read.id)
+            if isinstance(expr := binder.definitions.get(read.id), History):
+                parts.joins.append((read, expr))
+            elif expr:
+                pending += expr.columns()
+            else:
+                parts.columns.append(read)
+        return parts
+
+    @property
+    def outcomes(self) -> list[tuple[Column, History]]:
+        return [(each, join) for each, join in self.joins if join.outcome]
+
+
+@dataclass
+class Suspects:
+    """Features that leak only if the rows turn out a certain way, which a build checks."""
+
+    # Lookups of the label, which leak if a row's label is available at the row's own time.
+    own_label_lookups: list[History] = field(default_factory=list)
+    # A feature, its lookup, and an outcome of the same source. It leaks if it finds an event that the outcome counts.
+    lookups_beside_outcomes: list[tuple[str, History, History]] = field(default_factory=list)
+    # A feature, a source with no time that it joins, and the label's own join to that. It leaks if that misses a row.
+    joins_beside_label: list[tuple[str, str, Column]] = field(default_factory=list)
+
+
+def refuse_leaks(binder: Binder, layout: SetLayout, label: LabelParts) -> Suspects:
+    """Refuse the features that leak whatever the rows are."""
+    rules, settings = _Rules(binder, layout, label), layout.settings
+    for name, column in layout.columns(binder, settings.features):
         rules.inspect(name, column)
-    return rules.own_lookups
+    drops = (settings.drop.missing, settings.drop.outliers and settings.drop.outliers.columns)
+    for reference in (*layout.row_references, *(name for names in drops if isinstance(names, tuple) for name in names)):
+        for id in binder.upstream(column for _, column in layout.columns(binder, [reference])):
+            if isinstance(join := binder.definitions.get(id), History) and join.outcome:
+                raise LeakError(f"{_tells_the_future(binder.origin[id])}, so it cannot choose or split the rows.")
+    return rules.suspects
+
+
+def _tells_the_future(outcome: Key) -> str:
+    return f"'{outcome.name}' is an outcome, which tells the future. It can be the set's `label`, or be in `keep`"
 
 
 class _Rules:
-    def __init__(self, binder: Binder, layout: SetLayout) -> None:
+    def __init__(self, binder: Binder, layout: SetLayout, label: LabelParts) -> None:
         self._binder = binder
         self._layout = layout
         self._seen: set[str] = set()
-        # What the label is made from and, of that, what it takes from other rows.
-        self._made_from: Places = {}
-        self._from_history: Places = {}
-        self._trace_label([column for _, column in layout.columns(binder, [layout.settings.label])])
-        self.own_lookups: list[History] = []
+        self._outcomes = [join for _, join in label.outcomes]
+        # What an outcome is compared with, such as today's price, is known at the row's time, and so is no secret.
+        self._joins = [] if self._outcomes else label.joins
+        self._made_from = self._places([] if self._outcomes else label.columns)
+        for _, join in self._joins:
+            self._made_from |= self._values(join)
+        self.suspects = Suspects()
 
     def inspect(self, feature: str, start: Column) -> None:
         binder, pending = self._binder, [start]
@@ -43,58 +99,81 @@ class _Rules:
             self._seen.add(read.id)
             expr = binder.definitions.get(read.id)
             if isinstance(expr, History):
-                self._inspect_history(feature, expr)
-                pending += [arg for arg in expr.args[: len(expr.keys)] if isinstance(arg, Column)]
+                if expr.outcome:
+                    raise LeakError(f"{_tells_the_future(key)}, but '{feature}' is among the `features`. {_ACCEPT}")
+                for hop in expr.hops():
+                    self._inspect_history(feature, hop, is_inner=hop is not expr)
+                pending += expr.row_keys
             elif expr:
                 self._inspect_pooling(key, expr)
                 self._inspect_fill(key, expr)
                 pending += expr.columns()
-            elif shared := self._among(self._made_from, [read]):
+            elif shared := self._among(self._made_from, self._places([read])):
                 raise self._leak(feature, shared, "To encode a category by the label, use `target_encode`.")
 
-    def _trace_label(self, pending: list[Column]) -> None:
-        """The keys and times of a join only say where to look, so the label is not made from them."""
-        seen = set()
-        while pending:
-            if (read := pending.pop()).id in seen:
-                continue
-            seen.add(read.id)
-            expr = self._binder.definitions.get(read.id)
-            if isinstance(expr, History):
-                self._from_history |= (places := self._places([expr.value, expr.where]))
-                self._made_from |= places
-            elif expr:
-                pending += expr.columns()
-            else:
-                self._made_from |= self._places([read])
+    def _inspect_history(self, feature: str, join: History, *, is_inner: bool) -> None:
+        for outcome in self._outcomes:
+            self._inspect_beside_outcome(feature, join, outcome, is_inner=is_inner)
+        windows = [label for _, label in self._joins if label.agg != "lookup" and self._share_rows(join, label)]
+        if any(is_inner or _can_overlap(join, label) for label in windows):
+            raise LeakError(
+                f"'{feature}' reads rows of '{self._binder.source_of(join).name}' that the label "
+                f"'{self._layout.settings.label}' aggregates. {_USE_OUTCOME} {_ACCEPT}"
+            )
+        for column, label in self._joins:
+            if label.agg == "lookup" and (shared := self._among(self._values(label), self._places(_value_parts(join)))):
+                raise self._leak(feature, shared, f"Both are history of it, and can find the same rows. {_USE_OUTCOME}")
+            if not label.time and self._share_rows(join, label):
+                self.suspects.joins_beside_label.append((feature, self._binder.source_of(join).name, column))
+        shared = self._among(self._made_from, self._places([*_value_parts(join), *join.keys]))
+        if shared and not windows:
+            self._inspect_earlier_labels(feature, join, shared, is_inner=is_inner)
 
-    def _inspect_history(self, feature: str, join: History) -> None:
-        if shared := self._among(self._from_history, [join.value, join.where]):
-            raise self._leak(feature, shared, "The label is history of it too, so both can find the same rows.")
-        if not (shared := self._among(self._made_from, [join.value, join.where, *join.keys])):
-            return
-        source, split = self._binder.origin[join.keys[0].id], self._layout.split
+    def _inspect_beside_outcome(self, feature: str, join: History, outcome: History, *, is_inner: bool) -> None:
+        assert outcome.outcome
+        if join.outcomes_read and not self._keeps_splits_apart(join, is_inner=is_inner):
+            raise LeakError(
+                f"'{feature}' reads the outcomes of earlier rows. Under this split, test labels would reach train "
+                f"rows. Split by time, or `by` its key. {_ACCEPT}"
+            )
+        if (
+            join.agg == "lookup"
+            and not is_inner
+            and not outcome.outcome.strictly_later
+            and self._share_rows(join, outcome)
+        ):
+            self.suspects.lookups_beside_outcomes += [(feature, join, outcome)] if join.time else []
+
+    def _inspect_earlier_labels(self, feature: str, join: History, shared: list[str], *, is_inner: bool) -> None:
+        source = self._binder.source_of(join)
         if not join.available or not join.time:
             declare = f"source '{source.name}' says, with `time` and `available`, when each became known"
             raise self._leak(feature, shared, f"Earlier labels can be history once {declare}.")
         is_own = self._binder.holds_own_rows(source)
-        if is_own and self._places([join.time]).keys() != self._places([join.args[-1]]).keys():
+        if is_own and not is_inner and self._places([join.time]).keys() != self._places([join.row_time]).keys():
             raise self._leak(feature, shared, f"Source '{source.name}' holds these rows with another `time`.")
-        if join.agg == "lookup" and (source.name != self._layout.source.name or join.available.id == join.time.id):
+        # A row's history never holds its own id.
+        can_find_itself = join.agg == "lookup" and not join.row_id
+        if can_find_itself and (source.name != self._layout.source.name or join.available.id == join.time.id):
             instead = "Use `aggregate` with `agg: last`."
             raise self._leak(feature, shared, f"A lookup can find the row's own label. {instead}")
-        if split.method not in ("time", "none") and not self._is_split_by_key(join, is_own):
+        if not self._keeps_splits_apart(join, is_inner=is_inner):
             instead = "Split by time, or `by` its key."
             raise self._leak(feature, shared, f"Under this split, test labels would reach train rows. {instead}")
-        if join.agg == "lookup":
-            self.own_lookups.append(join)
+        if can_find_itself:
+            self.suspects.own_label_lookups.append(join)
 
-    def _is_split_by_key(self, join: History, is_own: bool) -> bool:
+    def _keeps_splits_apart(self, join: History, *, is_inner: bool) -> bool:
+        """Whether the split stops `join` from showing a train row the label of a test row."""
+        if self._layout.split.method in ("time", "none"):
+            return True
         groups = [self._layout.single(self._binder, name) for name in self._layout.split.by]
-        pairs = [(self._places([arg]), self._places([key])) for arg, key in zip(join.args, join.keys, strict=False)]
+        if is_inner or not groups or any(group.id not in self._binder.raw for group in groups):
+            return False
+        is_own = self._binder.holds_own_rows(self._binder.source_of(join))
+        pairs = [(self._places([arg]), self._places([key])) for arg, key in zip(join.row_keys, join.keys, strict=True)]
         keys = {place for ours, theirs in pairs if not is_own or ours.keys() == theirs.keys() for place in ours}
-        are_raw = all(group.id in self._binder.raw for group in groups)
-        return bool(groups) and are_raw and self._places(groups).keys() <= keys
+        return self._places(groups).keys() <= keys
 
     def _inspect_pooling(self, key: Key, expr: Expr) -> None:
         """Cross-fitting hides a row's label from its own value, but not from the values of the other folds' rows."""
@@ -125,14 +204,37 @@ class _Rules:
                     f"Use `lookup` with `where: COLUMN is not null`, which finds the last value known. {_ACCEPT}"
                 )
 
+    def _share_rows(self, a: History, b: History) -> bool:
+        return self._binder.contents(self._binder.source_of(a)) == self._binder.contents(self._binder.source_of(b))
+
+    def _values(self, join: History) -> Places:
+        """The raw columns that a join's value and condition read, in any of its hops."""
+        return self._places(part for hop in join.hops() for part in _value_parts(hop))
+
     def _places(self, exprs: Iterable[Expr | None]) -> Places:
         binder = self._binder
-        raws = [binder.raw[read.id] for expr in exprs if expr for read in expr.columns()]
+        raws = [binder.raw[read.id] for expr in exprs if expr for read in expr.columns() if read.id in binder.raw]
         return {(binder.contents(binder.origin[raw.id]), raw.name): f"{raw.source_name}.{raw.name}" for raw in raws}
 
-    def _among(self, places: Places, exprs: Iterable[Expr | None]) -> list[str]:
-        return sorted(name for place, name in self._places(exprs).items() if place in places)
+    def _among(self, places: Places, others: Places) -> list[str]:
+        return sorted(name for place, name in others.items() if place in places)
 
     def _leak(self, feature: str, shared: list[str], way_out: str) -> LeakError:
         label = self._layout.settings.label
         return LeakError(f"'{feature}' reads {shared[0]}, which the label '{label}' is made from. {way_out} {_ACCEPT}")
+
+
+def _value_parts(join: History) -> Iterator[Expr | None]:
+    yield from (join.value, join.where)
+    yield from (expr for expr in join.derived.values() if not isinstance(expr, History))
+
+
+def _can_overlap(feature: History, label: History) -> bool:
+    """Whether two joins to one source can read the same event. Each covers a span of ages, counted from the row."""
+    if not (feature.time and label.time) or feature.clock != label.clock:
+        return True
+    youngest, oldest = feature.offset, feature.offset + (feature.window or inf)
+    # A lookup includes its own moment.
+    if feature.agg == "lookup":
+        return oldest > label.offset and youngest <= label.offset + (label.window or inf)
+    return oldest > label.offset and youngest < label.offset + (label.window or inf)

@@ -62,7 +62,9 @@ class Source(Definition):
     def _parse(self, settings: dict[str, Any]) -> dict[str, Any]:
         place = _take(settings, Location)
         parsed = validate(SourceSettings, settings, also=[*Location.model_fields, *About.model_fields])
-        self.location = validate(Location, place)
+        if parsed.keys_of and place:
+            raise SettingError(f"a grid's rows come from `keys_of`. Remove `{next(iter(place))}`.")
+        self.location = Location.model_construct() if parsed.keys_of else validate(Location, place)
         if (self.location.url is None) != (parsed.query is None):
             raise SettingError("`url` and `query` go together; give both or neither.")
         return dump(parsed)

@@ -1,18 +1,18 @@
 """Everything that can be found wrong with a source or a training set before a row is read."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from featurestore.definitions.binder import Binder, Schema
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.joins import look_up_other_sources, time_column
 from featurestore.definitions.layout import SetLayout
-from featurestore.definitions.leaks import refuse_leaks
+from featurestore.definitions.leaks import LabelParts, Suspects, refuse_leaks
 from featurestore.definitions.sketch import sketch_all
 from featurestore.definitions.version import Key, Link
+from featurestore.durations import microseconds
 from featurestore.errors import DataError, DefinitionError, about
-from featurestore.expr.history import History
-from featurestore.expr.nodes import Call, Column, Expr, identity
+from featurestore.expr.nodes import Column, Expr
 
 
 def misread_columns(binder: Binder) -> list[str]:
@@ -35,36 +35,20 @@ def _stray_note(binder: Binder, id: str) -> str | None:
     return f"In source '{source.name}': {reading['notes'][name]} If it is text, set `types: {{{name}: string}}`."
 
 
-def lookups_of_the_row_itself(binder: Binder) -> Iterator[str]:
-    for id, join in binder.definitions.items():
-        if not isinstance(join, History) or join.agg != "lookup" or not join.time or _fills_gaps(join):
-            continue
-        ours = [binder.raw[read.id].name for arg in join.args for read in arg.columns() if read.id in binder.raw]
-        matches_itself = ours == [binder.raw[column.id].name for column in (*join.keys, join.time)]
-        known_at_once = not join.available or join.available.id == join.time.id
-        if matches_itself and known_at_once and binder.holds_own_rows(binder.origin[join.time.id]):
-            yield (
-                f"'{binder.origin[id].name}' looks up the set's own source, so a row can find itself. "
-                "For the previous row, use `aggregate` with `agg: last`."
-            )
-
-
-def _fills_gaps(join: History) -> bool:
-    """Whether it asks for the last value that is not NULL, which is meant to be the row's own if it has one."""
-    match join.where:
-        case Call(op="not", args=[Call(op="is_null", args=[tested])]):
-            return identity(tested) == identity(join.value)
-    return False
-
-
 @dataclass(frozen=True)
 class Review:
+    """What a fit needs to know about a set before it starts. Links find their columns in any binder."""
+
     # The label before any fit, such as the raw column under an encoding. Rows are stratified and checked by it.
     plain_label: list[Link]
-    own_label_lookups: list[History]
+    # The row's own columns that the label is made from, and the outcomes that it is made from.
+    label_inputs: list[Link]
+    outcomes: list[Link]
+    # The keys whose rows must share a fold because their labels' windows overlap, unless the split has a `by`.
+    fold_by: list[Link]
+    suspects: Suspects
     # The features that only history reads, each with the source on whose rows it is computed.
     feeding_history: dict[Key, Key]
-    # Warnings. Those about the data hold for each new build too.
     about_data: list[str]
     about_definitions: list[str]
 
@@ -79,7 +63,7 @@ def review_source(binder: Binder, key: Key) -> None:
 
 
 def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Schema]) -> Review:
-    binder, settings = Binder(graph, snapshot_of, layout.source), layout.settings
+    binder, settings = layout.binder(graph, snapshot_of), layout.settings
     _bind_label(binder, layout)
     sketch_all(binder, [layout.key])
     everything = [column for _, column in layout.columns(binder, [*settings.features, *settings.named_columns()])]
@@ -92,7 +76,15 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sch
             )
     if layout.split.method == "time" and not time_column(binder, layout.source):
         raise DefinitionError(f"a split by time needs a `time` on source '{layout.source.name}'.")
-    lookups = refuse_leaks(binder, layout)
+    if settings.settle and not (graph.source(layout.source).id and graph.source(layout.source).available):
+        raise DefinitionError(
+            f"`settle` reads the label from a later state of the row, so source '{layout.source.name}' needs an `id` "
+            "and an `available`. For an `outcome`, set `settle` on that feature instead."
+        )
+    parts = LabelParts.of(binder, (column for _, column in layout.columns(binder, [settings.label])))
+    if settings.settle and not parts.columns:
+        raise DefinitionError(f"`settle` needs a `label` made from the columns of '{layout.source.name}'. Remove it.")
+    suspects = refuse_leaks(binder, layout, parts)
     layout.table(binder)
     label = (_before_fits(binder, column) for _, column in layout.columns(binder, [settings.label]))
     plain = list({column.id: column for column in label if column}.values())
@@ -100,16 +92,24 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sch
     if layout.split.stratify and not plain:
         raise DefinitionError("`stratify` needs the label before any fit, but this one combines fitted features.")
     on_rows = {binder.origin[id] for id in binder.upstream([*everything, *filter(None, [where])])}
-    feeding = {
-        key: read for key in binder.outputs.keys() - on_rows for read in graph.closure([key]) if read.kind == "source"
-    }
     return Review(
-        [binder.link_to(column.id) for column in plain],
-        lookups,
-        feeding,
-        misread_columns(binder),
-        [*lookups_of_the_row_itself(binder)],
+        plain_label=[binder.link_to(column.id) for column in plain],
+        label_inputs=[binder.link_to(column.id) for column in parts.columns if binder.is_own(column.id)],
+        outcomes=[binder.link_to(column.id) for column, _ in parts.outcomes],
+        fold_by=[binder.link_to(key.id) for key in _overlapping_keys(graph, layout, parts)],
+        suspects=suspects,
+        feeding_history={key: source for key, source in binder.feeding.items() if key not in on_rows},
+        about_data=misread_columns(binder),
+        about_definitions=[],
     )
+
+
+def _overlapping_keys(graph: Graph, layout: SetLayout, label: LabelParts) -> list[Column]:
+    """The columns that all the label's outcomes are keyed by. On a grid, only windows longer than a step overlap."""
+    step = microseconds(every) if (every := graph.source(layout.source).every) else 0
+    keys = [{key.id: key for key in join.row_keys} for _, join in label.outcomes if (join.window or 0) > step]
+    shared = [key for id, key in keys[0].items() if all(id in each for each in keys)] if keys else []
+    return [] if layout.split.by or not keys else shared or list(keys[0].values())
 
 
 def _bind_label(binder: Binder, layout: SetLayout) -> None:

@@ -63,13 +63,13 @@ class Backend:
         if entry := self.registry.builds.get(reference):
             return entry
         version = self.registry.versions.find(reference, "set")
-        every = self.registry.builds.of_set(version.key)
-        chosen = [entry for entry in every if entry.id == self.checked_out(version.key)]
-        match [entry for entry in chosen or every if self.open(entry).manifest.is_current]:
+        every, checked_out = self.registry.builds.of_set(version.key), self.checked_out(version.key)
+        manifests = [(e, self.open(e).manifest) for e in [e for e in every if e.id == checked_out] or every]
+        match [entry for entry, manifest in manifests if manifest.is_current and not manifest.as_of]:
             case [entry]:
                 log.info("%s is build %s.", version, entry.id)
                 return entry
-            case [] if every:
+            case [] if not all(manifest.is_current for _, manifest in manifests):
                 raise NotFoundError(
                     f"set {version} was built by an earlier release, whose values may be wrong. "
                     f"Run `featurestore build {reference}`, or name a build: {listed(e.id for e in reversed(every))}."

@@ -1,5 +1,6 @@
 """The stored records of a snapshot and of a build: what each was made from, and which files hold it."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 from featurestore.definitions.version import Key
@@ -91,6 +92,9 @@ class Manifest(Record):
     id: str
     set: Pin
     engine: str
+    # For a backtest, the time at which its timed sources were cut.
+    as_of: datetime | None = None
+    untimed_sources: tuple[str, ...] = ()  # which a backtest could not cut
     created_at: str
     author: str
     sources: dict[str, SourceRead]  # by `name@hash`, as the plan names them

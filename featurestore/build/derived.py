@@ -1,0 +1,200 @@
+"""Snapshots that are worked out from other snapshots: a grid's rows, and a source as it was known at some time."""
+
+from collections.abc import Callable, Iterator
+from datetime import date, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from featurestore import limits
+from featurestore.definitions.binder import Binder
+from featurestore.definitions.graph import GRID_TIME, Graph
+from featurestore.definitions.joins import read_history, time_column
+from featurestore.definitions.version import Key, Version
+from featurestore.durations import microseconds
+from featurestore.engine.frame import BATCH_ROWS, Frame
+from featurestore.engine.history.keys import DAY
+from featurestore.engine.history.timing import instants, known_from
+from featurestore.engine.local import EventsOf, LocalEngine
+from featurestore.engine.resources import Resources
+from featurestore.engine.rows import Rows
+from featurestore.engine.streams import in_step
+from featurestore.errors import DataError, DefinitionError
+from featurestore.expr.arrow import ARROW_TYPES, Mask
+from featurestore.expr.nodes import Column, Expr, column
+from featurestore.expr.values import as_type, local_times
+from featurestore.hashing import content_hash
+from featurestore.names import fold
+from featurestore.sources.snapshots import take_snapshot
+from featurestore.storage.files import Staging
+from featurestore.storage.manifest import Snapshot, SnapshotFile
+
+_TIMESTAMP = ARROW_TYPES["timestamp"]
+
+
+def frame_of(source: Key, snapshot: Snapshot, staging: Staging) -> Frame:
+    """A snapshot's rows, with each column under its id in a plan."""
+    stored = {f"{source.short}.{name}": (name, type) for name, type in snapshot.columns.items()}
+    return Frame.of_files([staging.path(part.file) for part in snapshot.files], stored)
+
+
+def as_known_at(moment: datetime, source: Key, binder: Binder, snapshot: Snapshot, staging: Staging) -> Snapshot:
+    """The rows of a timed source that were known at `moment`. A file that loses none is shared."""
+    settings, last = binder.graph.source(source), int(pa.scalar(moment, _TIMESTAMP).value)
+    known_by = time_column(binder, source, "available") or time_column(binder, source)
+    assert known_by
+    schema = pa.schema({name: ARROW_TYPES[type] for name, type in snapshot.columns.items()})
+
+    def is_known(batch: pa.Table) -> Mask:
+        return np.less_equal(known_from(batch[known_by.id], settings.timezone, at_end=settings.known == "end"), last)
+
+    def cut(part: SnapshotFile) -> SnapshotFile:
+        frame = frame_of(source, snapshot.model_copy(update={"files": (part,)}), staging)
+        if (rows := sum(int(is_known(batch).sum()) for _, batch in frame.scan([known_by.id]))) == part.rows:
+            return part
+        with pq.ParquetWriter(path := staging.new_path(), schema, write_page_checksum=True) as writer:
+            for _, batch in frame.scan(list(frame.stored)) if rows else ():
+                writer.write_table(batch.filter(is_known(batch)).rename_columns(schema.names).cast(schema))
+        return part.model_copy(update={"file": staging.add("snapshots", path), "rows": rows})
+
+    id = content_hash([snapshot.id, moment.isoformat()])
+    return snapshot.model_copy(update={"id": id, "files": tuple(map(cut, snapshot.files))})
+
+
+class Grid:
+    """The rows of a source with `keys_of`: each key at each step, while the key has events.
+
+    Every key is first paired with every step. The history kernel then says which pairs have an event behind them, so a
+    grid obeys the same rules about lateness and revisions as the features on it.
+    """
+
+    def __init__(
+        self,
+        key: Key,
+        graph: Graph,
+        snapshot_of: Callable[[Key], Snapshot],
+        events_of: EventsOf,
+        staging: Staging,
+        resources: Resources,
+    ) -> None:
+        self._key, self._settings, (self._events,) = key, graph.source(key), graph.inputs(key)
+        self._events_of, self._staging, self._resources = events_of, staging, resources
+        self._pairs: Snapshot | None = None
+        self._binder = Binder(
+            Graph([graph[key], graph[self._events]]),
+            lambda each: self._pairs if each == key and self._pairs else snapshot_of(each),
+            key,
+        )
+
+    def snapshot(self) -> Snapshot:
+        keys = self._keys()
+        steps = self._steps(len(keys))
+        self._pairs = self._stored(
+            self._every_pair(keys, steps), schema := keys.schema.append(pa.field(GRID_TIME, steps.type))
+        )
+        pieces = in_step(
+            self._every_pair(keys, steps), self._has_events(frame_of(self._key, self._pairs, self._staging))
+        )
+        rows = self._stored((pairs.filter(flags[0]) for pairs, flags in pieces), schema)
+        self._staging.discard({part.file for part in self._pairs.files} - {part.file for part in rows.files})
+        return rows
+
+    def _source_column(self, setting: str) -> Column:
+        found = time_column(self._binder, self._events, setting) or time_column(self._binder, self._events)
+        if not found or not self._settings.key:
+            raise DefinitionError(
+                f"a grid needs a source with a `key` and a `time`. Set both on '{self._events.name}'."
+            )
+        return found
+
+    def _keys(self) -> pa.Table:
+        """The distinct keys in order, but for those with a NULL part, which match nothing."""
+        self._source_column("time")
+        if GRID_TIME in map(fold, self._settings.key):
+            raise DefinitionError(f"a grid calls its time '{GRID_TIME}', so no column of its key can have that name.")
+        columns = {name: self._binder.source_column(self._events, name) for name in self._settings.key}
+        rows = Rows(self._events_of(self._events.short)[0], {}, self._resources)
+        schema = pa.schema({name: ARROW_TYPES[each.type] for name, each in columns.items()})
+        found = [
+            batch.cast(schema).drop_null().group_by(schema.names).aggregate([])
+            for batch in rows.batches(rows.program(columns))
+        ]
+        distinct = pa.concat_tables(found).group_by(schema.names).aggregate([])
+        return distinct.select(schema.names).sort_by([(name, "ascending") for name in schema.names])
+
+    def _steps(self, keys: int) -> pa.Array:
+        """The times of the steps. They are dates if `start` is one, and the steps are whole days."""
+        settings, zone, time = self._settings, self._settings.timezone, self._source_column("time")
+        assert settings.start and settings.every
+        every = microseconds(settings.every)
+        if settings.end:
+            end = _instant(settings.end, zone)
+        else:
+            batches = self._events_of(self._events.short)[0].scan([time.id])
+            end = max(int(instants(batch[0], zone).max(initial=-(2**62))) for _, batch in batches)
+        start = _instant(settings.start, zone)
+        count = max((end - start + DAY) // every + 1, 0)  # a day may be short, so this can be a step too many
+        if count * max(keys, 1) > limits.GRID_ROWS:
+            raise DataError(
+                f"its {keys:,} keys at {count:,} steps are past the limit of {limits.GRID_ROWS:,} rows. "
+                "Lengthen `every`, or bring `start` and `end` closer."
+            )
+        if not every % DAY and (day := _date_only(settings.start)):
+            steps = pa.array(np.datetime64(day) + np.arange(count) * (every // DAY))
+        else:
+            steps = pa.array(start + np.arange(count) * every, _TIMESTAMP)
+        return steps.filter(instants(pa.chunked_array([steps]), zone) <= end)
+
+    def _every_pair(self, keys: pa.Table, steps: pa.Array) -> Iterator[pa.Table]:
+        for start in range(0, total := len(keys) * len(steps), BATCH_ROWS):
+            step, key = np.divmod(np.arange(start, min(start + BATCH_ROWS, total)), len(keys))
+            yield keys.take(key).append_column(GRID_TIME, steps.take(step))
+
+    def _has_events(self, pairs: Frame) -> Iterator[pa.Table]:
+        """For each pair, whether an event was known before it and, with `active`, one is recent."""
+        at = time_column(self._binder, self._key)
+        assert at
+        nodes = {"first": self._aggregate(self._source_column("available"), agg="min")}
+        if active := self._settings.active:
+            nodes["recent"] = self._aggregate(self._source_column("time"), agg="count", window=active)
+        columns = {"at": at} | {name: column(name, node.type) for name, node in nodes.items()}
+        rows, zone = (
+            LocalEngine(pairs, nodes, self._events_of, self._resources).rows(columns.values()),
+            self._settings.timezone,
+        )
+        for batch in rows.batches(rows.program(columns)):
+            is_known = batch["first"].is_valid().to_numpy() & (
+                instants(batch["first"], zone) < instants(batch["at"], zone)
+            )
+            yield pa.table({"": is_known & (batch["recent"].to_numpy() > 0) if active else is_known})
+
+    def _aggregate(self, value: Column, **settings: str) -> Expr:
+        """History of the events for the pairs, planned as a user's `aggregate` would be."""
+        link = self._binder.link_to(value.id)
+        body = {
+            "settings": {"transform": "aggregate", "input": "value", **settings},
+            "inputs": {"value": link.to_json()},
+        }
+        feature = self._binder.graph.add(Version(Key("feature", self._key.name, content_hash(body)), body)).key
+        node = read_history(self._binder, feature, *self._binder.columns("value", link))
+        if error := self._binder.unjoinable.get(feature):
+            raise error
+        assert isinstance(node, Expr)
+        return node
+
+    def _stored(self, tables: Iterator[pa.Table], schema: pa.Schema) -> Snapshot:
+        batches = pa.RecordBatchReader.from_batches(schema, (batch for table in tables for batch in table.to_batches()))
+        return take_snapshot(batches, self._settings.read_options(), self._staging, {}, self._resources)
+
+
+def _instant(text: str, zone: str) -> int:
+    with local_times(zone):
+        return int(pa.scalar(as_type(text, "timestamp"), _TIMESTAMP).value)
+
+
+def _date_only(text: str) -> date | None:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        return None
