@@ -10,12 +10,14 @@ DEFINITION_DEPTH = 32
 FORMULA_LENGTH = 20_000
 # Levels of nesting in one formula.
 FORMULA_DEPTH = 100
-# Characters to which `replace` or `concat` may lengthen one text.
-TEXT_LENGTH = 1_000_000
+# Characters that one `replace` may add to a text, or that joining texts may add to the longest of them.
+TEXT_GROWTH = 100_000
 # Features in one chain, each reading the one before.
 GRAPH_DEPTH = 100
 # Columns in one source.
 SOURCE_COLUMNS = 10_000
+# Empty cells between A1 and the furthest filled cell of a workbook's sheet.
+SHEET_EMPTY_CELLS = 10_000_000
 # Keys times steps in one grid.
 GRID_ROWS = 500_000_000
 # Columns that one input expands to: one-hot and multi-hot categories, polynomial terms, target classes.

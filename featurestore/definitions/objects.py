@@ -12,6 +12,7 @@ from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
 from featurestore.definitions.version import Kind
 from featurestore.errors import about
+from featurestore.transforms.base import builtin
 
 
 class About(StrictModel):
@@ -41,7 +42,8 @@ class Definition:
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,127}", name):
                 raise SettingError("a name is text of up to 128 letters, digits, underscores and hyphens.")
             self.about = dump(validate(About, _take(settings, About)))
-            self.settings = self._parse(settings)
+            data = {name: settings.pop(name) for name in settings.keys() & {"data"}}
+            self.settings = self._parse(builtin(settings) | data)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, {', '.join(f'{k}={v!r}' for k, v in self.settings.items())})"

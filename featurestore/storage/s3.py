@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from featurestore.errors import StoreError
+from featurestore.errors import StoreError, missing_package
 
 try:
     import boto3
     from botocore import exceptions
     from botocore.config import Config
 except ImportError:
-    raise StoreError("setting 'storage' needs boto3. Run `pip install 'featurestore[s3]'`.") from None
+    raise missing_package("setting 'storage'", "boto3") from None
 
 _CONFIG = Config(connect_timeout=4, read_timeout=30, retries={"total_max_attempts": 3}, max_pool_connections=64)
 _KEYS_PER_DELETE = 1_000

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from sqlalchemy import URL, Connection, NullPool, Row, create_engine, inspect, m
 from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
 from sqlalchemy.sql import Executable
 
-from featurestore.errors import StoreError, about
+from featurestore.errors import StoreError, about, missing_package
 from featurestore.settings import Settings
 from featurestore.storage.registry.tables import REVISION, VERSION_TABLE
 
@@ -94,11 +95,10 @@ class Postgres:
                 # A writer must see what was committed while it waited for the lock, whatever the server's default.
                 isolation_level="READ COMMITTED",
             )
-        except (ImportError, NoSuchModuleError):
-            raise StoreError(
-                "setting 'registry' needs psycopg. Run `pip install 'featurestore[postgres]'`, and start the URL "
-                "with postgresql://."
-            ) from None
+        except ImportError:
+            raise missing_package("setting 'registry'", "psycopg[binary]") from None
+        except NoSuchModuleError:
+            raise StoreError("setting 'registry' names an unknown driver. Start the URL with postgresql://.") from None
 
     def exists(self) -> bool:
         return True
@@ -184,10 +184,11 @@ class Database:
     def rows(self, query: Executable) -> Sequence[Row[Any]]:
         """The result of a query, inside this thread's transaction if it has one."""
         if connection := getattr(self._local, "connection", None):
-            return list(connection.execute(query))
+            with self._noticing_damage():
+                return list(connection.execute(query))
         if not self.exists():
             return []
-        with self._translating(), self._engine.connect() as connection:
+        with self._translating(), self._noticing_damage(), self._engine.connect() as connection:
             return list(connection.execute(query))
 
     @contextmanager
@@ -235,6 +236,16 @@ class Database:
                 f"the store at {self._engine.name} has schema {found}, from a newer release than this one, which "
                 f"knows up to {REVISION}. Upgrade featurestore."
             )
+
+    @contextmanager
+    def _noticing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except JSONDecodeError as error:
+            raise StoreError(
+                f"the registry at {self._engine.name} is damaged: a cell that should hold a JSON object has "
+                f"{error.doc!r:.60}. Restore it from a backup."
+            ) from None
 
     @contextmanager
     def _translating(self) -> Iterator[None]:

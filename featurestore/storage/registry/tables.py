@@ -1,6 +1,21 @@
 """The registry's schema. A change here needs a migration, and a new `REVISION`."""
 
-from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, MetaData, Table, Text, UniqueConstraint
+import json
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
 
 REVISION = "0001"
 # MLflow takes Alembic's default name, and may share the database. So do the tables' prefixes.
@@ -15,6 +30,19 @@ metadata = MetaData(
     }
 )
 
+
+class JsonObject(TypeDecorator[dict[str, Any]]):
+    """A JSON column whose cells are objects. Any other value is damage."""
+
+    impl = JSON
+    cache_ok = True
+
+    def process_result_value(self, value: Any, dialect: object) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            raise json.JSONDecodeError("not an object", json.dumps(value), 0)
+        return value
+
+
 versions = Table(
     "fs_versions",
     metadata,
@@ -23,7 +51,7 @@ versions = Table(
     Column("name", Text, nullable=False),
     Column("number", Integer, nullable=False),
     Column("hash", Text, nullable=False, index=True),
-    Column("body", JSON, nullable=False),
+    Column("body", JsonObject, nullable=False),
     UniqueConstraint("name", "kind", "number"),
     UniqueConstraint("name", "kind", "hash"),
 )
@@ -42,9 +70,9 @@ heads = Table(
     Column("kind", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("version_id", ForeignKey(versions.c.id), nullable=False),
-    Column("settings", JSON, nullable=False),
-    Column("about", JSON, nullable=False),
-    Column("location", JSON, nullable=False),
+    Column("settings", JsonObject, nullable=False),
+    Column("about", JsonObject, nullable=False),
+    Column("location", JsonObject, nullable=False),
     Column("archived", Boolean, nullable=False),
 )
 
@@ -53,8 +81,8 @@ builds = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("version_id", ForeignKey(versions.c.id), nullable=False, index=True),
-    Column("manifest", JSON, nullable=False),
-    Column("rows", JSON, nullable=False),
+    Column("manifest", JsonObject, nullable=False),
+    Column("rows", JsonObject, nullable=False),
     Column("created_at", Text, nullable=False),
     Column("used_at", Text, nullable=False),
     Column("mlflow_run", Text),
@@ -85,7 +113,7 @@ ingests = Table(
     "fs_ingests",
     metadata,
     Column("key", Text, primary_key=True),
-    Column("value", JSON, nullable=False),
+    Column("value", JsonObject, nullable=False),
 )
 
 events = Table(
@@ -101,7 +129,7 @@ events = Table(
     Column("hash", Text, nullable=False),
     Column("message", Text, nullable=False),
     Column("git_commit", Text),
-    Column("details", JSON, nullable=False),
+    Column("details", JsonObject, nullable=False),
     Column("chain", Text, nullable=False),
     Index(None, "name"),
 )

@@ -140,4 +140,4 @@ def test_a_wrong_password_is_refused_without_being_shown(postgres):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with closed_port() as port:
-        assert "pip install 'featurestore[postgres]'" in refusal(f"postgresql://127.0.0.1:{port}/db")
+        assert "pip install 'psycopg[binary]'" in refusal(f"postgresql://127.0.0.1:{port}/db")
