@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from featurestore.build.job import Job, start_job, surviving_gc, undefined
 from featurestore.build.new_events import NewEvents, event_inputs
 from featurestore.engine.frame import Frame
-from featurestore.engine.history.read import SortCache
-from featurestore.engine.local import EventsOf, LocalEngine, Splits
+from featurestore.engine.history.read import EventsOf, SortCache
+from featurestore.engine.local import LocalEngine, Splits
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.tables import like, output_path, write_file

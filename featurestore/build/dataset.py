@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Groups = Sequence[Sequence[StoredFile]]
 _VALUES_PER_BATCH = 8_000_000
+_VALUES_PER_WRITE = 2_000_000  # small enough for the allocator to reuse their memory
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ class TrainingData:
         """
         self._check_output(path)
         with ThreadBudget(self._threads) as budget:
-            write_file(self._select(split, None).stream(), path, budget, exact=exact)
+            chosen = self._select(split, None)
+            write_file(chosen.stream(max(_VALUES_PER_WRITE // len(chosen.wanted), 1024)), path, budget, exact=exact)
 
     def _select(self, split: str | None, columns: Sequence[str] | None) -> Selection:
         return Selection(self.stored.manifest.groups, self.stored.locate, *self._wanted(split, columns), split)

@@ -15,8 +15,9 @@ from featurestore.definitions.version import Key, Version
 from featurestore.durations import microseconds
 from featurestore.engine.frame import BATCH_ROWS, Frame
 from featurestore.engine.history.keys import DAY
+from featurestore.engine.history.read import EventsOf
 from featurestore.engine.history.timing import instants, known_from
-from featurestore.engine.local import EventsOf, LocalEngine
+from featurestore.engine.local import LocalEngine
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.streams import in_step

@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from featurestore.engine.frame import Frame
-from featurestore.engine.history.read import SortCache
+from featurestore.engine.history.read import EventsOf, SortCache
 from featurestore.engine.history.timing import instants, newest
-from featurestore.engine.local import EventsOf
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.expr.arrow import ARROW_TYPES, Mask

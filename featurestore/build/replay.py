@@ -15,8 +15,8 @@ from featurestore.build.fit import draws, drop_outliers, fit
 from featurestore.build.job import Job, start_job
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
-from featurestore.engine.comparing import side_by_side
 from featurestore.engine.local import OUT, LocalEngine, Splits
+from featurestore.engine.streams import side_by_side
 from featurestore.expr.arrow import Mask
 from featurestore.expr.nodes import DRAW, Column, column
 from featurestore.expr.plan import ROW, SPLIT, SPLITS, SYNTHETIC, upstream

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from featurestore.build.ranking.columns import sample
-from featurestore.build.ranking.evidence import Score
 from featurestore.build.ranking.methods import most_rows, rank_columns
+from featurestore.build.ranking.scores import Score
 from featurestore.definitions.training_set import Select
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError, UnsuitableError, about

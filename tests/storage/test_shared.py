@@ -109,5 +109,5 @@ def test_storage_that_cannot_be_used_is_refused_with_the_reason(bucket, aws, tmp
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3", None)
     monkeypatch.delitem(sys.modules, "featurestore.storage.s3", raising=False)
-    with pytest.raises(StoreError, match=r"pip install 'featurestore\[s3\]'"):
+    with pytest.raises(StoreError, match=r"pip install .?boto3"):
         _ = Files(tmp_path, "s3://team").bucket
