@@ -20,11 +20,19 @@ def open_store(work: Path, **settings: Any) -> Any:
 
     for name in ("pandas", "pyarrow.dataset", "duckdb", "alembic.command", "sqlalchemy.dialects.sqlite", "filelock"):
         importlib.import_module(name)
-    for package in ("offline", "engine", "backend", "ingest", "registry", "transforms", "expr"):
-        for module in pkgutil.iter_modules([str(Path(featurestore.__file__).with_name(package))]):
+    for package in (
+        "build",
+        "engine",
+        "engine/history",
+        "sources",
+        "storage",
+        "storage/registry",
+        "transforms",
+        "expr",
+    ):
+        for module in pkgutil.iter_modules([str(Path(featurestore.__file__).parent / package)]):
             if module.name not in _NEED_SCIKIT_LEARN:
-                importlib.import_module(f"featurestore.{package}.{module.name}")
-    importlib.import_module("featurestore.build.register")
+                importlib.import_module(f"featurestore.{package.replace('/', '.')}.{module.name}")
     return featurestore.FeatureStore(work / "store", **settings)
 
 
