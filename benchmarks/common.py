@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 OURS = "featurestore"
-_NEED_SCIKIT_LEARN = ("points", "resampling", "selection")  # which no workload does
+_UNUSED = ("contract", "ranking", "resampling", "selection")  # by any workload, like all that imports Spark
 
 
 def open_store(work: Path, **settings: Any) -> Any:
@@ -31,7 +31,7 @@ def open_store(work: Path, **settings: Any) -> Any:
         "expr",
     ):
         for module in pkgutil.iter_modules([str(Path(featurestore.__file__).parent / package)]):
-            if module.name not in _NEED_SCIKIT_LEARN:
+            if module.name not in _UNUSED and "spark" not in module.name:
                 importlib.import_module(f"featurestore.{package.replace('/', '.')}.{module.name}")
     return featurestore.FeatureStore(work / "store", **settings)
 

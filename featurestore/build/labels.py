@@ -145,6 +145,8 @@ def _kinds_of_state(node: History, label: Sequence[Column], reads: Sequence[Colu
     by_id = {read.id: read for read in reads}
     rows = local.rows(reads).collect(by_id)
     is_first = are_first(node, states_of(node, rows, 0, local.resources))
+    if not node.available:  # the states are exact repeats, and a file that is delivered again must move no row
+        is_first = first_of_each(group_numbers(rows[each.id] for each in node.id))
     exists = np.ones(len(rows), bool)
     if node.deleted:
         exists = ~rows[node.deleted.id].cast(pa.bool_()).fill_null(False).to_numpy()

@@ -45,9 +45,12 @@ def test_other_splits_may_not_share_a_keys_events(define, store, fetch):
         store.build("t")
     assert (
         len(
-            fetch(rows.replace("03-08", "03-07"), {"y": NEXT_WEEK}, **WEEKLY, split={"method": "random", "by": "k"})[
-                "y"
-            ]
+            fetch(
+                rows.replace("03-08", "03-07"),
+                {"y": NEXT_WEEK},
+                **WEEKLY,
+                split={"method": "random", "by": "k", "test": 0.01},
+            )["y"]
         )
         == 3
     )
