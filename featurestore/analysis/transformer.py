@@ -67,7 +67,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def transform(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
         with self.recipe.job() as job:
-            plan = with_folders(self.plan_, lambda: list(job.graph.folders.values()))
+            plan = with_folders(self.plan_.for_new_rows, lambda: list(job.graph.folders.values()))
             rows = self._read(job, X, plan.features, plan.raw, plan)
             return _indexed_like(X, apply(job, plan, rows).rows(plan.features.values()).collect(plan.features))
 

@@ -119,7 +119,8 @@ def applying(
     """A build's plan, applied to a file or a frame of new rows. Their history comes from today's sources."""
     with start_job(backend) as job:
         job.load([build.manifest.set_key])
-        yield apply(job, build.plan, reader.read(given, job.staging, job.resources), independent=independent)
+        plan = build.plan.for_new_rows
+        yield apply(job, plan, reader.read(given, job.staging, job.resources), independent=independent)
         job.keep_ingests()
 
 
@@ -139,7 +140,7 @@ class RowReader:
 
     @classmethod
     def of_build(cls, build: Build, *, label: bool = False, independent: bool = False) -> Self:
-        plan, sources = build.plan, build.manifest.sources
+        plan, sources = build.plan.for_new_rows, build.manifest.sources
         own = {source: read.snapshot for source, read in sources.items() if read.source.name == plan.source}
         required = {**plan.features, **(plan.label if label else {})}
         return cls(
@@ -175,7 +176,8 @@ class RowReader:
         frame = None
         for source, snapshot in self.snapshots.items():
             names = {id: raw.name for id, raw in self.raw.items() if id in ids and raw.source == source}
-            read = read_new_rows(origin, snapshot.columns, snapshot.reading, names, optional, staging, resources)
+            types = snapshot.columns | {name: self.raw[id].type for id, name in names.items()}
+            read = read_new_rows(origin, types, snapshot.reading, names, optional, staging, resources)
             columns = {id: self.raw[id].column for id in names if id in read}
             frame = read if frame is None else frame.attach(Rows(read, {}, resources).collect(columns))
         assert frame is not None

@@ -29,7 +29,7 @@ from featurestore.errors import DataError, StoreError, about
 from featurestore.expr.nodes import Expr, column
 from featurestore.hashing import content_hash
 from featurestore.sources.origins import UserFile, in_turn
-from featurestore.sources.snapshots import take_snapshot
+from featurestore.sources.snapshots import kept_snapshot, take_snapshot
 from featurestore.storage.backend import Backend
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import code_folders, find_path
@@ -236,7 +236,7 @@ class Job:
                     f"{self.graph[source]} reads its frame with other settings than the frame was last registered "
                     "with. Fetch one of its builds by id, or register the frame with those settings again."
                 )
-            return kept
+            return kept_snapshot(kept, self.staging)
         origin: object
         if "path" in location:
             origin = find_path(location, self.backend.settings.home)

@@ -105,8 +105,9 @@ class _Rules:
                     self._inspect_history(feature, hop, is_inner=hop is not expr)
                 pending += expr.row_keys
             elif expr:
-                self._inspect_pooling(key, expr)
-                self._inspect_fill(key, expr)
+                if key.kind == "feature":  # and not a column that `acts_as` makes the row's own
+                    self._inspect_pooling(key, expr)
+                    self._inspect_fill(key, expr)
                 pending += expr.columns()
             elif shared := self._among(self._made_from, self._places([read])):
                 raise self._leak(feature, shared, "To encode a category by the label, use `target_encode`.")

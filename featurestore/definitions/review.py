@@ -1,6 +1,6 @@
 """Everything that can be found wrong with a source or a training set before a row is read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from featurestore.definitions.binder import Binder, Schema
@@ -11,28 +11,8 @@ from featurestore.definitions.leaks import LabelParts, Suspects, refuse_leaks
 from featurestore.definitions.sketch import sketch_all
 from featurestore.definitions.version import Key, Link
 from featurestore.durations import microseconds
-from featurestore.errors import DataError, DefinitionError, about
+from featurestore.errors import DefinitionError, about
 from featurestore.expr.nodes import Column, Expr
-
-
-def misread_columns(binder: Binder) -> list[str]:
-    """A warning for each column in use that stray values have turned into text."""
-    return [note for id in binder.raw if (note := _stray_note(binder, id))]
-
-
-def refuse_misread_label(binder: Binder, label: Iterable[Column]) -> None:
-    """Each number would be a class."""
-    for column in label:
-        if column.id in binder.raw and (note := _stray_note(binder, column.id)):
-            raise DataError(f"the label cannot be read. {note}")
-
-
-def _stray_note(binder: Binder, id: str) -> str | None:
-    source, name = binder.origin[id], binder.raw[id].name
-    reading = binder.snapshot_of(source).reading
-    if name not in reading.get("strays", ()):
-        return None
-    return f"In source '{source.name}': {reading['notes'][name]} If it is text, set `types: {{{name}: string}}`."
 
 
 @dataclass(frozen=True)
@@ -49,8 +29,8 @@ class Review:
     suspects: Suspects
     # The features that only history reads, each with the source on whose rows it is computed.
     feeding_history: dict[Key, Key]
-    about_data: list[str]
-    about_definitions: list[str]
+    about_data: tuple[str, ...] = ()
+    about_definitions: tuple[str, ...] = ()
 
 
 def review_source(binder: Binder, key: Key) -> None:
@@ -88,7 +68,6 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sch
     layout.table(binder)
     label = (_before_fits(binder, column) for _, column in layout.columns(binder, [settings.label]))
     plain = list({column.id: column for column in label if column}.values())
-    refuse_misread_label(binder, plain)
     if layout.split.stratify and not plain:
         raise DefinitionError("`stratify` needs the label before any fit, but this one combines fitted features.")
     on_rows = {binder.origin[id] for id in binder.upstream([*everything, *filter(None, [where])])}
@@ -99,8 +78,6 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sch
         fold_by=[binder.link_to(key.id) for key in _overlapping_keys(graph, layout, parts)],
         suspects=suspects,
         feeding_history={key: source for key, source in binder.feeding.items() if key not in on_rows},
-        about_data=misread_columns(binder),
-        about_definitions=[],
     )
 
 

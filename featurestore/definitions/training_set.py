@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from featurestore.definitions.source import Names, SourceSettings
 from featurestore.definitions.validation import StrictModel
+from featurestore.expr.values import parse_time
 from featurestore.transforms.history import Duration
 
 
@@ -16,7 +17,7 @@ def _boundary(value: Any) -> float | datetime:
     if isinstance(value, int | float) and 0 <= value < 1:
         return float(value)
     try:
-        time = datetime.fromisoformat(value.isoformat() if isinstance(value, date) else value)
+        time = parse_time(value.isoformat() if isinstance(value, date) else value)
         return time.astimezone(UTC) if time.tzinfo else time
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{value!r} is neither a share below 1, such as 0.2, nor a time, such as 2026-11-01") from None

@@ -1,12 +1,13 @@
 """A fitted plan: everything needed to compute a set's columns for any row, with no transform code."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from featurestore.expr import const
-from featurestore.expr.nodes import DRAW, Column, Expr, ParamTable, Type, column
+from featurestore.expr.history import History
+from featurestore.expr.nodes import DRAW, Call, Column, Expr, ParamTable, Type, bottom_up, column
 from featurestore.expr.serial import from_json, to_json
 
 # The set's label as transforms see it. Only train rows ever read it.
@@ -113,6 +114,38 @@ class Plan:
         """Every computed column, by id."""
         return {output.id: (step, output) for step in self.steps for output in step.outputs}
 
+    @cached_property
+    def for_new_rows(self) -> Self:
+        """This plan, but taking any number in each column of whole numbers that it only ever uses as a quantity.
+
+        That ages were whole in training is no reason to refuse 37.5. A category, a key or a kept column stays whole.
+        """
+        whole = {id for id, raw in self.raw.items() if raw.type == "int" and raw.source_name == self.source}
+        if not whole:
+            return self
+        exprs = [output.expr for _, output in self.outputs.values()]
+        exact = {each.id for role in (self.keep, self.features, self.label) for each in role.values()}
+        exact |= self.outputs.keys()
+        for node in bottom_up(exprs):
+            if isinstance(node, History):
+                exact |= {read.id for hop in node.hops() for read in hop.stored_columns()}
+            if not _takes_any_number(node):
+                exact |= {arg.id for arg in node.args if isinstance(arg, Column)}
+        if not (widened := whole - exact - {expr.id for expr in exprs if isinstance(expr, Column)}):
+            return self
+        new: dict[Expr, Expr] = {}
+        for node in bottom_up(exprs):
+            args = tuple(new[arg] for arg in node.args)
+            if isinstance(node, Column):
+                new[node] = column(node.id, "float") if node.id in widened else node
+            elif isinstance(node, Call) and node.op == "cast" and args[0].type == node.type:
+                new[node] = args[0]
+            else:
+                new[node] = node if args == node.args else replace(node, args=args)
+        raw = {id: replace(each, type="float") if id in widened else each for id, each in self.raw.items()}
+        steps = (replace(s, outputs=tuple(replace(o, expr=new[o.expr]) for o in s.outputs)) for s in self.steps)
+        return replace(self, raw=raw, steps=tuple(steps))
+
     def name_of(self, id: str) -> str:
         """What people call a column."""
         if raw := self.raw.get(id):
@@ -148,6 +181,10 @@ class Plan:
             tuple(Step.from_json(step, load) for step in data["steps"]),
             *({name: column(id, type) for name, id, type in data[role]} for role in ("keep", "features", "label")),
         )
+
+
+def _takes_any_number(node: Expr) -> bool:
+    return isinstance(node, Call) and (node.op == "is_null" or (node.op == "cast" and node.type == "float"))
 
 
 def map_tables(params: Any, change: Callable[[ParamTable], Any]) -> Any:

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 from featurestore import FeatureStore, FeatureStoreError
-from featurestore.expr import shortcuts
 
 ROWS = "id,x,colour,y\n1,1,red,0\n2,,blue,1\n3,5,red,1\n"
 FEATURES = {
@@ -97,7 +97,7 @@ def test_an_edit_fits_and_stores_only_what_changed(store, define, monkeypatch):
 
 
 def test_another_split_refits_and_another_label_re_encodes(store, fetch):
-    rows = {"x": [0, 1, 4], "c": ["a"] * 3, "p": ["train", "train", "test"], "y": [1, 1, 1], "w": [7, 7, 7]}
+    rows = {"x": [0, 1, 4], "c": ["a"] * 3, "p": ["train", "train", "test"], "y": [0, 2, 1], "w": [6, 8, 7]}
     features = {
         "unit": {"transform": "min_max", "input": "rows.x"},
         "twice": {"transform": "formula", "expr": "unit * 2"},
@@ -255,8 +255,8 @@ def test_a_long_chain_is_computed_once_and_still_counts_its_new_nulls(store, def
         features[last := f"log{depth}"] = {"transform": "log", "input": f"unit{depth}"}
     features["end"] = {"transform": "min_max", "input": last}
     define({"x": [0.0, 1, 2, 4, 8, 16, None]}, features, features=["end"])
-    logs, ln = [], shortcuts._FUNCTIONS["ln"]
-    monkeypatch.setitem(shortcuts._FUNCTIONS, "ln", lambda values: logs.append(values) or ln(values))
+    logs, ln = [], pc.ln
+    monkeypatch.setattr(pc, "ln", lambda values: logs.append(values) or ln(values))
     data = store.fetch("t")
     # Each logarithm loses the least value, which was scaled to zero. 2 to 16 become quarters, then 1/2, log4(3) and 1.
     assert data.to_arrow()["end"].to_pylist() == [
@@ -288,3 +288,15 @@ def test_new_rows_in_parquet_are_read_as_the_same_rows_in_a_frame(store, define,
         == store.transform("t", rows).to_pydict()
         == {"n": [1, 0], "u": [0.5, None]}
     )
+
+
+def test_a_whole_number_column_takes_fractions_later_unless_it_is_a_category(store, built):
+    features = {
+        "z": {"transform": "standardize", "input": "rows.age"},
+        "code": {"transform": "ordinal", "input": "rows.rank"},
+        "rank_z": {"transform": "standardize", "input": "rows.rank"},
+    }
+    built("age,rank\n30,1\n40,2\n", features)
+    assert store.transform("t", pd.DataFrame({"age": [37.5], "rank": [2]}))["z"].tolist() == [0.5]
+    with pytest.raises(DataError, match=r"rank.*1\.5"):
+        store.transform("t", pd.DataFrame({"age": [30], "rank": [1.5]}))

@@ -106,7 +106,7 @@ def test_balanced_classes_that_lie_apart_are_left_alone(fetch, method):
         (range(20), ["a"] * 17 + ["b"] * 3, "class 'b' has 3 train rows, but 6 are needed"),
         ([None, *range(19)], [0] * 14 + [1] * 6, "'x' is NULL in 1 train row"),
         (range(20), np.arange(20) / 3, "the label 'y' is a quantity"),
-        (range(20), [1] * 20, "every train row has the class 1"),
+        (range(20), [1] * 20, "is 1 on every train row"),
         (np.arange(20).astype("datetime64[D]"), [0] * 14 + [1] * 6, "'x' holds times"),
     ],
 )

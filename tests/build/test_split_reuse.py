@@ -4,7 +4,7 @@ import pytest
 
 from featurestore.build.splits import Splitter
 
-ROWS = {"x": [1.0, 2.0, 3.0, 10.0], "y": [0, 1, 0, 1], "part": ["train", "train", "train", "test"]}
+ROWS = {"x": [1.0, 2.0, 3.0, 10.0], "y": [0, 1, 2, 1], "part": ["train", "train", "train", "test"]}
 SET = {"label": "y", "split": {"column": "part"}}
 SCALED = {"scaled": {"transform": "min_max", "input": "rows.x"}}
 

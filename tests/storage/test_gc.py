@@ -56,7 +56,7 @@ def test_stale_ingests_go_and_a_file_that_a_build_holds_is_not_read_again(store,
     (tmp_path / "rows.csv").write_text(ROWS.replace(",5,", ",6,"))
     store.build("large")
     assert store.gc(delete=old).ingests == 2  # the survey and the copy of the old rows.csv
-    monkeypatch.delattr(Copier, "survey")
+    monkeypatch.delattr(Copier, "facts")
     assert store.build("large").reused
 
 
