@@ -10,7 +10,12 @@ from featurestore import FeatureStore
 from featurestore.errors import DataError, DefinitionError, NotFoundError
 
 START = date(2024, 1, 1)
-SALES = "k,t,loaded,v\nb,2024-01-03,2024-01-03,1\na,2024-01-05,2024-01-09,2\na,2024-01-16,2024-01-16,4\nb,2024-01-29,2024-01-29,8\n"
+SALES = """k,t,loaded,v
+b,2024-01-03,2024-01-03,1
+a,2024-01-05,2024-01-09,2
+a,2024-01-16,2024-01-16,4
+b,2024-01-29,2024-01-29,8
+"""
 
 
 def day(number):
@@ -140,7 +145,7 @@ def test_a_whole_problem_agrees_with_a_reference(tmp_path_factory, drawn, active
         if at + 9 <= until and not at < 21 < at + 9
     ]
     if not any(row[2] == "train" for row in expected):
-        with pytest.raises(DataError, match="train split is empty|no rows"):
+        with pytest.raises(DataError, match=r"train split is empty|no rows"):
             store.build("t", as_of=as_of and str(day(as_of)))
         return
     data = store.fetch("t", as_of=as_of and str(day(as_of)))

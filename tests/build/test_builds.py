@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore import FeatureStore, FeatureStoreError
+from featurestore.errors import DataError
 
 ROWS = "id,x,colour,y\n1,1,red,0\n2,,blue,1\n3,5,red,1\n"
 FEATURES = {

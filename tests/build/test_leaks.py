@@ -142,9 +142,9 @@ def test_a_label_that_is_history_cannot_be_found_again_by_other_history(define):
     tables = {"outcomes": "shop,won,t\na,1,2025-01-01\n"}
     sources = HISTORY | {"outcomes": {"key": "shop", "time": "t", "available": "t"}}
     last = {"f": {"transform": "aggregate", "input": "outcomes.won", "agg": "last"}}
-    with pytest.raises(LeakError, match="can find the same rows.*outcome"):
+    with pytest.raises(LeakError, match=r"can find the same rows.*outcome"):
         define(ROWS, last, tables=tables, sources=sources, label="outcomes.won")
-    with pytest.raises(LeakError, match="that the label .past. aggregates.*outcome"):
+    with pytest.raises(LeakError, match=r"that the label .past. aggregates.*outcome"):
         define(ROWS, PAST | {"f": formula("past * 2")}, sources=HISTORY, features=["f"], label="past")
 
 
