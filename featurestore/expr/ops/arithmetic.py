@@ -12,6 +12,7 @@ from typing import Any
 
 from featurestore.expr.nodes import Call, Constant, Expr
 from featurestore.expr.ops.base import (
+    RUN,
     Function,
     Kernel,
     Op,
@@ -19,6 +20,7 @@ from featurestore.expr.ops.base import (
     PerCall,
     Signature,
     arrow_function,
+    chained,
     literal,
     require,
     slots,
@@ -28,9 +30,6 @@ from featurestore.expr.ops.base import (
 ALL, FIRST = slice(None), slice(1)
 UNARY, BINARY = Signature("number -> number"), Signature("number number -> number")
 REAL, REAL_PAIR = Signature("float -> float"), Signature("float float -> float")
-
-# DuckDB limits how deep an expression is, so long sums are added in runs.
-_RUN = 32
 
 
 def _on_floats(name: str | None) -> Callable[[Call], Function | None]:
@@ -95,15 +94,14 @@ def _whole(name: str, doc: str, python: Function) -> Op:
 
 def _sum_sql(node: Call) -> str:
     terms = [f"{slot}::HUGEINT" for slot in slots(node)] if node.type == "int" else slots(node)
-    while len(terms) > 1:
-        terms = [f"({' + '.join(terms[start : start + _RUN])})" for start in range(0, len(terms), _RUN)]
-    return f"TRY_CAST({terms[0]} AS BIGINT)" if node.type == "int" else terms[0]
+    total = chained(terms, "+")
+    return f"TRY_CAST({total} AS BIGINT)" if node.type == "int" else total
 
 
 def _sum(*terms: float) -> float:
-    if len(terms) <= _RUN:
+    if len(terms) <= RUN:
         return reduce(operator.add, terms)
-    return _sum(*(_sum(*terms[start : start + _RUN]) for start in range(0, len(terms), _RUN)))
+    return _sum(*(_sum(*terms[start : start + RUN]) for start in range(0, len(terms), RUN)))
 
 
 def _sum_arrow(node: Call) -> Function | None:

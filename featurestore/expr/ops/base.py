@@ -16,6 +16,8 @@ Overload = tuple[Sequence[Type], Type]
 
 # Narrowest first, so that arguments are promoted no further than they must be.
 TYPES: tuple[Type, ...] = ("bool", "int", "float", "string", "date", "timestamp", "list")
+# DuckDB limits how deep an expression is, so a long sum is added in runs of so many terms.
+RUN = 32
 _VARIABLES = {"any": TYPES, "scalar": TYPES[:-1], "number": ("int", "float"), "time": ("date", "timestamp")}
 _WORDING = {"any": "value", "scalar": "value", "time": "date or timestamp"}
 
@@ -108,6 +110,13 @@ class Op:
 def slots(node: Call) -> list[str]:
     """A template's placeholder for each argument."""
     return [f"{{{position}}}" for position in range(len(node.args))]
+
+
+def chained(terms: list[str], operator: str) -> str:
+    """The terms with an operator between them, bracketed in runs of `RUN`."""
+    while len(terms) > 1:
+        terms = [f"({f' {operator} '.join(terms[start : start + RUN])})" for start in range(0, len(terms), RUN)]
+    return terms[0]
 
 
 def variadic(function: str) -> Callable[[Call], str]:

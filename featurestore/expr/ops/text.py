@@ -7,7 +7,7 @@ from typing import Any
 
 from featurestore.errors import DataError, UnsuitableError
 from featurestore.expr.nodes import Call, Constant, Expr
-from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, require, slots, text
+from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, chained, require, slots, text
 from featurestore.expr.values import as_type
 
 EDIT, TEST = Signature("string -> string"), Signature("string string -> bool")
@@ -107,12 +107,10 @@ def _substring(value: str, start: int, length: int = _FAR) -> str | None:
 
 
 def _concat_sql(node: Call) -> str:
-    missing = " OR ".join(f"{slot} IS NULL" for slot in slots(node))
-    joined = f"concat({', '.join(slots(node))})"
     sizes, lengths = ([f"{function}({slot})" for slot in slots(node)] for function in ("strlen", "length"))
-    added = f"list_sum([{', '.join(lengths)}]) - greatest({', '.join(lengths)})"
-    at_most = f"{len(sizes) - 1} * greatest({', '.join(sizes)})"
-    return f"CASE WHEN NOT ({missing}) THEN {_limited(joined, at_most, added)} END"
+    added = f"{chained(lengths, '+')} - greatest({', '.join(lengths)})"
+    size, joined = chained(sizes, "+"), f"concat({', '.join(slots(node))})"  # `size` is NULL if any part is.
+    return _limited(joined, size, added)
 
 
 def _concat(*parts: str) -> str:
@@ -134,8 +132,8 @@ def _replace(value: str, old: str, new: str) -> str:
 
 def _limited(result: str, at_most: str, added: str) -> str:
     """SQL that refuses to add too many characters. It counts them only where the quick bound `at_most` is too high."""
-    counted = f"CASE WHEN {added} > {TEXT_GROWTH} THEN error({text(_TOO_LONG)}) ELSE {result} END"
-    return f"CASE WHEN {at_most} > {TEXT_GROWTH} THEN {counted} ELSE {result} END"
+    few = f"WHEN {at_most} <= {TEXT_GROWTH} THEN {result} WHEN {added} <= {TEXT_GROWTH} THEN {result}"
+    return f"CASE {few} WHEN {at_most} + {added} IS NOT NULL THEN error({text(_TOO_LONG)}) END"
 
 
 def _check_growth(added: int) -> None:
