@@ -9,14 +9,13 @@ from featurestore.errors import DataError, UnsuitableError
 from featurestore.expr.nodes import Call, Constant, Expr
 from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, chained, require, slots, text
 from featurestore.expr.values import as_type
+from featurestore.limits import TEXT_GROWTH
 
 EDIT, TEST = Signature("string -> string"), Signature("string string -> bool")
 
 _SPACES = " \t\n\r\f\v\u00a0"
 # DuckDB raises on positions much past this, and no text is as long.
 _FAR = 2**31 - 1
-# Characters that one `replace` may add to a text, or that joining texts may add to the longest of them.
-TEXT_GROWTH = 100_000
 # Nested calls multiply a text's length, so a short formula could otherwise fill any memory.
 _TOO_LONG = (
     f"replacing or joining text would add over {TEXT_GROWTH:,} characters to one value, which is the limit. "
