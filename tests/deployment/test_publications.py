@@ -17,6 +17,7 @@ from featurestore import FeatureStore
 from featurestore.deployment.online.publications import damaged_publications, open_store
 from featurestore.errors import DataError, NotFoundError, StoreError
 from featurestore.storage.registry.events import Events
+from tests.storage.servers import postgres, postgres_server  # noqa: F401
 
 A, AT = {"customer": "a", "amount": 1.0}, datetime(2024, 1, 10, tzinfo=UTC)
 
@@ -131,6 +132,7 @@ import os, signal
 from featurestore import FeatureStore
 from featurestore.storage.files import Staging
 from featurestore.storage.registry.events import Events
+from tests.storage.servers import postgres, postgres_server  # noqa: F401
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 if {call!r} != "write":
@@ -267,3 +269,32 @@ def test_any_node_of_a_redis_cluster_will_do(shop, store, redis_cluster, client)
             assert each.online("t").get(A, AT).features["spend"] == spend
             with client(each.online("t")) as api:
                 assert api.post("/features", json={"row": A, "at": "2024-01-10"}).json()["features"]["spend"] == spend
+
+
+@pytest.mark.slow
+def test_a_registry_that_goes_away_before_the_commit_leaves_the_old_build_live(shop, store, postgres, monkeypatch):  # noqa: F811
+    shop()  # which writes the sources' files
+    shared = FeatureStore(store.path.with_name("shared"), registry=postgres)
+    payments = {"path": "payments.parquet", "key": "customer", "time": "time"}
+    builds = []
+    for window in ("7d", "30d"):
+        spend = {"transform": "aggregate", "input": "payments.paid", "agg": "sum", "window": window}
+        sets = {"t": {"source": "payments", "features": ["spend"]}}
+        shared.register({"sources": {"payments": payments}, "features": {"spend": spend}, "training_sets": sets})
+        builds.append(shared.build("t").build)
+    old, new = builds
+    shared.publish(old, AT)
+    running, append = shared.online("t"), Events.append
+
+    def append_and_disconnect(self, events):
+        append(self, events)
+        with self._database.writing() as connection:
+            connection.exec_driver_sql("SELECT pg_terminate_backend(pg_backend_pid())")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Events, "append", append_and_disconnect)
+        with pytest.raises(StoreError, match="cannot use the registry"):
+            shared.publish(new, AT)
+    assert running.get(A, AT).build == shared.online("t").get(A, AT).build == logged(shared)[-1] == old
+    shared.publish(new, AT)
+    assert running.get(A, AT)[:2] == ({"spend": 15.0}, new)
