@@ -79,3 +79,27 @@ def test_pima_gains_from_scaling_and_recalls_more_once_balanced(run):
     ]
     unbalanced, *balanced = numbers("recall", printed)
     assert len(balanced) == 2 and min(balanced) > unbalanced
+
+
+@pytest.mark.slow
+def test_grocery_states_the_problem_as_pandas_does_by_hand(run, tmp_path):
+    printed = run("grocery")
+    assert [score > 0.8 for score in numbers(r"ROC AUC[^:]*:", printed)] == [True] * 5
+    table = (
+        FeatureStore(tmp_path / ".featurestore").fetch("yogurt_buyers").to_pandas().set_index(["at", "household_id"])
+    )
+    sales = pd.read_parquet(tmp_path / "data/transactions.parquet").rename(columns={"transaction_timestamp": "time"})
+    products = pd.read_parquet(tmp_path / "data/products.parquet")
+    yogurt = sales[sales.product_id.isin(products.product_id[products.product_category == "YOGURT"])]
+    steps = table.index.unique("at")
+    # The step of September 30 is purged, and that of December 23 is immature.
+    assert list(steps) == [
+        at for at in pd.date_range("2017-04-01", "2017-12-09", freq="14D") if at != pd.Timestamp("2017-09-30")
+    ]
+    for at in steps:
+        rows = table.loc[at]
+        assert list(rows.index) == sorted(sales.household_id[sales.time < at].unique())
+        buyers = yogurt.household_id[yogurt.time.between(at, at + pd.Timedelta(days=14), "left")]
+        assert set(rows.index[rows.buys_yogurt]) == set(buyers) & set(rows.index)
+        spend = yogurt[yogurt.time.between(at - pd.Timedelta(days=28), at, "left")].groupby("household_id").sales_value
+        np.testing.assert_allclose(rows.yogurt_sum_28d, spend.sum().reindex(rows.index, fill_value=0))
