@@ -153,6 +153,7 @@ class BuildDetails(BuildSummary):
     """What `show` gives for a build. Each of `features` has its fitted `parameters`."""
 
     kind: Literal["build"]
+    as_of: str | None
     engine: str
     author: str
     allow_leak: list[str]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 from featurestore.analysis.starter import Project, start
 from featurestore.audit.tracking import is_model_uri
 from featurestore.build.cluster import Spark
-from featurestore.errors import NotFoundError
+from featurestore.errors import DefinitionError, NotFoundError
 from featurestore.results import (
     Archival,
     AuditEvent,
@@ -160,29 +160,30 @@ class FeatureStore:
 
     # Training sets
 
-    def build(self, training_set: str) -> BuildResult:
+    def build(self, training_set: str, *, as_of: datetime | str | None = None) -> BuildResult:
         """Materialize a training set on today's data, and log it to MLflow. The same inputs reuse the same build.
 
-        `training_set` is `name` or `name@2`. In this folder, that name then means this build.
+        `training_set` is `name` or `name@2`. In this folder, that name then means this build. With `as_of`, it is
+        the build that could have been made at that time, which never becomes what the name means.
 
         Example: `store.build("churn").rows`
         """
         if not self._backend.settings.tracking:
-            return self._build(training_set)
+            return self._build(training_set, as_of)
         from featurestore.audit.tracking.client import loading_meanwhile
 
         with loading_meanwhile(self._backend):
-            if (result := self._build(training_set)).reused:
+            if (result := self._build(training_set, as_of)).reused:
                 return result
             from featurestore.audit.tracking.runs import log_new_build
 
             return replace(result, mlflow_run=log_new_build(self._backend, result.build))
 
-    def fetch(self, reference: Reference) -> TrainingData:
+    def fetch(self, reference: Reference, *, as_of: datetime | str | None = None) -> TrainingData:
         """Get the table of a training set, which is built first if need be.
 
         `reference` is a set's name, a build's id or a model's URI. If an MLflow run is active, it is linked to the
-        build.
+        build. `as_of` is as in `build`, and needs a set's name.
 
         Example: `X, y = store.fetch("churn").xy("train")`
         """
@@ -191,10 +192,14 @@ class FeatureStore:
 
         reference = self._resolve(reference)
         if entry := self._backend.registry.builds.get(reference):
+            if as_of is not None:
+                raise DefinitionError(
+                    f"build {entry.id} never changes, so `as_of` cannot apply. Name its set, '{entry.set.name}'."
+                )
             stored = self._backend.open(entry)
             result = describe(stored.manifest, entry.mlflow_run)
         else:
-            result = self.build(reference)
+            result = self.build(reference, as_of=as_of)
             stored = self._backend.open(self._backend.find_build(result.build))
         if "mlflow" in sys.modules:
             from featurestore.audit.tracking.links import link_active_run
@@ -202,24 +207,47 @@ class FeatureStore:
             link_active_run(self._backend, result.build)
         return TrainingData(stored, result, self._backend.settings.threads, self._spark.read, self._check_output)
 
+    def folds(self, reference: Reference, n: int = 4) -> builtins.list[TrainingData]:
+        """Divide the train rows of a set or a build into `n` folds, to backtest on.
+
+        The folds walk forward if the set is split by time, and are otherwise k-fold. Each has a fit of its own, and the
+        splits `train` and `test`. Nothing is added to the store's history.
+
+        Example: `[fold.xy("test") for fold in store.folds("churn", 4)]`
+        """
+        from featurestore.analysis.folds import folds
+
+        return folds(self._backend, self.fetch(reference).stored, n)
+
     def transform(
-        self, reference: Reference, rows: Any, output: str | os.PathLike[str] | None = None, *, label: bool = False
+        self,
+        reference: Reference,
+        rows: Any,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        label: bool = False,
+        independent: bool = False,
+        exact: bool = False,
     ) -> Any:
         """Apply a build's fitted plan to new rows. A set's name means the build that it last gave in this folder.
 
         `rows` is a pandas, Polars or Arrow frame, which gives one of the same kind, or a file, which gives pandas. A
         Spark DataFrame gives one too, which is computed on the executors when it is used. The result has the features,
-        any `keep` columns that the rows hold and, with `label`, the label.
+        any `keep` columns that the rows hold and, with `label`, the label. New rows of a source of events see each
+        other as history, unless they are `independent`.
 
-        With `output`, the result is streamed to that Parquet or CSV file, and the number of rows is returned.
+        With `output`, the result is streamed to that Parquet or CSV file, and the number of rows is returned. In CSV,
+        text that a spreadsheet would run as a formula is escaped, unless `exact` is set.
 
         Example: `store.transform("churn", "today.csv", "today.parquet")`
         """
         from featurestore.build.apply import transform
 
         self._check_output(output, rows)
-        run = self._spark.transform if self._spark.takes(rows) else transform
-        return run(self._backend, self._backend.open(self._find(reference)), rows, output, label=label)
+        build = self._backend.open(self._find(reference))
+        if self._spark.takes(rows):
+            return self._spark.transform(self._backend, build, rows, output, label=label)
+        return transform(self._backend, build, rows, output, label=label, independent=independent, exact=exact)
 
     # Audit
 
@@ -244,7 +272,7 @@ class FeatureStore:
         """Find what differs between `a` and `b`: two features, two sources, two sets or two builds.
 
         Settings and inputs are always compared. Where both have been built, so are fitted parameters and values, and
-        `causes` holds any of `definition`, `data`, `split` and `engine`.
+        `causes` holds any of `definition`, `data`, `split`, `as_of` and `engine`.
 
         Example: `store.diff("churn@1", "churn@2").causes`
         """
@@ -579,10 +607,10 @@ class FeatureStore:
         builds = [delete] if isinstance(delete, str) else delete
         return collect(self._backend, builds, partial(models_of, self._backend), message, force=force, dry_run=dry_run)
 
-    def _build(self, training_set: str) -> BuildResult:
+    def _build(self, training_set: str, as_of: datetime | str | None) -> BuildResult:
         from featurestore.build.builds import build
 
-        return build(self._backend, training_set)
+        return build(self._backend, training_set, as_of)
 
     def _check_output(self, output: str | os.PathLike[str] | None, rows: object = None) -> None:
         from featurestore.storage.locations import check_output

@@ -137,7 +137,7 @@ def _of_build(build: Build, entry: BuildEntry) -> dict[str, Any]:
         for step in build.plan.steps
         if step.kind == "feature"
     ]
-    fields = {"engine", "author", "allow_leak", "source_rows", "row_changes", "choices", "libraries"}
+    fields = {"as_of", "engine", "author", "allow_leak", "source_rows", "row_changes", "choices", "libraries"}
     return {
         "kind": "build",
         **summarize_build(entry),

@@ -88,6 +88,7 @@ def _of_builds(old: Replay, new: Replay, before: Version, after: Version, source
         "definition": _is_redefined(old, new) or (after.key.kind != "set" and before.key.hash != after.key.hash),
         "data": data,
         "split": old.layout.split != new.layout.split,
+        "as_of": a.as_of != b.as_of,
         "engine": a.engine != b.engine,
     }
     return {
@@ -104,7 +105,7 @@ def _of_builds(old: Replay, new: Replay, before: Version, after: Version, source
 
 
 def _summary(manifest: Manifest) -> dict[str, Any]:
-    fields = manifest.model_dump(include={"created_at", "rows", "row_changes"})
+    fields = manifest.model_dump(mode="json", include={"created_at", "as_of", "rows", "row_changes"})
     return {"build": manifest.id, "set": str(manifest.set), **fields}
 
 

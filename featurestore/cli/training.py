@@ -25,6 +25,7 @@ _LEFT_OUT = {
     "purged": "as purged: the label's window reaches into a later split",
 }
 
+as_of_option = click.option("--as-of", metavar="TIME", help="Use only what was known at this ISO time.")
 exact_option = click.option("--exact", is_flag=True, help="In CSV, do not escape text that a spreadsheet would run.")
 
 
@@ -148,15 +149,17 @@ def _for_people(item: dict[str, Any]) -> dict[str, Any]:
 
 @main.command()
 @click.argument("training_set", metavar="SET", shell_complete=completing("sets"))
+@as_of_option
 @json_option
-def build(training_set: str, as_json: bool) -> None:
+def build(training_set: str, as_of: str | None, as_json: bool) -> None:
     """Materialize a training set on today's data, and print the build's id.
 
     The same definitions and data reuse the same build.
+    A build with --as-of never becomes what the set's name means.
 
     Example: featurestore build fraud@2
     """
-    result = open_store().build(training_set)
+    result = open_store().build(training_set, as_of=as_of)
     _report(result)
     print_json(result) if as_json else print_line(result.build)
 
@@ -167,8 +170,10 @@ def build(training_set: str, as_json: bool) -> None:
     "-o", "--output", type=click.Path(dir_okay=False), help="A .parquet or .csv file. Without one, a preview."
 )
 @click.option("--split", type=click.Choice(["train", "validation", "test"]), help="Only these rows.")
+@as_of_option
+@exact_option
 @json_option
-def fetch(reference: str, output: str | None, split: str | None, as_json: bool) -> None:
+def fetch(reference: str, output: str | None, split: str | None, as_of: str | None, exact: bool, as_json: bool) -> None:
     """Get a training set's table, building it first if need be.
 
     Example: featurestore fetch fraud --split train -o train.parquet
@@ -177,10 +182,10 @@ def fetch(reference: str, output: str | None, split: str | None, as_json: bool) 
         from featurestore.engine.tables import output_path
 
         output_path(output)  # before a build that may be long
-    data = open_store().fetch(reference)
+    data = open_store().fetch(reference, as_of=as_of)
     _report(data.result)
     if output:
-        data.write(output, split)
+        data.write(output, split, exact=exact)
         say(f"Wrote {counted(data.rows[split] if split else sum(data.rows.values()), 'row')} to {output}.")
     if as_json:
         print_json(vars(data.result) | ({"output": output} if output else {"preview": _first_rows(data, split)}))
@@ -193,15 +198,17 @@ def fetch(reference: str, output: str | None, split: str | None, as_json: bool) 
 @click.argument("rows", type=click.Path())
 @click.option("-o", "--output", type=click.Path(dir_okay=False), required=True, help="A .parquet or .csv file.")
 @click.option("--label", is_flag=True, help="Compute the label too.")
+@click.option("--independent", is_flag=True, help="Do not let the new rows see each other as history.")
+@exact_option
 @json_option
-def transform(reference: str, rows: str, output: str, label: bool, as_json: bool) -> None:
+def transform(reference: str, rows: str, output: str, as_json: bool, **options: bool) -> None:
     """Apply a build's fitted plan to new rows.
 
     A set's name means the build that `build` or `fetch` last gave for it in this folder.
 
     Example: featurestore transform fraud today.csv -o today.parquet
     """
-    count = open_store().transform(reference, rows, output, label=label)
+    count = open_store().transform(reference, rows, output, **options)
     say(f"Wrote {counted(count, 'row')} to {output}.")
     if as_json:
         print_json({"output": output, "rows": count})

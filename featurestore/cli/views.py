@@ -88,6 +88,7 @@ def _print_build(found: Mapping[str, Any]) -> None:
     print_heading(f"build {found['build']} of {found['set']}@{found['version']}")
     fields = {
         "built": f"{when(found['created_at'])} UTC by {found['author']}, on {found['engine']}",
+        "as of": found["as_of"] and f"{when(found['as_of'])} UTC",
         "rows": f"{sizes(found['rows'])}, from {found['source_rows']:,}",
         "row changes": found["row_changes"],
         **found["choices"],
@@ -143,10 +144,10 @@ def _in_words(items: Sequence[str]) -> str:
 def _print_builds(found: Found) -> None:
     print_section("Builds")
     rows = [
-        (side, each["build"], each["set"], when(each["created_at"]), sizes(each["rows"]))
+        (side, each["build"], each["set"], when(each["created_at"]), when(each["as_of"] or ""), sizes(each["rows"]))
         for side, each in found["builds"].items()
     ]
-    print_table(["", "build", "set", "built (UTC)", "rows"], rows, "  ")
+    print_table(["", "build", "set", "built (UTC)", "as of", "rows"], rows, "  ")
     if found["data"]:
         print_section("Data")
         print_fields({each["source"]: _describe_data(each) for each in found["data"]}, "  ")

@@ -185,3 +185,10 @@ def test_a_changed_value_in_the_online_file_is_a_finding(store, built):
     (file,) = (path for path in (store.path / "online").rglob("*") if path.is_file() and b"owes" in path.read_bytes())
     file.write_bytes(file.read_bytes().replace(b"owes-123", b"owes-124"))
     assert [each.check for each in FeatureStore(store.path).verify().problems] == ["online"]
+
+
+@pytest.mark.parametrize("cell", ["{broken", "[]"])
+@pytest.mark.parametrize(("table", "column"), [("events", "details"), ("versions", "body"), ("builds", "manifest")])
+def test_a_damaged_json_cell_is_a_finding(store, build, sql, table, column, cell):
+    sql(f"UPDATE fs_{table} SET {column} = ?", cell)
+    assert "damaged" in problems(store)

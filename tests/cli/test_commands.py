@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -107,3 +108,24 @@ def test_help_and_listing_import_nothing_heavy(built):
 def test_the_shell_completes_names_from_the_store(built):
     request = {"_FEATURESTORE_COMPLETE": "bash_complete", "COMP_WORDS": "featurestore show se", "COMP_CWORD": "2"}
     assert run(**request)[0].split() == ["plain,seen"]
+
+
+@pytest.mark.parametrize("command", [["fetch", "t"], ["transform", "t", "rows.csv"]])
+def test_formulas_in_an_exported_csv_are_escaped_and_counted_unless_exact(cli, store, define, tmp_path, command):
+    define("note,n\n=1+1,1\n@SUM(A1),2\nplain,3\n", features=["rows.note"])
+    store.build("t")
+    said = cli(*command, "-o", "safe.csv").stderr
+    assert re.search(r"\b2 .*--exact", said)
+    assert "'=1+1" in (tmp_path / "safe.csv").read_text()
+    assert "--exact" not in cli(*command, "-o", "exact.csv", "--exact").stderr
+    assert "'=" not in (tmp_path / "exact.csv").read_text()
+
+
+def test_a_build_as_of_an_earlier_time_says_so(cli, store, define):
+    define("at,x\n2026-01-01 10:00,1\n2026-01-03 10:00,2\n", features=["rows.x"], sources={"rows": {"time": "at"}})
+    today, done = store.build("t").build, cli("build", "t", "--as-of", "2026-01-02")
+    assert "1 train rows" in done.stderr
+    assert "as of 2026-01-02 00:00:00 UTC" in done.stderr
+    assert "2026-01-02 00:00:00 UTC" in cli("show", then := done.stdout.strip()).stdout
+    assert json.loads(cli("diff", then, today, "--json").stdout)["causes"] == ["as_of"]
+    assert "never changes" in cli("fetch", today, "--as-of", "2026-01-02", code=1).stderr

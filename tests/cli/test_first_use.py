@@ -30,19 +30,19 @@ def test_no_output_changes_a_source_or_the_store(store, define, cli, target):
     cli("fetch", "t", "-o", "out.csv")
 
 
-def test_numbers_read_as_text_are_a_label_only_if_typed_so(define, caplog):
-    with pytest.raises(DataError, match=r"label.*`nulls`.*x: string"):
+def test_numbers_with_a_stray_word_are_a_label_only_if_typed_as_text(define):
+    with pytest.raises(DataError, match=r"'x' holds '\?'.*`nulls`.*x: string"):
         define(STRAY, features=["rows.y"], label="x")
-    define(STRAY, features=["rows.y"], label="x", sources={"rows": {"types": {"x": "string"}}})
-    assert "read as text" not in caplog.text
+    assert define(STRAY, features=["rows.y"], label="x", sources={"rows": {"types": {"x": "string"}}}).changes
 
 
-def test_init_explains_numbers_read_as_text(store):
+def test_init_refuses_a_label_with_a_stray_word_and_explains_any_other_column(store):
     Path("d.csv").write_text(STRAY)
-    for label in ("x", "y"):
-        text = store.init(label, data="d.csv", label=label).files[0].read_text()
-        assert "read as text" in text
-        assert "identifier" not in text
+    with pytest.raises(DataError, match=r"label cannot be read.*`nulls`"):
+        store.init("x", data="d.csv", label="x")
+    text = store.init("y", data="d.csv", label="y").files[0].read_text()
+    assert "'?'" in text
+    assert "identifier" not in text
 
 
 @pytest.mark.parametrize("first", ["adviser,32/60,125,256", "E,E,5,0.28"])

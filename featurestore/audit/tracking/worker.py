@@ -4,7 +4,7 @@ MLflow takes its settings from the environment alone, sets up loggers as it is i
 process of its own it changes nothing of the user's, loads while a build runs, and can be ended if a server is silent.
 
 It reads requests from stdin and answers on stdout, until stdin closes. Answers are plain data, so that the parent need
-not import MLflow. It is run as a file, and imports nothing from this package.
+not import MLflow.
 """
 
 import gc
@@ -13,11 +13,12 @@ import pickle
 import re
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+from featurestore.threads import ThreadBudget
 
 # MLflow imports these if they are installed, for work that it is never given here. It starts sooner without them.
 _UNUSED = ("pandas", "polars", "pyspark", "scipy")
@@ -88,9 +89,13 @@ class Calls:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
         repository = get_artifact_repository(artifact_uri, self._client.tracking_uri)
-        places = ["/".join(file.relative_to(folder).parent.parts) or None for file in files]
-        with ThreadPoolExecutor(1 if artifact_uri.startswith("file:") else len(files)) as pool:
-            list(pool.map(repository.log_artifact, map(str, files), places))
+
+        def send(file: Path) -> None:
+            repository.log_artifact(str(file), "/".join(file.relative_to(folder).parent.parts) or None)
+
+        # These threads only wait for a server.
+        with ThreadBudget(1 if artifact_uri.startswith("file:") else len(files)) as uploads:
+            uploads.map(send, files)
 
     def log_model(self, run_id: str, folder: Path, name: str, registry: str, registered_name: str | None) -> Any:
         """Log a model that is already saved in `folder`. The answer is MLflow's own `ModelInfo`."""
