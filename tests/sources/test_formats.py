@@ -1,10 +1,12 @@
 import sqlite3
+import struct
 import traceback
 import uuid
-from contextlib import closing
+from contextlib import closing, nullcontext
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import polars as pl
@@ -13,8 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore.definitions.reading import DatabaseQuery
-from featurestore.errors import DataError
+from featurestore.errors import DataError, DefinitionError
 from featurestore.sources import queries
+from featurestore.storage.locations import record_url
 
 ORDERS = {"id": [1, 2], "zip": ["0150", None], "paid": [2.5, 3.0], "day": [date(2021, 2, 3), None]}
 
@@ -56,6 +59,7 @@ CAST = [
 ]
 REWRITTEN = [
     (pa.array([Decimal("1234567.89")]), "float", 1234567.89),
+    (pa.array([Decimal("1.25")], pa.decimal32(5, 2)), "float", 1.25),
     (pa.array([Decimal(2**60 + 1)]), "int", 2**60 + 1),
     (pa.array([Decimal(10**25)]), "string", str(10**25)),
     (pa.array([5], pa.uint64()), "int", 5),
@@ -176,3 +180,126 @@ def test_a_faulty_query_is_refused_in_the_databases_words(read, tmp_path):
         read(DatabaseQuery(database(tmp_path, "create table t (a)"), "select * from absent"))
     with pytest.raises(DataError, match="UNSET_FOR_THIS_TEST, which is not set"):
         read(DatabaseQuery("${UNSET_FOR_THIS_TEST}", "select 1"))
+
+
+@pytest.mark.parametrize(
+    "statement", ["with a as (select 1) delete from t returning a", "drop table t", "pragma journal_mode = wal"]
+)
+def test_a_query_cannot_change_a_sqlite_database(read, tmp_path, statement):
+    url = database(tmp_path, "create table t (a); insert into t values (1)")
+    before = (tmp_path / "shop.db").read_bytes()
+    with pytest.raises(DataError, match="readonly"):
+        read(DatabaseQuery(url, statement))
+    assert (tmp_path / "shop.db").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("query", "is_secret"),
+    [
+        *((name + "=x", True) for name in ("password", "sslpassword", "credentials_base64", "api_key", "access_token")),
+        ("odbc_connect=UID%3Dme%3BPWD%3Dx", True),
+        ("password=a&password=${B}", True),
+        *((name + "=/a/b", False) for name in ("sslkey", "passfile", "credentials_path", "private_key_file")),
+        ("password=${PASSWORD}&keepalives=1", False),
+    ],
+)
+def test_a_urls_secrets_are_refused_and_its_paths_are_not(tmp_path, query, is_secret):
+    with pytest.raises(DefinitionError, match="would be stored") if is_secret else nullcontext():
+        assert record_url(url := f"postgresql://me@host/db?{query}", tmp_path) == {"url": url}
+
+
+def test_int96_times_are_read_as_their_writer_meant(read, tmp_path):
+    table, path = pa.table({"t": [datetime(9999, 12, 31), datetime(2024, 1, 1, 12)]}), tmp_path / "spark.parquet"
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True, store_schema=False)
+    expected = [datetime(9999, 12, 31, tzinfo=UTC), datetime(2024, 1, 1, 12, tzinfo=UTC)]
+    assert read(path).values["t"] == read(path, timezone="Europe/Oslo").values["t"] == expected
+    assert read.new_rows(read(path), path)["t"] == expected
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True)  # Arrow notes that they have no zone
+    assert read(path, timezone="Europe/Oslo").values["t"][1] == datetime(2024, 1, 1, 11, tzinfo=UTC)
+
+
+def test_a_page_that_fails_its_checksum_is_refused(read, tmp_path):
+    path = tmp_path / "rows.parquet"
+    pq.write_table(pa.table({"x": [1.5, 2.5]}), path, compression="none", write_page_checksum=True)
+    trained = read(path)
+    path.write_bytes(path.read_bytes().replace(struct.pack("<d", 1.5), struct.pack("<d", 1.75), 1))
+    for attempt in (lambda: read(path), lambda: read.new_rows(trained, path)):
+        with pytest.raises(DataError, match="damaged"):
+            attempt()
+
+
+def test_long_decimals_are_exact_or_in_doubt(read):
+    ids = ["1234567890123456789", "1234567890123456788"]
+    table = pa.table({"id": pa.array(map(Decimal, ids), pa.decimal128(38, 10))})
+    assert "more digits" in read(table).doubts["id"]
+    assert read(table, types={"id": "string"}).values["id"] == ids
+    assert read(table, types={"id": "int"}).values["id"] == list(map(int, ids))
+
+
+@pytest.mark.parametrize(
+    ("array", "marker"),
+    [
+        (pa.array([date(9999, 12, 31), date(2024, 1, 1)]), "9999-12-31"),
+        (pa.array([datetime(1900, 1, 1), datetime(2024, 1, 1)]), "1900-01-01"),
+        (pa.array([-999.9, 0.5], pa.float32()), -999.9),
+        (pa.array([2**63 - 1, 2**63 - 2]), 2**63 - 1),
+        (pa.array([2**64 - 1, 5], pa.uint64()), 2**64 - 1),
+    ],
+)
+def test_a_marker_is_found_among_typed_values(read, tmp_path, array, marker):
+    for origin in (pa.table({"v": array}), parquet(tmp_path, {"v": array})):
+        assert read(origin, nulls=[marker]).values["v"] == [None, read(pa.table({"v": array[1:]})).values["v"][0]]
+
+
+def test_an_ordered_category_keeps_its_order(read, tmp_path):
+    sizes = pd.DataFrame({"q": pd.Categorical(["mid", "low"], ["low", "mid", "high"], ordered=True)})
+    sizes.to_parquet(tmp_path / "rows.parquet")
+    for origin in (sizes, tmp_path / "rows.parquet", pl.DataFrame({"q": ["mid"]}, {"q": pl.Enum(["low", "mid", "high"])})):
+        assert read(origin).orders == {"q": ["low", "mid", "high"]}
+    assert read(sizes).snapshot.id != read(sizes.astype(str)).snapshot.id
+
+
+def test_the_intervals_of_a_cut_are_ordered_text(read):
+    frame = pd.DataFrame({"band": pd.cut([50, 5, -1], [0, 10, 100])})
+    result = read(frame)
+    assert (result.values["band"], result.orders) == (["(10, 100]", "(0, 10]", None], {"band": ["(0, 10]", "(10, 100]"]})
+    assert read.new_rows(result, frame) == result.values
+
+
+def test_a_named_range_index_is_a_column(read, tmp_path):
+    frame = pd.DataFrame({"x": [5, 6]}, pd.RangeIndex(10, 14, 2, name="id"))
+    frame.to_parquet(tmp_path / "rows.parquet")
+    assert read(frame).values == read(tmp_path / "rows.parquet").values == {"id": [10, 12], "x": [5, 6]}
+
+
+def test_a_list_of_numbers_is_in_doubt_unless_it_is_called_a_list(read, tmp_path):
+    for origin in (pa.table({"e": [[1, 2]]}), parquet(tmp_path, {"e": [[1, 2]]}), pd.DataFrame({"e": [np.array([1, 2])]})):
+        assert "`types: {e: list}`" in read(origin).doubts["e"]
+        assert read(origin, types={"e": "list"}).values == {"e": [["1", "2"]]}
+
+
+def test_merged_cells_hold_their_value_and_a_number_among_text_keeps_its_spelling(read, tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path, s=[["city", "size"], ["Oslo", 10.125], [None, "20A"]]))
+    book["s"].merge_cells("A2:A3")
+    book.save(path)
+    assert read(path, types={"size": "string"}).values == {"city": ["Oslo", "Oslo"], "size": ["10.125", "20A"]}
+
+
+def test_a_formula_with_no_saved_result_puts_its_column_in_doubt(read, tmp_path):
+    result = read(workbook(tmp_path, s=[["a", "twice"], [1, 2], [2, "=A3*2"]]))
+    assert list(result.doubts) == ["twice"] and "cell B3" in result.doubts["twice"]
+
+
+def test_a_sheet_takes_the_settings_of_a_layout(read, tmp_path):
+    path = workbook(tmp_path, s=[["Item", "Weight"], ["nut", 1], ["bolt", 2], ["Source: our own count"]])
+    with pytest.raises(DataError, match="`skip_footer: 1`"):
+        read(path)
+    assert read(path, header_row=0, skip_rows=[1], skip_footer=1).values["column_2"] == [1, 2]
+
+
+def test_a_cell_far_from_the_table_is_refused(read, tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path, s=[["a"], [1]]))
+    book["s"]["Z1048576"] = "x"
+    book.save(path)
+    with pytest.raises(DataError, match="row 1,048,576 and column 26"):
+        read(path)

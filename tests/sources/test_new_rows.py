@@ -2,6 +2,7 @@ from datetime import UTC, date, datetime
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from featurestore.errors import DataError
@@ -68,3 +69,35 @@ def test_an_optional_column_may_be_absent(read, rows):
 @pytest.mark.parametrize("rows", ["x\n", pd.DataFrame({"x": []})])
 def test_there_may_be_no_new_rows(read, rows):
     assert read.new_rows(read("x\n1\n"), rows) == {"x": []}
+
+
+def test_floats_are_as_narrow_as_they_were_in_training(read):
+    trained = read(pa.table({"x": pa.array([0.1], pa.float32())}))
+    for rows in ("x\n0.1\n", pd.DataFrame({"x": [0.1]})):
+        assert read.new_rows(trained, rows) == trained.values != {"x": [0.1]}
+
+
+@pytest.mark.parametrize("kind", ["csv", "frame", "parquet"])
+def test_a_number_cannot_stand_for_a_code_that_may_have_lost_its_zeros(read, tmp_path, kind):
+    table = pa.table({"zip": ["20000", "01234"], "shop": ["7", "A1"]})
+    pq.write_table(table, tmp_path / "rows.parquet")
+    origins = {"csv": "zip,shop\n20000,7\n01234,A1\n", "frame": table, "parquet": tmp_path / "rows.parquet"}
+    trained = read(origins[kind], **({"types": {"shop": "string"}} if kind == "csv" else {}))
+    assert read.new_rows(trained, pd.DataFrame({"zip": ["01234"], "shop": [7]})) == {"zip": ["01234"], "shop": ["7"]}
+    with pytest.raises(DataError, match=r"'zip' holds 1234.*dtype=str"):
+        read.new_rows(trained, pd.DataFrame({"zip": [1234], "shop": [7]}))
+
+
+def test_a_category_that_pandas_read_as_missing_is_refused(read):
+    trained, path = read("id,veneer\n1,None\n2,Stone\n3,\n"), read.folder / "rows.csv"
+    with pytest.raises(DataError, match="'None' was a category"):
+        read.new_rows(trained, pd.read_csv(path))
+    careful = pd.read_csv(path, keep_default_na=False, na_values=[""])
+    assert read.new_rows(trained, careful)["veneer"] == ["None", "Stone", None]
+
+
+def test_a_footer_is_not_taken_from_new_rows_that_have_none(read):
+    trained = read("k,n\na,1\nMade by hand\n", skip_footer=1)
+    assert read.new_rows(trained, "k,n\nb,2\nMade by hand\n") == {"k": ["b"], "n": [2]}
+    with pytest.raises(DataError, match="would leave out line 3"):
+        read.new_rows(trained, "k,n\nb,2\nc,3\n")

@@ -202,3 +202,58 @@ def test_a_copy_is_named_by_its_bytes(read, folder, monkeypatch, content):
     (copy,) = read(folder).snapshot.files
     assert copy.file.sha256 == hashlib.sha256(read.files.path(copy.file).read_bytes()).hexdigest()
     assert copy.origin_sha256 == hashlib.sha256((folder / "rows").read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg"), (".hoodie/a", "Hudi")]
+)
+@pytest.mark.parametrize("path", [".", "sales", "sales/y=1", "sales/y=1/a.parquet", "**/*.parquet"])
+def test_no_path_reads_a_lake_table_as_plain_files(read, folder, log, kind, path):
+    save(folder, {f"sales/{log}": "{}", "sales/y=1/a.parquet": {"v": [1]}})
+    with pytest.raises(DataError, match=kind):
+        read(folder / path)
+
+
+def test_a_pipe_in_a_folder_is_skipped(read, folder):
+    save(folder, {"a.csv": "n\n1\n"})
+    os.mkfifo(folder / "b.csv")
+    assert read(folder).values == {"n": [1]}
+    with pytest.raises(DataError, match="is a pipe"):
+        read(folder / "b.csv")
+
+
+@pytest.mark.parametrize("content", ["n\n1\n", {"n": [1]}])
+def test_a_file_name_need_not_be_utf_8(read, folder, content):
+    save(folder, {"rows": content})
+    (folder / "rows").rename(folder / os.fsdecode(b"caf\xe9"))
+    result = read(folder)
+    assert result.values == read.new_rows(result, folder) == {"n": [1]}
+    assert result.snapshot.files[0].origin == "caf\\xe9"
+
+
+def test_long_integers_in_one_file_and_floats_in_another_are_in_doubt(read, folder):
+    save(folder, {"a.parquet": {"id": [2**60 + 1]}, "b.parquet": {"id": [7.0]}})
+    assert "more digits" in read(folder).doubts["id"]
+
+
+def test_files_need_not_have_the_same_nested_fields(read, folder):
+    save(folder, {"a.jsonl": '{"u": {"x": 1}}', "b.jsonl": '{"u": {"y": "p"}}'})
+    assert {"u.x": [1, None], "u.y": [None, "p"]}.items() <= read(folder).values.items()
+
+
+def test_what_an_earlier_revision_read_is_read_again(read, opened, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshots, "REVISION", 1)
+        old = read("a\n1\n").snapshot
+    assert read("a\n1\n").snapshot.id != old.id
+    assert opened == ["rows.csv"] * 2
+
+
+def test_a_frame_from_an_earlier_revision_is_in_doubt_where_it_shows_a_fault(read):
+    columns = {"good": [0.5], "id": [2.0**60], "end": [date(9999, 12, 31)], "vector": [["0.1"]], "tags": [["a"]]}
+    today = read(pa.table(columns)).snapshot
+    rules = today.reading["columns"] | {"end": {"type": "date", "nulls": ["9999-12-31"]}}
+    old = today.model_copy(update={"reading": {"columns": rules, "doubts": {}, "strays": []}})
+    with read.files.staging() as staging:
+        assert snapshots.kept_snapshot(today, staging) is today
+        assert list(snapshots.kept_snapshot(old, staging).reading["doubts"]) == ["id", "end", "vector"]

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import json
 import zipfile
 
 import pytest
@@ -236,3 +237,61 @@ def test_arrow_reads_json_as_python_does(read, small_runs, first):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(json_lines, "_quick_columns", lambda _: None)
             assert quick == outcome(read, text, "rows.jsonl"), later
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "settings", "values"),
+    [
+        ('a\tb\tc\n1\t"pen\t2\n3\t12"\t4\n', "`quote: none`", {"quote": "none"}, {"b": ['"pen', '12"']}),
+        ('a,b\n1,"pen\n2,ink\n3,12"\n', "`quote: none`", {"quote": "none"}, {"a": [1, 2, 3]}),
+        ('a\tb\n1\t"Big" pen\n', "`quote: none`", {"quote": "none"}, {"b": ['"Big" pen']}),
+        ("a,b\n'x, y',1\nz,2\n", "`quote`", {"quote": "'"}, {"a": ["x, y", "z"]}),
+        ('a,b\n"\\"x\\", y",\\N\nC:\\t,2\n', "`escape`", {"escape": "\\"}, {"a": ['"x", y', "C:\\t"], "b": [None, 2]}),
+        ("a,b,c\n1,2,x\n3,4\n", "`short_rows", {"short_rows": True}, {"c": ["x", None]}),
+        ("a,b\nx,1\n\nSource: us,\n* est.,\n,\n", "'Source: us'.*`skip_footer: 2`", {"skip_footer": 2}, {"b": [1]}),
+        ("a,b\nx,1\nNew York City,\n", "`skip_footer: 0`", {"skip_footer": 0}, {"b": [1, None]}),
+        ("a,b\nx,1\n(1 row)\n", "`skip_footer`", {"skip_footer": 1}, {"b": [1]}),
+        ("a,b\nx,p\na,b\ny,q\n", "line 3 repeats the header", {"skip_rows": [3]}, {"a": ["x", "y"]}),
+        ("18.09.2021;-3,50\n19.09.2021;7\n", "`header_row`", {"header_row": 0}, {"column_2": [-3.5, 7.0]}),
+        ("Staff,,,\nmade,by,,hand\nw,x,y,z\na,b,1,2\n", "row 2 or row 3", {"header_row": 3}, {"y": [1]}),
+    ],
+)
+def test_a_layout_in_doubt_is_refused_until_its_setting_is_given(read, text, words, settings, values):
+    with pytest.raises(DataError, match=words):
+        read(text)
+    assert values.items() <= read(text, **settings).values.items()
+
+
+def test_rows_may_leave_off_a_column_that_is_empty_throughout(read):
+    assert read("a;b;c\nx;35;\ny;83\n").values == {"a": ["x", "y"], "b": [35, 83], "c": [None, None]}
+
+
+def test_a_row_of_labels_puts_every_column_in_doubt_until_it_is_skipped(read):
+    text = "who,kg,day\nName,Weight,Date\nAda,60,2021-02-03\nBo,70,2021-02-04\n"
+    assert ["`skip_rows`" in doubt for doubt in read(text).doubts.values()] == [True] * 3
+    assert read(text, skip_rows=[2]).values["kg"] == [60, 70]
+
+
+def test_a_nul_is_kept_in_a_value_but_never_in_the_memo(read):
+    assert read("a,b\nx\0y,1\n").values["a"] == ["x\0y"]
+    assert "\\x00" not in repr(read.memo)
+
+
+def test_the_fields_of_objects_are_columns_in_lines_and_in_an_array(read, small_runs):
+    records = [{"user": {"plan": "pro"}}] * 3 + [{"user": None}, {"user": {"plan": "free", "home": {"zip": "0150"}}}]
+    for text in (json.dumps(records, indent=1), "\n".join(map(json.dumps, records))):
+        result = read(text, "rows.json")
+        assert result.values["user.plan"] == ["pro", "pro", "pro", None, "free"]
+        assert result.values["user.home.zip"] == [None] * 4 + ["0150"]
+        assert list(result.doubts) == ["user", "user.home"]
+
+
+def test_json_keeps_its_numbers_and_its_strings_apart(read):
+    def lines(*values):
+        return "".join(json.dumps({"v": value, "w": "0,5"}) + "\n" for value in values)
+
+    assert "'3.10'" in read(lines("3.10", "3.1"), "rows.jsonl").doubts["v"]
+    assert read(lines("3.10", "3.25"), "rows.jsonl").values["v"] == [3.1, 3.25]
+    assert read(lines(10.125, "20A"), "rows.jsonl", types={"v": "string"}).values["v"] == ["10.125", "20A"]
+    assert read(lines(1.234, "1.234"), "rows.jsonl").values["v"] == [1.234, 1234]
+    assert "more digits" in read(lines(2**60 + 1, 7.5), "rows.jsonl").doubts["v"]
