@@ -123,7 +123,9 @@ def column_of(cells: Sequence[Any]) -> pa.Array:
         return _joined(parts)
     if list in types:
         return pa.array([cell and [item if item is None else _printed(item) for item in cell] for cell in cells])
-    # Integers that need more than 64 bits, for instance, which text holds exactly.
+    if types == {int}:  # some need more than 64 bits
+        with suppress(pa.ArrowException):
+            return pa.array(cells, pa.decimal256(76))
     return pa.array([cell if cell is None else _printed(cell) for cell in cells], pa.string())
 
 

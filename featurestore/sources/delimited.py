@@ -158,6 +158,7 @@ class Delimited(Grid):
             is_tall = heights.max() > 1
             # A misplaced quote swallows lines, or the end of the file, or leaves other quotes in a value.
             in_doubt = is_tall or block[-1] != _LF or any(_QUOTE in bytes_of(one)[0] for one in prose.values())
+            in_doubt = in_doubt or self._separator in "\t|"  # whose writers often give quotes no meaning
             if in_doubt and not _is_well_quoted(block, self._separator, padding="" if is_tall else r"[ \t]*"):
                 return None
         return [trimmed(column) if n in prose else column for n, column in enumerate(columns)], heights

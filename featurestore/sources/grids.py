@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from featurestore.errors import DataError
 from featurestore.sources.columns import column_of, parts_of, shown, trimmed
 from featurestore.sources.facts import facts_of
 from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable
+from featurestore.sources.values import MARKERS
 
 HEAD_ROWS = 100
 Head = Sequence[tuple[int, Sequence[str]]]  # the first rows of a file, each after its number
@@ -36,6 +37,11 @@ class Grid(RawTable):
             self.header_row, names = 0, [""] * max(len(cells) for _, cells in head if filled(cells))
         else:
             self.header_row, names = head[position][0], _names_in(head, position, options.header_row)
+        if options.header_row is None and (labels := _row_of_labels(head[position + 1 :], options)):
+            raise DataError(
+                f"{self.unit} {labels[0]} holds words such as {shown(labels[1])} above numbers or dates, and may be "
+                f"labels or units. Set `skip_rows: [{labels[0]}]` if so, or `header_row: {self.header_row}` if not."
+            )
         self._header = names
         super().__init__(names, {**layout, "header_row": self.header_row})
 
@@ -196,6 +202,21 @@ def _fuller_header(names: Sequence[str], body: Head) -> int | None:
     fills_gap = any(cell.strip() and not name for name, cell in zip(names[1:], first[1:], strict=False))
     has_values = any(is_value(cell) for _, cells in rest for cell in cells)
     return number if fills_gap and has_values and not any(map(is_value, first)) else None
+
+
+def _row_of_labels(body: Head, options: ReadOptions) -> tuple[int, str] | None:
+    """The first row's number and one of its words, if it has words and no values above several columns of values."""
+    (number, first), *rest = [row for row in body if filled(row[1])] or [(0, [])]
+    if not rest or any(map(is_value, first)):
+        return None
+    nulls = chain(*options.nulls.values()) if isinstance(options.nulls, dict) else options.nulls
+    missing, above = {"", *MARKERS, *nulls}, []
+    for place, cell in enumerate(first):
+        below = [text for _, row in rest if place < len(row) and (text := row[place].strip()) not in missing]
+        above += [cell.strip()] if 2 * sum(map(is_value, below)) > len(below) else []
+    words = [cell for cell in above if cell not in missing]
+    # The same word throughout is more likely the file's own marker of a missing value.
+    return (number, words[0]) if words and len(set(above)) > 1 else None
 
 
 def _numbers_above_numbers(names: Sequence[str], body: Head) -> list[str]:

@@ -134,17 +134,6 @@ class _Doubt(Exception):
     """The column can be read in more than one way."""
 
 
-class _Stray(_Doubt):
-    """Most of the column's values are numbers or dates, but the one that was `seen` is not."""
-
-    def __init__(self, seen: Sighting, noun: str, name: str) -> None:
-        super().__init__(
-            f"holds {seen}, which is not a {noun} as most of its values are. Correct it, list it under `nulls` if it "
-            f"means missing, or set `types: {{{name}: string}}` if the column is text."
-        )
-        self.seen = seen
-
-
 def given_rules(names: Sequence[str], options: ReadOptions) -> dict[str, Rule]:
     """What the user's settings say about each column."""
     everywhere = () if isinstance(options.nulls, dict) else options.nulls
@@ -242,7 +231,7 @@ class _Habits:
 
 
 def _decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], habits: _Habits) -> Inference:
-    result, strays = Inference(), []
+    result = Inference()
     for name, facts in columns.items():
         try:
             rule = _rule(name, facts, given[name], habits)
@@ -250,7 +239,6 @@ def _decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], habits: _Ha
                 result.orders[name] = order
         except _Doubt as doubt:
             result.doubts[name], rule = f"column '{name}' {doubt}", _text_rule(facts, given[name])
-            strays += [doubt.seen] if isinstance(doubt, _Stray) else []
         result.rules[name] = rule
         if rule.type == "string" and name not in result.doubts and not given[name].type and (why := _why_text(facts)):
             result.notes[name] = f"Column '{name}' was read as text because {why}"
@@ -259,7 +247,6 @@ def _decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], habits: _Ha
         if rule.type == "timestamp" and "nanoseconds" in facts:
             result.nanoseconds[name] = str(facts["nanoseconds"])
     _share_markers(columns, result)
-    _doubt_a_row_of_labels(strays, result)
     return result
 
 
@@ -318,7 +305,11 @@ def _type(name: str, facts: Facts) -> Type:
     if seen and "padded" not in seen and "long" not in seen:
         for noun, types in (("number", _NUMBERS), ("date", TEMPORAL)):
             if 2 * _times(seen, *types) >= _times(seen, *seen):
-                raise _Stray(next(each for fact, each in seen.items() if fact not in types), noun, name)
+                stray = next(each for fact, each in seen.items() if fact not in types)
+                raise _Doubt(
+                    f"holds {stray}, which is not a {noun} as most of its values are. Correct it, list it under "
+                    f"`nulls` if it means missing, or set `types: {{{name}: string}}` if the column is text."
+                )
     return "string"
 
 
@@ -431,13 +422,3 @@ def _share_markers(columns: Mapping[str, Facts], result: Inference) -> None:
                 )
         words = tuple(word for word in _PANDAS_MARKERS if f"marker:{word}" in facts and word not in markers)
         result.rules[name] = replace(rule, nulls=(*rule.nulls, *sorted(markers)), words=words)
-
-
-def _doubt_a_row_of_labels(strays: Sequence[Sighting], result: Inference) -> None:
-    """A row with words in every column of numbers or dates is no data, and so spoils the columns of text as well."""
-    is_one_row = len({seen.place for seen in strays}) == 1 and len({seen.value for seen in strays}) > 1
-    if is_one_row and all(rule.type == "string" for rule in result.rules.values()):
-        advice = f"If the row of {strays[0]} holds labels or units, list it under `skip_rows`."
-        for name in result.rules:
-            own = result.doubts.get(name, f"column '{name}' has a row that may not be data.")
-            result.doubts[name] = f"{own} {advice}"

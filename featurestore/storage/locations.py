@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # A URL's parameter, or one inside it as in ODBC, is a secret by its name, unless that says that it is a file's path.
 _SECRET = re.compile(
-    r"(?i)pwd|pass(word|wd|phrase|code|$)|secret|token|credential|key(_?(base64|data|json))?$|^sig(nature)?$"
+    r"(?i)pwd|pass(word|wd|phrase|code|$)|secret|token|credential|key(_?(base64|data))?$|^sig(nature)?$"
 )
 _PATH = re.compile(r"(?i)(file|path|dir|url|type)(_?name)?$|^ssl_?key$")
 

@@ -18,6 +18,7 @@ from featurestore.definitions.reading import DatabaseQuery
 from featurestore.errors import DataError, DefinitionError
 from featurestore.sources import queries
 from featurestore.storage.locations import record_url
+from tests.storage.servers import postgres, postgres_server  # noqa: F401
 
 ORDERS = {"id": [1, 2], "zip": ["0150", None], "paid": [2.5, 3.0], "day": [date(2021, 2, 3), None]}
 
@@ -254,7 +255,11 @@ def test_a_marker_is_found_among_typed_values(read, tmp_path, array, marker):
 def test_an_ordered_category_keeps_its_order(read, tmp_path):
     sizes = pd.DataFrame({"q": pd.Categorical(["mid", "low"], ["low", "mid", "high"], ordered=True)})
     sizes.to_parquet(tmp_path / "rows.parquet")
-    for origin in (sizes, tmp_path / "rows.parquet", pl.DataFrame({"q": ["mid"]}, {"q": pl.Enum(["low", "mid", "high"])})):
+    for origin in (
+        sizes,
+        tmp_path / "rows.parquet",
+        pl.DataFrame({"q": ["mid"]}, {"q": pl.Enum(["low", "mid", "high"])}),
+    ):
         assert read(origin).orders == {"q": ["low", "mid", "high"]}
     assert read(sizes).snapshot.id != read(sizes.astype(str)).snapshot.id
 
@@ -262,7 +267,10 @@ def test_an_ordered_category_keeps_its_order(read, tmp_path):
 def test_the_intervals_of_a_cut_are_ordered_text(read):
     frame = pd.DataFrame({"band": pd.cut([50, 5, -1], [0, 10, 100])})
     result = read(frame)
-    assert (result.values["band"], result.orders) == (["(10, 100]", "(0, 10]", None], {"band": ["(0, 10]", "(10, 100]"]})
+    assert (result.values["band"], result.orders) == (
+        ["(10, 100]", "(0, 10]", None],
+        {"band": ["(0, 10]", "(10, 100]"]},
+    )
     assert read.new_rows(result, frame) == result.values
 
 
@@ -273,7 +281,11 @@ def test_a_named_range_index_is_a_column(read, tmp_path):
 
 
 def test_a_list_of_numbers_is_in_doubt_unless_it_is_called_a_list(read, tmp_path):
-    for origin in (pa.table({"e": [[1, 2]]}), parquet(tmp_path, {"e": [[1, 2]]}), pd.DataFrame({"e": [np.array([1, 2])]})):
+    for origin in (
+        pa.table({"e": [[1, 2]]}),
+        parquet(tmp_path, {"e": [[1, 2]]}),
+        pd.DataFrame({"e": [np.array([1, 2])]}),
+    ):
         assert "`types: {e: list}`" in read(origin).doubts["e"]
         assert read(origin, types={"e": "list"}).values == {"e": [["1", "2"]]}
 
@@ -303,3 +315,24 @@ def test_a_cell_far_from_the_table_is_refused(read, tmp_path):
     book.save(path)
     with pytest.raises(DataError, match="row 1,048,576 and column 26"):
         read(path)
+
+
+@pytest.mark.slow
+def test_postgresql_is_read_exactly_and_never_changed(read, postgres, monkeypatch):  # noqa: F811
+    import psycopg
+
+    monkeypatch.setenv("SHOP", postgres)
+    with psycopg.connect(postgres, autocommit=True) as shop:
+        shop.execute("create sequence s; create table t (d date, a timestamp, z timestamptz, c timetz)")
+        shop.execute("insert into t values ('infinity', '-infinity', 'infinity', '10:00+02')")
+        shop.execute("insert into t values ('2024-01-02', '2024-01-02', '2024-01-02 03:00+03', '10:00-02')")
+        assert read(DatabaseQuery("${SHOP}", "select * from t")).values == {
+            "d": [date.max, date(2024, 1, 2)],
+            "a": [datetime.min.replace(tzinfo=UTC), datetime(2024, 1, 2, tzinfo=UTC)],
+            "z": [datetime.max.replace(tzinfo=UTC), datetime(2024, 1, 2, tzinfo=UTC)],
+            "c": ["10:00:00.000000+02:00", "10:00:00.000000-02:00"],
+        }
+        for statement in ("select nextval('s')", "select 1; commit; delete from t; commit", "drop table t"):
+            with pytest.raises(DataError, match="the query failed"):
+                read(DatabaseQuery("${SHOP}", statement))
+        assert shop.execute("select count(*), nextval('s') from t").fetchall() == [(2, 1)]

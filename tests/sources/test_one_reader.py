@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from featurestore import Source, TrainingSet
-from featurestore.deployment.online.http import create_app
+from featurestore.deployment.online.server import create_app
 from featurestore.errors import DataError, UnsuitableError
 from featurestore.expr.arrow import python_values
 from featurestore.expr.values import as_type
@@ -35,7 +35,14 @@ TEXTS = [
 ]
 NUMBERS = [0, 1, 7, -999, 20240325, 2**53 + 1, 2**63, 7.0, 0.1, -0.0, -999.0, 2.0**60, 1e300, 1704153600.5, True]
 OTHERS = [
-    *(float("inf"), Decimal("7.50"), Decimal(2**60), date(2024, 3, 25), datetime(2024, 3, 25), datetime(2040, 7, 1, 12)),
+    *(
+        float("inf"),
+        Decimal("7.50"),
+        Decimal(2**60),
+        date(2024, 3, 25),
+        datetime(2024, 3, 25),
+        datetime(2040, 7, 1, 12),
+    ),
     *(datetime(2024, 3, 25, tzinfo=timezone(timedelta(hours=2))), timedelta(seconds=90), ["a", None], [1, 2], b"a"),
 ]
 RULES = [
@@ -110,7 +117,7 @@ def paths(store, tmp_path):
     source = Source("rows", path=tmp_path / "rows.csv", nulls=["?", -999], timezone="America/New_York")
     store.register(source, TrainingSet("t", source="rows", features=[f"rows.{name}" for name in COLUMNS], split="none"))
     build = store.build("t").build
-    pipeline, client = store.pipeline(build), TestClient(create_app(store.online(build)))
+    pipeline, client = store.pipeline(build), TestClient(create_app(store.online(build)), base_url="http://localhost")
 
     def first(table):
         return pa.table(table).slice(0, 1).to_pylist()[0]
@@ -129,7 +136,8 @@ def paths(store, tmp_path):
         return from_file("new.jsonl")
 
     def over_http(row):
-        if (response := client.post("/features", json=row)).status_code == 422:
+        if (response := client.post("/features", json={"row": row})).status_code == 422:
+            assert "must be" in response.text
             raise DataError(response.text)
         return {name: as_type(value, pipeline.features[name]) for name, value in response.json()["features"].items()}
 

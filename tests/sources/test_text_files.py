@@ -266,9 +266,11 @@ def test_rows_may_leave_off_a_column_that_is_empty_throughout(read):
     assert read("a;b;c\nx;35;\ny;83\n").values == {"a": ["x", "y"], "b": [35, 83], "c": [None, None]}
 
 
-def test_a_row_of_labels_puts_every_column_in_doubt_until_it_is_skipped(read):
-    text = "who,kg,day\nName,Weight,Date\nAda,60,2021-02-03\nBo,70,2021-02-04\n"
-    assert ["`skip_rows`" in doubt for doubt in read(text).doubts.values()] == [True] * 3
+@pytest.mark.parametrize("labels", ["Name,Weight,Date", ",kg,"])
+def test_a_row_of_labels_or_units_is_refused_until_it_is_skipped(read, labels):
+    text = f"who,kg,day\n{labels}\nAda,60,2021-02-03\nBo,70,2021-02-04\n"
+    with pytest.raises(DataError, match=r"`skip_rows: \[2\]`"):
+        read(text)
     assert read(text, skip_rows=[2]).values["kg"] == [60, 70]
 
 

@@ -11,9 +11,8 @@ from typing import cast
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import Call, Expr, Type
-from featurestore.expr.ops.base import TYPES, Function, Op, Options, Overload, PerCall, Signature, one_of
+from featurestore.expr.ops.base import TYPES, Function, Op, Options, Overload, PerCall, Signature, finite, one_of, text
 from featurestore.expr.ops.times import in_calendar
-from featurestore.expr.sql import finite, text
 from featurestore.expr.values import FLAGS, INT_MAX, INT_MIN, as_type, parse_time
 
 _INT = r"[+-]?[0-9]{1,40}(\.0*)?"
@@ -94,6 +93,12 @@ def _forms(node: Call) -> tuple[str, Function]:
     return _CASTS[node.args[0].type, node.type]
 
 
+def _arrow(node: Call) -> Function | None:
+    """Arrow widens a flag or an integer exactly as DuckDB does."""
+    to = {("bool", "int"): "int64", ("int", "float"): "float64"}.get((node.args[0].type, node.type))
+    return (lambda column: column.cast(to, safe=False)) if to else None
+
+
 OPS = [
     Op(
         "cast",
@@ -102,6 +107,7 @@ OPS = [
         lambda node: _forms(node)[0],
         PerCall(lambda node: _forms(node)[1]),
         _options,
+        arrow=_arrow,
         rewrite=lambda node: node.args[0] if node.args[0].type == node.type else node,
     )
 ]
