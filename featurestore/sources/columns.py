@@ -308,7 +308,7 @@ def _in_bulk(values: pa.Array, rule: Rule) -> pa.Array | None:
         case "date" | "timestamp", "timestamp":
             return _instants(values, rule.timezone)
         case ("bool", "bool") | ("date", "date") | ("list", "list"):
-            return values.cast(ARROW_TYPES[rule.type])
+            return values.cast(ARROW_TYPES[found])
     return None
 
 

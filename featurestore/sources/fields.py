@@ -33,13 +33,10 @@ class Field:
     id: str
     type: Type
     recorded: Rule | None = None
-    markers: tuple[str, ...] = ()
-    trimmed: bool = False
 
     @cached_property
     def rule(self) -> Rule:
-        rule = self.recorded or Rule()
-        return replace(rule, type=self.type, trimmed=rule.trimmed or self.trimmed)
+        return replace(self.recorded or Rule(), type=self.type)
 
     @cached_property
     def read(self) -> Callable[[Any], Any]:

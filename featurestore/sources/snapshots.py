@@ -75,7 +75,7 @@ def take_snapshot(
         return Copier(options, staging, resources)
 
     def facts_of(file: UserFile) -> dict[str, Any]:
-        with resources.budget.start(lambda: file.sha256 or hash_file(staging, file)) as hashing:
+        with resources.budget.start(lambda: None if file.sha256 else hash_file(staging, file)) as hashing:
             found = copier().facts(file)
             hashing.result()
         return found.to_json()

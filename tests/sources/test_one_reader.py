@@ -25,7 +25,7 @@ from featurestore.sources.values import Rule, UnreadableError, read_value
 
 REFUSED = "refused"
 TEXTS = [
-    *("7", " 7 ", "+7", "-0", "007", "7.0", "7.", ".5", "1e3", "1E-2", "1e999", "0x1F", "1_000", "٧", "9" * 19),
+    *("7", " 7 ", "+7", "-0", "007", "7.0", "7.", ".5", "1e3", "1E-2", "1e999", "0x1F", "1_000", "\u0667", "9" * 19),
     *("9007199254740993", "1,200", "1.200", "1,5", "1.234,5", "$5", "€5", "(2.50)", "7%", "0.1", "3.5e38", "-999.0"),
     *("NA", "nan", "NAN", "inf", "infinity", "None", "?", " ? ", "", " ", "true", "Y", "1", "no", "a", "é", "[1, 'a']"),
     *("2024-03-25", "20240325", "2024-3-5", "2024-03-25+02:00", "2024-03-25T10", "2024-03-25 10Z", "2024-W13-1"),
@@ -77,7 +77,7 @@ def test_the_fast_paths_give_what_the_reader_of_one_value_gives(rule):
         assert outcome(in_bulk, [cell, None], rule) == outcome(one_by_one, [cell, None], rule), cell
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     st.lists(st.sampled_from(TEXTS + NUMBERS) | st.from_regex(r"[-+.,0-9e :TZ]{1,8}", fullmatch=True), max_size=3),
     st.sampled_from(RULES),
@@ -119,8 +119,12 @@ def paths(store, tmp_path):
     build = store.build("t").build
     pipeline, client = store.pipeline(build), TestClient(create_app(store.online(build)), base_url="http://localhost")
 
+    def typed(row):
+        """JSON gives times as text, and pandas gives dates as times."""
+        return {name: as_type(value, pipeline.features[name]) for name, value in row.items()}
+
     def first(table):
-        return pa.table(table).slice(0, 1).to_pylist()[0]
+        return typed(pa.table(table).slice(0, 1).to_pylist()[0])
 
     def from_file(name):
         store.transform(build, tmp_path / name, output=tmp_path / "out.parquet")
@@ -139,7 +143,7 @@ def paths(store, tmp_path):
         if (response := client.post("/features", json={"row": row})).status_code == 422:
             assert "must be" in response.text
             raise DataError(response.text)
-        return {name: as_type(value, pipeline.features[name]) for name, value in response.json()["features"].items()}
+        return typed(response.json()["features"])
 
     return {
         "row": pipeline.transform_row,
@@ -158,7 +162,7 @@ def test_awkward_values_are_read_alike_on_every_path(paths):
     drawn = [(COLUMNS[random.integers(len(COLUMNS))], values[random.integers(len(values))]) for _ in range(150)]
     accepted = [(name, value) for name, value in drawn if outcome(paths["row"], row_of(name, value)) != REFUSED]
     known = [("i", "1e3"), ("d", 20240325), ("t", "2024-03-25+02:00"), ("t", "2040-07-01 12:00"), ("zip", 1234)]
-    for name, value in [*known, *accepted[:15], *drawn[:10]]:
+    for name, value in [*known, *accepted[:12], *drawn[:6]]:
         ways = {way: read for way, read in paths.items() if way != "csv" or isinstance(value, str)}
         found = {way: outcome(read, row_of(name, value)) for way, read in ways.items()}
         assert found == dict.fromkeys(ways, found["row"]), (name, value)

@@ -1,3 +1,0 @@
-"""Moved to `values`."""
-
-from featurestore.sources.values import Rule as Rule
