@@ -15,6 +15,7 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
+from featurestore import limits
 from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError, listed, suggest
 from featurestore.sources.grids import HEAD_ROWS, Grid
@@ -28,7 +29,6 @@ _FILLED = re.compile(_CELL + rb"[^>/]*><(?!/)")
 # A formula whose result is empty text has the type `str`.
 _UNSAVED = re.compile(_CELL + rb'(?![^>]*"str")[^>]*><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
 _SMALL_XML = 2**24
-_EMPTY_CELLS = 10_000_000
 
 
 class Sheet(Grid):
@@ -140,9 +140,9 @@ def _checked_xml(path: Path, name: str) -> bytes:
 
 
 def _check_area(rows: int, columns: int, filled: int) -> None:
-    if rows * columns - filled > _EMPTY_CELLS:
+    if rows * columns - filled > limits.SHEET_EMPTY_CELLS:
         raise DataError(
-            f"its sheet reaches row {rows:,} and column {columns:,}, and more than {_EMPTY_CELLS:,} of "
+            f"its sheet reaches row {rows:,} and column {columns:,}, and more than {limits.SHEET_EMPTY_CELLS:,} of "
             "those cells are empty, which is the limit. Delete the cells that lie far from the table."
         )
 
