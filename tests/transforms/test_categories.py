@@ -8,6 +8,10 @@ import pytest
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import MultiLabelBinarizer, OneHotEncoder, OrdinalEncoder
 
+from featurestore.expr import column
+from featurestore.expr.scalar import RowProgram
+from featurestore.transforms.base import Input, Inputs
+
 
 def listed(values):
     return [None if pd.isna(value) else value for value in values]
@@ -182,3 +186,11 @@ def test_fill_matches_pandas_within_each_split(method, reference, run, matches, 
     ordered = penguins.assign(train=train).sort_values("laid", kind="stable")
     expected = ordered.groupby(["train", "species"]).carbon.transform(reference).sort_index()
     matches(run("fill", penguins, "carbon", method=method, by="species", order="laid", train=train).columns, expected)
+
+
+def test_ordinal_follows_a_declared_order_unless_it_is_given_one(make):
+    inputs = Inputs({"input": (Input("q", "q", column("q", "string"), ("low", "mid", "high")),)})
+    for settings, code in (({}, 2), ({"order": ["high", "low"]}, 0)):
+        ordinal = make("ordinal", "q", **settings)
+        assert not ordinal.needs(inputs)
+        assert RowProgram({"code": ordinal.apply(inputs, {})}).run({"q": "high"}) == {"code": code}
