@@ -152,7 +152,7 @@ class Inputs:
     """
 
     def __init__(self, bundle: Bundle) -> None:
-        self._plan, self._index = bundle.plan, bundle.index
+        self._plan, self._index = bundle.plan.for_new_rows, bundle.index
         every = self._plan.definitions(new_rows=True)
         read = upstream(self._plan.features.values(), every)
         for id in read:

@@ -84,7 +84,7 @@ def test_a_wrong_value_is_refused_by_name_in_rows_and_frames(raw):
 def test_fields_are_found_whatever_their_case_and_a_missing_one_is_named(pipeline_of):
     pipeline = pipeline_of(ROWS, FEATURES)
     expected = {"z": 3.0, "in_Oslo": 0, "in_Rome": 0}
-    assert pipeline.inputs == {"x": "int", "city": "string"}
+    assert pipeline.inputs == {"x": "float", "city": "string"}
     assert pipeline.transform_row({"X": 5, " City ": "Lima", "other": object(), 3: 4}) == expected
     assert pipeline.transform_row(pd.Series({"x": 5, "city": "Lima"})) == expected
     for frame in (pl.DataFrame({"X": [5], "city": ["Lima"]}), pa.table({"X": [5], "city": ["Lima"]})):
