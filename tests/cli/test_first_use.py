@@ -37,7 +37,8 @@ def test_numbers_with_a_stray_word_are_a_label_only_if_typed_as_text(define):
 
 
 def test_init_refuses_a_label_with_a_stray_word_and_explains_any_other_column(store):
-    Path("d.csv").write_text(STRAY)
+    header, *rows = STRAY.splitlines()
+    Path("d.csv").write_text("\n".join([f"{header},z", *(f"{row},{n / 7}" for n, row in enumerate(rows))]))
     with pytest.raises(DataError, match=r"label cannot be read.*`nulls`"):
         store.init("x", data="d.csv", label="x")
     text = store.init("y", data="d.csv", label="y").files[0].read_text()

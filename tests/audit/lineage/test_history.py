@@ -71,3 +71,22 @@ def test_acts_as_reads_the_rows_own_column(store, define):
         acts_as="sales",
     )
     assert reads(store, "t") == {("rows", "rows"), ("big", None), ("rows.amount", None)}
+
+
+def test_a_grid_comes_from_the_key_and_time_of_its_source(store, tmp_path):
+    (tmp_path / "sales.csv").write_text("who,sold,amount\na,2026-01-01 09:00,1\na,2026-01-20 09:00,2\n")
+    sources = {
+        "sales": {"path": "sales.csv", "key": "who", "time": "sold"},
+        "weeks": {"keys_of": "sales", "every": "7d", "start": "2026-01-05"},
+    }
+    spend = {"transform": "aggregate", "input": "sales.amount", "agg": "sum"}
+    training_set = {"source": "weeks", "features": ["spend"], "split": "none"}
+    store.register({"sources": sources, "features": {"spend": spend}, "training_sets": {"t": training_set}})
+    build = store.build("t").build
+    assert reads(store, "weeks") == {("sales.who", "key"), ("sales.sold", "time")}
+    assert reads(store, "t") == {("weeks", "rows"), ("spend", None), ("weeks.who", "key"), ("weeks.sold", "time")}
+    assert [each.location for each in store.list("sources")] == ["sales.csv", "a grid"]
+    assert store.show("weeks").inputs == ["source:sales@1"]
+    assert store.explain(build, "spend", 0).column_values == {"spend": 1}
+    assert store.verify().ok
+    assert "a grid" in store.report("report.html").read_text()
