@@ -14,8 +14,7 @@ from featurestore.engine.answers import answer, reads_of
 from featurestore.engine.fill import fill
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.order import stable_order
-from featurestore.engine.history.read import EventsOf as EventsOf
-from featurestore.engine.history.read import joins_among, no_match, read_history, with_formulas
+from featurestore.engine.history.read import EventsOf, joins_among, no_match, read_history, with_formulas
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.expr import call

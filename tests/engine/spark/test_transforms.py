@@ -122,7 +122,6 @@ def test_the_flights_example_agrees(engines, tmp_path, request):
 
 
 def test_a_label_from_the_future_agrees(engines):
-    engines.define(
-        {"soon": OUTCOME}, features=["rows.x"], label="soon", where="soon is not null", split={"method": "time"}
-    )
+    settings = {"label": "soon", "where": "soon is not null", "split": {"method": "time"}}
+    engines.define({"soon": OUTCOME}, features=["rows.x"], **settings)
     engines.agree()
