@@ -287,6 +287,7 @@ def cells_of(column: Any, rule: Rule) -> list[Any]:
 
 def _in_bulk(values: pa.Array, rule: Rule) -> pa.Array | None:
     """The values, if Arrow reads them just as `read_value` does. Otherwise None, or one of Arrow's errors."""
+    assert rule.type
     found = type_of(values.type)
     match found, rule.type:
         case "string", "string":
@@ -307,9 +308,7 @@ def _in_bulk(values: pa.Array, rule: Rule) -> pa.Array | None:
             return counts.cast(ARROW_TYPES["timestamp"]) if _in_calendar(counts) else None
         case "date" | "timestamp", "timestamp":
             return _instants(values, rule.timezone)
-        case ("bool", "bool") | ("date", "date") | ("list", "list"):
-            return values.cast(ARROW_TYPES[found])
-    return None
+    return values.cast(ARROW_TYPES[rule.type]) if found == rule.type else None
 
 
 def largest(numbers: pa.Array) -> Any:
