@@ -115,8 +115,7 @@ def test_the_setting_caps_the_threads_at_work_in_a_store(tmp_path, monkeypatch, 
     )
     store.fetch("t").write(tmp_path / "t.csv")
     store.profile("t"), store.rank("t"), store.verify()
-    assert max(most, default=1) <= threads
-    assert bool(most) == (threads > 1)
+    assert max(most, default=1) == threads
 
 
 def test_no_other_module_has_a_pool_of_its_own():

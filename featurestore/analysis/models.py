@@ -38,13 +38,13 @@ def candidates(model: Any, ks: Sequence[int], has_classes: bool, seed: int) -> d
     return {model: found}
 
 
-@without_autologging()
 def fit(model: Any, estimator: Any, X: pd.DataFrame, y: Any, threads: int) -> Any:
     """A fitted copy of one of the model's candidates."""
-    if model != "forest":
-        return clone(estimator).fit(X, y)
-    # Threads grow the same trees, but would add up their predictions in any order.
-    return clone(estimator).set_params(n_jobs=threads).fit(X, y).set_params(n_jobs=None)
+    with without_autologging():
+        if model != "forest":
+            return clone(estimator).fit(X, y)
+        # Threads grow the same trees, but would add up their predictions in any order.
+        return clone(estimator).set_params(n_jobs=threads).fit(X, y).set_params(n_jobs=None)
 
 
 def describe(model: Any) -> str:
