@@ -34,6 +34,8 @@ CORRELATED_COLUMNS = 3_000
 REQUEST_BYTES = 2_000_000
 # Rows in one HTTP request for features.
 REQUEST_ROWS = 1_000
+# Seconds that a connection has to begin an HTTP request, and then to finish sending it.
+REQUEST_SECONDS = 10
 # Rows that `embed` lays out. A larger set is sampled.
 EMBEDDED_ROWS = 100_000
 # Values in the rows that `select` or `resample` brings to the driver of a build on Spark.

@@ -99,7 +99,8 @@ class Grid:
         )
         rows = self._stored((pairs.filter(flags[0]) for pairs, flags in pieces), schema)
         self._staging.discard({part.file for part in self._pairs.files} - {part.file for part in rows.files})
-        return rows
+        origin = {"origin": f"grid of {self._events.name}"}
+        return rows.model_copy(update={"files": tuple(part.model_copy(update=origin) for part in rows.files)})
 
     def _source_column(self, setting: str) -> Column:
         found = time_column(self._binder, self._events, setting) or time_column(self._binder, self._events)
