@@ -307,7 +307,7 @@ class Paths:
         self.model = mlflow.pyfunc.load_model(f"{name}-model")
 
     def transform(self, rows):
-        return as_table(self.store.transform(self.data.build, rows)).select(self.data.features)
+        return as_table(self.store.transform(self.data.build, rows, independent=True)).select(self.data.features)
 
     def history(self, rows):
         """The history values that a pipeline's caller must give, from a set that holds only those."""
@@ -318,7 +318,7 @@ class Paths:
         owners = [step for step in steps if any(output.name in needed for output in step.outputs)]
         features = [step.name if step.kind == "feature" else f"{step.name}.{step.outputs[0].name}" for step in owners]
         self.store.register({"training_sets": {"history": {"source": "rows", "features": features}}})
-        values = self.store.transform(self.store.build("history").build, rows)
+        values = self.store.transform(self.store.build("history").build, rows, independent=True)
         return {name: values[name] for name in needed}
 
     def given_history(self, frame):
@@ -402,7 +402,6 @@ def test_every_path_gives_the_same_values_or_the_same_refusal(store, monkeypatch
     sets = register(store, seed)
     paths, source = Paths(store, "every", monkeypatch), pq.read_table("rows.parquet")
     held_out = paths.data.to_arrow("test", ["_row", *paths.data.features])
-    # New rows share one time, so they do not see each other.
     new = draw_rows(random.Random(~seed), 30, unseen=["Lima", "ROME"])
     new = new.set_column(1, "seen", pa.array([PUBLISHED] * len(new), source["seen"].type))
     expected = paths.transform(new)
