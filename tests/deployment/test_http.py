@@ -113,9 +113,8 @@ def test_the_openapi_page_follows_a_new_publication(api, shop, store):
 @pytest.mark.slow
 def test_idle_and_half_sent_connections_are_dropped_and_a_busy_one_is_kept(api):
     script = """
-from featurestore import FeatureStore
-from featurestore.deployment.online import server
-server.REQUEST_SECONDS = 1
+from featurestore import FeatureStore, limits
+limits.REQUEST_SECONDS = 1
 FeatureStore().serve("t", port=0, ready=lambda url: print(url, flush=True))
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as server:

@@ -51,8 +51,6 @@ _SHAPE = 'Send {"row": {...}} or {"rows": [...]}, and "at" if the time is not no
 _LATENCY_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 # How long a server that is told to stop waits for the requests that it has begun.
 _DRAIN_SECONDS = 10
-# How long a connection has to begin a request, and then to send it whole and take its answer.
-REQUEST_SECONDS = 10
 
 
 def serve(
@@ -126,7 +124,7 @@ class _Connection(HttpToolsProtocol):
 
     def _watch(self) -> None:
         # One timer that renews itself costs a busy connection less than a timer for each request.
-        if (left := self._began + REQUEST_SECONDS - time.monotonic()) > 0:
+        if (left := self._began + limits.REQUEST_SECONDS - time.monotonic()) > 0:
             self._timer = self.loop.call_later(left, self._watch)
         else:
             self.transport.abort()
