@@ -13,6 +13,9 @@ from featurestore.definitions.version import Key, Link
 from featurestore.durations import microseconds
 from featurestore.errors import DefinitionError, about
 from featurestore.expr.nodes import Column, Expr
+from featurestore.transforms.categories import OneHot, Ordinal
+from featurestore.transforms.parts import DateParts
+from featurestore.transforms.target import TargetEncode
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sch
         raise DefinitionError(f"`settle` needs a `label` made from the columns of '{layout.source.name}'. Remove it.")
     suspects = refuse_leaks(binder, layout, parts)
     layout.table(binder)
+    for key in binder.outputs:
+        with about(f"feature '{key.name}'"):
+            _refuse_doubtful(binder, key)
     label = (_before_fits(binder, column) for _, column in layout.columns(binder, [settings.label]))
     plain = list({column.id: column for column in label if column}.values())
     if layout.split.stratify and not plain:
@@ -79,6 +85,26 @@ def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Sch
         suspects=suspects,
         feeding_history={key: source for key, source in binder.feeding.items() if key not in on_rows},
     )
+
+
+def _refuse_doubtful(binder: Binder, feature: Key) -> None:
+    """Refuse settings that could be computed, but to values that their author cannot have meant."""
+    transform = binder.graph.feature(feature).transform
+    if isinstance(transform, DateParts) and transform.timezone == "UTC":
+        zone, types = binder.zone(feature), {run.inputs.x.type for run in binder.runs(feature)}
+        if zone not in ("UTC", "Etc/UTC") and "timestamp" in types:
+            raise DefinitionError(
+                f"its source keeps the time of {zone}, but it would read the clocks of UTC. "
+                f"Set `timezone: {zone}` on it or, if UTC is meant, `timezone: Etc/UTC`."
+            )
+    if isinstance(transform, OneHot | Ordinal):
+        floats = (run.inputs.x for run in binder.runs(feature) if run.inputs.x.type == "float")
+        for read in (binder.origin[id] for id in binder.upstream(floats)):
+            if read.kind == "feature" and isinstance(binder.graph.feature(read).transform, TargetEncode):
+                raise DefinitionError(
+                    f"'{read.name}' gives each fold of the train rows its own values, so every later row would be a "
+                    f"category that {transform.name} has never seen. Use it as a number, or `bin` it first."
+                )
 
 
 def _overlapping_keys(graph: Graph, layout: SetLayout, label: LabelParts) -> list[Column]:

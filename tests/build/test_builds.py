@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore import FeatureStore, FeatureStoreError
-from featurestore.errors import DataError
+from featurestore.errors import DataError, DefinitionError
 
 ROWS = "id,x,colour,y\n1,1,red,0\n2,,blue,1\n3,5,red,1\n"
 FEATURES = {
@@ -301,3 +301,19 @@ def test_a_whole_number_column_takes_fractions_later_unless_it_is_a_category(sto
     assert store.transform("t", pd.DataFrame({"age": [37.5], "rank": [2]}))["z"].tolist() == [0.5]
     with pytest.raises(DataError, match=r"rank.*1\.5"):
         store.transform("t", pd.DataFrame({"age": [30], "rank": [1.5]}))
+
+
+def test_the_parts_of_a_local_time_need_their_zone(define, fetch):
+    rows, oslo = "t\n2024-03-05 00:30\n", {"rows": {"timezone": "Europe/Oslo"}}
+    day = {"transform": "date_parts", "input": "rows.t", "parts": "day"}
+    with pytest.raises(DefinitionError, match="Set `timezone: Europe/Oslo`"):
+        define(rows, {"d": day}, sources=oslo)
+    found = [fetch(rows, {"d": day | {"timezone": zone}}, sources=oslo)["d_day"] for zone in ("Europe/Oslo", "Etc/UTC")]
+    assert found == [[5], [4]]
+
+
+@pytest.mark.parametrize("encoder", ["one_hot", "ordinal"])
+def test_a_target_encoding_is_no_category(define, encoder):
+    features = {"risk": {"transform": "target_encode", "input": "rows.colour"}}
+    with pytest.raises(DefinitionError, match="has never seen"):
+        define(ROWS, features | {"code": {"transform": encoder, "input": "risk"}}, label="y")
