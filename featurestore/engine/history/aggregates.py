@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from featurestore.engine.history import exact
 from featurestore.engine.history.keys import DAY
 from featurestore.engine.history.order import stable_order
-from featurestore.engine.history.spans import Ranges, Runs, count_up_to, select
+from featurestore.engine.history.spans import Runs, Spans, count_up_to, select
 from featurestore.engine.keys import ordinals
 from featurestore.expr.arrow import LOWEST, Floats, Ints, Mask, masked, take
 from featurestore.expr.keys import comparable
@@ -46,7 +46,7 @@ class Seen(NamedTuple):
     values: pa.Array
     time: Ints
     valid_to: Ints | None
-    spans: Ranges | Runs
+    spans: Spans
 
 
 class Accumulator:
@@ -82,7 +82,7 @@ class Accumulator:
         if valid_to is not None:
             self._pick("valid_to", _at(pa.array(valid_to), spans.last, found), found)
 
-    def _add_totals(self, numbers: Ints | Floats, time: Ints, spans: Ranges | Runs) -> None:
+    def _add_totals(self, numbers: Ints | Floats, time: Ints, spans: Spans) -> None:
         def add(name: str, terms: Iterable[tuple[int, Ints]]) -> None:
             exact.add(self._totals.setdefault(name, {}), ((place, spans.total(digit)) for place, digit in terms))
 

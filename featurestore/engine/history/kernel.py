@@ -10,7 +10,7 @@ import pyarrow as pa
 from featurestore.engine.history.aggregates import Accumulator, Decayed, Distinct, Mode, Nth, Quantile, Seen
 from featurestore.engine.history.keys import key_numbers
 from featurestore.engine.history.order import Sort, search, stable_order
-from featurestore.engine.history.spans import Ranges, Runs
+from featurestore.engine.history.spans import Mixed, Ranges, Runs, Spans
 from featurestore.engine.history.timing import Timing, instants
 from featurestore.engine.keys import group_numbers
 from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask, flags, masked, take, take_rows, whole
@@ -164,18 +164,26 @@ def _in_windows(rows: SortedRows, piece: Piece, timing: Timing, windows: Windows
     return Ranges(np.stack(starts), stop, len(piece.time))
 
 
-def _visible(ranges: Ranges, rows: SortedRows, piece: Piece, selection: Selection) -> Ranges | Runs:
+def _visible(ranges: Ranges, rows: SortedRows, piece: Piece, selection: Selection) -> Spans:
     """Of `ranges`, the states that were available at each row's as-of moment, and had not been replaced."""
     available, timing = piece.available, selection.timing
     for outcome in selection.awaits:
         known = outcome.as_of(piece.time)
         available = known if available is None else np.maximum(available, known)
-    spans: Ranges | Runs = ranges
-    if available is not None and (timing.looks_past_as_of or (available > piece.time).any()):
-        spans = spans.runs().delayed(available, timing.as_of(rows.time))
-    if piece.replaced is not None and (piece.replaced < HIGHEST).any():
-        spans = spans.runs().replaced(piece.replaced, timing.as_of(rows.time))
-    return spans
+    if available is None:
+        return ranges
+    is_odd = (available > piece.time) | timing.looks_past_as_of
+    if piece.replaced is not None:
+        is_odd |= piece.replaced < HIGHEST
+    if not is_odd.any():
+        return ranges
+    # Past this share, keeping the plain events apart costs more than it saves.
+    is_odd |= is_odd.mean() > 0.5
+    as_of = timing.as_of(rows.time)
+    runs = (ranges if is_odd.all() else ranges.only(is_odd)).runs().delayed(available[is_odd], as_of)
+    if piece.replaced is not None:
+        runs = runs.replaced(piece.replaced[is_odd], as_of)
+    return runs if is_odd.all() else Mixed(~is_odd, ranges.only(~is_odd), runs)
 
 
 class _Aggregation:

@@ -7,15 +7,16 @@ for each row.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
 from featurestore.engine.history.order import running_total, search, stable_order
-from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask
+from featurestore.expr.arrow import LOWEST, Ints, Mask
 
 # Given a number for each event, gives a total for each window and row.
 Totals = Callable[[Ints], Ints]
+Array = TypeVar("Array", Ints, Mask)
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,8 @@ class Runs:
 
     def replaced(self, until: Ints, time: Ints) -> Self:
         """Hide each event from the rows whose `time` is `until` or later."""
-        leave, ends = self.leave.copy(), np.flatnonzero(until < HIGHEST)
-        gone = search(time, until[ends], self.enter[ends], leave[:, ends].max(axis=0))
-        leave[:, ends] = np.minimum(leave[:, ends], gone)
-        return type(self)(self.enter, leave, self.rows)
+        gone = search(time, until, self.enter, self.leave.max(axis=0))
+        return type(self)(self.enter, np.minimum(self.leave, gone), self.rows)
 
     def without_own(self, event_id: Ints, row_id: Ints) -> tuple[Self, Ints]:
         """Hide each event from the rows that have its id, by cutting its run in two at each of them.
@@ -188,6 +187,65 @@ class Runs:
 
     def runs(self) -> Self:
         return self
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """`Ranges` of the events that were on time and never revised, which are quicker, and `Runs` of the few others."""
+
+    is_plain: Mask  # by event
+    plain: Ranges
+    others: Runs
+
+    def only(self, kept: Mask) -> Self:
+        plain, others = self._apart(kept)
+        return type(self)(self.is_plain.compress(kept), self.plain.only(plain), self.others.only(others))
+
+    @cached_property
+    def count(self) -> Ints:
+        return self.plain.count + self.others.count
+
+    def total(self, values: Ints) -> Ints:
+        plain, others = self._apart(values)
+        return self.plain.total(plain) + self.others.total(others)
+
+    def totals_in(self, period: Ints, wanted: Ints) -> Totals:
+        return self.runs().totals_in(period, wanted)
+
+    def greatest(self, values: Ints) -> Ints:
+        plain, others = self._apart(values)
+        return np.maximum(self.plain.greatest(plain), self.others.greatest(others))
+
+    @cached_property
+    def first(self) -> Ints:
+        return ~self.greatest(~np.arange(len(self.is_plain)))
+
+    @cached_property
+    def last(self) -> Ints:
+        return self.greatest(np.arange(len(self.is_plain)))
+
+    def nth(self, ranks: Ints, wanted: Mask) -> Ints:
+        return self.runs().nth(ranks, wanted)
+
+    def runs(self) -> Runs:
+        plain, (in_plain, in_others) = self.plain.runs(), self._places
+        enter, leave = (
+            np.empty(len(self.is_plain), np.int64),
+            np.empty((len(plain.leave), len(self.is_plain)), np.int64),
+        )
+        enter[in_plain], enter[in_others] = plain.enter, self.others.enter
+        leave[:, in_plain], leave[:, in_others] = plain.leave, self.others.leave
+        return Runs(enter, leave, plain.rows)
+
+    @cached_property
+    def _places(self) -> tuple[Ints, Ints]:
+        return np.flatnonzero(self.is_plain), np.flatnonzero(~self.is_plain)
+
+    def _apart(self, values: Array) -> tuple[Array, Array]:
+        return values.take(self._places[0]), values.take(self._places[1])
+
+
+Spans = Ranges | Runs | Mixed
 
 
 def select(labels: Ints, enter: Ints, leave: Ints, rows: Ints, ranks: Ints) -> Ints:
