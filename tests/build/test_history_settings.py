@@ -188,7 +188,8 @@ def test_between_dates_a_window_counts_calendar_days(ask, row_zone):
     ]
 
 
-LATE = "k,t,loaded,v\na,2024-01-01,2024-01-01,1\na,2024-01-10,2024-01-12,2\na,2024-01-11,2024-01-11,4\nz,2024-02-01,2024-02-01,0\n"
+LATE = "k,t,loaded,v\na,2024-01-01,2024-01-01,1\na,2024-01-10,2024-01-12,2\n"
+LATE += "a,2024-01-11,2024-01-11,4\nz,2024-02-01,2024-02-01,0\n"
 
 
 def test_an_outcome_waits_to_settle_and_ignores_refresh_and_delay(ask):

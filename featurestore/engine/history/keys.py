@@ -41,7 +41,8 @@ def _as_type(values: pa.Array, type: pa.DataType) -> pa.Array:
 def key_numbers(known: pa.Table, keys: pa.Table) -> Ints:
     """The position of each of `keys` among the `known` ones, which are distinct, or their count if it is not there."""
     count = known.num_rows
-    return np.minimum(group_numbers(pa.concat_tables([known, keys]).columns)[count:], count)
+    numbers: Ints = np.minimum(group_numbers(pa.concat_tables([known, keys]).columns)[count:], count)
+    return numbers
 
 
 def bucket_of(keys: pa.Table, buckets: int, resources: Resources) -> Ints:

@@ -22,7 +22,7 @@ from featurestore.errors import DataError, counted, listed
 from featurestore.expr.arrow import ARROW_TYPES, Mask, take_rows
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.history import History
-from featurestore.expr.nodes import Column, Expr
+from featurestore.expr.nodes import Column, Expr, identity
 from featurestore.expr.plan import upstream
 from featurestore.expr.serial import to_json
 
@@ -36,6 +36,8 @@ EventsOf = Callable[[str], tuple[Frame, SortCache]]
 # Answers are put back in order a block of rows at a time. Each bucket leaves a slice in each block, so they are few.
 _BLOCK_ROWS = 2**16
 _ENOUGH_BLOCKS = 16
+# The more columns are answered at once, the fewer rows can be, and each share of the rows is a pass over the events.
+_NODES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,35 @@ def read_history(
     source = _Source(derived_in(nodes.values()), events, cache, events_of, resources)
     if not _can_join(node := next(iter(nodes.values()))):
         refuse_other_key_types(node, rows, source.frame_with(node.keys))
-    join = partial(_Join, with_completeness(nodes, partial(complete_until, events=events)), rows, resources)
-    # A cache that cannot be written, or that is emptied while it is being read, is done without.
+    on_disk = 8 * len(nodes) * len(rows) > resources.memory_limit // 4
+    turns = _in_turns(with_completeness(nodes, partial(complete_until, events=events)))
+    found = [_run(partial(_Join, turn, rows, resources, on_disk), source) for turn in turns]
+    columns = {name: each.columns[name] for each in found for name in each.columns.column_names}
+    empty = {name: mask for each in found for name, mask in each.empty.items()}
+    return Found(pa.table({name: columns[name] for name in nodes}), empty, found[0].matched)
+
+
+def _in_turns(nodes: Mapping[str, History]) -> Iterator[dict[str, History]]:
+    """A few nodes at a time. The aggregates of one value and window stay together, since they share their work."""
+    alike: dict[object, dict[str, History]] = defaultdict(dict)
+    for name, node in nodes.items():
+        alike[identity(node.value), identity(node.where), Timing.of(node), node.window][name] = node
+    turn: dict[str, History] = {}
+    for group in alike.values():
+        if len(turn) >= _NODES_AT_ONCE:
+            yield turn
+            turn = {}
+        turn |= group
+    yield turn
+
+
+def _run(join: Callable[["_Source"], "_Join"], source: "_Source") -> Found:
+    """A cache that cannot be written, or that is emptied while it is being read, is done without."""
     with suppress(MissingError, OSError):
         with suppress(MissingError):
             return join(source).run(afresh=False)
         return join(source).run(afresh=True)
-    return join(replace(source, stored_cache=replace(cache, folder=None))).run(afresh=True)
+    return join(replace(source, stored_cache=replace(source.stored_cache, folder=None))).run(afresh=True)
 
 
 def joins_among(ids: Iterable[str], definitions: Mapping[str, Expr]) -> list[dict[str, History]]:
@@ -183,8 +207,10 @@ class _Source:
 class _Join:
     """Deals the rows to the events' buckets, answers a share of a bucket at a time, and restores the rows' order."""
 
-    def __init__(self, nodes: Mapping[str, History], rows: Frame, resources: Resources, source: _Source) -> None:
-        self._nodes, self._rows, self._resources = nodes, rows, resources
+    def __init__(
+        self, nodes: Mapping[str, History], rows: Frame, resources: Resources, on_disk: bool, source: _Source
+    ) -> None:
+        self._nodes, self._rows, self._resources, self._on_disk = nodes, rows, resources, on_disk
         self._node = node = next(iter(nodes.values()))
         self._inputs: dict[str, Expr] = {}
         self._queries = {name: self._query(each) for name, each in nodes.items()}
@@ -248,7 +274,9 @@ class _Join:
 
         batches = self._rows.scan(list(dict.fromkeys(key.id for key in node.row_keys)))
         is_large = by_key.nbytes / len(by_key) * len(self._rows) > self._resources.memory_limit // 4
-        return self._gather(self._resources.budget.map_ahead(spread, batches), on_disk=is_large), any(matches)
+        return self._gather(self._resources.budget.map_ahead(spread, batches), on_disk=is_large or self._on_disk), any(
+            matches
+        )
 
     def _merge(self) -> tuple[pa.Table, bool]:
         resources, blocks = self._resources, range(-(-len(self._rows) // self._block_rows))
@@ -257,8 +285,9 @@ class _Join:
                 resources.map(partial(self._deal, asking), self._rows.parts)
                 shares = sorted(self._shares(asking), key=lambda share: -asking.rows(share[0]))
                 matched = any(resources.map(lambda share: self._answer(*share, asking, answers), shares))
-            in_order = map if answers.spilled else resources.map
-            return self._gather(in_order(partial(self._restore, answers), blocks), on_disk=answers.spilled), matched
+            on_disk, restore = self._on_disk or answers.spilled, partial(self._restore, answers)
+            in_order = map(restore, blocks) if on_disk else resources.map(restore, blocks)
+            return self._gather(in_order, on_disk=on_disk), matched
 
     def _refuse_duplicates(self) -> None:
         repeated, samples = 0, list[str]()

@@ -1,4 +1,5 @@
 import datetime as dt
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -184,3 +185,19 @@ def test_many_columns_line_up_though_they_are_sorted_in_several_passes(resources
     nodes = {f"c{n}": replace(case.node("lookup"), value=column(f"c{n}", "int")) for n in range(60)}
     found = read_history(nodes, rows, events, NO_CACHE, resources)
     assert found.columns.to_pydict() == {f"c{n}": [n, -n] for n in range(60)}
+
+
+def test_working_memory_does_not_grow_in_step_with_the_windows(resources):
+    events = [{"k": 1, "t": time, "known": time + time % 7, "v": 1.0} for time in range(4_000)]
+    case = Case([{"k": 1, "t": time} for time in range(4_000, 4_020)], events, late=True)
+
+    def peak(windows):
+        tracemalloc.start()
+        try:
+            found = case.read(resources, ["max", "sum"], range(1, windows + 1))
+            assert found.columns[f"sum {windows}"][-1].as_py() == max(windows - 19, 0)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(200) < 4 * peak(8)
