@@ -331,6 +331,3 @@ def _iso(time: int) -> str | None:
         return (EPOCH + timedelta(microseconds=time)).isoformat()
     except OverflowError:
         return None
-
-
-Witnesses = SourceRows

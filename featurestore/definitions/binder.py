@@ -130,7 +130,9 @@ class Binder:
         """What a reference stands for: one column, or all of a feature's."""
         if link.key.kind == "source":
             assert link.part is not None
-            return (Input(reference, link.part.strip(), self.source_column(link.key, link.part)),)
+            read = self.source_column(link.key, link.part)
+            order = self.snapshot_of(link.key).reading.get("orders", {}).get(self.raw[read.id].name)
+            return (Input(reference, link.part.strip(), read, order=tuple(order) if order else None),)
         outputs = self.outputs[link.key]
         if link.part is None:
             return tuple(

@@ -12,7 +12,7 @@ from functools import partial
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.version import Key, Link
 from featurestore.durations import microseconds
-from featurestore.errors import DefinitionError, FeatureStoreError, LeakError, UnsuitableError, about, listed
+from featurestore.errors import DataError, DefinitionError, FeatureStoreError, LeakError, UnsuitableError, about, listed
 from featurestore.expr import call
 from featurestore.expr.formula import Formula
 from featurestore.expr.history import Clock, History, Outcome
@@ -102,6 +102,11 @@ def time_column(binder: Binder, source: Key, setting: str = "time") -> Column | 
         raise UnsuitableError(
             f"`{setting}` of source '{source.name}' must hold dates or times, but '{name}' is of type {found.type}. "
             + (note or f"Set `types: {{{name}: timestamp}}` to see which value is not one.")
+        )
+    if seen := binder.snapshot_of(source).reading.get("nanoseconds", {}).get(binder.raw[found.id].name):
+        raise DataError(
+            f"`{setting}` of source '{source.name}' holds {seen}, which is finer than a microsecond, so a row could "
+            f"see an event just after it. Round '{name}' to microseconds."
         )
     return found
 

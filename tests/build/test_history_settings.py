@@ -325,3 +325,8 @@ def test_a_bare_column_that_the_rows_also_have_needs_acts_as(fetch):
 def test_contradictory_sources_are_refused(ask, source, message):
     with pytest.raises(FeatureStoreError, match=message):
         ask(DAYS, ORDERS, total(), source)
+
+
+def test_times_finer_than_a_microsecond_are_refused(ask):
+    with pytest.raises(FeatureStoreError, match="finer than a microsecond"):
+        ask(["2024-01-01T00:00:00"], "k,t,v\na,2024-01-01T00:00:00.000000400,2\n", lookup())
