@@ -59,7 +59,7 @@ class Backend:
         return Build(StoredFile(**entry.manifest), lambda file: self.files.path(file, entry.id), folders)
 
     def find_build(self, reference: str) -> BuildEntry:
-        """A build by its id, or the one that a set's name (`name` or `name@2`) stands for in this store folder."""
+        """A build by its id or alias, or the one that a set's name (`name` or `name@2`) stands for in this folder."""
         if entry := self.registry.builds.get(reference):
             return entry
         version = self.registry.versions.find(reference, "set")

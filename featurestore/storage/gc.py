@@ -193,7 +193,7 @@ class Needs:
 # Gives the registered models that were trained on each of some builds.
 ModelsOf = Callable[[list[str]], Mapping[str, list[str]]]
 
-_USERS = {"models": "model", "runs": "run", "online": "the online values of"}
+_USERS = {"aliases": "alias", "models": "model", "runs": "run", "online": "the online values of"}
 
 log = logging.getLogger("featurestore")
 
@@ -218,7 +218,8 @@ def delete_builds(
 
     def event(entry: BuildEntry) -> Event:
         runs = [link.run_id for link in registry.runs.of_build(entry.id)]
-        uses = {"models": models[entry.id], "runs": runs, "online": _published_as(backend, entry)}
+        aliases, online = registry.aliases.by_build().get(entry.id, []), _published_as(backend, entry)
+        uses = {"aliases": aliases, "models": models[entry.id], "runs": runs, "online": online}
         users = [f"{_USERS[use]} {name}" for use, names in uses.items() for name in names]
         if users and not force:
             raise StoreError(f"build {entry.id} is used by {listed(users)}. To delete it all the same, add --force.")

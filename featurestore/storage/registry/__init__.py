@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 
 from featurestore.settings import Settings
+from featurestore.storage.registry.aliases import Aliases
 from featurestore.storage.registry.builds import Builds, Runs
 from featurestore.storage.registry.database import Database
 from featurestore.storage.registry.events import Events
@@ -14,7 +15,8 @@ class Registry:
     def __init__(self, settings: Settings) -> None:
         self.database = Database(settings)
         self.versions = Versions(self.database)
-        self.builds = Builds(self.database)
+        self.aliases = Aliases(self.database)
+        self.builds = Builds(self.database, self.aliases)
         self.runs = Runs(self.database)
         self.events = Events(self.database)
         self.ingests = Ingests(self.database)

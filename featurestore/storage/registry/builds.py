@@ -7,9 +7,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, delete, insert, select, update
 
 from featurestore.definitions.version import Key
-from featurestore.errors import NotFoundError
+from featurestore.errors import NotFoundError, suggest
+from featurestore.storage.registry.aliases import Aliases, split_alias
 from featurestore.storage.registry.database import Database, chunks
-from featurestore.storage.registry.tables import builds, results, runs, versions
+from featurestore.storage.registry.tables import builds, heads, results, runs, versions
 from featurestore.storage.registry.versions import HASH_PREFIX
 
 
@@ -26,8 +27,9 @@ class BuildEntry:
 
 
 class Builds:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, aliases: Aliases) -> None:
         self._database = database
+        self._aliases = aliases
 
     def all(self) -> list[BuildEntry]:
         """Oldest first."""
@@ -37,12 +39,26 @@ class Builds:
         return self._where(versions.c.name == key.name, versions.c.kind == key.kind, versions.c.hash == key.hash)
 
     def get(self, reference: str) -> BuildEntry | None:
-        """The build whose id is, or starts with, `reference`."""
+        """The build whose id is, or starts with, `reference`, or the one behind an alias such as `fraud@prod`."""
+        if (named := split_alias(reference)) and self._is_set(named[0]):
+            if not (entry := self.get(id := self.behind(*named))):
+                raise NotFoundError(
+                    f"{reference} is build {id}, which has been deleted. "
+                    f"Run `featurestore promote {reference} --back`, or promote another build."
+                )
+            return entry
         prefix = reference.removeprefix("build:")
         found = self._where(builds.c.id.startswith(prefix)) if HASH_PREFIX.fullmatch(prefix) else []
         if len(found) > 1:
             raise NotFoundError(f"the ids of {len(found)} builds start with {prefix}. Give more characters.")
         return found[0] if found else None
+
+    def behind(self, name: str, alias: str) -> str:
+        """The id of the build that an alias of the set `name` stands for, even if that has been deleted."""
+        if alias not in (aliases := self._aliases.of_set(name)):
+            hint = suggest(alias, aliases) or f" Set it with `featurestore promote BUILD --as {alias}`."
+            raise NotFoundError(f"set '{name}' has no alias '{alias}'.{hint}")
+        return aliases[alias]
 
     def holding(self, keys: Sequence[str]) -> list[BuildEntry]:
         """Builds that between them hold every one of `keys` that any does: for each key, the newest."""
@@ -66,6 +82,9 @@ class Builds:
     def set_run(self, id: str, mlflow_run: str) -> None:
         with self._database.writing() as connection:
             connection.execute(update(builds).filter_by(id=id).values(mlflow_run=mlflow_run))
+
+    def _is_set(self, name: str) -> bool:
+        return bool(self._database.rows(select(heads.c.name).filter_by(kind="set", name=name)))
 
     def _where(self, *conditions: ColumnElement[bool]) -> list[BuildEntry]:
         query = select(builds, versions.c.name, versions.c.hash, versions.c.number).join(versions).where(*conditions)

@@ -19,7 +19,10 @@ def now() -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """Something that happened to a definition or, with kind `build`, to the build whose id is `name`."""
+    """Something that happened to a definition, a build or an alias.
+
+    With kind `build`, `name` is the build's id. With kind `alias`, it is the name of the alias's set.
+    """
 
     sequence: int = 0
     at: str = ""

@@ -9,6 +9,7 @@ from sqlalchemy import CTE, ColumnElement, Row, bindparam, delete, func, insert,
 
 from featurestore.definitions.version import KINDS, Head, Key, Kind, Version
 from featurestore.errors import NotFoundError, listed, suggest
+from featurestore.storage.registry.aliases import split_alias
 from featurestore.storage.registry.database import Database, chunks
 from featurestore.storage.registry.tables import heads, inputs, versions
 
@@ -60,7 +61,10 @@ class Versions:
             return [head.version for head in current]
         is_number = re.fullmatch(r"[0-9]{1,7}", pin)
         if not is_number and not HASH_PREFIX.fullmatch(pin):
-            raise NotFoundError(f"in '{reference}', @ needs a version number, or eight or more characters of a hash.")
+            hint = " An alias stands for a build that is already made." if split_alias(reference) else ""
+            raise NotFoundError(
+                f"in '{reference}', @ needs a version number, or eight or more characters of a hash.{hint}"
+            )
         pinned = versions.c.number == int(pin) if is_number else _hash_starts(pin)
         if found := self._where(*_equal(kind=kind, name=name), pinned):
             return found
