@@ -116,12 +116,13 @@ class FeatureSummary(Definition):
 
 
 class SetSummary(Definition):
-    """A row of `list("sets")`. `builds` counts those of this version."""
+    """A row of `list("sets")`. `builds` counts those of this version, and `aliases` has the build behind each."""
 
     source: str
     label: str | None
     features: list[str]
     builds: int
+    aliases: dict[str, str]
 
 
 class BuildSummary(Result):
@@ -133,10 +134,14 @@ class BuildSummary(Result):
     rows: dict[str, int]
     created_at: str
     mlflow_run: str | None
+    aliases: list[str]
 
 
 class VersionDetails(Definition):
-    """What `show` gives for a version. A feature has `fits`, and a source a `location` and its newest `snapshot`."""
+    """What `show` gives for a version.
+
+    A set has `aliases`, a feature `fits`, and a source a `location` and its newest `snapshot`.
+    """
 
     kind: Literal["source", "feature", "set"]
     current: bool
@@ -144,6 +149,7 @@ class VersionDetails(Definition):
     settings: dict[str, Any]
     inputs: list[str]
     builds: list[str]
+    aliases: dict[str, str] | None
     fits: list[dict[str, Any]] | None
     location: str | None
     snapshot: dict[str, Any] | None

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from featurestore.deployment.online.reader import OnlineFeatures
     from featurestore.deployment.pipeline import Pipeline
     from featurestore.storage.gc import Collected
+    from featurestore.storage.promotion import Promotion
     from featurestore.storage.registry.builds import BuildEntry, LinkedRun
 
 Reference: TypeAlias = "str | TrainingData"
@@ -544,6 +545,32 @@ class FeatureStore:
 
         entry = self._find(reference)
         return log_model(self._backend, entry, model, name, flavor, registered_model_name, options)
+
+    def promote(
+        self,
+        reference: Reference,
+        alias: str | None = None,
+        *,
+        back: bool = False,
+        remove: bool = False,
+        message: str = "",
+    ) -> Promotion:
+        """Give a build an `alias`, such as `prod`. Then `churn@prod` works wherever the build's id does.
+
+        With `back`, `reference` is an alias, which returns to the build that it stood for before. With `remove`, it is
+        an alias to end. `message` says why, for the audit log.
+
+        Example: `store.promote(store.build("churn").build, "prod")`
+        """
+        from featurestore.storage.promotion import nothing_to_prepare, promote, remove_alias, roll_back
+
+        if (alias is not None) + back + remove != 1:
+            raise DefinitionError("`promote` takes exactly one of an alias (--as prod), --back and --remove.")
+        if remove:
+            return remove_alias(self._backend, _as_text(reference), message)
+        if alias is None:
+            return roll_back(self._backend, _as_text(reference), message, nothing_to_prepare)
+        return promote(self._backend, self._find(reference), alias, message, nothing_to_prepare)
 
     def publish(self, reference: Reference, at: datetime | str | None = None, *, force: bool = False) -> Publication:
         """Write every key's `lookup` and `aggregate` values, as of `at` or now, to the online store.

@@ -18,6 +18,7 @@ from featurestore.results import (
     VersionDetails,
 )
 from featurestore.storage.backend import Backend
+from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
 
 if TYPE_CHECKING:
@@ -36,13 +37,14 @@ def listing(backend: Backend, kind: str, *, archived: bool = False) -> list[Any]
         raise NotFoundError(f"cannot list '{kind}'.{suggest(kind, _KINDS)}")
     registry = backend.registry
     if kind == "builds":
-        return [summarize_build(entry) for entry in registry.builds.all()]
+        aliases = registry.aliases.by_build()
+        return [BuildSummary(summarize_build(e), aliases=aliases.get(e.id, [])) for e in registry.builds.all()]
     heads = [head for head in registry.versions.heads(_KINDS[kind]) if head.archived == archived]
     built = Counter(entry.set for entry in registry.builds.all()) if kind == "sets" else Counter()
-    return [_summarize(head, built[head.version.key]) for head in heads]
+    return [_summarize(registry, head, built[head.version.key]) for head in heads]
 
 
-def _summarize(head: Head, builds: int) -> Result:
+def _summarize(registry: Registry, head: Head, builds: int) -> Result:
     version, settings = head.version, head.settings
     named = {"name": version.key.name, "version": version.number, "hash": version.key.hash}
     about = {"description": "", "owner": "", "tags": []} | head.about
@@ -53,7 +55,7 @@ def _summarize(head: Head, builds: int) -> Result:
         own = {"transform": settings["transform"], "inputs": [name for name in version.links if name[0] != "#"]}
         return FeatureSummary(named | own, allow_leak=settings.get("allow_leak", False), **about)
     own = {"source": settings["source"], "label": settings.get("label"), "features": settings["features"]}
-    return SetSummary(named | own | about, builds=builds)
+    return SetSummary(named | own | about, builds=builds, aliases=registry.aliases.of_set(version.key.name))
 
 
 def summarize_build(entry: BuildEntry) -> BuildSummary:
@@ -76,7 +78,8 @@ def location_of(head: Head) -> str:
 
 def show(backend: Backend, reference: str) -> VersionDetails | BuildDetails:
     if entry := backend.registry.builds.get(reference):
-        return BuildDetails(_of_build(backend.open(entry), entry))
+        aliases = backend.registry.aliases.by_build().get(entry.id, [])
+        return BuildDetails(_of_build(backend.open(entry), entry), aliases=aliases)
     return VersionDetails(_of_version(backend, backend.registry.versions.find(reference)))
 
 
@@ -119,7 +122,9 @@ def _of_version(backend: Backend, version: Version) -> dict[str, Any]:
             for step in build.plan.steps
             if (step.kind, step.name, step.hash) == key
         ]
-    elif key.kind == "source":
+    elif key.kind == "set":
+        found["aliases"] = registry.aliases.of_set(key.name)
+    else:
         found["location"] = location_of(head)
         if builds:
             found["snapshot"] = backend.open(builds[-1]).manifest.sources[key.short].snapshot.model_dump(mode="json")

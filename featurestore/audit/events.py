@@ -9,6 +9,7 @@ from featurestore.definitions.version import Key
 from featurestore.results import AuditEvent
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry import Registry
+from featurestore.storage.registry.aliases import split_alias
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
 from featurestore.storage.registry.versions import split_reference
@@ -17,10 +18,12 @@ BuildOrder = Callable[[BuildEntry], tuple[bool, str]]
 
 
 def audit(backend: Backend, reference: str | None = None) -> list[AuditEvent]:
-    """Events, oldest first: all of them, a name's, one version's, or those that led to a build."""
+    """Events, oldest first: all of them, a name's, one version's, an alias's, or those that led to a build."""
     registry = backend.registry
     if reference is None:
         events = registry.events.all()
+    elif (named := split_alias(reference)) and (moves := _moves(registry, *named)):
+        events = moves
     elif build_id := _build_named(registry, reference):
         events = _leading_to(registry, build_id)
     else:
@@ -66,6 +69,16 @@ def _build_named(registry: Registry, reference: str) -> str | None:
     return id if any(event.kind == "build" for event in registry.events.about([id])) else None
 
 
+def _moves(registry: Registry, name: str, alias: str) -> list[Event]:
+    """Each move of an alias, among the events that led to the build that it was last given."""
+    moves = [event for event in registry.events.about([name]) if event.kind == "alias"]
+    if not (moves := [event for event in moves if event.details["alias"] == alias]):
+        return []
+    build_id = moves[-1].details.get("build") or moves[-1].details["previous"]
+    found = {event.sequence: event for event in [*moves, *_leading_to(registry, build_id)]}
+    return [found[sequence] for sequence in sorted(found)]
+
+
 def _about(registry: Registry, reference: str) -> list[Event]:
     """The events of a name, or of one version."""
     versions = registry.versions.matching(reference)
@@ -84,12 +97,15 @@ def _leading_to(registry: Registry, build_id: str) -> list[Event]:
     built = [event for event in own if event.action == "built"]
     keys = {v.key for v in registry.versions.upstream(Key("set", e.details["set"], e.hash) for e in built)}
     about = registry.events.about({key.name for key in keys})
-    before = [event for event in about if _key(event) in keys and event.sequence < built[-1].sequence]
-    return sorted([*before, *own], key=lambda event: event.sequence)
+    before = [event for event in about if (event.kind, event.name, event.hash) in keys]
+    before = [event for event in before if event.sequence < built[-1].sequence]
+    moves = [e for e in about if e.kind == "alias" and build_id in (e.details.get("build"), e.details.get("previous"))]
+    return sorted([*before, *own, *moves], key=lambda event: event.sequence)
 
 
 def _key(event: Event) -> Any:
-    return event.kind, event.name, event.hash
+    """The version that an event is about. For an alias, it is the version of the set."""
+    return "set" if event.kind == "alias" else event.kind, event.name, event.hash
 
 
 def _describe(registry: Registry, events: list[Event]) -> list[AuditEvent]:
@@ -98,7 +114,7 @@ def _describe(registry: Registry, events: list[Event]) -> list[AuditEvent]:
         AuditEvent(
             vars(event),
             allow_leak=bool(event.details.get("allow_leak")),
-            builds=[entry.id for entry in used_by.get(_key(event), ())],
+            builds=[] if event.kind == "alias" else [entry.id for entry in used_by.get(_key(event), ())],
         )
         for event in events
     ]

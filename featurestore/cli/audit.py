@@ -10,7 +10,7 @@ from featurestore.cli.views import print_diff, print_drift, print_explanation, p
 from featurestore.errors import counted, listed
 
 # What an event of a build holds that has a column of its own, or that only a program would read.
-_NOT_DETAILS = {"set", "allow_leak", "run", "manifest", "snapshots", "tracking"}
+_NOT_DETAILS = {"set", "alias", "allow_leak", "run", "manifest", "snapshots", "tracking"}
 
 
 @main.command()
@@ -31,12 +31,13 @@ def audit(reference: str | None, as_json: bool) -> None:
             when(event["at"]),
             event["author"],
             event["action"],
-            f"{event['kind']} {event['details'].get('set', event['name'])}@{event['version']}",
+            f"{event['kind']} {event['details'].get('set', event['name'])}"
+            f"@{event['details'].get('alias', event['version'])}",
             event["hash"][:8],
             "allowed" if event["allow_leak"] else None,
             event["message"],
             {name: value for name, value in event["details"].items() if name not in _NOT_DETAILS}
-            if event["kind"] == "build"
+            if event["kind"] in ("build", "alias")
             else None,
             (event["git_commit"] or "")[:8],
             event["name"] if event["kind"] == "build" else listed(event["builds"][::-1], most=2),

@@ -1,4 +1,4 @@
-"""Running a store in production: `publish`, `serve` and `gc`."""
+"""Running a store in production: `promote`, `publish`, `serve` and `gc`."""
 
 from collections import defaultdict
 from gc import freeze
@@ -8,6 +8,26 @@ import click
 from featurestore.cli.app import completing, json_option, main, open_store, set_or_build
 from featurestore.cli.output import print_json, print_line, print_table, safe, say, when
 from featurestore.errors import counted
+
+
+@main.command()
+@click.argument("reference", metavar="BUILD_OR_ALIAS", shell_complete=set_or_build)
+@click.option("--as", "alias", metavar="ALIAS", help="The alias to point at the build, such as prod.")
+@click.option("--back", is_flag=True, help="Return the alias to the build before. Run it again to go further.")
+@click.option("--remove", is_flag=True, help="End the alias.")
+@click.option("-m", "--message", default="", help="Why, for the audit log.")
+@json_option
+def promote(reference: str, alias: str | None, back: bool, remove: bool, message: str, as_json: bool) -> None:
+    """Point an alias, such as fraud@prod, at a build.
+
+    An alias works wherever a build's id does, and `gc` keeps its build.
+
+    Example: featurestore promote 5f0c2a9e --as prod -m "Better recall"
+    """
+    done = open_store().promote(reference, alias, back=back, remove=remove, message=message)
+    now = f"is build {done.build}" if done.build else "is removed"
+    before = f" It was {done.previous}." if done.previous not in (None, done.build) else ""
+    print_json(done) if as_json else print_line(safe(f"{done.set}@{done.alias} {now}.{before}"))
 
 
 @main.command()

@@ -71,7 +71,7 @@ def _is_long(value: Any) -> bool:
 def _print_version(found: Mapping[str, Any]) -> None:
     state = "archived" if found["archived"] else "current" if found["current"] else "not current"
     print_heading(f"{found['kind']} {found['name']}@{found['version']} ({state})")
-    about = {name: found.get(name) for name in ("hash", "description", "owner", "tags", "location")}
+    about = {name: found.get(name) for name in ("hash", "description", "owner", "tags", "location", "aliases")}
     print_fields(
         {**about, **found["settings"], "reads": found["inputs"], "builds": listed(found["builds"][::-1])}, "  "
     )
@@ -88,6 +88,7 @@ def _print_build(found: Mapping[str, Any]) -> None:
     print_heading(f"build {found['build']} of {found['set']}@{found['version']}")
     fields = {
         "built": f"{when(found['created_at'])} UTC by {found['author']}, on {found['engine']}",
+        "aliases": found["aliases"],
         "as of": found["as_of"] and f"{when(found['as_of'])} UTC",
         "rows": f"{sizes(found['rows'])}, from {found['source_rows']:,}",
         "row changes": found["row_changes"],
