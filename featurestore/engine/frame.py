@@ -34,7 +34,7 @@ class Frame:
     """Columns by id, with rows in a fixed order. There is always at least one part, and one batch in each."""
 
     parts: tuple[Part, ...]
-    # For each id, the column's name in the files, and its type.
+    # For each id, the column's name in the files, and its type. It is NULL in a file that lacks it.
     stored: Mapping[str, tuple[str, Type]] = field(default_factory=dict)
     # Whole columns, in memory or memory-mapped, already in their Arrow form.
     attached: Mapping[str, pa.ChunkedArray] = field(default_factory=dict)
@@ -87,6 +87,11 @@ class Frame:
                 start += batch.num_rows
 
     def _read(self, ids: Sequence[str], part: Part, at_least: int) -> Iterator[pa.Table]:
+        if lacking := {id: self.stored[id][1] for id in ids if self.stored[id][0] not in part.leaves and part.path}:
+            for batch in self._read([id for id in ids if id not in lacking], part, at_least):
+                nulls = pa.chunked_array([pa.nulls(batch.num_rows)])
+                yield pa.table({id: conform(nulls, lacking[id]) if id in lacking else batch[id] for id in ids})
+            return
         if not ids:
             for start in range(part.start, max(part.stop, 1), BATCH_ROWS):
                 yield blank(min(BATCH_ROWS, part.stop - start))

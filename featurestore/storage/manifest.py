@@ -1,27 +1,45 @@
 """The stored records of a snapshot and of a build: what each was made from, and which files hold it."""
 
+import json
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from featurestore.definitions.version import Key
 from featurestore.expr.nodes import Type
 from featurestore.storage.files import Record, StoredFile
 
 
+class Origin(NamedTuple):
+    """One of the user's files, or a frame or a query's result."""
+
+    name: str  # within the source; never a credential
+    sha256: str
+    rows: int
+
+
 class SnapshotFile(Record):
-    """The Parquet copy of one of the user's files, or of a frame or a query's result."""
+    """A Parquet file that holds consecutive rows of a snapshot.
+
+    They are those of one origin, or of many small ones that `listing` names. Rows that were appended to an origin
+    later are in files of their own, which `continues` marks.
+    """
 
     file: StoredFile
     rows: int
-    origin: str  # the file's name within the source; never a credential
+    origin: str
     origin_sha256: str
     empty_rows: int = 0
+    listing: StoredFile | None = None  # JSON, with an `Origin` for each
+    continues: bool = False
 
 
 class Snapshot(Record):
-    """Its `id` is the hash of what was read and of how it was read.
+    """Its `id` is the hash of what was read and of how it was read, however the rows are divided among `files`.
 
-    Each file holds `columns` under those names, in types that `expr.arrow.conform` can cast.
+    The files hold `columns` under those names, in types that `expr.arrow.conform` can cast. A column that a file
+    lacks is NULL there.
     """
 
     id: str
@@ -29,6 +47,8 @@ class Snapshot(Record):
     columns: dict[str, Type]
     # How text became values: markers, date order, decimal mark. New rows are read the same way.
     reading: dict[str, Any]
+    origins_sha256: str | None = None
+    table_version: str | None = None  # such as `Delta version 3`
 
     @property
     def rows(self) -> int:
@@ -37,7 +57,21 @@ class Snapshot(Record):
     @property
     def contents(self) -> str:
         """Equal for snapshots of the same files, however those were read."""
-        return "".join(file.origin_sha256 for file in self.files)
+        return self.origins_sha256 or "".join(file.origin_sha256 for file in self.files)
+
+    def stored_files(self) -> list[StoredFile]:
+        return [file for part in self.files for file in (part.file, part.listing) if file]
+
+    def origins(self, locate: Callable[[StoredFile], Path]) -> list[Origin]:
+        """Where the rows came from, in their order. `locate` gives the path of a stored file."""
+        found: list[Origin] = []
+        for part in self.files:
+            if part.listing and not part.continues:
+                found += (Origin(*each) for each in json.loads(locate(part.listing).read_bytes()))
+            elif not part.listing:
+                earlier = found.pop().rows if part.continues else 0
+                found.append(Origin(part.origin, part.origin_sha256, earlier + part.rows))
+        return found
 
 
 FORMAT = 2
@@ -132,5 +166,5 @@ class Manifest(Record):
 
     def files(self) -> list[StoredFile]:
         """Every file that the build needs, but for the manifest itself."""
-        snapshots = [part.file for read in self.sources.values() for part in read.snapshot.files]
+        snapshots = [file for read in self.sources.values() for file in read.snapshot.stored_files()]
         return list(dict.fromkeys([*snapshots, self.plan, *self.parameters, *(f for g in self.groups for f in g)]))
