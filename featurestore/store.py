@@ -247,7 +247,7 @@ class FeatureStore:
         self._check_output(output, rows)
         build = self._backend.open(self._find(reference))
         if self._spark.takes(rows):
-            return self._spark.transform(self._backend, build, rows, output, label=label)
+            return self._spark.transform(self._backend, build, rows, output, label=label, independent=independent)
         return transform(self._backend, build, rows, output, label=label, independent=independent, exact=exact)
 
     # Audit

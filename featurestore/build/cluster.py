@@ -58,11 +58,19 @@ class Spark:
         return (sql := sys.modules.get("pyspark.sql")) is not None and isinstance(rows, sql.DataFrame)
 
     def transform(
-        self, backend: Backend, build: Build, given: Any, output: str | os.PathLike[str] | None, *, label: bool
+        self,
+        backend: Backend,
+        build: Build,
+        given: Any,
+        output: str | os.PathLike[str] | None,
+        *,
+        label: bool,
+        independent: bool,
     ) -> DataFrame:
         from featurestore.build.spark import transform
 
-        return transform(self._tasks(session=given.sparkSession), backend, build, given, output, label=label)
+        tasks = self._tasks(session=given.sparkSession)
+        return transform(tasks, backend, build, given, output, label=label, independent=independent)
 
     def _tasks(self, job: Job | None = None, session: SparkSession | None = None) -> Tasks:
         from featurestore.engine.spark.session import open_session

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -25,16 +26,21 @@ _WITH_NEW, _WITH_LABELLED = "+new", "+labelled"
 
 def event_inputs(plan: Plan) -> set[str]:
     """The ids of the columns that new rows are read for, where they have them, so as to be history for each other."""
-    joins = [output.expr for _, output in plan.outputs.values() if isinstance(output.expr, History)]
-    reads = {read.id for join in joins for hop in join.hops() if _is_own(plan, hop) for read in hop.stored_columns()}
+    reads = _read_as_history(plan)
     return reads | label if reads & (label := _label_inputs(plan)) else reads
 
 
 class NewEvents:
-    """An `EventsOf` that also knows the sources to which `seen_by` redirects joins."""
+    """An `EventsOf` that also knows the sources to which `seen_by` redirects joins.
 
-    def __init__(self, plan: Plan, rows: Frame, events_of: EventsOf, resources: Resources) -> None:
+    The rows that it adds are written to `folder`, by default the job's own.
+    """
+
+    def __init__(
+        self, plan: Plan, rows: Frame, events_of: EventsOf, resources: Resources, folder: Path | None = None
+    ) -> None:
         self._plan, self._rows, self._resources = plan, rows, resources
+        self._folder = folder or resources.scratch
         self._events_of = events_of
         self._label = _label_inputs(plan)
         self._joins: dict[str, History] = {}
@@ -67,11 +73,13 @@ class NewEvents:
         adds = np.logical_and.reduce([facts[id].is_valid().to_numpy() for id in needed]) & _are_new(join, facts, events)
         if not adds.any():
             return events, sort_cache
-        names = {name: id for id, (name, _) in sorted(events.stored.items(), key=lambda each: each[0] in self._rows)}
+        # A column that no join reads is left NULL: new rows may hold it in a wider type than the source does.
+        given = {id for id in _read_as_history(self._plan) if id in self._rows}
+        names = {name: id for id, (name, _) in sorted(events.stored.items(), key=lambda each: each[0] in given)}
         schema = pa.schema({name: ARROW_TYPES[events.stored[id][1]] for name, id in names.items()})
-        with pq.ParquetWriter(path := self._resources.new_path(), schema) as writer:
-            for batch in self._batches([id for id in names.values() if id in self._rows], adds):
-                values = [batch[id] if id in self._rows else pa.nulls(len(batch)) for id in names.values()]
+        with pq.ParquetWriter(path := self._folder / uuid.uuid4().hex, schema) as writer:
+            for batch in self._batches([id for id in names.values() if id in given], adds):
+                values = [batch[id] if id in given else pa.nulls(len(batch)) for id in names.values()]
                 writer.write_table(pa.table(values, names=schema.names).cast(schema))
         paths = dict.fromkeys(part.path for part in events.parts if part.path)
         return Frame.of_files([*paths, path], events.stored), SortCache(None, uuid.uuid4().hex)
@@ -96,6 +104,12 @@ def _are_new(join: History, rows: pa.Table, events: Frame) -> Mask:
     are_new = np.zeros(len(rows), bool)
     are_new[ids["#position"].to_numpy()] = True
     return are_new
+
+
+def _read_as_history(plan: Plan) -> set[str]:
+    """The ids of the columns of the rows' own source that its history reads."""
+    joins = [output.expr for _, output in plan.outputs.values() if isinstance(output.expr, History)]
+    return {read.id for join in joins for hop in join.hops() if _is_own(plan, hop) for read in hop.stored_columns()}
 
 
 def _is_own(plan: Plan, join: History) -> bool:

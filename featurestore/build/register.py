@@ -1,6 +1,5 @@
 """Registering and archiving definitions: all or nothing, with the changes that others inherit."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,8 +18,6 @@ from featurestore.storage.registry import Registry
 from featurestore.storage.registry.events import Event
 from featurestore.storage.registry.versions import split_reference
 
-log = logging.getLogger("featurestore")
-
 
 @surviving_gc
 def register(
@@ -35,7 +32,7 @@ def register(
         # Sources can take minutes to read, so the work is done outside the lock, and again if another got in first.
         while True:
             seen = registry.events.last()
-            outcomes, warnings = _work_out(job, definitions, retiring)
+            outcomes = _work_out(job, definitions, retiring)
             changed = [outcome for outcome in outcomes if outcome.change.action != "unchanged"]
             if dry_run:
                 break
@@ -48,8 +45,6 @@ def register(
                     registry.versions.save([outcome.head for outcome in changed])
                     registry.events.append(events)
                     break
-    for warning in dict.fromkeys(warnings):
-        log.warning("%s", warning)
     return Registration([outcome.change for outcome in outcomes], dry_run)
 
 
@@ -59,10 +54,8 @@ class _Outcome:
     change: Change
 
 
-def _work_out(
-    job: Job, definitions: Mapping[Name, Definition], retiring: set[Name]
-) -> tuple[list[_Outcome], list[str]]:
-    """What becomes of each name, and any warnings."""
+def _work_out(job: Job, definitions: Mapping[Name, Definition], retiring: set[Name]) -> list[_Outcome]:
+    """What becomes of each name."""
     versions = job.backend.registry.versions
     heads = {head.version.key[:2]: head for head in versions.heads()}
     current = {name: head.version.key for name, head in heads.items() if not head.archived}
@@ -104,7 +97,7 @@ def _work_out(
             outcomes.append(_Outcome(head, change))
     staying = [key for name, key in (current | linked).items() if name not in retiring]
     outcomes += [_retire(job, heads[name], staying) for name in sorted(retiring & current.keys())]
-    return outcomes, linker.warnings
+    return outcomes
 
 
 def _retire(job: Job, head: Head, staying: Iterable[Key]) -> _Outcome:

@@ -1,31 +1,37 @@
 """Work for Spark beside a build: snapshotting files, reading a build as a DataFrame, and transforming a DataFrame.
 
-A DataFrame that is returned is lazy: nothing is computed until it is used.
+A DataFrame that is returned is lazy: nothing is computed until it is used. New rows that are history for each other
+are also read once at the start, to add them to the events.
 """
 
 import os
+import shutil
+import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from featurestore.build.apply import RowReader, history
 from featurestore.build.dataset import Groups, Selection
 from featurestore.build.job import start_job
+from featurestore.build.new_events import NewEvents
 from featurestore.engine.frame import BATCH_ROWS, Frame
 from featurestore.engine.history.read import EventsOf, joins_among, with_formulas
 from featurestore.engine.local import LocalEngine
 from featurestore.engine.spark.joins import Join
-from featurestore.engine.spark.partitions import already_joined, open_groups, route_by_group
+from featurestore.engine.spark.partitions import already_joined, open_groups, route_by_group, save
 from featurestore.engine.spark.shuffle import Block, Received, receive
-from featurestore.engine.spark.tasks import SHARING, Batches, Task, Tasks, by_position, rows_of
-from featurestore.engine.streams import in_batches
+from featurestore.engine.spark.tasks import SHARING, Batches, Task, Tasks, by_position, reply, rows_of
+from featurestore.engine.streams import in_batches, map_stream
 from featurestore.errors import DataError, StoreError
 from featurestore.expr.batch import output_type
 from featurestore.expr.history import History
@@ -58,35 +64,59 @@ def transform(
     output: str | os.PathLike[str] | None,
     *,
     label: bool,
+    independent: bool,
 ) -> DataFrame:
     if output:
         raise DataError("a Spark DataFrame gives a DataFrame. Leave out `output`, and call `write` on the result.")
-    reader = RowReader.of_build(build, label=label)
+    reader = RowReader.of_build(build, label=label, independent=independent)
     rows, names = _narrowed(given, reader)
     with start_job(backend, distribute=True) as job:
         job.load([build.manifest.set_key])
         none = to_arrow_schema(rows.schema, timezone="UTC").empty_table().rename_columns([*names, ROW])
         outputs = reader.outputs(reader.read(none.select(range(len(names))), job.staging, job.resources))
-        behind = _in_order(outputs.values(), reader.definitions)
-        events_of, joins = history(job, build.plan), joins_among(behind, reader.definitions)
+        plan, definitions = build.plan.for_new_rows, reader.definitions
+        behind, events_of = _in_order(outputs.values(), definitions), history(job, plan)
+        joins = joins_among(behind, definitions)
         # The result outlives this job, so it must read snapshots that have joined the store.
         for source_name in {hop.source for nodes in joins for node in nodes.values() for hop in node.hops()}:
             events_of(source_name)
         job.keep_ingests()
-        shuffles = [_join(tasks, nodes, events_of, reader.definitions) for nodes in joins]
+        if reader.as_events:
+            folder = _folder_for(given.sparkSession, backend)
+            new_rows = _saved(tasks, rows, partial(_read, reader, names), folder)
+            events_of = NewEvents(plan, new_rows, events_of, job.resources, folder)
+            definitions = {id: events_of.seen_by(expr) for id, expr in definitions.items()}
+        shuffles = [_join(tasks, nodes, events_of, definitions) for nodes in joins_among(behind, definitions)]
     for id in behind:
-        if isinstance(node := reader.definitions.get(id), Fill):
-            shuffles.append(_fill(id, node, reader.definitions, tasks.enough_for(build.manifest.source_rows)))
+        if isinstance(node := definitions.get(id), Fill):
+            shuffles.append(_fill(id, node, definitions, tasks.enough_for(build.manifest.source_rows)))
     source: _Source = partial(_read, reader, names)
     for shuffle in shuffles:
         blocks = tasks.send_from(rows, partial(_route, source, shuffle.route))
         rows = (blocks.union(shuffle.events) if shuffle.events else blocks).repartitionById(shuffle.count, "to")
         source = partial(_receive, shuffle.gain)
-    stored = (reader.definitions.get(each.id, each) for each in outputs.values())
+    stored = (definitions.get(each.id, each) for each in outputs.values())
     schema = by_position([*map(output_type, stored), pa.int64()])
-    result = tasks.run(rows, partial(_compute, source, outputs, reader.definitions, schema), schema)
+    result = tasks.run(rows, partial(_compute, source, outputs, definitions, schema), schema)
     position = schema.names[-1]
     return (result.orderBy(position) if shuffles else result).drop(position).toDF(*outputs)
+
+
+def _folder_for(session: SparkSession, backend: Backend) -> Path:
+    """A new folder that executors can see, and that lasts as long as any DataFrame of the session can."""
+    (folder := backend.files.cache / "new_rows" / uuid.uuid4().hex).mkdir(parents=True)
+    weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _saved(tasks: Tasks, rows: DataFrame, source: _Source, folder: Path) -> Frame:
+    """The rows, computed now by the executors, as files in `folder` that this process maps into memory."""
+
+    def save_each(task: Task, batches: Batches) -> Iterator[Block]:
+        return (reply(task, save(table.drop_columns(ROW), folder)) for table in source(task, batches))
+
+    tables = [map_stream(path) for path in tasks.results(tasks.send_from(rows, save_each))]
+    return Frame.of_table(pa.concat_tables(tables) if tables else pa.table({}))
 
 
 def _narrowed(given: DataFrame, reader: RowReader) -> tuple[DataFrame, list[str]]:

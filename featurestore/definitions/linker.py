@@ -134,7 +134,6 @@ class Linker:
         pinned: Callable[[str, str], Key],
         snapshot_of: Callable[[Key], Schema],
     ) -> None:
-        self.warnings: list[str] = []
         self._graph = graph
         self._current = current
         self._drafts = drafts
@@ -224,7 +223,8 @@ class Linker:
     def _named_in_history(self, transform: HistoryTransform, source: Key) -> dict[str, Reference]:
         """The names in `where`, `by` and `per` that are not plain columns. A column wins over a feature of its name."""
         columns = self._binder.names(source)
-        on_events = [name for name in transform.event_names() if name.removeprefix(f"{source.name}.") not in columns]
+        spellings = {name: (name, name.removeprefix(f"{source.name}.")) for name in transform.event_names()}
+        on_events = [name for name, either in spellings.items() if not any(each in columns for each in either)]
         on_rows = [name for name in transform.key_pairs(()).values() if self._namespace.find(name)]
         names = [*on_events, *(name for name in on_rows if not self._is_column_of_a_set(name))]
         return {name: found for name in names if (found := self._namespace.find(name))}
@@ -266,8 +266,7 @@ class Linker:
         links = {SOURCE: Link(source)} | {text: self._link(text, reference) for text, reference in references.items()}
         self._refuse_expiries(links[text] for text in settings.features)
         key = self._add("set", name, {"settings": dump(settings), "inputs": self._to_json(links)})
-        review = review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
-        self.warnings += [*review.about_data, *review.about_definitions]
+        review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
         return key
 
     def _gives(self, feature: str, suffix: str) -> bool:

@@ -32,8 +32,6 @@ class Review:
     suspects: Suspects
     # The features that only history reads, each with the source on whose rows it is computed.
     feeding_history: dict[Key, Key]
-    about_data: tuple[str, ...] = ()
-    about_definitions: tuple[str, ...] = ()
 
 
 def review_source(binder: Binder, key: Key) -> None:

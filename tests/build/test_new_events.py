@@ -50,3 +50,9 @@ def test_new_rows_get_what_a_build_of_them_gives(store, built, fetch):
     assert found == {
         name: values[1:] for name, values in fetch(old + later, features, **settings).items() if name in found
     }
+
+
+def test_a_column_that_history_does_not_read_may_be_wider_in_new_rows(store, built):
+    features = {"v_sum": SUMS["v_sum"], "half": {"transform": "formula", "expr": "rows.w / 2"}}
+    built(ROWS, features, sources={"rows": OWN})
+    assert store.transform("t", new(w=2.5)).to_dict("list") == {"v_sum": [1, 3, 23], "half": [1.25] * 3}

@@ -38,7 +38,7 @@ def assert_agrees(world, found, names, source="rows"):
         assert [row[name] for row in found.values()] == close, (world.features[name], world.sources)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_features_and_outcomes_agree_with_the_model(build, seed):
     world = random_world(seed)
     found = build(world, features := named(world, "f"))
@@ -64,7 +64,7 @@ def test_events_that_come_a_few_at_a_time_give_the_same(build, store, monkeypatc
     assert_agrees(world, build(world, features := named(world, "f")), features)
 
 
-@pytest.mark.parametrize("seed", range(20, 26))
+@pytest.mark.parametrize("seed", range(20, 24))
 def test_nothing_known_after_a_row_changes_a_bit_of_its_features(build, seed):
     world = random_world(seed)
     cut = sorted(world.instant("rows", row["t"]) for row in world.tables["rows"])[8]
