@@ -9,7 +9,8 @@ class Change:
     """What registering did to one definition.
 
     `action` is `created`, `changed`, `inherited` (only its inputs changed), `restored` (an earlier version is current
-    again), `updated` (the same version, with another description, location or pin), `archived` or `unchanged`.
+    again), `updated` (the same version, with another description, location or pin), `archived`, `unchanged` or
+    `behind` (a colleague has changed it and this folder has not, so their edit stays).
     """
 
     kind: str
@@ -19,6 +20,8 @@ class Change:
     action: str
     previous: int | None
     inputs_changed: list[str]
+    # The `name`, `before` and `after` of each setting that changed, a `path`, a `url` or a description among them.
+    settings: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
