@@ -7,6 +7,7 @@ import pytest
 
 from featurestore.errors import StoreError
 from featurestore.expr import DRAW, Expr, Fill, History, Invoke, ParamTable, call, column, const, pick_lookup
+from featurestore.expr.history import Clock, Outcome
 from featurestore.expr.serial import describe, from_json, to_json
 
 X, S, T = column("x", "float"), column("s", "string"), column("t", "timestamp")
@@ -27,6 +28,18 @@ DESCRIBED = {
         "float", (S, T), "pay", (S,), T, T, X * 2, call("gt", X, 0), "quantile", 5, 0.5
     ),
     "lookup(pay.x for s)": History("float", (S,), "pay", (S,), None, None, X, None, "lookup", None, None),
+    "last(pay.inner for s, x, t)": History(
+        *("float", (S, X, T), "pay", (S,), T, T, column("inner", "float"), None, "last", 5, None),
+        offset=1,
+        half_life=2,
+        nth=3,
+        id=(X,),
+        deleted=column("gone", "bool"),
+        valid_to=T,
+        clock=Clock("Asia/Tokyo", "Europe/Oslo", True, 4, 6, True),
+        outcome=Outcome(0, True, 7),
+        derived={"inner": History("float", (S,), "shop", (S,), None, None, X, None, "lookup", None, None)},
+    ),
 }
 
 
@@ -37,6 +50,8 @@ def stored(expr):
 def structure(value):
     if isinstance(value, Expr):
         return type(value), [structure(getattr(value, field.name)) for field in fields(value)]
+    if isinstance(value, dict):
+        return {name: structure(each) for name, each in value.items()}
     return tuple(map(structure, value)) if isinstance(value, tuple) else value
 
 
@@ -46,6 +61,11 @@ def test_the_stored_form_is_pinned():
         {"op": "div", "type": "float", "args": [0, 0]},
         {"op": "round", "options": {"digits": 2}, "type": "float", "args": [1]},
     ]
+
+
+def test_history_stores_only_the_settings_that_it_uses():
+    (step,) = stored(DESCRIBED["lookup(pay.x for s)"])
+    assert set(step) == {"history", "keys", "time", "available", "of", "where", "agg", "window", "q", "type", "args"}
 
 
 @pytest.mark.parametrize("text", DESCRIBED)
