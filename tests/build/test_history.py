@@ -122,7 +122,7 @@ def test_appending_to_a_folder_ingests_one_file_and_equals_a_build_from_nothing(
 
 def test_a_date_is_midnight_in_its_sources_zone(fetch):
     tables, rows = {"rates": "k,day,rate\na,2026-01-02,5\n"}, "k,at\na,2026-01-01T14:59:00Z\na,2026-01-01T15:00:00Z\n"
-    sources = {"rows": {"time": "at"}, "rates": {"key": "k", "time": "day", "timezone": "Asia/Tokyo"}}
+    sources = {"rows": {"time": "at"}, "rates": {"key": "k", "time": "day", "known": "start", "timezone": "Asia/Tokyo"}}
     assert fetch(rows, tables=tables, sources=sources, features=["rates.rate"])["rate"] == [None, 5]
 
 
