@@ -23,7 +23,7 @@ from featurestore.engine.frame import Frame
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError, FeatureStoreError
-from featurestore.expr import DRAW, Expr, Fill, Lookup, ParamTable, column
+from featurestore.expr import DRAW, Expr, Fill, Lookup, ParamTable, Vector, column
 from featurestore.expr.arrow import ARROW_TYPES, conform, python_values, type_from_arrow
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.plan import map_tables
@@ -94,9 +94,8 @@ def _check_parameters(trial: Trial, params: Params) -> None:
         pq.write_table(table.rows, file := pa.BufferOutputStream())
         restored[name] = ParamTable.of(pq.read_table(pa.BufferReader(file.getvalue())))
     _expect_same(trial.apply(restored), trial.apply(params), "stored parameters give other values")
-    looked_up = {
-        node.table for expr in trial.exprs(params).values() for node in expr.walk() if isinstance(node, Lookup)
-    }
+    nodes = (node for expr in trial.exprs(params).values() for node in expr.walk())
+    looked_up = {node.table for node in nodes if isinstance(node, Lookup | Vector) and node.table}
     _expect(looked_up <= set(tables.values()), "it looks values up in a table that is not among its parameters")
 
 
@@ -236,6 +235,10 @@ def _same(found: Any, wanted: Any, tolerance: float) -> bool:
         case pa.ChunkedArray(), pa.ChunkedArray() if found.type == pa.float64():
             close = partial(np.allclose, rtol=tolerance, atol=tolerance, equal_nan=True)
             return len(found) == len(wanted) and close(found.to_numpy(), wanted.to_numpy())
+        case pa.ChunkedArray(), pa.ChunkedArray() if pa.types.is_fixed_size_list(found.type):
+            return _same(pc.list_flatten(found), pc.list_flatten(wanted), tolerance)
+        case pa.ChunkedArray(), pa.ChunkedArray() if found.type == pa.large_binary():
+            return len(found) == len(wanted)  # Equal estimators are stored as different bytes.
         case dict(), dict():
             return found.keys() == wanted.keys() and all(_same(found[key], wanted[key], tolerance) for key in found)
         case list(), list():

@@ -15,6 +15,7 @@ from featurestore.expr.nodes import (
     Lookup,
     ParamTable,
     Type,
+    Vector,
     column,
 )
 
@@ -32,6 +33,7 @@ __all__ = [
     "Lookup",
     "ParamTable",
     "Type",
+    "Vector",
     "call",
     "column",
     "const",

@@ -13,21 +13,25 @@ from string import Formatter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform
 from featurestore.expr.matching import MANY_KEYS, Answers, Index
 from featurestore.expr.modules import invoke, load
-from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, SharedWork
+from featurestore.expr.nodes import Call, Column, Constant, Element, Expr, Invoke, Lookup, SharedWork, Vector
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Function, Kernel, finite, literal
+from featurestore.expr.vectors import vectorizer
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 # Calls nested in one query. DuckDB limits depth, and takes more than linear time to plan it.
 _QUERY_DEPTH = 16
+# The floats that the vectors of one batch should hold at most.
+_VECTOR_VALUES = 2**24
 
 
 @dataclass
@@ -35,7 +39,7 @@ class _Batch:
     """What one run has computed so far."""
 
     rows: int
-    values: dict[Expr, pa.ChunkedArray]
+    values: dict[Expr, pa.ChunkedArray]  # A vector's is a NumPy matrix, with a row for each element.
     cursor: DuckDBPyConnection | None
     matches: dict[Hashable, pa.ChunkedArray] = field(default_factory=dict)
 
@@ -77,6 +81,8 @@ class BatchProgram:
         self.uses_sql = self.largest_table > MANY_KEYS or any(isinstance(step.work, Query) for step in self._steps)
         # Whether it runs a user's function.
         self.invokes = any(isinstance(node, Invoke) for node in graph.nodes)
+        # The most rows that a batch should have, since each row's vectors are held whole.
+        self.most_rows = _VECTOR_VALUES // max(sum(node.width for node in graph.nodes if isinstance(node, Vector)), 1)
         last_readers = {node: step for step in self._steps for node in step.reads}
         for node in last_readers.keys() - graph.outputs.values():
             last_readers[node].spent.append(node)
@@ -127,6 +133,11 @@ class BatchProgram:
         if isinstance(node, Invoke):
             function = load(node)
             return lambda batch: invoke(node, function, [*map(batch.column, node.args)])
+        if isinstance(node, Vector):
+            run = vectorizer(node).batch
+            return lambda batch: np.ascontiguousarray(run(*map(batch.column, node.args)).T)
+        if isinstance(node, Element):
+            return lambda batch: conform(pa.chunked_array([batch.values[node.args[0]][node.position]]), "float")
         assert isinstance(node, Call)
         if quick := _arrow_form(node):
             scalars = {arg: _scalar(arg) for arg in node.args if isinstance(arg, Constant)}

@@ -164,6 +164,32 @@ class Invoke(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Vector(Expr):
+    """`width` floats for each row, which one of `expr.vectors.METHODS` computes together. Only `Element` reads it.
+
+    `options` is constant JSON, and `table` is what was fitted. The last two fields belong to whoever runs the plan,
+    and are not stored: where to look for a model's files, and the classes beyond scikit-learn's that may be imported.
+    """
+
+    method: str
+    width: int
+    options: dict[str, Any]
+    table: ParamTable | None = None
+    folders: tuple[Path, ...] = ()
+    trusted: tuple[str, ...] | None = None
+
+    def elements(self) -> list[Element]:
+        return [Element("float", (self,), position) for position in range(self.width)]
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Expr):
+    """The float at a `position`, from 0, of its one argument, which is a `Vector`."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
 class Fill(Expr):
     """The first argument, with NULLs filled from other rows of the same split.
 
@@ -226,4 +252,8 @@ def _work(node: Expr) -> Hashable:
             return Lookup, node.table, node.keys, node.values, repr(node.defaults)
         case Invoke():
             return Invoke, node.function, node.digest, node.folders
+        case Vector():  # A plan that was unpickled wraps the same rows in a new ParamTable for each element.
+            return Vector, node.method, node.width, repr(node.options), node.table and id(node.table.rows)
+        case Element():
+            return Element, node.position
     raise TypeError(f"A program cannot compute a {type(node).__name__}; give its values as an input column.")

@@ -11,10 +11,23 @@ from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
-from featurestore.expr.nodes import Call, Column, Constant, Expr, Invoke, Lookup, ParamTable, SharedWork, Type
+from featurestore.expr.nodes import (
+    Call,
+    Column,
+    Constant,
+    Element,
+    Expr,
+    Invoke,
+    Lookup,
+    ParamTable,
+    SharedWork,
+    Type,
+    Vector,
+)
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Function, PerCall
 from featurestore.expr.values import INT_MAX, INT_MIN
+from featurestore.expr.vectors import vectorizer
 
 _CALL = """
     try:
@@ -73,6 +86,10 @@ class _Writer:
                 return f"\n    {result} = {self._bind(partial(copy, node.value))}()"
             case Lookup():
                 return f"\n    {result} = {self._bind(self._lookup(node))}({args})"
+            case Vector():
+                return f"\n    {result} = {self._bind(vectorizer(node).row)}({args})"
+            case Element():
+                return f"\n    {result} = {args}[{node.position:d}]"
         assert isinstance(node, Invoke)
         return f"\n    {result} = {self._bind(_invoker(node))}({args})"
 

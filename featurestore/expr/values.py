@@ -33,6 +33,7 @@ _CLASSES: dict[type, Type] = {
     list: "list",
     tuple: "list",
 }
+_NUMBERS_SHOWN = 3
 _ZONE: ContextVar[tzinfo] = ContextVar("zone", default=UTC)
 
 
@@ -92,8 +93,17 @@ def _convert(value: Any, type: Type) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """The JSON form of a value, which `as_type` reads back."""
+    """The JSON form of a value, which `as_type` reads back. Of a fitted table's bytes, only the size is given."""
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
     return value.isoformat() if isinstance(value, date) else value
+
+
+def abridged(cell: Any) -> Any:
+    """The JSON form of a fitted table's cell, for people: a long list of numbers becomes text that gives its start."""
+    if isinstance(cell, list) and len(cell) > _NUMBERS_SHOWN and isinstance(cell[0], float):
+        return f"{', '.join(f'{number:.4g}' for number in cell[:_NUMBERS_SHOWN])} and {len(cell) - _NUMBERS_SHOWN} more"
+    return as_json(cell)
 
 
 # Dates and times

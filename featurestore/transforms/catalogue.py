@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "featurestore.transforms"
 # The modules of this package that hold transforms, in the order of the reference docs.
 _FAMILIES = (
-    "custom", "maths", "scaling", "cleaning", "bins", "categories", "target", "groups", "parts", "learned", "history",
+    "custom", "maths", "scaling", "cleaning", "bins", "categories", "target", "groups", "parts", "text", "learned",
+    "history",
 )  # fmt: skip
 
 

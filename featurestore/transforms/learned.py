@@ -13,7 +13,7 @@ from featurestore.expr.arrow import Floats
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
 from featurestore.transforms.fitting import finite, floats, quietly, rounding, sample
 from featurestore.transforms.needs import Moments, Need
-from featurestore.transforms.values import number, zero_within
+from featurestore.transforms.values import number, numbered, zero_within
 
 # A component with less of the variance than this may hold nothing but rounding, as when one input is a sum of others.
 _EMPTY_SHARE = 1e-14
@@ -29,10 +29,6 @@ class _Geometric(RowTransform):
         if "mean" in params:
             xs = [x - mean for x, mean in zip(xs, params["mean"], strict=True)]
         return [x / scale for x, scale in zip(xs, params["scale"], strict=True)] if self.standardize else xs
-
-
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(str(position) for position in range(1, count + 1))
 
 
 def _too_few_rows(found: int, wanted: str) -> DataError:
@@ -60,7 +56,7 @@ class PCA(_Geometric):
 
     def check(self, inputs: Inputs) -> Several:
         self.require_numbers(inputs["input"])
-        return Several("float", _numbered(self.components) if isinstance(self.components, int) else None)
+        return Several("float", numbered(self.components) if isinstance(self.components, int) else None)
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return {"moments": Moments(tuple(column.expr for column in inputs["input"]))}
@@ -105,7 +101,7 @@ class PCA(_Geometric):
         point = self._point(inputs, params)
         scores = [call("dot", *point, weights=loadings) for loadings in params["loadings"]]
         noises = params.get("rounding", [0] * len(scores))
-        return list(zip(_numbered(len(scores)), map(zero_within, scores, noises), strict=True))
+        return list(zip(numbered(len(scores)), map(zero_within, scores, noises), strict=True))
 
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
         weights = np.array(params["loadings"]) * params.get("scale", 1)
@@ -142,7 +138,7 @@ class KMeans(_Geometric):
 
     def check(self, inputs: Inputs) -> Type | Several:
         self.require_numbers(inputs["input"])
-        return "int" if self.output == "label" else Several("float", _numbered(self.clusters))
+        return "int" if self.output == "label" else Several("float", numbered(self.clusters))
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         return {"sample": sample(*(column.expr for column in inputs["input"]))}

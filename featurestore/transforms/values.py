@@ -72,6 +72,11 @@ def suffix(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(_whole(value))
 
 
+def numbered(count: int) -> tuple[str, ...]:
+    """The suffixes of so many columns that have no names of their own."""
+    return tuple(str(position) for position in range(1, count + 1))
+
+
 def cast(x: Expr, type: Type) -> Expr:
     """`x` as `type`."""
     return call("cast", x, to=type)

@@ -68,6 +68,8 @@ CASES = [
     ("join_text", {"input": ["sex", "year", "day"]}),
     ("date_parts", {"input": "laid", "timezone": "Antarctica/Palmer"}),
     ("cyclical", {"input": "sample", "period": 24}),
+    ("tfidf", {"input": "comments", "ngrams": 2, "max_terms": 20}),
+    ("tfidf", {"input": "bird", "analyzer": "char", "ngrams": [2, 3], "components": 4}),
     ("pca", {"input": SIZES, "components": 2}),
     ("kmeans", {"input": SIZES, "clusters": 3}),
     ("python", {"input": ["mass", "bill"], "function": "operator:truediv"}),
