@@ -1,30 +1,38 @@
 """Registering and archiving definitions: all or nothing, with the changes that others inherit."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from featurestore.build.absent_data import StandIns, note_snapshots
 from featurestore.build.job import Job, start_job, surviving_gc
+from featurestore.build.merging import Bases, Merge, where
+from featurestore.definitions.changes import differences, setting_changes
 from featurestore.definitions.linker import Draft, Linker, Name, dependents
 from featurestore.definitions.loading import Definitions, load
 from featurestore.definitions.objects import Definition, Source
 from featurestore.definitions.version import Head, Key, Version
 from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
+from featurestore.expr.modules import find_code
 from featurestore.results import Change, Registration
 from featurestore.storage.backend import Backend, author, git_commit
 from featurestore.storage.locations import record_path, record_url
+from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.events import Event
 from featurestore.storage.registry.versions import split_reference
 
+log = logging.getLogger("featurestore")
+
 
 @surviving_gc
 def register(
-    backend: Backend, given: Definitions, message: str, archive: Sequence[str], *, dry_run: bool
+    backend: Backend, given: Definitions, message: str, archive: Sequence[str], *, dry_run: bool, force: bool = False
 ) -> Registration:
     definitions = {(each.kind, each.name): each for each in load(given)}
-    folder, registry = next(iter(definitions.values())).folder, backend.registry
+    registry, bases = backend.registry, Bases(backend.settings.home)
     retiring = {name_to_archive(registry, reference)[:2] for reference in archive}
     if both := sorted(retiring & definitions.keys()):
         raise DefinitionError(f"{definitions[both[0]].subject} is both defined and to be archived. Remove one.")
@@ -32,19 +40,22 @@ def register(
         # Sources can take minutes to read, so the work is done outside the lock, and again if another got in first.
         while True:
             seen = registry.events.last()
-            outcomes = _work_out(job, definitions, retiring)
-            changed = [outcome for outcome in outcomes if outcome.change.action != "unchanged"]
+            merge = Merge(backend, bases)
+            proposal, stand_ins = _Proposal(job, merge, definitions, retiring, force), StandIns(job, merge.heads)
+            outcomes = proposal.outcomes(stand_ins.snapshot_of if dry_run else job.snapshot_of)
             if dry_run:
                 break
-            if not changed:
-                job.keep_ingests()
-                break
-            events = _events(changed, message, folder)
-            with job.committing():
-                if registry.events.last() == seen:
-                    registry.versions.save([outcome.head for outcome in changed])
-                    registry.events.append(events)
-                    break
+            changed = [outcome for outcome in outcomes if outcome.change.action not in ("unchanged", "behind")]
+            events = _events(changed, message, list(definitions.values())) if changed else []
+            with bases.locked():
+                if not events:
+                    job.keep_ingests()
+                elif not _commit(job, changed, events, seen):
+                    continue
+                bases.save([outcome.head for outcome in outcomes if outcome.is_ours], definitions)
+            break
+    for warning in (*proposal.warnings, *stand_ins.warnings):
+        log.warning("%s", warning)
     return Registration([outcome.change for outcome in outcomes], dry_run)
 
 
@@ -52,58 +63,104 @@ def register(
 class _Outcome:
     head: Head
     change: Change
+    # Whether the head is as this registration wrote it, and not as a colleague or an earlier one did.
+    is_ours: bool
 
 
-def _work_out(job: Job, definitions: Mapping[Name, Definition], retiring: set[Name]) -> list[_Outcome]:
-    """What becomes of each name."""
-    versions = job.backend.registry.versions
-    heads = {head.version.key[:2]: head for head in versions.heads()}
-    current = {name: head.version.key for name, head in heads.items() if not head.archived}
-    job.load(current.values())
-    locations = {name: _location(definition, job.backend.settings.home) for name, definition in definitions.items()}
-    job.locations = {name: location for (kind, name), location in locations.items() if kind == "source"}
-    job.graph.folders |= {name: each.folder for (kind, name), each in definitions.items() if kind == "feature"}
+def _commit(job: Job, changed: Sequence[_Outcome], events: Sequence[Event], seen: Event | None) -> bool:
+    """Store the changes, if the log still ends with the event `seen`."""
+    registry = job.backend.registry
+    with job.committing():
+        if registry.events.last() != seen:
+            return False
+        registry.versions.save([outcome.head for outcome in changed])
+        registry.events.append(events)
+        note_snapshots(job)
+    return True
 
-    drafts = {name: Draft(definition.settings, definition.subject) for name, definition in definitions.items()}
-    inheriting = sorted(dependents(job.graph, current, definitions) - definitions.keys() - retiring)
-    for name in inheriting:
-        drafts[name] = Draft(heads[name].settings, f"{name[0]} '{name[1]}', which depends on this change")
 
-    def pinned(name: str, pin: str) -> Key:
-        job.load([key := versions.find(f"{name}@{pin}", "feature").key])
+class _Proposal:
+    """What registering some definitions would do to the store as it is at this moment."""
+
+    def __init__(
+        self, job: Job, merge: Merge, given: Mapping[Name, Definition], retiring: set[Name], force: bool
+    ) -> None:
+        self._job, self._heads, self._given, self._retiring = job, merge.heads, given, retiring
+        self._current = {name: head.version.key for name, head in merge.heads.items() if not head.archived}
+        self._locations = {name: _location(each, job.backend.settings.home) for name, each in given.items()}
+        self._behind = merge.behind(given, self._locations, force=force)
+        self._taken = {name: each for name, each in given.items() if name not in self._behind}
+        self.warnings = [merge.warning(name) for name in self._behind]
+
+    def outcomes(self, snapshot_of: Callable[[Key], Snapshot]) -> list[_Outcome]:
+        """What becomes of each name that is given, that inherits a change, or that is retired."""
+        job, heads, versions = self._job, self._heads, self._job.backend.registry.versions
+        linked = self._link(snapshot_of)
+        numbered = versions.numbered([job.graph[key] for key in linked.values()])
+        stored = {version.key for version in versions.stored(linked.values())}
+        outcomes = {}
+        for name, version in zip(linked, numbered, strict=True):
+            head = self._head(name, version)
+            change = _change(heads.get(name), head, was_stored=version.key in stored)
+            if name in self._taken or change.action != "unchanged":
+                outcomes[name] = _Outcome(head, change, is_ours=name in self._taken)
+        for name in self._behind:
+            outcomes.setdefault(name, _Outcome(heads[name], _same_version(heads[name], "behind"), is_ours=False))
+        staying = [key for name, key in (self._current | linked).items() if name not in self._retiring]
+        retired = (_retire(job, heads[name], staying) for name in sorted(self._retiring & self._current.keys()))
+        return [*outcomes.values(), *retired]
+
+    def _link(self, snapshot_of: Callable[[Key], Snapshot]) -> dict[Name, Key]:
+        """The version of each definition that is taken, and of each that depends on one."""
+        job, heads, current, taken = self._job, self._heads, self._current, self._taken
+        job.load(current.values())
+        job.locations = {name: self._locations[kind, name] for kind, name in taken if kind == "source"}
+        job.graph.folders |= {name: each.folder for (kind, name), each in taken.items() if kind == "feature"}
+        # A function's next version would be made from this folder's module, which may lack the colleague's edit.
+        frozen = {name for name in self._behind if "function" in heads[name].settings}
+        inheriting = sorted(dependents(job.graph, current, taken) - taken.keys() - self._retiring - frozen)
+        drafts = {name: Draft(definition.settings, definition.subject) for name, definition in taken.items()}
+        for name in inheriting:
+            drafts[name] = Draft(heads[name].settings, f"{name[0]} '{name[1]}', which depends on this change")
+        try:
+            linked = Linker(job.graph, current, drafts, self._pinned, snapshot_of).link()
+        except FeatureStoreError as error:
+            for kind, failed in (name for name in inheriting if str(error).startswith(drafts[name].subject)):
+                reference = f"{kind}:{failed}" if sum(name[1] == failed for name in heads) > 1 else failed
+                error.args = (f"{error} If it is no longer wanted, add `--archive {reference}`.",)
+            raise
+        moved = {name for name, key in linked.items() if current.get(name) != key}
+        if frozen and (stuck := frozen & dependents(job.graph, current, moved)):
+            raise DefinitionError(
+                f"{self._given[min(stuck)].subject} needs a new version, since its inputs change, but a colleague has "
+                "changed its settings or its module. Bring your files up to date first."
+            )
+        return linked
+
+    def _pinned(self, name: str, pin: str) -> Key:
+        self._job.load([key := self._job.backend.registry.versions.find(f"{name}@{pin}", "feature").key])
         return key
 
-    linker = Linker(job.graph, current, drafts, pinned, job.snapshot_of)
-    try:
-        linked = linker.link()
-    except FeatureStoreError as error:
-        for kind, failed in (name for name in inheriting if str(error).startswith(drafts[name].subject)):
-            reference = f"{kind}:{failed}" if sum(name[1] == failed for name in heads) > 1 else failed
-            error.args = (f"{error} If it is no longer wanted, add `--archive {reference}`.",)
-        raise
-    numbered = versions.numbered([job.graph[key] for key in linked.values()])
-    stored = {version.key for version in versions.stored(linked.values())}
-    outcomes = []
-    for name, version in zip(linked, numbered, strict=True):
-        if definition := definitions.get(name):
-            location = locations[name]
-            if "data" in location:
-                location = {"snapshot": job.snapshot_of(version.key).model_dump(mode="json")}
-            head = Head(version, definition.settings, definition.about, location)
-        else:
-            head = replace(heads[name], version=version)
-        change = _change(heads.get(name), head, was_stored=version.key in stored)
-        if definition or change.action != "unchanged":
-            outcomes.append(_Outcome(head, change))
-    staying = [key for name, key in (current | linked).items() if name not in retiring]
-    outcomes += [_retire(job, heads[name], staying) for name in sorted(retiring & current.keys())]
-    return outcomes
+    def _head(self, name: Name, version: Version) -> Head:
+        if not (definition := self._taken.get(name)):
+            return replace(self._heads[name], version=version)
+        location, before = self._locations[name], self._heads.get(name)
+        if "data" in location:
+            location = {"snapshot": self._job.snapshot_of(version.key).model_dump(mode="json")}
+        elif self._job.backend.settings.registry and before and where(location) == where(before.location):
+            location = before.location  # the same place, in another machine's copy of the project
+        return Head(version, definition.settings, definition.about, location)
 
 
 def _retire(job: Job, head: Head, staying: Iterable[Key]) -> _Outcome:
-    key, number = head.version.key, head.version.number
+    key = head.version.key
     refuse_if_needed(key, (each for each in staying if any(read[:2] == key[:2] for read in job.graph.closure([each]))))
-    return _Outcome(replace(head, archived=True), Change(key.kind, key.name, number, key.hash, "archived", number, []))
+    return _Outcome(replace(head, archived=True), _same_version(head, "archived"), is_ours=True)
+
+
+def _same_version(head: Head, action: str) -> Change:
+    (kind, name, hash), number = head.version.key, head.version.number
+    return Change(kind, name, number, hash, action, number, [])
 
 
 def _location(definition: Definition, home: Path) -> dict[str, Any]:
@@ -131,7 +188,14 @@ def _change(before: Head | None, after: Head, *, was_stored: bool) -> Change:
     else:
         action = "restored" if was_stored else "changed"
     previous = before.version.number if before else None
-    return Change(key.kind, key.name, after.version.number, key.hash, action, previous, causes)
+    edits = _edits(before, after) if before and action != "unchanged" else []
+    return Change(key.kind, key.name, after.version.number, key.hash, action, previous, causes, edits)
+
+
+def _edits(before: Head, after: Head) -> list[dict[str, Any]]:
+    """Each setting that differs as written, so that pins count, and then the words for people and the location."""
+    old, new = (replace(head.version, body=head.version.body | {"settings": head.settings}) for head in (before, after))
+    return [*setting_changes(old, new), *differences(*(head.about | where(head.location) for head in (before, after)))]
 
 
 def _changed_inputs(before: Version, after: Version) -> list[str]:
@@ -139,8 +203,9 @@ def _changed_inputs(before: Version, after: Version) -> list[str]:
     return sorted({link.key.name for link in after.links.values() if old.get(link.key[:2], link.key) != link.key})
 
 
-def _events(changed: Sequence[_Outcome], message: str, folder: Path) -> list[Event]:
-    who, commit = author(folder), git_commit(folder)
+def _events(changed: Sequence[_Outcome], message: str, definitions: Sequence[Definition]) -> list[Event]:
+    folder = definitions[0].folder
+    who, commit = author(folder), git_commit(folder, {file for each in definitions for file in _files_of(each)})
 
     def event(head: Head, change: Change) -> Event:
         location = head.location
@@ -149,6 +214,7 @@ def _events(changed: Sequence[_Outcome], message: str, folder: Path) -> list[Eve
             "inputs_changed": change.inputs_changed,
             "allow_leak": head.version.settings.get("allow_leak"),
             "location": location.get("path") or location.get("url") or location.get("snapshot", {}).get("id"),
+            "moved": [edit for edit in change.settings if edit["name"] in ("path", "url")],
             **head.about,
         }
         return Event(
@@ -166,17 +232,27 @@ def _events(changed: Sequence[_Outcome], message: str, folder: Path) -> list[Eve
     return [event(outcome.head, outcome.change) for outcome in changed]
 
 
+def _files_of(definition: Definition) -> list[Path]:
+    """The YAML file that holds a definition, and the project's own modules that it runs."""
+    code = find_code(definition.settings["function"], definition.folder) if "function" in definition.settings else None
+    modules = [file.resolve() for file in code.texts] if code and not code.is_installed else []
+    return [definition.file, *modules] if definition.file else modules
+
+
 def archive(backend: Backend, reference: str, message: str = "") -> dict[str, Any]:
     registry = backend.registry
     named = name_to_archive(registry, reference)
-    who, commit = author(), git_commit()
-    with registry.transaction():
-        head = registry.versions.head(named)
-        fields: dict[str, Any] = {**head.version.key._asdict(), "version": head.version.number}
-        if not head.archived:
-            refuse_if_needed(named, _readers(registry, head))
-            registry.versions.set_archived(named, True)
-            registry.events.append([Event(author=who, action="archived", message=message, git_commit=commit, **fields)])
+    who, commit, bases = author(), git_commit(), Bases(backend.settings.home)
+    with bases.locked():
+        with registry.transaction():
+            head = registry.versions.head(named)
+            fields: dict[str, Any] = {**head.version.key._asdict(), "version": head.version.number}
+            if not head.archived:
+                refuse_if_needed(named, _readers(registry, head))
+                registry.versions.set_archived(named, True)
+                event = Event(author=who, action="archived", message=message, git_commit=commit, **fields)
+                registry.events.append([event])
+        bases.save([replace(head, archived=True)], {})
     return fields | {"action": "unchanged" if head.archived else "archived"}
 
 

@@ -117,11 +117,11 @@ def _gather(given: Definitions) -> Iterator[Definition]:
     if isinstance(given, Definition):
         yield given
     elif isinstance(given, Mapping):
-        yield from from_document(Document(given, "", {}), Path.cwd())
+        yield from from_document(Document(given, "", {}), None)
     elif isinstance(given, str | os.PathLike):
         for path in _files(Path(given)):
             for document in read_yaml(path):
-                yield from from_document(document, path.resolve().parent)
+                yield from from_document(document, path.resolve())
     elif isinstance(given, Iterable):
         for item in given:
             yield from _gather(item)
@@ -136,7 +136,9 @@ def _files(path: Path) -> list[Path]:
     return sorted(file for file in visible if file.suffix.lower() in (".yaml", ".yml"))
 
 
-def from_document(document: Document, folder: Path) -> Iterator[Definition]:
+def from_document(document: Document, file: Path | None) -> Iterator[Definition]:
+    folder = file.parent if file else Path.cwd()
+
     def place(*steps: str | int) -> str:
         return document.place(steps) if document.name else ""
 
@@ -153,5 +155,5 @@ def from_document(document: Document, folder: Path) -> Iterator[Definition]:
                 definition = SECTIONS[section](name, **mapping(settings, f"'{name}'", section, name))
             except SettingError as error:
                 raise DefinitionError(f"{place(section, name, *error.steps)}{error}") from None
-            definition.folder, definition.place = folder, place(section, name)
+            definition.file, definition.folder, definition.place = file, folder, place(section, name)
             yield definition

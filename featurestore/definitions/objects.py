@@ -38,6 +38,7 @@ class Definition:
         self.name = name
         # What relative paths start from, and the file and line for messages.
         self.folder, self.place = Path.cwd(), ""
+        self.file: Path | None = None
         with about(self.subject):
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,127}", name):
                 raise SettingError("a name is text of up to 128 letters, digits, underscores and hyphens.")

@@ -7,7 +7,7 @@ import logging
 import os
 import subprocess
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,17 +95,25 @@ class Backend:
         """Make this the build that its set's name stands for, in this store folder alone."""
         if (before := self.checked_out(entry.set)) == entry.id:
             return
-        path = self._checkout_file(entry.set)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (partial := path.with_suffix(f".{uuid.uuid4().hex}")).write_text(entry.id, encoding="ascii")
-            partial.replace(path)
+            write_whole(self._checkout_file(entry.set), entry.id)
         except OSError as error:  # a store that cannot be written to can still be read
             if before:
                 log.warning("'%s' still stands for build %s, not %s: %s", entry.set.name, before, entry.id, error)
 
     def _checkout_file(self, version: Key) -> Path:
         return self.settings.home / "checkouts" / content_hash([version.name, version.hash])
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a small file, so that a reader finds the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def author(folder: Path | None = None) -> str:
@@ -118,8 +126,14 @@ def author(folder: Path | None = None) -> str:
         return "unknown"
 
 
-def git_commit(folder: Path | None = None) -> str | None:
-    return _git(folder, "rev-parse", "--verify", "HEAD")
+def git_commit(folder: Path | None = None, files: Collection[Path] = ()) -> str | None:
+    """The commit that is checked out in `folder`. It ends in `-dirty` if any of `files` differs from that commit."""
+    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    if not (commit and files and (top := _git(folder, "rev-parse", "--show-toplevel"))):
+        return commit
+    status = ["--no-optional-locks", "--literal-pathspecs", "status", "--porcelain", "--ignored", "-uall", "--"]
+    is_outside = not all(file.is_relative_to(Path(top)) for file in files)
+    return f"{commit}-dirty" if is_outside or _git(folder, *status, *map(str, files)) else commit
 
 
 def _git(folder: Path | None, *arguments: str) -> str | None:
