@@ -19,6 +19,7 @@ from featurestore.engine.rows import Rows
 from featurestore.expr.history import History
 from featurestore.expr.nodes import DRAW, Column
 from featurestore.expr.plan import LABEL_ID, ROW, SPLIT, SPLITS, upstream
+from featurestore.expr.vectors import sharing_vectors
 from featurestore.storage.backend import Progress
 from featurestore.storage.files import Staging, StoredFile
 
@@ -107,10 +108,13 @@ def _write_splits(local: LocalEngine, staging: Staging) -> list[StoredFile]:
 def _write_columns(
     columns: Mapping[str, Column], local: LocalEngine, staging: Staging, progress: Progress
 ) -> list[Group]:
-    rows, names = local.members(columns.values()), list(columns)
+    rows = local.members(columns.values())
+    together = sharing_vectors(columns, rows.definitions)
+    grouped = set(chain(*together))
+    names = [name for name in columns if name not in grouped]
     # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
     width = max(_COLUMNS_PER_GROUP, len(names) // 32)
-    some = (names[start : start + width] for start in range(0, len(names), width))
+    some = [*together, *(names[start : start + width] for start in range(0, len(names), width))]
     writers = [_GroupWriter(Group({name: columns[name] for name in group}), rows, local) for group in some]
     tasks = [(writer, part) for writer in writers for part in rows.frame.parts]
     finished: list[int] = []

@@ -21,7 +21,7 @@ from featurestore.expr import call
 from featurestore.expr.arrow import Mask
 from featurestore.expr.history import History
 from featurestore.expr.keys import comparable
-from featurestore.expr.nodes import DRAW, Column, Expr, Fill, Invoke, Type, column
+from featurestore.expr.nodes import DRAW, Column, Element, Expr, Fill, Invoke, Type, column
 from featurestore.expr.plan import upstream
 from featurestore.transforms.needs import Need
 
@@ -144,7 +144,8 @@ class LocalEngine:
         for read in (read for expr in reads for read in expr.columns() if read.id in computed):
             chain = upstream([read], computed)
             # It would be computed for every row, and a user's function need only accept the set's.
-            if len(chain) > _SHORT_CHAIN and not any(isinstance(computed.get(id), Invoke) for id in chain):
+            is_costly = len(chain) > _SHORT_CHAIN or isinstance(computed[read.id], Element)
+            if is_costly and not any(isinstance(computed.get(id), Invoke) for id in chain):
                 ends[read.id] = read
                 links |= chain
         if ends and len(ends) * len(self) * 8 <= self.resources.memory_limit // 8:
