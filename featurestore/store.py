@@ -105,21 +105,29 @@ class FeatureStore:
         return start(Path(folder), None if data is None else Path(data), label, reading, self._backend.settings)
 
     def register(
-        self, *definitions: Definitions, message: str = "", archive: str | Iterable[str] = (), dry_run: bool = False
+        self,
+        *definitions: Definitions,
+        message: str = "",
+        archive: str | Iterable[str] = (),
+        dry_run: bool = False,
+        force: bool = False,
     ) -> Registration:
         """Validate and register YAML files, folders of them, or `Source`, `Feature` and `TrainingSet` objects.
 
         It is all or nothing. Whatever depends on a change, and has not pinned it, gets a new version too. `message`
         says why, for the audit log. `archive` retires names in the same step, if nothing current needs them afterwards.
         A `dry_run` stores nothing, and names the registered models that were trained on a version that would be
-        replaced.
+        replaced. It needs no data that the store has a snapshot of.
+
+        A colleague's edit stays if this folder has not changed that definition since it last registered it. If both
+        have changed it, that is refused, and `force` chooses this folder's.
 
         Example: `store.register("features.yaml", message="Use the median")`
         """
         from featurestore.build.register import register
 
         retiring = [archive] if isinstance(archive, str) else [*archive]
-        done = register(self._backend, definitions, message, retiring, dry_run=dry_run)
+        done = register(self._backend, definitions, message, retiring, dry_run=dry_run, force=force)
         if not dry_run:
             return done
         from featurestore.audit.tracking.links import models_replaced

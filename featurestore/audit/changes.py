@@ -5,35 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from featurestore.definitions.changes import leaves, setting_changes
 from featurestore.definitions.layout import SOURCE
 from featurestore.definitions.source import SourceSettings
 from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import Key, Version
-from featurestore.errors import DefinitionError
-from featurestore.expr.formula import Formula
 from featurestore.expr.nodes import Lookup, ParamTable
 from featurestore.expr.plan import Step
 from featurestore.expr.values import as_json
-from featurestore.transforms.catalogue import find_transform
 
 # Fits use iterative solvers and parallel sums, so two of the same rows agree only this closely.
 _RELATIVE, _ABSOLUTE = 1e-6, 1e-9
-
-
-def setting_changes(before: Version, after: Version) -> list[dict[str, Any]]:
-    """The settings that differ, with None for one that is absent. `revision` stands for the transform's code."""
-    old, new = before.settings, after.settings
-    if "transform" in old and old["transform"] == new["transform"]:
-        defaults = _defaults(old["transform"])
-        old, new = (defaults | each.settings | {"revision": each.body["revision"]} for each in (before, after))
-    formulas = {"where", *(["expr"] if new.get("transform") == "formula" else [])}
-    return [each for each in differences(old, new) if each["name"] not in formulas or not _is_respelled(each)]
-
-
-def _is_respelled(change: Mapping[str, Any]) -> bool:
-    a, b = change["before"], change["after"]
-    return bool(a and b) and Formula(a).identity(str) == Formula(b).identity(str)
 
 
 def with_split(version: Version, versions: Mapping[Key, Version]) -> Version:
@@ -44,21 +27,6 @@ def with_split(version: Version, versions: Mapping[Key, Version]) -> Version:
     settings = validate(SetSettings, version.settings)
     settings = settings.model_copy(update={"split": settings.default_split(source)})
     return replace(version, body=version.body | {"settings": dump(settings)})
-
-
-def _defaults(transform: str) -> dict[str, Any]:
-    try:
-        fields = find_transform(transform).model_fields
-    except DefinitionError:  # its plugin is not installed
-        return {}
-    return {name: field.default for name, field in fields.items() if isinstance(field.default, str | int | float)}
-
-
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The entries that differ, with dots in the names of nested ones."""
-    old, new = dict(_leaves(before)), dict(_leaves(after))
-    pairs = ((name, old.get(name), new.get(name)) for name in old | new)
-    return [{"name": name, "before": a, "after": b} for name, a, b in pairs if a != b]
 
 
 def changed_inputs(before: Version, after: Version) -> list[tuple[Key, Key]]:
@@ -90,7 +58,7 @@ def inherited_changes(versions: Mapping[Key, Version], before: Version, after: V
 
 def parameter_pairs(before: Step, after: Step) -> Iterator[dict[str, Any]]:
     """Every fitted parameter side by side. Of a table, only the cells that changed are given."""
-    old, new = dict(_leaves(before.params)), dict(_leaves(after.params))
+    old, new = dict(leaves(before.params)), dict(leaves(after.params))
     for name in old | new:
         a, b = old.get(name), new.get(name)
         if not isinstance(a, ParamTable) and not isinstance(b, ParamTable):
@@ -108,14 +76,6 @@ def close(a: Any, b: Any) -> bool:
     if float in (type(a), type(b)) and isinstance(a, int | float) and isinstance(b, int | float):
         return math.isclose(a, b, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
     return bool(a == b)
-
-
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _changed_cells(table: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.audit.changes import differences, inherited_changes, parameter_pairs, setting_changes, with_split
+from featurestore.audit.changes import inherited_changes, parameter_pairs, with_split
 from featurestore.audit.distributions import is_categorical
 from featurestore.audit.events import build_order, builds_using, latest_builds
 from featurestore.audit.source_rows import plain_value
 from featurestore.build.replay import COLUMNS_AT_ONCE, POSITION, SIDE, Replay, replaying
+from featurestore.definitions.changes import differences, setting_changes
 from featurestore.definitions.version import Key, Version
 from featurestore.engine.local import OUT
 from featurestore.engine.resources import Resources

@@ -8,9 +8,10 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from featurestore.audit.changes import close, differences, parameter_pairs
+from featurestore.audit.changes import close, parameter_pairs
 from featurestore.build.fit import fit
 from featurestore.build.replay import POSITION, SIDE, Replay, replaying
+from featurestore.definitions.changes import differences
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.hashes import version_hash
 from featurestore.definitions.version import KINDS, Head, Version

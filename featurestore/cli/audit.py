@@ -1,5 +1,6 @@
 """`audit`, `diff`, `explain`, `verify`, `drift`, `archive`, `report`, `lineage`, `link` and `sync`."""
 
+import re
 import sys
 
 import click
@@ -38,8 +39,11 @@ def audit(reference: str | None, as_json: bool) -> None:
             event["message"],
             {name: value for name, value in event["details"].items() if name not in _NOT_DETAILS}
             if event["kind"] in ("build", "alias")
-            else None,
-            (event["git_commit"] or "")[:8],
+            else {
+                each["name"]: f"{each['before'] or '(not set)'} → {each['after'] or '(not set)'}"
+                for each in event["details"].get("moved", ())
+            },
+            re.sub(r"(?<=^\w{8})\w+", "", event["git_commit"] or ""),  # it keeps any -dirty
             event["name"] if event["kind"] == "build" else listed(event["builds"][::-1], most=2),
         )
         for event in events

@@ -10,7 +10,7 @@ import click
 
 from featurestore.cli.app import any_name, completing, json_option, main, open_store, set_or_build
 from featurestore.cli.output import percent, print_json, print_line, print_table, safe, say, sizes, when
-from featurestore.cli.views import print_details
+from featurestore.cli.views import print_changes, print_details
 from featurestore.errors import counted, listed
 
 if TYPE_CHECKING:
@@ -71,19 +71,22 @@ def init(folder: str, data: str | None, label: str | None, reading: dict[str, st
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path())
 @click.option("--archive", metavar="NAME", multiple=True, help="Retire this name in the same step. Repeat it for more.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and store nothing.")
+@click.option("--force", is_flag=True, help="Where you and a colleague have both changed a definition, keep yours.")
 @click.option("-m", "--message", default="", help="Why, for the audit trail.")
 @json_option
-def register(paths: tuple[str, ...], archive: tuple[str, ...], dry_run: bool, message: str, as_json: bool) -> None:
+def register(
+    paths: tuple[str, ...], archive: tuple[str, ...], dry_run: bool, force: bool, message: str, as_json: bool
+) -> None:
     """Validate and register definitions, all or nothing.
 
     Each PATH is a YAML file or a folder of them.
 
     Example: featurestore register features.yaml -m "Use the median"
     """
-    result = open_store().register(*paths, message=message, archive=archive, dry_run=dry_run)
+    result = open_store().register(*paths, message=message, archive=archive, dry_run=dry_run, force=force)
     if as_json:
         return print_json(result)
-    changed = [change for change in result.changes if change.action != "unchanged"]
+    changed = [change for change in result.changes if change.action not in ("unchanged", "behind")]
     rows = [
         (
             change.action,
@@ -96,6 +99,8 @@ def register(paths: tuple[str, ...], archive: tuple[str, ...], dry_run: bool, me
         for change in changed
     ]
     print_table(["change", "kind", "version", "hash", "was", "through"], rows)
+    for change in changed:
+        print_changes(f"{change.kind} {change.name}", change.settings, unset="(not set)")
     if result.models:
         say(f"Models trained on a version that this replaces: {listed(result.models, most=20)}.")
     unchanged = f"{len(result.changes) - len(changed):,} unchanged"

@@ -130,7 +130,7 @@ def print_diff(found: Found) -> None:
         print_line("Their definitions are the same.")
     if builds and (found["causes"] or found["kind"] == "build"):
         print_line(f"Cause: {_in_words(found['causes'])}." if found["causes"] else "They are the same build.")
-    _print_changes("Settings", found["settings"], unset="(not set)")
+    print_changes("Settings", found["settings"], unset="(not set)")
     _print_inherited(found["inherited"])
     if not builds:
         print_line("\nFitted parameters and values can be compared once both have been built.")
@@ -152,15 +152,15 @@ def _print_builds(found: Found) -> None:
     if found["data"]:
         print_section("Data")
         print_fields({each["source"]: _describe_data(each) for each in found["data"]}, "  ")
-    _print_changes("What the set decided", found["choices"])
-    _print_changes("Engine and libraries", found["environment"])
+    print_changes("What the set decided", found["choices"])
+    print_changes("Engine and libraries", found["environment"])
     _print_parameters(found["parameters"])
     print_section("Values")
     print_fields({f"columns {what}": listed(found[f"columns_{what}"], _MOST) for what in ("added", "removed")}, "  ")
     _print_values(found["values"])
 
 
-def _print_changes(title: str, changes: Sequence[Found], unset: str = "") -> None:
+def print_changes(title: str, changes: Sequence[Found], unset: str = "") -> None:
     if changes:
         print_section(title)
         print_table(["", "before", "after"], [(each["name"], *_sides(each, unset)) for each in changes], "  ")

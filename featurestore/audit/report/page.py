@@ -11,11 +11,12 @@ from string import Template
 from typing import Any
 
 from featurestore.audit.catalogue import location_of, summarize_build
-from featurestore.audit.changes import changed_inputs, setting_changes
+from featurestore.audit.changes import changed_inputs
 from featurestore.audit.events import builds_using
 from featurestore.audit.lineage import whole
 from featurestore.audit.report.fits import fits
 from featurestore.audit.tracking.links import models_by_run
+from featurestore.definitions.changes import setting_changes
 from featurestore.definitions.version import Head, Key, Version
 from featurestore.errors import DataError, StoreError
 from featurestore.storage.backend import Backend

@@ -51,7 +51,7 @@ function historyList({ kind, name, history }, number) {
         link(`@${event.version}`, "catalogue", kind, name, event.version),
         ` ${event.action} `,
         quiet(`by ${event.author}, ${when(event.at)}`),
-        event.git_commit && quiet(`, commit ${event.git_commit.slice(0, 8)}`),
+        event.git_commit && quiet(`, commit ${event.git_commit.replace(/^(\w{8})\w+/, "$1")}`),
       ),
       event.message !== "" && el("p", {}, `“${event.message}”`),
       event.changes.map(changeLine),
