@@ -120,7 +120,7 @@ class Merge:
                 behind.append(name)
             elif base:
                 conflicts.append(("was changed in the store since this folder registered it", definition, ours, head))
-            elif (self._backend.settings.registry or by_folder) and self._is_superseded(definition, head):
+            elif (self._backend.is_shared or by_folder) and self._is_superseded(definition, head):
                 conflicts.append(("is an earlier version, from a folder that is new to it", definition, ours, head))
         if conflicts and not force:
             shown = [self._describe(*conflict) for conflict in conflicts[:_CONFLICTS_SHOWN]]

@@ -12,13 +12,13 @@ from featurestore.build.merging import Bases, Merge, where
 from featurestore.definitions.changes import differences, setting_changes
 from featurestore.definitions.linker import Draft, Linker, Name, dependents
 from featurestore.definitions.loading import Definitions, load
-from featurestore.definitions.objects import Definition, Source
+from featurestore.definitions.objects import Definition, Recorded, Source
 from featurestore.definitions.version import Head, Key, Version
 from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
 from featurestore.expr.modules import find_code
 from featurestore.results import Change, Registration
 from featurestore.storage.backend import Backend, author, git_commit
-from featurestore.storage.locations import record_path, record_url
+from featurestore.storage.locations import find_path, record_path, record_url
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.events import Event
@@ -31,29 +31,43 @@ log = logging.getLogger("featurestore")
 def register(
     backend: Backend, given: Definitions, message: str, archive: Sequence[str], *, dry_run: bool, force: bool = False
 ) -> Registration:
-    definitions = {(each.kind, each.name): each for each in load(given)}
-    registry, bases = backend.registry, Bases(backend.settings.home)
+    definitions = load(given)
+    with start_job(backend) as job:
+        return register_in(job, definitions, message, archive, dry_run=dry_run, force=force)
+
+
+def register_in(
+    job: Job,
+    given: Sequence[Definition],
+    message: str,
+    archive: Sequence[str] = (),
+    *,
+    dry_run: bool = False,
+    force: bool = False,
+) -> Registration:
+    """As `register`, in a job that may have more to commit."""
+    backend, definitions = job.backend, {(each.kind, each.name): each for each in given}
+    registry, bases = backend.registry, Bases(backend.files.home)
     retiring = {name_to_archive(registry, reference)[:2] for reference in archive}
     if both := sorted(retiring & definitions.keys()):
         raise DefinitionError(f"{definitions[both[0]].subject} is both defined and to be archived. Remove one.")
-    with start_job(backend) as job:
-        # Sources can take minutes to read, so the work is done outside the lock, and again if another got in first.
-        while True:
-            seen = registry.events.last()
-            merge = Merge(backend, bases)
-            proposal, stand_ins = _Proposal(job, merge, definitions, retiring, force), StandIns(job, merge.heads)
-            outcomes = proposal.outcomes(stand_ins.snapshot_of if dry_run else job.snapshot_of)
-            if dry_run:
-                break
-            changed = [outcome for outcome in outcomes if outcome.change.action not in ("unchanged", "behind")]
-            events = _events(changed, message, list(definitions.values())) if changed else []
-            with bases.locked():
-                if not events:
-                    job.keep_ingests()
-                elif not _commit(job, changed, events, seen):
-                    continue
-                bases.save([outcome.head for outcome in outcomes if outcome.is_ours], definitions)
+    # Sources can take minutes to read, so the work is done outside the lock, and again if another got in first.
+    while True:
+        seen = registry.events.last()
+        merge = Merge(backend, bases)
+        proposal, stand_ins = _Proposal(job, merge, definitions, retiring, force), StandIns(job, merge.heads)
+        outcomes = proposal.outcomes(stand_ins.snapshot_of if dry_run else job.snapshot_of)
+        if dry_run:
             break
+        changed = [outcome for outcome in outcomes if outcome.change.action not in ("unchanged", "behind")]
+        events = _events(changed, message, list(definitions.values())) if changed else []
+        with bases.locked():
+            if not events:
+                job.keep_ingests()
+            elif not _commit(job, changed, events, seen):
+                continue
+            bases.save([outcome.head for outcome in outcomes if outcome.is_ours], definitions)
+        break
     for warning in (*proposal.warnings, *stand_ins.warnings):
         log.warning("%s", warning)
     return Registration([outcome.change for outcome in outcomes], dry_run)
@@ -88,7 +102,9 @@ class _Proposal:
         self._job, self._heads, self._given, self._retiring = job, merge.heads, given, retiring
         self._current = {name: head.version.key for name, head in merge.heads.items() if not head.archived}
         self._locations = {name: _location(each, job.backend.settings.home) for name, each in given.items()}
-        self._behind = merge.behind(given, self._locations, force=force)
+        # What comes from another registry, such as a draft's, was not written in this folder, and has no base here.
+        self._written = {name: each for name, each in given.items() if not isinstance(each, Recorded)}
+        self._behind = merge.behind(self._written, self._locations, force=force)
         self._taken = {name: each for name, each in given.items() if name not in self._behind}
         self.warnings = [merge.warning(name) for name in self._behind]
 
@@ -103,7 +119,7 @@ class _Proposal:
             head = self._head(name, version)
             change = _change(heads.get(name), head, was_stored=version.key in stored)
             if name in self._taken or change.action != "unchanged":
-                outcomes[name] = _Outcome(head, change, is_ours=name in self._taken)
+                outcomes[name] = _Outcome(head, change, is_ours=name in self._taken and name in self._written)
         for name in self._behind:
             outcomes.setdefault(name, _Outcome(heads[name], _same_version(heads[name], "behind"), is_ours=False))
         staying = [key for name, key in (self._current | linked).items() if name not in self._retiring]
@@ -116,6 +132,9 @@ class _Proposal:
         job.load(current.values())
         job.locations = {name: self._locations[kind, name] for kind, name in taken if kind == "source"}
         job.graph.folders |= {name: each.folder for (kind, name), each in taken.items() if kind == "feature"}
+        for (kind, name), each in taken.items():
+            if kind == "feature" and isinstance(each, Recorded) and each.location:
+                job.graph.folders[name] = find_path(each.location, job.backend.settings.home)
         # A function's next version would be made from this folder's module, which may lack the colleague's edit.
         frozen = {name for name in self._behind if "function" in heads[name].settings}
         inheriting = sorted(dependents(job.graph, current, taken) - taken.keys() - self._retiring - frozen)
@@ -147,7 +166,7 @@ class _Proposal:
         location, before = self._locations[name], self._heads.get(name)
         if "data" in location:
             location = {"snapshot": self._job.snapshot_of(version.key).model_dump(mode="json")}
-        elif self._job.backend.settings.registry and before and where(location) == where(before.location):
+        elif self._job.backend.is_shared and before and where(location) == where(before.location):
             location = before.location  # the same place, in another machine's copy of the project
         return Head(version, definition.settings, definition.about, location)
 
@@ -164,6 +183,8 @@ def _same_version(head: Head, action: str) -> Change:
 
 
 def _location(definition: Definition, home: Path) -> dict[str, Any]:
+    if isinstance(definition, Recorded):
+        return definition.location
     if not isinstance(definition, Source):
         return record_path(definition.folder, home) if "function" in definition.settings else {}
     if "keys_of" in definition.settings:
@@ -234,7 +255,8 @@ def _events(changed: Sequence[_Outcome], message: str, definitions: Sequence[Def
 
 def _files_of(definition: Definition) -> list[Path]:
     """The YAML file that holds a definition, and the project's own modules that it runs."""
-    code = find_code(definition.settings["function"], definition.folder) if "function" in definition.settings else None
+    function = None if isinstance(definition, Recorded) else definition.settings.get("function")
+    code = find_code(function, definition.folder) if function else None
     modules = [file.resolve() for file in code.texts] if code and not code.is_installed else []
     return [definition.file, *modules] if definition.file else modules
 
@@ -242,7 +264,7 @@ def _files_of(definition: Definition) -> list[Path]:
 def archive(backend: Backend, reference: str, message: str = "") -> dict[str, Any]:
     registry = backend.registry
     named = name_to_archive(registry, reference)
-    who, commit, bases = author(), git_commit(), Bases(backend.settings.home)
+    who, commit, bases = author(), git_commit(), Bases(backend.files.home)
     with bases.locked():
         with registry.transaction():
             head = registry.versions.head(named)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -92,7 +92,14 @@ def _index(root: Node, name: str) -> dict[Steps, int]:
     raise DefinitionError(f"{name} holds over {limits.DEFINITION_VALUES:,} values once its aliases are expanded.")
 
 
-Definitions: TypeAlias = "str | os.PathLike[str] | Definition | Mapping[str, Any] | Iterable[Definitions]"
+@runtime_checkable
+class Defining(Protocol):
+    """Something that can say what defines it, such as a tuned transformer."""
+
+    def definitions(self) -> list[Definition]: ...
+
+
+Definitions: TypeAlias = "str | os.PathLike[str] | Definition | Defining | Mapping[str, Any] | Iterable[Definitions]"
 SECTIONS: dict[str, type[Definition]] = {"sources": Source, "features": Feature, "training_sets": TrainingSet}
 
 
@@ -116,6 +123,8 @@ def load(given: Definitions) -> list[Definition]:
 def _gather(given: Definitions) -> Iterator[Definition]:
     if isinstance(given, Definition):
         yield given
+    elif isinstance(given, Defining):
+        yield from given.definitions()
     elif isinstance(given, Mapping):
         yield from from_document(Document(given, "", {}), None)
     elif isinstance(given, str | os.PathLike):

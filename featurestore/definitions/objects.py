@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,7 @@ from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.source import Location, Names, SourceSettings
 from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
-from featurestore.definitions.version import Kind
+from featurestore.definitions.version import Head, Kind
 from featurestore.errors import about
 from featurestore.transforms.base import builtin
 
@@ -31,7 +31,7 @@ class About(StrictModel):
 class Definition:
     """A name, with settings that have been checked as far as they can be without the store."""
 
-    kind: ClassVar[Kind]
+    kind: Kind
     settings: dict[str, Any]
 
     def __init__(self, name: str, /, **settings: Any) -> None:
@@ -89,6 +89,15 @@ class TrainingSet(Definition):
 
     def _parse(self, settings: dict[str, Any]) -> dict[str, Any]:
         return dump(validate(SetSettings, settings, also=About.model_fields))
+
+
+class Recorded(Definition):
+    """A definition that a registry already holds, to be registered elsewhere or with other settings."""
+
+    def __init__(self, head: Head) -> None:
+        self.kind, self.name, self.settings, self.about = *head.version.key[:2], head.settings, head.about
+        self.location = head.location
+        self.file, self.folder, self.place = None, Path.cwd(), ""
 
 
 def _take(settings: dict[str, Any], model: type[StrictModel]) -> dict[str, Any]:

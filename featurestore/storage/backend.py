@@ -38,6 +38,8 @@ class Backend:
         # What jobs distribute their work on, if the engine is not the local one.
         self.cluster = cluster
         self.registry = Registry(settings)
+        # Whether other store folders may use the same registry.
+        self.is_shared = bool(settings.registry)
         self.progress: Progress = progress or (lambda *_: None)
         # By URI, when each service that the store can do without last failed.
         self.outages: dict[str, float] = {}
