@@ -6,16 +6,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from featurestore.build.drafts import heads_behind
 from featurestore.build.job import Job, start_job
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.objects import Definition, Recorded
 from featurestore.definitions.training_set import Select
 from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import Key, Version
 from featurestore.errors import DefinitionError, about
 from featurestore.settings import Settings
 from featurestore.storage.backend import Backend
+from featurestore.storage.draft import DraftBackend
 from featurestore.storage.manifest import Manifest, Snapshot
 
 # What parameters call the set's own step.
@@ -33,6 +36,8 @@ class Recipe:
     snapshots: Mapping[Key, Snapshot] = field(default_factory=dict)
     # The build whose snapshots hold the sources' rows too, in place of today's data.
     built: Manifest | None = None
+    # The draft of the store that the definitions are in, if any.
+    draft: DraftBackend | None = None
 
     @classmethod
     def find(cls, backend: Backend, reference: str) -> Self:
@@ -50,7 +55,8 @@ class Recipe:
 
     @classmethod
     def _of(cls, backend: Backend, key: Key) -> Self:
-        return cls(backend.settings, key, {each.key: each for each in backend.registry.versions.upstream([key])})
+        versions = {each.key: each for each in backend.registry.versions.upstream([key])}
+        return cls(backend.settings, key, versions, draft=backend if isinstance(backend, DraftBackend) else None)
 
     def __repr__(self) -> str:
         return f"<{self.versions[self.key]}>"
@@ -59,11 +65,16 @@ class Recipe:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_backend"}
+        return {name: value for name, value in vars(self).items() if name != "_store"}
 
     @cached_property
-    def _backend(self) -> Backend:
+    def _store(self) -> Backend:
         return Backend(self.store)
+
+    @property
+    def _backend(self) -> Backend:
+        """A transformer may outlive its draft."""
+        return self.draft if self.draft and self.draft.is_open else self._store
 
     @property
     def sources(self) -> list[Key]:
@@ -95,6 +106,21 @@ class Recipe:
             found |= {f"{key.name}__{name}": value for name, value in settings.items()}
         select = self.layout().settings.select
         return found | {f"{_SELECT}__{name}": value for name, value in select or ()}
+
+    def definitions(self, changes: Mapping[str, Any]) -> list[Definition]:
+        """The set and its features, with `changes` to some of their `parameters`, ready to be registered."""
+        heads = heads_behind(self._backend, Graph(self.versions.values()), [self.key])
+        for version in self._changed(changes):
+            key, before = version.key, self.versions[version.key].settings
+            if version.settings == before:
+                continue
+            if key not in heads:
+                raise DefinitionError(f"set {self} pins {version}, whose settings cannot change. Remove the pin.")
+            # What was not tuned stays as it was written, such as a selector.
+            tuned = {name for name in {*before, *version.settings} if before.get(name) != version.settings.get(name)}
+            kept = {name: value for name, value in heads[key].settings.items() if name not in tuned}
+            heads[key] = replace(heads[key], settings=kept | {n: v for n, v in version.settings.items() if n in tuned})
+        return [Recorded(head) for key, head in heads.items() if key.kind != "source"]
 
     def _changed(self, changes: Mapping[str, Any]) -> Iterator[Version]:
         for key, version in self.versions.items():

@@ -17,6 +17,7 @@ from featurestore.build.fitting import Fit
 from featurestore.build.job import Job
 from featurestore.build.new_events import event_inputs
 from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.objects import Definition
 from featurestore.engine.frame import Frame
 from featurestore.errors import DataError, DefinitionError, suggest
 from featurestore.expr.modules import with_folders
@@ -32,7 +33,8 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Fits a set's features, and its `select`, on whatever rows it is given. Get one from `store.transformer`.
 
     X is a frame of the source's raw columns, such as `xy` gives, and the result is a pandas frame. A feature's settings
-    are parameters, named like `age_filled__strategy`. Changing one registers nothing.
+    are parameters, named like `age_filled__strategy`. Changing one registers nothing, until the transformer is given to
+    `store.register`.
     """
 
     def __init__(self, recipe: Recipe, changes: dict[str, Any] | None = None) -> None:
@@ -88,6 +90,10 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             # A grid of NumPy's gives its own scalars.
             self.changes = (self.changes or {}) | {name: value.item() if isinstance(value, np.generic) else value}
         return self
+
+    def definitions(self) -> list[Definition]:
+        """The set and its features, with the parameters as they now are. `store.register(transformer)` uses them."""
+        return self.recipe.definitions(self.changes or {})
 
     def __getstate__(self) -> dict[str, Any]:
         """A fit goes to another process as plain data."""

@@ -38,6 +38,7 @@ class DraftBackend(Backend):
         super().__init__(replace(parent.settings, tracking=False), parent.progress, parent.cluster)
         self.parent = parent
         self.folder = folder
+        self.is_shared = False
         self.registry = Registry(replace(parent.settings, registry=_url(folder).render_as_string()))
         # The names that the draft has changed, and that someone has changed in the parent since.
         self.conflicts: set[Name] = set()
