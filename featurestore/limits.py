@@ -22,6 +22,16 @@ SHEET_EMPTY_CELLS = 10_000_000
 GRID_ROWS = 500_000_000
 # Columns that one input expands to: one-hot and multi-hot categories, polynomial terms, target classes.
 FEATURE_COLUMNS = 1_000
+# Terms, with their repeats, in the train texts of one `tfidf`.
+TFIDF_TERMS = 100_000_000
+# Distinct terms in those texts, before `max_terms` chooses among them.
+VOCABULARY_TERMS = 5_000_000
+# Terms that one `tfidf` keeps, times its `components`.
+VOCABULARY_WEIGHTS = 50_000_000
+# Bytes in the weights of a `text_embed` model.
+EMBEDDING_MODEL_BYTES = 2_000_000_000
+# Floats in one embedding of `text_embed`, or in one list of `unpack`.
+EMBEDDING_WIDTH = 4_096
 # Values in the train rows that `resample` makes, or measures distances between.
 RESAMPLE_VALUES = 200_000_000
 # Pairs of rows among which `smote` and `tomek` look for neighbours. `cluster_centroids` gets a hundredth as many.

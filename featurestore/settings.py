@@ -27,6 +27,8 @@ class Settings:
     threads: int = os.cpu_count() or 1
     tracking: bool = True
     online: str | None = field(default=None, repr=False)
+    # The classes beyond scikit-learn's, by their full names, that a `sklearn` feature may import and load.
+    trusted: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, home: str | os.PathLike[str] | None = None, **overrides: object) -> Self:
@@ -40,7 +42,7 @@ class Settings:
                 raise StoreError(f"there is no setting '{name}'.{suggest(name, names)}")
             if given is not None:
                 with about(f"setting '{name}'"):
-                    values[name] = _PARSERS.get(name, str)(str(given))
+                    values[name] = _PARSERS.get(name, str)(_as_text(given))
         return cls(folder, **values)
 
 
@@ -61,6 +63,18 @@ def _read_file(home: Path) -> dict[str, object]:
             except ValueError as error:
                 raise StoreError(f"{path} is not valid TOML: {error}") from None
     return {}
+
+
+def _as_text(given: object) -> str:
+    """A setting as the environment would spell it."""
+    return ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+
+
+def _classes(text: str) -> tuple[str, ...]:
+    names = tuple(text.replace(",", " ").split())
+    if odd := [name for name in names if not re.fullmatch(r"\w+(\.\w+)+", name)]:
+        raise StoreError(f"'{odd[0]}' is not the full name of a class. Write it like lightgbm.sklearn.LGBMClassifier.")
+    return names
 
 
 def _size(text: str) -> int:
@@ -100,4 +114,5 @@ _PARSERS: dict[str, Any] = {
     "tracking": _switch,
     "engine": _engine,
     "storage": _storage,
+    "trusted": _classes,
 }

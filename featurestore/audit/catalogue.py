@@ -86,12 +86,12 @@ def show(backend: Backend, reference: str) -> VersionDetails | BuildDetails:
 def parameters(step: Step, most_rows: int = TABLE_ROWS) -> dict[str, Any]:
     """A step's fitted parameters as JSON."""
     from featurestore.expr.plan import map_tables  # `list` starts without these
-    from featurestore.expr.values import as_json
+    from featurestore.expr.values import abridged
     from featurestore.storage.build import StoredTable
 
     def shown(table: ParamTable) -> dict[str, Any]:
         rows = [
-            {name: as_json(value) for name, value in row.items()} for row in table.rows.slice(0, most_rows).to_pylist()
+            {name: abridged(value) for name, value in row.items()} for row in table.rows.slice(0, most_rows).to_pylist()
         ]
         file = {"file": table.file.path} if isinstance(table, StoredTable) else {}
         return {"rows": rows, "row_count": table.rows.num_rows, **file}

@@ -46,7 +46,9 @@ class Rows:
                 batch = choose_rows(batch, self.mask[start : start + batch.num_rows])
             return program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
 
-        scan = self.frame.scan([column.id for column in program.inputs], part, program.largest_table)
+        scan = _cut(
+            self.frame.scan([column.id for column in program.inputs], part, program.largest_table), program.most_rows
+        )
         is_long = part is None and len(self.frame) > BATCH_ROWS
         return self.resources.budget.map_ahead(run, scan) if is_long else map(run, scan)
 
@@ -89,3 +91,12 @@ class Rows:
             return []
         write_stream(path := self.resources.new_path(), chain([first], batches))
         return [map_stream(path)]
+
+
+def _cut(scan: Iterator[tuple[int, pa.Table]], most: int) -> Iterator[tuple[int, pa.Table]]:
+    """The batches of a scan, with any of over `most` rows in pieces."""
+    for start, batch in scan:
+        if batch.num_rows <= most:
+            yield start, batch
+        else:
+            yield from ((start + offset, batch.slice(offset, most)) for offset in range(0, batch.num_rows, most))
