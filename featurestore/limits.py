@@ -4,6 +4,8 @@
 DEFINITION_BYTES = 5_000_000
 # Values in one definition file, once its YAML aliases are expanded.
 DEFINITION_VALUES = 500_000
+# Characters in one definition file, once its YAML aliases are expanded.
+DEFINITION_CHARACTERS = 10_000_000
 # Levels of nesting in one definition file.
 DEFINITION_DEPTH = 32
 # Characters in one formula.

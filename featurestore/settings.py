@@ -24,6 +24,7 @@ class Settings:
     engine: str = "duckdb"
     spark_master: str | None = None
     memory_limit: int = 4 * 10**9
+    cache_limit: int = 20 * 10**9
     threads: int = os.cpu_count() or 1
     tracking: bool = True
     online: str | None = field(default=None, repr=False)
@@ -110,6 +111,7 @@ def _storage(text: str) -> str:
 
 _PARSERS: dict[str, Any] = {
     "memory_limit": _size,
+    "cache_limit": _size,
     "threads": _count,
     "tracking": _switch,
     "engine": _engine,
