@@ -10,12 +10,12 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, overload
 
 from featurestore.analysis.starter import Project, start
 from featurestore.audit.tracking import is_model_uri
 from featurestore.build.cluster import Spark
-from featurestore.errors import DefinitionError, NotFoundError
+from featurestore.errors import DefinitionError, NotFoundError, StoreError
 from featurestore.results import (
     Archival,
     AuditEvent,
@@ -114,6 +114,8 @@ class FeatureStore:
     ) -> Registration:
         """Validate and register YAML files, folders of them, or `Source`, `Feature` and `TrainingSet` objects.
 
+        A `transformer` can be given too, and its tuned settings then become versions.
+
         It is all or nothing. Whatever depends on a change, and has not pinned it, gets a new version too. `message`
         says why, for the audit log. `archive` retires names in the same step, if nothing current needs them afterwards.
         A `dry_run` stores nothing, and names the registered models that were trained on a version that would be
@@ -133,6 +135,18 @@ class FeatureStore:
         from featurestore.audit.tracking.links import models_replaced
 
         return replace(done, models=models_replaced(self._backend, done.changes))
+
+    def draft(self, *definitions: Definitions) -> Draft:
+        """Open a store to try ideas in. It sees all of this one, but records nothing here or in MLflow.
+
+        Any `definitions` are registered in it. Its `commit` brings a set over, with the builds already made.
+
+        Example: `store.draft("ideas.yaml").compare("churn", "churn_plus")`
+        """
+        draft = Draft(self)
+        if definitions:
+            draft.register(*definitions)
+        return draft
 
     @overload
     def list(self, kind: Literal["features"], *, archived: bool = False) -> builtins.list[FeatureSummary]: ...
@@ -662,6 +676,70 @@ class FeatureStore:
         from featurestore.audit.tracking.links import build_behind
 
         return build_behind(self._backend, reference)
+
+
+def _refused(verb: str) -> Any:
+    """A method that a draft refuses, since what it does would outlast the draft."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise StoreError(
+            f"a draft cannot `{verb}`. Commit or register what you want to keep, and use the store itself."
+        )
+
+    return refuse
+
+
+class Draft(FeatureStore):
+    """A store to try ideas in, from `store.draft()`. It sees all of its `parent`, and shares its files.
+
+    What is registered and built in it is the draft's alone until `commit`. It ends at `close`, at the end of a `with`
+    block, or with the process.
+    """
+
+    publish, promote, log_model, link = map(_refused, ("publish", "promote", "log_model", "link"))
+    push, pull, sync, gc, erase, draft = map(_refused, ("push", "pull", "sync", "gc", "erase", "draft"))
+
+    def __init__(self, parent: FeatureStore) -> None:
+        from featurestore.storage.draft import DraftBackend
+
+        self.parent = parent
+        self._spark = parent._spark
+        self._draft = DraftBackend.of(parent._backend)
+
+    def __repr__(self) -> str:
+        return f"{self.parent!r}.draft()"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _backend(self) -> Backend:  # type: ignore[override]
+        self._draft.follow()
+        return self._draft
+
+    def commit(self, *references: str, message: str = "") -> Registration:
+        """Register sets or features in the parent, with all that they need and the builds already made of them.
+
+        Each of `references` is `name`, or `name@2` for an earlier idea. `message` says why, for the audit log.
+
+        Example: `draft.commit("churn", message="Add the ratio of tickets")`
+        """
+        from featurestore.build.drafts import commit
+
+        registration, builds = commit(self._draft, references, message)
+        if builds and self._draft.parent.settings.tracking:
+            from featurestore.audit.tracking.runs import log_new_build
+
+            for build in builds:
+                log_new_build(self._draft.parent, build)
+        return registration
+
+    def close(self) -> None:
+        """End the draft, and free all that was not committed."""
+        self._draft.close()
 
 
 def _as_text(reference: Reference) -> str:

@@ -84,8 +84,15 @@ def _refusal(ctx: click.Context, kind: str, message: str) -> click.ClickExceptio
 @click.option(
     "--store", type=click.Path(file_okay=False), help="The store's folder. By default, the nearest .featurestore."
 )
+@click.option(
+    "--draft",
+    type=click.Path(),
+    multiple=True,
+    metavar="FILE",
+    help="Run the command as if these definitions were registered, and record nothing.",
+)
 @click.version_option(package_name="featurestore")
-def main(store: str | None) -> None:
+def main(store: str | None, draft: tuple[str, ...]) -> None:
     """Version control for ML features.
 
     \b
@@ -100,7 +107,8 @@ def open_store() -> FeatureStore:
     from featurestore.store import FeatureStore
 
     root = click.get_current_context().find_root()
-    return FeatureStore(root.params.get("store"), progress=root.obj)
+    store, ideas = FeatureStore(root.params.get("store"), progress=root.obj), root.params.get("draft")
+    return root.with_resource(store.draft(*ideas)) if ideas else store
 
 
 def completing(*kinds: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
