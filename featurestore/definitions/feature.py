@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field
 
+from featurestore.definitions.selectors import Choices, Selector
 from featurestore.definitions.source import Checks
 from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
 from featurestore.errors import DefinitionError
@@ -25,10 +26,21 @@ class Guards(StrictModel):
     )
 
 
+class _Input(StrictModel):
+    input: Choices
+
+
 @dataclass(frozen=True)
 class FeatureSettings:
     transform: Transform
     guards: Guards
+    # The `input` as it was written, if it holds a selector that is a mapping. The transform knows only references.
+    selecting: _Input | None = None
+
+    @property
+    def choices(self) -> tuple[str | Selector, ...]:
+        """The references and selectors in `input`."""
+        return self.selecting.input if self.selecting else self.transform.references().get("input", ())
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any], folder: Path | None = None) -> Self:
@@ -44,8 +56,15 @@ class FeatureSettings:
             transform = find_transform(given)
         except DefinitionError as error:
             raise SettingError(str(error), ("transform",)) from None
+        selecting = validate(_Input, {"input": own["input"]}) if _holds_mapping(own.get("input")) else None
+        own |= {"input": [*map(str, selecting.input)]} if selecting else {}
         parsed = validate(transform, own, also=[*Guards.model_fields, "description", "owner", "tags"])
-        return cls(parsed.defined_in(folder), guards)
+        return cls(parsed.defined_in(folder), guards, selecting)
 
     def dump(self) -> dict[str, Any]:
-        return {"transform": self.transform.name, **dump(self.transform), **dump(self.guards)}
+        written = dump(self.selecting) if self.selecting else {}
+        return {"transform": self.transform.name, **dump(self.transform), **written, **dump(self.guards)}
+
+
+def _holds_mapping(given: Any) -> bool:
+    return any(isinstance(each, Mapping) for each in (given if isinstance(given, list | tuple) else [given]))

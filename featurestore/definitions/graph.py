@@ -9,9 +9,10 @@ from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.source import SourceSettings
 from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import validate
-from featurestore.definitions.version import Key, Version
+from featurestore.definitions.version import Key, Link, Version
 from featurestore.errors import about
 from featurestore.expr.values import as_type, local_times
+from featurestore.names import fold
 
 GRID_TIME = "at"
 
@@ -64,6 +65,11 @@ class Graph:
 
     def inputs(self, key: Key) -> tuple[Key, ...]:
         return self._versions[key].inputs
+
+    def columns_behind(self, link: Link) -> set[tuple[str, str]]:
+        """The raw columns that a reference is made from, each as its source's name and its own, folded."""
+        links = [link, *(each for key in self.closure([link.key]) for each in self[key].links.values())]
+        return {(key.name, fold(part)) for key, part in links if key.kind == "source" and part}
 
     def closure(self, keys: Iterable[Key]) -> list[Key]:
         """`keys` and all that they read, each after its inputs."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +14,14 @@ from featurestore.definitions.hashes import version_hash
 from featurestore.definitions.joins import OVER, check_event_columns, event_source, refuse_expiry
 from featurestore.definitions.layout import SOURCE, SetLayout
 from featurestore.definitions.review import review_set, review_source
+from featurestore.definitions.selectors import Selector
 from featurestore.definitions.sketch import sketch, sketch_all
 from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import KINDS, Key, Kind, Link, Version
-from featurestore.errors import DefinitionError, about, suggest
+from featurestore.errors import DefinitionError, LeakError, about, listed, suggest
 from featurestore.expr.formula import Formula
-from featurestore.names import ColumnNames
+from featurestore.names import ColumnNames, fold
 from featurestore.transforms.history import HistoryTransform
 
 # The name under which a grid's version links to the source of its keys.
@@ -136,7 +137,7 @@ class Linker:
     ) -> None:
         self._graph = graph
         self._current = current
-        self._drafts = drafts
+        self._drafts = dict(drafts)
         self._pinned = pinned
         self._binder = Binder(graph, snapshot_of)
         self._sources = {name for kind, name in (*current, *drafts) if kind == "source"}
@@ -194,6 +195,43 @@ class Linker:
         if name not in self._sources:
             raise DefinitionError(f"{setting}there is no source '{name}'.{suggest(name, self._sources)}")
 
+    def _parse_feature(self, name: str, draft: Draft) -> None:
+        """Read a feature's settings, with the columns that its selectors pick in their place."""
+        folder = self._graph.folders.get(name)
+        parsed = FeatureSettings.parse(draft.settings, folder)
+        if (expanded := self._expand(parsed.choices)) != list(parsed.choices):
+            parsed = FeatureSettings.parse(draft.settings | {"input": expanded}, folder)
+            self._drafts["feature", name] = Draft(parsed.dump(), draft.subject)
+        self._parsed[name] = parsed
+
+    def _expand(self, choices: Sequence[str | Selector], skipped: Collection[tuple[str, str]] = ()) -> list[str]:
+        """References, with each selector's columns in its place. A column that is also named is not repeated."""
+        read = [self._as_selector(each) or each for each in choices]
+        named = (each.partition(".") for each in read if isinstance(each, str))
+        taken, expanded = {(source, fold(column)) for source, _, column in named}, list[str]()
+        for each in read:
+            if isinstance(each, str):
+                expanded.append(each)
+                continue
+            self._require_source(each.source)
+            key, others = self._key("source", each.source), {name for of, name in skipped if of == each.source}
+            picked = each.pick(self._binder.snapshot_of(key).columns, self._graph.source(key), others)
+            expanded += [f"{each.source}.{name}" for name in picked if (each.source, fold(name)) not in taken]
+            taken |= {(each.source, fold(name)) for name in picked}
+        return expanded
+
+    def _as_selector(self, choice: str | Selector) -> Selector | None:
+        """Text with a `*` is a selector, unless a column has that very name."""
+        if isinstance(choice, Selector):
+            return choice
+        source, _, pattern = choice.partition(".")
+        if "*" not in pattern or source not in self._sources or pattern in self._columns_of(source):
+            return None
+        return validate(Selector, {"source": source, "match": pattern})
+
+    def _columns_of(self, source: str) -> ColumnNames:
+        return self._binder.names(self._key("source", source))
+
     def _link_feature(self, name: str, settings: dict[str, Any]) -> Key:
         parsed = self._parsed[name]
         links = self._links(parsed, self._references(parsed))
@@ -234,7 +272,7 @@ class Linker:
         sets = {each: self._graph[key].settings for each, key in self._current.items() if key.kind == "set"}
         sets |= {each: draft.settings for each, draft in self._drafts.items() if each[0] == "set"}
         sources = self._sources & {settings.get("source") for settings in sets.values()}
-        return any(name in self._binder.names(self._key("source", source)) for source in sources)
+        return any(name in self._columns_of(source) for source in sources)
 
     def _is_by_key(self, transform: HistoryTransform, source: Key) -> bool:
         """Whether `by` only spells out its default."""
@@ -259,6 +297,9 @@ class Linker:
         columns = self._binder.names(source)
         in_set = [*settings.named_columns(), *(Formula(settings.where).references if settings.where else ())]
         references = {text: self._namespace.read_in_set(text, source.name, columns, self._gives) for text in in_set}
+        if any(map(self._as_selector, settings.choices)):
+            expanded = self._expand(settings.choices, self._not_for_x(settings, references))
+            settings = settings.model_copy(update={"choices": tuple(expanded)})
         for text in settings.features:
             if text in columns and text not in self._features:
                 raise DefinitionError(f"'{text}' is a column. Among `features`, write it {source.name}.{text}.")
@@ -266,8 +307,34 @@ class Linker:
         links = {SOURCE: Link(source)} | {text: self._link(text, reference) for text, reference in references.items()}
         self._refuse_expiries(links[text] for text in settings.features)
         key = self._add("set", name, {"settings": dump(settings), "inputs": self._to_json(links)})
-        review_set(self._graph, SetLayout(self._graph, key), self._binder.snapshot_of)
+        layout = SetLayout(self._graph, key)
+        try:
+            review_set(self._graph, layout, self._binder.snapshot_of)
+        except LeakError as error:
+            raise LeakError(f"{error}{self._advice_on_lists(layout)}") from None
         return key
+
+    def _not_for_x(self, settings: SetSettings, references: Mapping[str, Reference]) -> set[tuple[str, str]]:
+        """The columns that a set's selectors skip: the label's, and those that split, weigh or are kept."""
+        split = settings.split
+        others = [*settings.keep, *((split.column, *split.by) if split else ())]
+        named = (references[text] for text in others if text)
+        skipped = {(each.name, fold(each.part or "")) for each in named if each.is_column}
+        if label := settings.label:
+            skipped |= self._graph.columns_behind(self._link(label, references[label]))
+        alike = {settings.source, settings.acts_as or settings.source}
+        return skipped | {(other, name) for source, name in skipped if source in alike for other in alike}
+
+    def _advice_on_lists(self, layout: SetLayout) -> str:
+        """A feature's selector knows no set, so it may have picked the label."""
+        label = layout.settings.label
+        secret = self._graph.columns_behind(layout.link(label)) if label else set()
+        for key in self._graph.closure(layout.keys(layout.settings.features)):
+            texts = self._graph[key].settings.get("input")
+            links = [self._graph[key].links[text] for text in texts] if isinstance(texts, list) else []
+            if picked := [part for read, part in links if part and (read.name, fold(part)) in secret]:
+                return f" If a selector in '{key.name}' picked it, give that `except: [{listed(picked)}]`."
+        return ""
 
     def _gives(self, feature: str, suffix: str) -> bool:
         sketch_all(self._binder, [key := self._key("feature", feature)])
@@ -315,7 +382,7 @@ class Linker:
         for name in names:
             draft = self._drafts["feature", name]
             with about(draft.subject):
-                self._parsed[name] = FeatureSettings.parse(draft.settings, self._graph.folders.get(name))
+                self._parse_feature(name, draft)
         for first in names:
             chain = {} if ("feature", first) in self._linked else {first: None}
             while chain:

@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from featurestore.definitions.selectors import Choices, Selector
 from featurestore.definitions.source import Names, SourceSettings
 from featurestore.definitions.validation import StrictModel
 from featurestore.expr.values import parse_time
@@ -147,7 +148,7 @@ def _method(given: Any) -> Any:
     return {"method": given} if isinstance(given, str | list | tuple) else given
 
 
-def _no_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
+def _no_repeats(names: tuple[str | Selector, ...]) -> tuple[str | Selector, ...]:
     if len(set(names)) < len(names):
         raise ValueError(f"'{next(name for name in names if names.count(name) > 1)}' is listed twice")
     return names
@@ -157,8 +158,10 @@ class SetSettings(StrictModel):
     """A table to train on. In `label`, `keep`, `where`, `split` and `drop`, a name is a column or a feature."""
 
     source: str = Field(description="The source whose rows are the rows of the set.")
-    features: Annotated[Names, AfterValidator(_no_repeats)] = Field(
-        min_length=1, description="Features, pinned features (`name@2`) and raw columns (`source.column`), in order."
+    choices: Annotated[Choices, AfterValidator(_no_repeats)] = Field(
+        alias="features",
+        min_length=1,
+        description="Features, pinned features (`name@2`), raw columns (`source.column`) and selectors, in order.",
     )
     label: str | None = Field(None, description="What the model is to predict.")
     keep: Names = Field((), description="Columns to pass through, such as an identifier. They are not part of X.")
@@ -175,6 +178,11 @@ class SetSettings(StrictModel):
     drop: Drop = Field(default_factory=Drop, description="Rows to leave out.")
     select: Select | None = Field(None, description="Feature columns to keep.")
     resample: Annotated[Resample | None, BeforeValidator(_method)] = Field(None, description="How to balance train.")
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The references in `features`. A version's selectors have been replaced by the columns that they picked."""
+        return tuple(map(str, self.choices))
 
     def default_split(self, source: SourceSettings) -> Split:
         return Split(method="none" if not self.label else "time" if source.time else "random")
