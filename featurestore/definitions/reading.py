@@ -19,6 +19,13 @@ class ReadOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
+    columns: tuple[str, ...] | None = Field(
+        default=None, min_length=1, description="The only columns to read. No other reaches the store."
+    )
+    exclude: tuple[str, ...] = Field(default=(), description="Columns to keep out of the store.")
+    optional: tuple[str, ...] = Field(
+        default=(), description="Columns that only some of the files have, and that are NULL in the others."
+    )
     types: dict[str, Literal[Type, "unix_s", "unix_ms"]] = Field(
         default={},
         description="The types of some columns, such as `{zip: string}`. "

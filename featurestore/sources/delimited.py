@@ -60,6 +60,8 @@ class Delimited(Grid):
         # Others leave off last columns that hold nothing. A row that lacks a column in use may have been cut short.
         in_use = max((place for cells in rows for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
         may_be_text = in_use < 2 <= len(self.names) - len(self.unnamed)  # whose separator is another
+        is_evident = options.separator or sum(each in lines[0] for each in _SEPARATORS) == 1
+        self.is_regular &= bool(is_evident) and self._first_line == 2
         self._fewest_cells = 1 if options.short_rows else len(self.names) if may_be_text else in_use
 
     def _lines_to_skip(self, options: ReadOptions) -> dict[int, str]:
@@ -83,6 +85,7 @@ class Delimited(Grid):
         blocks = self._blocks() if is_usual else [None]
         for parsed in self._budget.map_ahead(self._parse, blocks, 0 if is_small else None):
             if parsed is None:
+                self.is_regular = False
                 yield from self.batches_of(self._rows_from(line))
                 return
             columns, heights = parsed

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurestore.expr.arrow import flags
 from featurestore.expr.nodes import Type
 from featurestore.expr.values import ENDLESS, FLAG_PAIRS, INT_MAX, TIME_PATTERN, days_by_order, match_time
 from featurestore.sources.columns import bytes_of, largest, parse_iso, parts_of, read_column, type_of, without
@@ -23,8 +25,15 @@ _Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and it
 _ZERO, _NINE = b"09"
 _WORDS = {*FLAG_PAIRS, *FLAG_PAIRS.values()}
 _MARKERS_BY_SHAPE = {marker.replace("0", "9"): marker for marker in MARKERS}
-# By byte, whether a marker or a code of capital letters can start with it.
-_STARTS_MARKER = np.isin(np.arange(256), [*range(ord("A"), ord("Z") + 1), *(marker.encode()[0] for marker in MARKERS)])
+_OPENINGS_OF_DATES = "ja fe ma ap ju au se oc no de mo tu we th fr sa su".split()
+# It matches every number, time, flag, marker and code, and little else.
+_MAY_BE_A_VALUE = "|".join(
+    [
+        r"^\PL*(?:[A-Z]{1,2}\p{Sc}\PL*)?(?:[eE]\PL*)?$|^\pL\pL$",
+        f"(?i:^(?:{'|'.join(map(re.escape, (*sorted(_WORDS), *MARKERS, *ENDLESS)))})$)",
+        TIME_PATTERN,
+    ]
+)
 _NINES, _ONES = str.maketrans("12345678", "9" * 8), str.maketrans("023456789", "1" * 9)
 _LONGEST_NUMBER = 400
 _SURELY_EXACT, _SURELY_INT = 15, 18  # digits that fit a float, and a 64-bit integer
@@ -47,11 +56,12 @@ def find_facts(values: pa.Array, given: Rule, is_text: bool, place: Place, keep:
     elif is_text:
         facts, found = {}, _spelled_facts(values, keep)
     else:
-        facts, found = type_facts(values.type), _respelled(values)
-    return facts | merge({fact: Sighting.of(_cell(values, row), place(row), times)} for fact, times, row in found)
+        facts, found = type_facts(values.type, len(values) - values.null_count), _respelled(values)
+    in_order = sorted(found, key=itemgetter(2))
+    return facts | merge({fact: Sighting.of(_cell(values, row), place(row), times)} for fact, times, row in in_order)
 
 
-def type_facts(type: pa.DataType, times: int = 1) -> Facts:
+def type_facts(type: pa.DataType, times: int) -> Facts:
     """The facts that an Arrow type shows by itself."""
     if type == pa.null():
         return {}
@@ -146,13 +156,16 @@ def _number_facts(shape: str) -> tuple[str, ...]:
 
 
 def _spelled_facts(values: pa.StringArray, keep: _Keep) -> _Found:
-    """A sample chooses the cheapest search that is likely to succeed. Each looks at every value."""
+    """A sample chooses the cheapest search that is likely to succeed.
+
+    Each looks at every value and leads to the same rules, which must not depend on where batches and packs end.
+    """
     sample = _sample(values)
     if sample and (facts := _plain_facts(values, sample[0], keep)):
-        first = _first_row(values, sample[0])
+        first = 0 if values[0].is_valid else _first(values.is_valid())
         yield from ((fact, len(values) - values.null_count, first) for fact in facts)
-    elif 4 * len(texts := [value for value in sample if "string" in facts_of(value)]) > 3 * len(sample):
-        yield from _text_facts(values, texts[0])
+    elif 2 * sum("string" in facts_of(value) for value in sample) > len(sample):
+        yield from _text_facts(values)
     else:
         yield from _facts_by_shape(values)
 
@@ -162,25 +175,30 @@ def _sample(values: pa.StringArray) -> list[str]:
     return list(spread.drop_null().to_pylist() or values.drop_null()[:_SAMPLE].to_pylist())
 
 
-def _first_row(values: pa.StringArray, value: str) -> int:
-    return 0 if values[0].as_py() == value else int(pc.index(values, value).as_py())
-
-
-def _text_facts(values: pa.StringArray, proof: str) -> _Found:
-    """All that matters in a column that is certainly text: its markers, and codes that look like markers or numbers."""
-    yield "string", len(values) - values.null_count, _first_row(values, proof)
-    yield from _respelled(values)
+def _text_facts(values: pa.StringArray) -> _Found:
+    """Text has too many shapes to look at each, so the values that can be nothing but text are only counted."""
     data, offsets = bytes_of(values)
-    firsts = data.take(offsets[:-1], mode="clip") if len(data) else np.zeros(len(values), np.uint8)
-    could_be = (np.diff(offsets) <= max(map(len, MARKERS))) & _STARTS_MARKER.take(firsts)
-    if not could_be.any():
-        return
-    short = pc.unique(values.filter(could_be))
-    for marker in short.filter(pc.is_in(short, pa.array(MARKERS))).to_pylist():
-        yield f"marker:{marker}", 1, _first_row(values, marker)
-    codes = short.filter(pc.match_substring_regex(short, "^[A-Z]{2}$")).to_pylist()
-    if code := next((code for code in codes if code != "NA"), None):
-        yield "code", 1, _first_row(values, code)
+    is_text = flags(values.is_valid()).copy()
+    openings = data.take(offsets[:-1], mode="clip").astype(np.uint16) << 8 | data.take(offsets[:-1] + 1, mode="clip")
+    rows = np.flatnonzero(is_text & (_may_open_a_value().take(openings) | (np.diff(offsets) < 2)))
+    if len(rows):
+        texts = (values if len(rows) == len(values) else values.take(rows)).dictionary_encode()
+        rows = rows[flags(pc.match_substring_regex(texts.dictionary, _MAY_BE_A_VALUE).take(texts.indices))]
+    is_text[rows] = False
+    if is_text.any():
+        yield "string", int(np.count_nonzero(is_text)), int(is_text.argmax())
+    if len(rows):
+        yield from ((fact, times, int(rows[row])) for fact, times, row in _facts_by_shape(values.take(rows)))
+
+
+@cache
+def _may_open_a_value() -> np.ndarray:
+    """By the first two bytes of a text, whether it can be anything but text. After a small letter, few can follow."""
+    table = np.ones((256, 256), bool)
+    table[ord("a") : ord("z") + 1] = False
+    for word in (*_WORDS, *MARKERS, *ENDLESS, *_OPENINGS_OF_DATES):
+        table[word.encode()[0], [*word[1:2].lower().encode(), *word[1:2].upper().encode(), *word[1:2].encode()]] = True
+    return table.ravel()
 
 
 def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str, ...]:
@@ -194,6 +212,9 @@ def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str,
     if not len(data) or data.min() < ord("-") or data.max() > _NINE:
         return ()
     starts, lengths = offsets[:-1].astype(np.intp), np.diff(offsets)
+    if data.min() == ord("-"):
+        is_negative = data.take(starts, mode="clip") == ord("-")
+        starts, lengths = starts + is_negative, lengths - is_negative
     has_zero = (data.take(starts, mode="clip") == _ZERO) & (lengths > 1)
     if has_zero.any() and (has_zero & (data[1:].take(starts, mode="clip") != ord("."))).any():
         return ()

@@ -23,6 +23,7 @@ Head = Sequence[tuple[int, Sequence[str]]]  # the first rows of a file, each aft
 _NUMBERS = {"int", "float", "long", "padded"}
 _FOOTER_ROWS = 50
 _REMARK = re.compile(r"\S\s+\S+\s+\S|:(\s|$)|^[*#©(\[]")
+_TOTAL = re.compile(r"(?i)((grand|sub) ?)?totals?:?|sum")
 
 
 class Grid(RawTable):
@@ -44,6 +45,8 @@ class Grid(RawTable):
             )
         self._header = names
         super().__init__(names, {**layout, "header_row": self.header_row})
+        are_words = all(name and not is_value(name) and not _is_number(name) for name in names)
+        self.is_regular = self.header_row == 1 and len(names) > 1 and are_words
 
     def batches_of(self, rows: Iterable[tuple[int, Sequence[object]]]) -> Iterator[Batch]:
         """Numbered rows of cells, as trimmed columns."""
@@ -116,7 +119,7 @@ class Grid(RawTable):
     def _without_total(self, batch: Batch) -> Batch:
         """A spreadsheet's last row may add up the others, and would then be a wild outlier in every column."""
         label, *others = _row(batch, len(batch) - 1)
-        is_total = others and re.fullmatch(r"(?i)((grand|sub) ?)?totals?:?|sum", label)
+        is_total = others and _TOTAL.fullmatch(label)
         if not is_total or self._options.total_row is False:
             return batch
         if not self._options.total_row:
@@ -125,6 +128,19 @@ class Grid(RawTable):
                 "Set `total_row` to true if it is a sum to skip, or to false if it is data."
             )
         return Batch([column[:-1] for column in batch.columns], batch.numbers[:-1])
+
+
+def may_be_labels(batch: Batch, rows: np.ndarray) -> np.ndarray:
+    """For each of some rows of text, whether it could be taken for labels if it came first."""
+    cells = zip(*(column.take(rows).to_pylist() for column in batch.columns), strict=True)
+    return np.array([not any(map(is_value, filter(None, row))) for row in cells], bool)
+
+
+def may_be_footers(batch: Batch, rows: np.ndarray) -> np.ndarray:
+    """For each of some rows of text, whether it could be taken for a footnote or a total if it came last."""
+    columns = [column.take(rows) for column in batch.columns]
+    is_lone = np.sum([np.array(column.is_valid()) for column in columns], axis=0) < 2
+    return np.asarray(is_lone | [bool(_TOTAL.fullmatch(label)) for label in pc.coalesce(*columns).to_pylist()])
 
 
 def _texts(column: pa.Array) -> pa.StringArray:

@@ -29,10 +29,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, cast
 
 from featurestore.definitions.reading import ReadOptions
-from featurestore.errors import DataError, about, listed
+from featurestore.errors import about
 from featurestore.expr.nodes import TEMPORAL, Type
 from featurestore.expr.values import FLAG_PAIRS, as_json
-from featurestore.names import ColumnNames, fold
+from featurestore.names import ColumnNames
 from featurestore.sources.values import MICROSECONDS, Rule, UnreadableError, read_value
 
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
@@ -46,7 +46,7 @@ class Sighting(NamedTuple):
 
     times: int
     value: str = ""
-    place: str = ""  # such as `line 12`
+    place: str = ""  # such as `line 12`, and later `a.csv, line 12`
 
     @classmethod
     def of(cls, value: str, place: str, times: int = 1) -> Self:
@@ -82,13 +82,14 @@ def _times(facts: Facts, *names: str) -> int:
 
 @dataclass
 class FileFacts:
-    """All that one file shows about how it should be read."""
+    """All that one file, or a pack of them, shows about how it should be read."""
 
     columns: dict[str, Facts]
     layout: dict[str, Any] = field(default_factory=dict)
     unnamed: list[str] = field(default_factory=list)
     nested: list[str] = field(default_factory=list)  # the fields of objects, which other files need not have
     is_text: bool = False
+    left_out: list[str] = field(default_factory=list)  # by `columns` or `exclude`
     rows: int = 0
     empty_rows: int = 0
 
@@ -101,6 +102,15 @@ class FileFacts:
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         columns = {name: {fact: Sighting(*seen) for fact, *seen in facts} for name, facts in fields["columns"]}
         return cls(**{**fields, "columns": columns})
+
+    def located(self, file: str) -> Self:
+        """These facts, with `file` named in each place that names none yet."""
+
+        def at(seen: Sighting) -> Sighting:
+            return seen if ", " in seen.place else seen._replace(place=f"{file}, {seen.place}")
+
+        columns = {name: {fact: at(seen) for fact, seen in facts.items()} for name, facts in self.columns.items()}
+        return replace(self, columns=columns)
 
     @property
     def names(self) -> list[str]:
@@ -141,51 +151,73 @@ def given_rules(names: Sequence[str], options: ReadOptions) -> dict[str, Rule]:
     rules, columns = dict.fromkeys(names, base), ColumnNames(names, "the data")
     with about("`types`"):
         for written, type in options.types.items():
-            name, epoch = columns.find(written), type if type in MICROSECONDS else None
-            rules[name] = replace(rules[name], type="timestamp" if epoch else cast(Type, type), epoch=epoch)
+            if written in columns:
+                name, epoch = columns.find(written), type if type in MICROSECONDS else None
+                rules[name] = replace(rules[name], type="timestamp" if epoch else cast(Type, type), epoch=epoch)
     with about("`nulls`"):
         for written, markers in options.nulls.items() if isinstance(options.nulls, dict) else ():
-            name = columns.find(written)
-            rules[name] = replace(rules[name], nulls=markers, only_nulls=True)
+            if written in columns:
+                name = columns.find(written)
+                rules[name] = replace(rules[name], nulls=markers, only_nulls=True)
     return rules
 
 
+def refuse_unknown_columns(files: Iterable[FileFacts], options: ReadOptions) -> None:
+    """Refuse a setting that names a column which no file has. A misspelt `exclude` would let the column in."""
+    names = dict.fromkeys(name for found in files for name in (*found.names, *found.nested, *found.left_out))
+    columns = ColumnNames(names, "the data")
+    by_column = options.nulls if isinstance(options.nulls, dict) else ()
+    named = {"columns": options.columns or (), "exclude": options.exclude, "types": options.types, "nulls": by_column}
+    for setting, written in named.items():
+        with about(f"`{setting}`"):
+            for name in written:
+                if name not in columns:
+                    columns.find(name)
+
+
 def infer(files: Mapping[str, FileFacts], options: ReadOptions) -> Inference:
-    """The rules for a source, given the facts of each of its files by name."""
-    (first, model), *_ = files.items()
-    nested = {name: name for found in files.values() for name in found.nested}
-    spellings = {file: _spellings(model.names, first, found.names, file) | nested for file, found in files.items()}
-    given = given_rules([*model.names, *nested], options)
+    """The rules for a source, given the facts of each of its files or packs, by its first name."""
+    names: dict[str, None] = {}
+    spellings = {file: _spellings(found.names, names) for file, found in files.items()}
+    nested = dict.fromkeys(name for found in files.values() for name in found.nested if name not in names)
+    places = {name: place for place, name in enumerate(names)}
+    given = given_rules([*names, *sorted(nested, key=lambda name: places.get(name.split(".")[0], 0))], options)
+    for file, found in files.items():
+        spellings[file] |= {name: name for name in found.nested}
     own = {
-        name: {file: found.columns.get(spellings[file][name], {}) for file, found in files.items()} for name in given
+        name: {file: files[file].columns[each[name]] for file, each in spellings.items() if name in each}
+        for name in given
     }
-    columns = {name: merge(_located(facts, file) for file, facts in each.items()) for name, each in own.items()}
+    columns = {name: merge(each.values()) for name, each in own.items()}
     separators = {found.layout["separator"] for found in files.values() if "separator" in found.layout}
     result = _decide(columns, given, _Habits.of(columns, separators))
-    for file in files:
+    for file, each in spellings.items():
         result.by_file[file] = {
-            name: (spellings[file][name], _for_file(rule, given[name], own[name][file], name in result.doubts))
+            name: (each[name], _for_file(rule, given[name], own[name][file], name in result.doubts))
             for name, rule in result.rules.items()
+            if name in each
         }
+    optional = ColumnNames(options.optional, "")
+    for name in names:
+        if len(own[name]) < len(files) and name not in optional:
+            having, lacking = next(iter(own[name])), next(file for file in files if file not in own[name])
+            result.doubts[name] = (
+                f"column '{name}' is in {having}, but not in {lacking}. Set `optional: [{name}]` if it is NULL "
+                "in files that lack it, or choose files with a pattern such as *.csv."
+            )
     return result
 
 
-def _located(facts: Facts, file: str) -> Facts:
-    return {fact: Sighting(times, value, f"{file}, {place}") for fact, (times, value, place) in facts.items()}
-
-
-def _spellings(names: Sequence[str], first: str, own: Sequence[str], file: str) -> dict[str, str]:
-    """A file's own name for each of the first file's columns."""
-    if set(own) == set(names):
-        return {name: name for name in names}
-    theirs, ours = ColumnNames(names, first), ColumnNames(own, file)
-    if sorted(map(fold, own)) != sorted(map(fold, names)):
-        odd = [name for name in (*names, *own) if (name in ours) != (name in theirs)]
-        raise DataError(
-            f"{file} and {first} have different columns: only one has {listed(map(repr, odd or own))}. "
-            "Give every file the same columns, or choose files with a pattern such as *.csv."
-        )
-    return {name: ours.find(name) for name in names}
+def _spellings(own: Sequence[str], names: dict[str, None]) -> dict[str, str]:
+    """A file's own name for each of the source's columns that it has. Those that are new are added to `names`."""
+    if names.keys() >= set(own):
+        return {name: name for name in own}
+    known, ours, spellings = ColumnNames(names, ""), ColumnNames(own, ""), {}
+    for name in own:
+        is_respelled = name in known and not known.has_twin(name) and not ours.has_twin(name)
+        spellings[known.find(name) if is_respelled else name] = name
+    names |= dict.fromkeys(spellings)
+    return spellings
 
 
 def _for_file(rule: Rule, given: Rule, facts: Facts, in_doubt: bool) -> Rule:

@@ -63,6 +63,7 @@ class JsonLines(RawTable):
         super().__init__([".".join(map(str.strip, keys)) for keys in self._columns], {"format": "json lines"})
         self.nested = [name for name, keys in zip(self.names, self._columns, strict=True) if len(keys) > 1]
         self.empty_rows = blank_lines
+        self.is_regular = all(len(own) <= _MOST_FIELDS for own in self._fields.values())
         self._batches = batches or self._read()
 
     def batches(self) -> Iterator[Batch]:

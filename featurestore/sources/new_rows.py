@@ -17,9 +17,10 @@ from featurestore.expr.nodes import Type
 from featurestore.names import ColumnNames
 from featurestore.sources.columns import CellError, frame_columns, largest, read_column, read_frame_column
 from featurestore.sources.copies import TableReader, is_ready, misfit, open_file, open_rows
+from featurestore.sources.finding import find_files
 from featurestore.sources.grids import filled, is_value
 from featurestore.sources.inference import FileRules
-from featurestore.sources.origins import UserFile, find_files, holding_still
+from featurestore.sources.origins import UserFile, fetch_all, holding_still
 from featurestore.sources.parquet import Parquet
 from featurestore.sources.tables import RawTable
 from featurestore.sources.values import EXACT_FLOATS, Rule
@@ -56,7 +57,7 @@ def read_new_rows(
         }
 
     if isinstance(origin, DatabaseQuery):
-        rows = TableReader(open_rows(origin, staging), {}, resources.budget)
+        rows = TableReader(open_rows(origin, staging), [{}], resources.budget)
         rules = rules_for(rows.names, "the new rows")
         return Frame.of_table(
             pa.concat_tables([rows.converted(batch, rules) for batch in rows.batches()])
@@ -71,15 +72,18 @@ def read_new_rows(
         return Frame.of_table(pa.table(read) if read else blank(len(named[0][1])))
 
     options = ReadOptions(**reading.get("settings", {}))
-    files, paths, held = find_files(origin), [], set(wanted.values())
-    with holding_still(files, staging):
+    may_lack = ColumnNames(options.optional, "")
+    optional = {*optional, *(id for id, name in wanted.items() if name in may_lack)}
+    (files, _), paths, held = find_files(origin), [], set(wanted.values())
+    with holding_still(files, staging, {}):
+        fetch_all(files, staging)
         for file in files:
             with open_file(file, options, staging, resources.budget) as table:
                 _refuse_to_skip_data(table)
-                rows = TableReader(table, file.partition, resources.budget)
+                rows = TableReader(table, [file.partition], resources.budget)
                 rules = {wanted[id]: rule for id, rule in rules_for(rows.names, "it").items()}
                 paths.append(_copy(file, rows, rules, staging.new_path()))
-                held &= rules.keys()
+                held = {name for name in held if name in rules or name in may_lack}
     return Frame.of_files(paths, {id: (name, snapshot_columns[name]) for id, name in wanted.items() if name in held})
 
 

@@ -19,7 +19,7 @@ from featurestore.sources.columns import bytes_of, type_of
 from featurestore.sources.facts import type_facts
 from featurestore.sources.inference import Facts, Sighting
 from featurestore.sources.origins import CHUNK_BYTES, SYNC_BYTES
-from featurestore.sources.tables import Batch, RawTable, numbered
+from featurestore.sources.tables import BATCH_BYTES, Batch, RawTable, numbered
 from featurestore.sources.values import EXACT_FLOATS, Rule
 from featurestore.threads import ThreadBudget
 
@@ -56,7 +56,7 @@ class Parquet(RawTable):
         says_zone = "impala" in (self._metadata.created_by or "") or b"ARROW:schema" in (self._metadata.metadata or {})
         in_utc, start = () if says_zone else self._int96, 0
         with self._open() as file:
-            blocks = file.iter_batches(BATCH_ROWS, columns=names, use_threads=False)
+            blocks = file.iter_batches(_batch_rows(self._metadata), columns=names, use_threads=False)
             for block in blocks if self.rows else [self.schema.empty_table()]:
                 if names:
                     yield [block[name] for name in names]
@@ -67,6 +67,16 @@ class Parquet(RawTable):
                 indices = [steps[start : start + len(block)] for steps in self._ranges.values()]
                 yield [*columns, *(pa.array(np.arange(each.start, each.stop, each.step)) for each in indices)]
                 start += len(block)
+
+    def blocks_of_twin(self, content: bytes) -> Iterator[pa.RecordBatch] | None:
+        """The rows of another file, if it has the schema of this plain one. It costs far less than opening that."""
+        reader = pq.ParquetReader()
+        reader.open(pa.BufferReader(content), page_checksum_verification=True)
+        schema, metadata = reader.schema_arrow, reader.metadata
+        is_twin = schema.equals(self.schema) and metadata.schema.equals(self._metadata.schema)
+        if not is_twin or _named_ranges(schema, metadata.num_rows):
+            return None
+        return iter(reader.iter_batches(_batch_rows(metadata), range(metadata.num_row_groups), use_threads=False))
 
     def is_plain(self) -> bool:
         """Whether frames can read it in parts as it is, with nothing but casts."""
@@ -87,17 +97,16 @@ class Parquet(RawTable):
         groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
         known = {}
         for leaf, field in enumerate(self.schema):
-            facts = type_facts(field.type)
+            statistics = [group.column(leaf).statistics for group in groups]
+            nulls = sum(each.null_count or 0 for each in statistics if each)
+            facts = type_facts(field.type, self.rows - nulls)
             if field.type == pa.int64() or "string" in facts:
-                statistics = (group.column(leaf).statistics for group in groups)
-                ends = [(each.min, each.max) if each and each.has_min_max else None for each in statistics]
-                if "string" in facts and not all(end and end[0] >= "1" for end in ends):
+                if not all(each and each.has_min_max for each in statistics):
+                    continue
+                if "string" in facts and any(each.min < "1" for each in statistics):
                     continue  # it may hold the like of 007
-                if (
-                    "int" in facts
-                    and (size := max((max(map(abs, end)) for end in ends if end), default=0)) > EXACT_FLOATS
-                ):
-                    facts["wide"] = Sighting(1, str(size), "its largest value")
+                if "int" in facts and any(max(-each.min, each.max) > EXACT_FLOATS for each in statistics):
+                    continue
             if getattr(field.type, "unit", None) != "ns":
                 known[field.name] = facts
         return known
@@ -106,6 +115,13 @@ class Parquet(RawTable):
         """Whether casting alone gives what the rules ask of their columns."""
         types = dict(zip(self.schema.names, self.schema.types, strict=True))
         return all(name in types and _follows(types[name], rule) for name, rule in rules.items())
+
+
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    """How many rows to read at once: fewer if they are long."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    row_bytes = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
+    return int(min(BATCH_ROWS, 2 * BATCH_BYTES // (row_bytes + 1) + 1))
 
 
 def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
@@ -212,7 +228,7 @@ def hash_values(path: Path, budget: ThreadBudget) -> str:
 
     with pq.ParquetFile(path, pre_buffer=False) as file:
         digests = {name: [hashlib.sha256() for _ in range(5)] for name in file.schema_arrow.names}
-        for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
+        for batch in file.iter_batches(_batch_rows(file.metadata), use_threads=False):
             budget.map(update, zip(batch.column_names, batch.columns, strict=True))
     return content_hash([[name, *(digest.hexdigest() for digest in own)] for name, own in digests.items()])
 

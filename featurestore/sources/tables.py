@@ -21,6 +21,7 @@ from featurestore.sources.columns import arrow_of, column_of, frame_columns, sim
 from featurestore.sources.inference import Facts, Sighting
 
 CELLS_IN_BATCH = 500_000  # as Python objects
+BATCH_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class RawTable(ABC):
     is_text = False
     # Whether the format has numbers of its own, so that digits which it holds as text may be meant as text.
     has_numbers = False
+    # Whether its rows so far would be read in the same way in any file with its header, as a pack requires.
+    is_regular = False
 
     def __init__(self, names: Sequence[str], layout: dict[str, Any]) -> None:
         check_width(len(names))
@@ -58,9 +61,18 @@ class RawTable(ABC):
         self.facts: dict[str, Facts] = {}
         # The rows that `skip_rows` and `skip_footer` leave out, by number.
         self.skipped: dict[int, Sequence[str]] = {}
+        self.starts = [0]  # the number of each file's first line or row, if it has several
 
     @abstractmethod
     def batches(self) -> Iterator[Batch]: ...
+
+    def place(self, number: int) -> str:
+        """Where a row is, in a message's words."""
+        return f"{self.unit} {number}"
+
+    def files_of(self, numbers: np.ndarray) -> np.ndarray:
+        """For each of some rows, which of the table's files holds it."""
+        return np.searchsorted(self.starts, numbers, "right") - 1
 
     def note_orders(self, columns: Iterable[pa.Array | pa.ChunkedArray]) -> None:
         """Add to the facts the order of each column that is an ordered category."""

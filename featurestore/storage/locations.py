@@ -6,6 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,36 @@ _SECRET = re.compile(
     r"(?i)pwd|pass(word|wd|phrase|code|$)|secret|token|credential|key(_?(base64|data))?$|^sig(nature)?$"
 )
 _PATH = re.compile(r"(?i)(file|path|dir|url|type)(_?name)?$|^ssl_?key$")
+
+
+@dataclass(frozen=True)
+class S3Path:
+    """An object, a prefix or a glob on S3."""
+
+    bucket: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+
+def record_source(path: str, folder: Path, home: Path) -> dict[str, Any]:
+    """The location to store for the `path` of a source that was defined in `folder`."""
+    if not re.match(r"\w{2,}://", path):
+        return record_path(folder / Path(path).expanduser(), home)
+    if not re.fullmatch(r"(?s)s3://[\w.-]+(/.*)?", path) or "x-amz-" in path.lower():
+        raise DefinitionError(
+            "`path` must be on this machine, or of the form s3://bucket/key. Credentials for S3 come from the "
+            "environment. For a database, use `url`."
+        )
+    return {"path": path}
+
+
+def find_source(location: dict[str, Any], home: Path) -> Path | S3Path:
+    if not location["path"].startswith("s3://"):
+        return find_path(location, home)
+    bucket, _, key = location["path"].removeprefix("s3://").partition("/")
+    return S3Path(bucket, key)
 
 
 def record_path(path: Path, home: Path) -> dict[str, Any]:
