@@ -17,7 +17,7 @@ from featurestore.expr.arrow import flags
 from featurestore.hashing import content_hash
 from featurestore.sources.columns import bytes_of, type_of
 from featurestore.sources.facts import type_facts
-from featurestore.sources.inference import Facts, Sighting
+from featurestore.sources.inference import Facts
 from featurestore.sources.origins import CHUNK_BYTES, SYNC_BYTES
 from featurestore.sources.tables import BATCH_BYTES, Batch, RawTable, numbered
 from featurestore.sources.values import EXACT_FLOATS, Rule

@@ -66,7 +66,7 @@ class _Group:
     def to_json(self) -> list[Any]:
         copies = [[file.model_dump(), rows] for file, rows in self.copies]
         listing = self.listing and self.listing.model_dump()
-        return [self.origins, self.facts.to_json(), self.size, self.rules, copies, listing]
+        return [[*map(list, self.origins)], self.facts.to_json(), self.size, self.rules, copies, listing]
 
     @classmethod
     def from_json(cls, recorded: Sequence[Any]) -> Self:

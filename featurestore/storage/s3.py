@@ -16,7 +16,9 @@ try:
 except ImportError:
     raise missing_package("S3", "boto3") from None
 
-_CONFIG = Config(connect_timeout=4, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 3}, max_pool_connections=64)
+_CONFIG = Config(
+    connect_timeout=4, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 3}, max_pool_connections=64
+)
 _KEYS_PER_DELETE = 1_000
 _CHECK_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 _BUSY = ("SlowDown", "503", "ServiceUnavailable", "RequestLimitExceeded", "TooManyRequests", "InternalError", "500")
@@ -165,7 +167,9 @@ def _explain(error: Exception) -> str:
         case exceptions.ClientError() if error.response["Error"].get("Code") == "NoSuchBucket":
             return "there is no such bucket. Create it, or correct its name."
         case exceptions.ClientError() if (code := error.response["Error"].get("Code")) in _BUSY:
-            return f"the server is busy, and answered {code} to each attempt. Try again later, or run fewer jobs at once."
+            return (
+                f"the server is busy, and answered {code} to each attempt. Try again later, or run fewer jobs at once."
+            )
         case exceptions.ClientError():
             return f"the server answered {error.response['Error'].get('Code')}. {_CHECK_CREDENTIALS}"
     return f"its client failed with {type(error).__name__}. Check the AWS_ variables, and the bucket's name."

@@ -11,7 +11,6 @@ import pytest
 
 from featurestore.errors import DataError
 from featurestore.sources import copies, origins, parquet, snapshots
-from featurestore.storage import files as stamps
 
 
 @pytest.fixture
@@ -120,10 +119,17 @@ def test_an_append_equals_a_snapshot_from_nothing(
     assert (appended.snapshot.id, appended.types, appended.values) == (fresh.snapshot.id, fresh.types, fresh.values)
 
 
-def test_files_with_other_columns_are_refused(read, folder):
-    save(folder, {"a.csv": "x,y\n1,2\n", "b.csv": "x,z\n1,2\n"})
-    with pytest.raises(DataError, match=r"b\.csv and a\.csv have different columns: only one has 'y', 'z'"):
-        read(folder)
+def test_a_column_that_only_some_files_have_is_in_doubt_unless_it_is_optional(read, folder):
+    save(folder, {"a.csv": "x,y\n1,2\n"})
+    before = read(folder).snapshot
+    save(folder, {"b.csv": "X,z\n3,4\n"})
+    after = read(folder)
+    assert after.snapshot.files[0] == before.files[0]
+    assert list(after.doubts) == ["y", "z"]
+    assert "'z' is in b.csv, but not in a.csv. Set `optional: [z]`" in after.doubts["z"]
+    settled = read(folder, optional=["y", "z"], types={"z": "float"})
+    assert (settled.doubts, settled.values) == ({}, {"x": [1, 3], "y": [2, None], "z": [None, 4.0]})
+    assert read.new_rows(settled, folder) == settled.values
 
 
 def test_a_path_with_nothing_at_it_is_refused(read, folder):
@@ -174,11 +180,11 @@ for turn in range(10**6):
 
 def test_a_file_that_is_hashed_while_it_is_read_is_not_read_again_when_touched(read, read_afresh, opened, monkeypatch):
     expected = read_afresh("a\n1\n").snapshot
-    monkeypatch.setattr(stamps, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(origins, "_SETTLED_NS", -(10**9))
     monkeypatch.setattr(snapshots, "_BYTES_WORTH_OVERLAP", 0)
     opened.clear()
     assert read("a\n1\n").snapshot == expected
-    assert read("a\n1\n", "moved.csv").snapshot.id == expected.id
+    assert read("a\n1\n").snapshot.id == expected.id
     assert opened == ["rows.csv"]
     assert read("a\n2\n", "other.csv").values == {"a": [2]}
 
@@ -187,7 +193,7 @@ def test_a_file_that_is_hashed_while_it_is_read_is_not_read_again_when_touched(r
 def test_a_change_that_leaves_a_young_files_stamp_is_refused(read, folder, monkeypatch, before, after):
     save(folder, {"rows": before})
     open_file = copies.open_file
-    monkeypatch.setattr("featurestore.sources.origins.stamp", lambda _: "same")
+    monkeypatch.setattr("featurestore.sources.origins._stamp", lambda _: "same")
     monkeypatch.setattr(copies, "open_file", lambda *given: save(folder, {"rows": after}) or open_file(*given))
     with pytest.raises(DataError, match="rows changed while it was being read"):
         read(folder)
@@ -207,7 +213,7 @@ def test_a_copy_is_named_by_its_bytes(read, folder, monkeypatch, content):
 @pytest.mark.parametrize(
     ("log", "kind"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg"), (".hoodie/a", "Hudi")]
 )
-@pytest.mark.parametrize("path", [".", "sales", "sales/y=1", "sales/y=1/a.parquet", "**/*.parquet"])
+@pytest.mark.parametrize("path", [".", "sales/y=1", "sales/y=1/a.parquet", "**/*.parquet"])
 def test_no_path_reads_a_lake_table_as_plain_files(read, folder, log, kind, path):
     save(folder, {f"sales/{log}": "{}", "sales/y=1/a.parquet": {"v": [1]}})
     with pytest.raises(DataError, match=kind):

@@ -1,0 +1,140 @@
+"""Sources on S3, and Delta and Iceberg tables."""
+
+import json
+import sys
+from datetime import date
+
+import pyarrow as pa
+import pytest
+
+from featurestore.errors import DataError, StoreError
+from featurestore.sources import lakes
+
+FIRST = pa.table({"id": [1, 2, 3], "city": ["San José", "San José", "San José"], "day": [date(2024, 1, 1)] * 3})
+SECOND = pa.table({"id": [4], "city": ["a/b%20"], "day": [date(2024, 1, 2)]})
+
+
+class Delta:
+    def __init__(self, location, folder, options=None, **settings):
+        self.deltalake = pytest.importorskip("deltalake")
+        self.location, self.options, self.settings = location, options, settings
+
+    def append(self, rows):
+        self.deltalake.write_deltalake(
+            self.location, rows, mode="append", schema_mode="merge", storage_options=self.options, **self.settings
+        )
+
+    def delete(self, condition):
+        self.deltalake.DeltaTable(self.location, storage_options=self.options).delete(condition)
+
+    def version(self):
+        return f"Delta version {self.deltalake.DeltaTable(self.location, storage_options=self.options).version()}"
+
+
+class Iceberg:
+    def __init__(self, location, folder, options=None, **settings):
+        sql = pytest.importorskip("pyiceberg.catalog.sql")
+        catalog = sql.SqlCatalog("test", uri=f"sqlite:///{folder}/catalog.db", **(options or {}))
+        catalog.create_namespace("shop")
+        self.table = catalog.create_table("shop.sales", FIRST.schema, str(location), **settings)
+
+    def append(self, rows):
+        with self.table.update_schema() as update:
+            update.union_by_name(rows.schema)
+        self.table.append(rows)
+
+    def delete(self, condition):
+        self.table.delete(condition)
+
+    def version(self):
+        return f"Iceberg snapshot {self.table.current_snapshot().snapshot_id}"
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The data files that are read."""
+    names, file = [], lakes._file
+
+    def noting(*given):
+        return file(*given[:-1], lambda: names.append(given[3]) or given[-1]())
+
+    monkeypatch.setattr(lakes, "_file", noting)
+    return names
+
+
+def follow(table, path, read, read_afresh, fetched):
+    table.append(FIRST)
+    before = read(path).snapshot
+    table.append(SECOND)
+    fetched.clear()
+    after = read(path)
+    assert len(fetched) == 1
+    assert after.values == pa.concat_tables([FIRST, SECOND]).to_pydict()
+    assert after.snapshot.files[:1] == before.files
+    assert (after.snapshot.id, after.snapshot.table_version) == (read_afresh(path).snapshot.id, table.version())
+
+    table.append(SECOND.append_column("tip", [[0.5]]))
+    wider = read(path)
+    assert (wider.values["tip"], wider.doubts) == ([None] * 4 + [0.5], {})
+    assert [part.file for part in wider.snapshot.files[:2]] == [part.file for part in after.snapshot.files]
+    table.delete("id = 2")
+    assert sorted(read(path).values["id"]) == [1, 3, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(Delta, {}), (Delta, {"partition_by": ["city"]}), (Iceberg, {}), (Iceberg, {"properties": {"format-version": 1}})],
+)
+def test_a_table_is_read_by_its_log_and_an_append_is_shared(read, read_afresh, tmp_path, fetched, kind, settings):
+    follow(kind(tmp_path / "sales", tmp_path, **settings), tmp_path / "sales", read, read_afresh, fetched)
+
+
+def test_a_deletion_vector_is_honoured(read, tmp_path):
+    table = Delta(path := tmp_path / "sales", tmp_path, configuration={"delta.enableDeletionVectors": "true"})
+    table.append(FIRST)
+    assert read(path).values["id"] == [1, 2, 3]
+    actions = map(json.loads, (path / "_delta_log" / f"{0:020}.json").read_text().splitlines())
+    added = next(action["add"] for action in actions if "add" in action)
+    # By Delta's protocol: a magic number, then one 32-bit Roaring bitmap that holds the position 1, in Z85.
+    bitmap = bytes.fromhex("d1d33964 0100000000000000 00000000 3a300000 01000000 00000000 10000000 0100")
+    digits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
+    words = [int.from_bytes((bitmap + b"\0\0")[start : start + 4]) for start in range(0, len(bitmap), 4)]
+    inline = "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
+    vector = {"storageType": "i", "pathOrInlineDv": inline, "sizeInBytes": len(bitmap), "cardinality": 1}
+    commit = [{"remove": {"path": added["path"], "dataChange": True}}, {"add": added | {"deletionVector": vector}}]
+    (path / "_delta_log" / f"{1:020}.json").write_text("\n".join(map(json.dumps, commit)))
+    assert read(path).values["id"] == [1, 3]
+
+
+def test_an_iceberg_table_is_read_at_a_named_or_hinted_version(read, tmp_path):
+    table = Iceberg(path := tmp_path / "sales", tmp_path)
+    assert read(path).values == {"id": [], "city": [], "day": []}
+    table.append(FIRST)
+    older = path / "metadata" / table.table.metadata_location.rpartition("/")[2]
+    table.append(SECOND)
+    assert read(older).values["id"] == [1, 2, 3]
+    newest = max(path.glob("metadata/*.json"))
+    newest.with_name(f"{newest.name[:6]}{'0' * 36}.metadata.json").write_bytes(older.read_bytes())
+    with pytest.raises(DataError, match="only its catalog knows which is current"):
+        read(path)
+    (path / "metadata" / "version-hint.text").write_text(older.name)
+    assert read(path).values["id"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", [Delta, Iceberg])
+def test_a_table_that_lacks_a_data_file_is_refused(read, tmp_path, kind):
+    kind(tmp_path / "sales", tmp_path).append(FIRST)
+    next(tmp_path.glob("sales/**/*.parquet")).unlink()
+    with pytest.raises(DataError, match=f"the {kind.__name__} table cannot be read"):
+        read(tmp_path / "sales")
+
+
+@pytest.mark.parametrize(
+    ("log", "module"), [("_delta_log/0.json", "deltalake"), ("metadata/v1.metadata.json", "pyiceberg.expressions")]
+)
+def test_a_missing_library_is_named(read, tmp_path, monkeypatch, log, module):
+    (path := tmp_path / "sales" / log).parent.mkdir(parents=True)
+    path.write_text("{}")
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(StoreError, match=f"pip install {module.split('.')[0]}"):
+        read(tmp_path / "sales")
