@@ -25,7 +25,7 @@ _Found = Iterator[tuple[str, int, int]]  # a fact, how often it was seen, and it
 _ZERO, _NINE = b"09"
 _WORDS = {*FLAG_PAIRS, *FLAG_PAIRS.values()}
 _MARKERS_BY_SHAPE = {marker.replace("0", "9"): marker for marker in MARKERS}
-_OPENINGS_OF_DATES = ["ja", "fe", "ma", "ap", "ju", "au", "se", "oc", "no", "de", "mo", "tu", "we", "th", "fr", "sa", "su"]
+_OPENINGS_OF_DATES = "ja fe ma ap ju au se oc no de mo tu we th fr sa su".split()  # noqa: SIM905
 # It matches every number, time, flag, marker and code, and little else.
 _MAY_BE_A_VALUE = "|".join(
     [

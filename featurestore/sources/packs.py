@@ -75,7 +75,7 @@ class ParquetPack(Pack):
 
 
 def join_lines(files: Sequence[UserFile], target: Path, options: ReadOptions, *, has_header: bool) -> list[int]:
-    """Write text files end to end in UTF-8, under their one header. Gives the line at which each starts, and the end."""
+    """Write text files end to end in UTF-8, under one header. Gives the line at which each starts, and the end."""
     _require(not (options.skip_rows or options.skip_footer))
     starts, header = [1 + has_header], None
     with target.open("wb") as joined:
