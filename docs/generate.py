@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from featurestore import FeatureStore, Pipeline, TrainingData, check_transform, errors, limits, results
 from featurestore.cli import main
-from featurestore.definitions import feature, objects, source, training_set
+from featurestore.definitions import feature, objects, selectors, source, training_set
 from featurestore.expr.formula import ALIASES, FUNCTIONS
 from featurestore.transforms.catalogue import all_transforms
 
@@ -82,6 +82,7 @@ def definitions() -> list[str]:
         "Features": [feature.Guards],
         "Checks": [source.Checks],
         "Training sets": [training_set.SetSettings],
+        "Selectors": [selectors.Selector],
         "`split`": [training_set.Split],
         "`drop`": [training_set.Drop],
         "`drop.outliers`": [training_set.Outliers],

@@ -70,7 +70,7 @@ def _steps(error: ErrorDetails, value: Any) -> Steps:
 def _keys_beside(model: type[BaseModel], steps: Steps, also: Iterable[str]) -> list[str]:
     models, extra = [model], list(also) if len(steps) == 1 else []
     for step in steps[:-1]:
-        fields = [each.model_fields[step] for each in models if isinstance(step, str) and step in each.model_fields]
+        fields = [field for each in models for name, field in each.model_fields.items() if step in (name, field.alias)]
         models = [inner for field in fields for inner in _models_in(field.annotation)] or models
     return [field.alias or name for each in models for name, field in each.model_fields.items()] + extra
 
