@@ -161,6 +161,13 @@ def _regexp_extract(text: Value, pattern: Value, group: Value = None) -> Expr:
     return call("extract", text, pattern=written if wanted else f"({written})")
 
 
+def _regexp_replace(text: Value, pattern: Value, replacement: Value, flags: Value = None) -> Expr:
+    letters = _written(flags, "string", "flags") if flags else ""
+    require(set(letters) <= {"g", "i"}, "the flags can be 'i', to ignore case, and 'g', which changes nothing.")
+    written = ("(?i)" if "i" in letters else "") + _written(pattern, "string", "pattern")
+    return call("rewrite", text, pattern=written, replacement=_written(replacement, "string", "replacement"))
+
+
 def _clip(x: Value, low: Value, high: Value) -> Expr:
     return call("case", call("lt", x, low), low, call("gt", x, high), high, x)
 
@@ -193,6 +200,7 @@ FUNCTIONS: dict[str, Function] = {
     "split_part": _with_options("split_part", ("separator", "string"), ("part", "int")),
     "regexp_extract": Function("text, pattern, group?", OPS["extract"].doc, _regexp_extract),
     "regexp_matches": _with_options("matches", ("pattern", "string")),
+    "regexp_replace": Function("text, pattern, replacement, flags?", OPS["rewrite"].doc, _regexp_replace),
     "split": _with_options("split", ("separator", "string")),
     "list_contains": _op("list_contains", "list, text"),
     "list_join": replace(_with_options("list_join", ("separator", "string")), parameters="list, separator"),

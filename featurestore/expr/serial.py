@@ -11,9 +11,23 @@ from typing import Any
 from featurestore.errors import FeatureStoreError, StoreError, listed
 from featurestore.expr.build import call, const
 from featurestore.expr.history import Clock, History, Outcome
-from featurestore.expr.nodes import Call, Column, Constant, Expr, Fill, Invoke, Lookup, ParamTable, bottom_up, column
+from featurestore.expr.nodes import (
+    Call,
+    Column,
+    Constant,
+    Element,
+    Expr,
+    Fill,
+    Invoke,
+    Lookup,
+    ParamTable,
+    Vector,
+    bottom_up,
+    column,
+)
 from featurestore.expr.ops.base import TYPES, one_of
 from featurestore.expr.values import as_json, as_type
+from featurestore.expr.vectors import METHODS
 
 Save = Callable[[ParamTable], Any]
 Load = Callable[[Any], ParamTable]
@@ -50,6 +64,11 @@ def _fields(node: Expr, save: Save) -> dict[str, Any]:
             return {"lookup": save(node.table), "keys": [*node.keys], "values": [*node.values], "defaults": defaults}
         case Invoke():
             return {"invoke": node.function, "digest": node.digest}
+        case Vector():
+            table = node.table and save(node.table)
+            return {"vector": node.method, "width": node.width, "options": node.options, "table": table}
+        case Element():
+            return {"element": node.position}
         case Fill():
             return {"fill": node.method, "by": node.by}
     assert isinstance(node, History)
@@ -112,6 +131,11 @@ def _node(step: dict[str, Any], args: tuple[Expr, ...], load: Load) -> Expr:
             )
         case {"invoke": function, "digest": digest}:
             return Invoke(type, args, function, digest)
+        case {"vector": method, "width": width, "options": options, "table": table}:
+            fitted = None if table is None else load(table)
+            return Vector(type, args, one_of(method, METHODS, "vector"), width, options, fitted)
+        case {"element": position}:
+            return Element(type, args, position)
         case {"fill": method, "by": by}:
             return Fill(type, args, method, by)
     return History(
@@ -192,6 +216,10 @@ def _phrase(node: Expr, args: list[_Phrase]) -> _Phrase:
             return f"fitted_{node.values[0]}[{', '.join(texts[: len(node.keys)])}]", _ATOM
         case Invoke():
             return f"{node.function}({listed(texts, most=8)})", _ATOM
+        case Vector():
+            return f"{node.options.get('name', node.method)}({listed(texts, most=8)})", _ATOM
+        case Element():
+            return f"{texts[0]}[{node.position + 1}]", _ATOM
         case Fill():
             return f"fill({texts[0]}, method={_shown(node.method)})", _ATOM
     assert isinstance(node, History)

@@ -11,6 +11,7 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from featurestore import limits
 from featurestore.errors import DataError, UnsuitableError
 from featurestore.expr import Expr, ParamTable, Type, call, const, lookup
+from featurestore.expr.arrow import Mask
 from featurestore.expr.values import as_json
 from featurestore.hashing import canonical_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
@@ -57,8 +58,7 @@ class OneHot(ColumnTransform):
         table: pa.Table = results["counts"]
         params: Params = {}
         if self.max_categories and table.num_rows >= self.max_categories:
-            common = np.zeros(table.num_rows, bool)
-            common[np.argsort(table["count"].to_numpy(), kind="stable")[1 - self.max_categories :]] = True
+            common = _most_common(table, self.max_categories - 1)
             params["other"], table = ParamTable.of(table.filter(~common)), table.filter(common)
         limit_width(table, "categories", "Set `max_categories`, or use target_encode or count_encode.")
         if (self.drop_first or self.effect) and table.num_rows == 1 and not params:
@@ -91,15 +91,28 @@ class OneHot(ColumnTransform):
         return [call("case", *branches, nothing)]
 
 
+def _most_common(table: pa.Table, how_many: int) -> Mask:
+    """Which rows of a table of counts have the highest. On a tie, the later rows win."""
+    common = np.zeros(table.num_rows, bool)
+    common[np.argsort(table["count"].to_numpy(), kind="stable")[-how_many:]] = True
+    return common
+
+
 class MultiHot(ColumnTransform):
     """A column of ones and zeros for each item found in the train rows' lists, in sorted order.
 
-    An item not seen in train is ignored.
+    An item not seen in train is ignored, unless there is a column for `other`.
     """
 
     name = "multi_hot"
 
     separator: str | None = Field(None, min_length=1, description="What divides a text into items. A list needs none.")
+    max_categories: int | None = Field(
+        None,
+        ge=2,
+        le=limits.FEATURE_COLUMNS,
+        description="The most columns to give. All but the most common items share the last, whose suffix is `other`.",
+    )
 
     @property
     def discrete(self) -> bool:
@@ -117,21 +130,30 @@ class MultiHot(ColumnTransform):
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
         # One more, for NULL, which gets no column.
-        return {"counts": counts(self._items(inputs), limits.FEATURE_COLUMNS + 1)}
+        return {"counts": counts(self._items(inputs), None if self.max_categories else limits.FEATURE_COLUMNS + 1)}
 
     def pools_rows(self, inputs: Inputs) -> bool:
         return False  # it learns only which items there are
 
     def fit(self, results: Results) -> Params:
-        items = known(results["counts"])["category"].to_pylist()
-        limit_width(items, "items", "Check `separator`, or pick out the items that matter with a formula.")
+        table = known(results["counts"])
+        if self.max_categories and table.num_rows >= self.max_categories:
+            items = table.filter(_most_common(table, self.max_categories - 1))["category"].to_pylist()
+            return {"items": items, "other_items": table.num_rows - len(items)}
+        items = table["category"].to_pylist()
+        limit_width(items, "items", "Check `separator`, or set `max_categories`.")
         return {"items": learned(items or None)}
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         items = self._items(inputs)
-        return [(item, cast(call("list_contains", items, item), "int")) for item in params["items"]]
+        tests = [(item, call("list_contains", items, item)) for item in params["items"]]
+        if "other_items" in params:
+            tests.append(("other", call("list_has_other", items, items=params["items"])))
+        return [(name, cast(test, "int")) for name, test in tests]
 
-    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
+    def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr] | None:
+        if "other_items" in params:
+            return None
         chosen = [
             call("case", call("gt", number(output), 0.5), item, const(None, "string"))
             for item, output in zip(params["items"], outputs, strict=True)

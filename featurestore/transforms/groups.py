@@ -1,12 +1,13 @@
 """Statistics of a row's group, and of the row itself."""
 
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, get_args
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from featurestore.errors import UnsuitableError
 from featurestore.expr import call, lookup
 from featurestore.expr.arrow import conform
 from featurestore.expr.nodes import NUMERIC, Expr, ParamTable, Type
@@ -20,10 +21,16 @@ from featurestore.transforms.base import (
     References,
     Results,
     RowTransform,
+    Several,
 )
 from featurestore.transforms.fitting import rounding
-from featurestore.transforms.needs import Grouped, Need, Stat
+from featurestore.transforms.needs import Aggregate, Grouped, Need, Stat
+from featurestore.transforms.values import cast
 
+Agg = Literal["mean", "median", "min", "max", "range", "sum", "count", "std", "count_distinct"]
+# The aggregates that each statistic is made of.
+_PARTS: dict[Agg, tuple[Aggregate, ...]] = {agg: (agg,) for agg in get_args(Agg)}
+_PARTS |= {"range": ("min", "max"), "sum": ("sum", "count"), "std": ("var", "mean")}
 _TOTALS = ("sum", "count", "count_distinct")
 
 
@@ -42,57 +49,78 @@ class Group(ColumnTransform):
     reference_settings = ("input", "by")
 
     by: References = Field(description="The columns or features that make a group.")
-    agg: Literal["mean", "median", "min", "max", "range", "sum", "count", "std", "count_distinct"] = Field(
-        "mean", description="The statistic, of the values that are not NULL. `std` is the sample's."
+    agg: Agg | Annotated[tuple[Agg, ...], Field(min_length=1)] = Field(
+        "mean",
+        description="The statistic, of the values that are not NULL. `std` is the sample's. "
+        "A list gives a column for each, and they are all floats if any is.",
     )
 
-    def check(self, inputs: Inputs) -> Type:
+    @field_validator("agg")
+    @classmethod
+    def _has_no_repeats(cls, agg: Any) -> Any:
+        if isinstance(agg, tuple) and len(set(agg)) < len(agg):
+            raise ValueError("it lists a statistic more than once. Keep one.")
+        return agg
+
+    @property
+    def _aggs(self) -> tuple[Agg, ...]:
+        return (self.agg,) if isinstance(self.agg, str) else self.agg
+
+    def check(self, inputs: Inputs) -> Type | Several:
         self.require_categories([*inputs["input"], *inputs["by"]])
-        if self.agg in ("count", "count_distinct"):
+        types = {self._type(agg, inputs) for agg in self._aggs}
+        if len(types) > 1 and not types.issubset(NUMERIC):
+            found = " and ".join(sorted(types))
+            raise UnsuitableError(f"`agg` gives columns of types {found}. Make a feature for each type.")
+        type = next(each for each in ("float", "int", *types) if each in types)
+        return type if isinstance(self.agg, str) else Several(type, self.agg)
+
+    def _type(self, agg: Agg, inputs: Inputs) -> Type:
+        if agg in ("count", "count_distinct"):
             return "int"
-        if self.agg in ("min", "max"):
+        if agg in ("min", "max"):
             return inputs.x.type
         instead = "Set `agg` to count, count_distinct, min or max."
-        self.require(inputs["input"], NUMERIC, needs=f"numbers for a {self.agg}", instead=instead)
-        return "int" if self.agg in ("sum", "range") and inputs.x.type != "float" else "float"
+        self.require(inputs["input"], NUMERIC, needs=f"numbers for a {agg}", instead=instead)
+        return "int" if agg in ("sum", "range") and inputs.x.type != "float" else "float"
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
-        x = inputs.x
-        if self.agg == "range":
-            stats = {"min": Stat("min", x), "max": Stat("max", x)}
-        elif self.agg == "sum":
-            stats = {"sum": Stat("sum", x), "count": Stat("count", x)}
-        elif self.agg == "std":
-            stats = {"var": Stat("var", x), "mean": Stat("mean", x)}
-        else:
-            stats = {self.agg: Stat(self.agg, x)}
-        return {"groups": Grouped(group_keys(inputs["by"]), stats), **({} if self.agg in _TOTALS else stats)}
+        def stats(aggs: Iterable[Agg]) -> dict[str, Stat]:
+            return {part: Stat(part, inputs.x) for agg in aggs for part in _PARTS[agg]}
+
+        of_all_rows = stats(agg for agg in self._aggs if agg not in _TOTALS)
+        return {"groups": Grouped(group_keys(inputs["by"]), stats(self._aggs)), **of_all_rows}
 
     def fit(self, results: Results) -> Params:
         groups: pa.Table = results["groups"]
-        keys = groups.select([name for name in groups.column_names if name.startswith("by_")])
-        table = ParamTable.of(keys.append_column(self.agg, self._finish(groups)))
-        if self.agg in _TOTALS:
-            return {"groups": table, "unseen": 0}
-        whole = pa.Table.from_pylist([dict(results)], groups.drop_columns(keys.column_names).schema)
-        return {"groups": table, "unseen": as_json(self._finish(whole)[0].as_py())}
-
-    def _finish(self, stats: pa.Table) -> pa.ChunkedArray:
-        """The statistic, from the aggregates that it is made of."""
-        match self.agg:
-            case "std":
-                return _beyond_rounding(pc.sqrt(stats["var"]), stats["mean"])
-            case "sum":  # A sum of nothing is 0, but one that overflowed stays NULL.
-                return pc.if_else(pc.equal(stats["count"], 0), 0, stats["sum"])
-            case "range":
-                type: Type = "float" if stats["max"].type == pa.float64() else "int"
-                spread = pc.subtract(conform(stats["max"], type), conform(stats["min"], type))
-                spread = conform(pc.if_else(pc.less(spread, 0), None, spread), type)  # below zero, it overflowed
-                return _beyond_rounding(spread, stats["max"]) if type == "float" else spread
-        return stats[self.agg]
+        table = groups.select([name for name in groups.column_names if name.startswith("by_")])
+        whole = pa.Table.from_pylist([dict(results)], groups.drop_columns(table.column_names).schema)
+        unseen = {}
+        for agg in self._aggs:
+            table = table.append_column(agg, _finish(agg, groups))
+            unseen[agg] = 0 if agg in _TOTALS else as_json(_finish(agg, whole)[0].as_py())
+        return {"groups": ParamTable.of(table), "unseen": unseen[self.agg] if isinstance(self.agg, str) else unseen}
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        return lookup(params["groups"], group_keys(inputs["by"]), self.agg, params["unseen"])
+        table, keys, unseen = params["groups"], group_keys(inputs["by"]), params["unseen"]
+        if not isinstance(result := self.check(inputs), Several):
+            return lookup(table, keys, self._aggs[0], unseen)
+        return [(agg, cast(lookup(table, keys, agg, unseen[agg]), result.type)) for agg in self._aggs]
+
+
+def _finish(agg: Agg, stats: pa.Table) -> pa.ChunkedArray:
+    """A statistic, from the aggregates that it is made of."""
+    match agg:
+        case "std":
+            return _beyond_rounding(pc.sqrt(stats["var"]), stats["mean"])
+        case "sum":  # A sum of nothing is 0, but one that overflowed stays NULL.
+            return pc.if_else(pc.equal(stats["count"], 0), 0, stats["sum"])
+        case "range":
+            type: Type = "float" if stats["max"].type == pa.float64() else "int"
+            spread = pc.subtract(conform(stats["max"], type), conform(stats["min"], type))
+            spread = conform(pc.if_else(pc.less(spread, 0), None, spread), type)  # below zero, it overflowed
+            return _beyond_rounding(spread, stats["max"]) if type == "float" else spread
+    return stats[agg]
 
 
 def _beyond_rounding(spread: pa.ChunkedArray, size: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -18,11 +18,13 @@ from featurestore.expr.terms import Analyzer, Unit, weigh
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
 from featurestore.transforms.fitting import limit_width, sample
 from featurestore.transforms.needs import Need
-from featurestore.transforms.values import numbered
+from featurestore.transforms.values import number, numbered
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+# Classes of characters, as RE2 writes them.
+_SPACES, _KINDS = r"\s\v\pZ", {"digits": r"\p{Nd}", "capitals": r"\p{Lu}", "punctuation": r"\pP\pS"}
 _Size = Annotated[int, Field(ge=1, le=8)]
 # The defaults of scikit-learn's `TruncatedSVD`.
 _OVERSAMPLES, _POWER_ITERATIONS = 10, 5
@@ -35,6 +37,26 @@ class _OfText(ColumnTransform):
         instead = "Make text of it first with a formula, or set its type in the source's `types`."
         self.require(inputs["input"], ["string"], needs="text", instead=instead)
         return call("coalesce", inputs.x, "")
+
+
+class TextStats(_OfText):
+    """A text's `length`, its number of `words`, and the shares of it that are `digits`, `capitals` and `punctuation`.
+
+    Words are what lies between spaces. Symbols, such as `$` and `+`, count as punctuation. NULL gives zeros.
+    """
+
+    name = "text_stats"
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        text = self._text(inputs)
+
+        def size(kind: str, of: Expr = text) -> Expr:
+            return number(call("length", call("rewrite", of, pattern=f"[^{kind}]+", replacement="")))
+
+        length = number(call("length", text))
+        initials = call("rewrite", text, pattern=f"[^{_SPACES}]+", replacement="x")
+        shares = [(name, size(kind) / call("greatest", length, 1.0)) for name, kind in _KINDS.items()]
+        return [("length", length), ("words", size("x", initials)), *shares]
 
 
 class Tfidf(_OfText):
@@ -111,7 +133,7 @@ class Tfidf(_OfText):
         self._limit_terms(texts)
         seen: dict[str, int] = {}
 
-        def number(terms: list[str]) -> list[int]:
+        def columns_of(terms: list[str]) -> list[int]:
             if len(seen) > limits.VOCABULARY_TERMS:
                 raise DataError(
                     f"the train texts hold over {limits.VOCABULARY_TERMS:,} distinct terms, which is the limit. "
@@ -119,7 +141,7 @@ class Tfidf(_OfText):
                 )
             return [seen.setdefault(term, len(seen)) for term in terms]
 
-        counts = Analyzer(self.analyzer, *self.ngrams).count(texts, number)
+        counts = Analyzer(self.analyzer, *self.ngrams).count(texts, columns_of)
         if not seen:
             raise DataError(
                 f"the {counted(len(texts), 'train text')} hold no terms. A word needs two letters or digits: "

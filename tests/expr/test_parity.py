@@ -65,6 +65,11 @@ OPTIONS = {
     "nearest": [{"centers": [[1, 0], [-1, 0], [1, 0], [0, 2.5]]}],
     "extract": PATTERNS,
     "matches": PATTERNS,
+    "rewrite": [
+        *(pattern | {"replacement": r"<\0\\>"} for pattern in [*PATTERNS, {"pattern": "a*"}, {"pattern": "$|b"}]),
+        {"pattern": r"(x)?(\w)", "replacement": r"\2é\1\2"},
+    ],
+    "list_has_other": [{"items": ["a"]}, {"items": ["", "é", "a\0b"]}],
     "split": SEPARATORS,
     "list_join": [*SEPARATORS, {"separator": ""}],
     "split_part": [separator | {"part": part} for separator in SEPARATORS[:2] for part in (1, 2, -1, -3)],

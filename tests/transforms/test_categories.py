@@ -194,3 +194,13 @@ def test_ordinal_follows_a_declared_order_unless_it_is_given_one(make):
         ordinal = make("ordinal", "q", **settings)
         assert not ordinal.needs(inputs)
         assert RowProgram({"code": ordinal.apply(inputs, {})}).run({"q": "high"}) == {"code": code}
+
+
+def test_multi_hot_gives_all_but_the_most_common_items_one_column(run):
+    lists, train = [["a", "b"], ["b", "c"], ["b", "a"], ["d"], [], None, ["new"]], [True] * 6 + [False]
+    assert run("multi_hot", {"x": lists}, "x", train=train, max_categories=3).columns.to_pydict() == {
+        "a": [1, 0, 1, 0, 0, None, 0],
+        "b": [1, 1, 1, 0, 0, None, 0],
+        "other": [0, 1, 0, 1, 0, None, 1],
+    }
+    assert run("multi_hot", {"x": lists}, "x", train=train, max_categories=5).columns.column_names == [*"abcd"]

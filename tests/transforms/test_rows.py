@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from featurestore.errors import LeakError
+from featurestore.errors import LeakError, UnsuitableError
 
 
 def same_text(fitted, expected):
@@ -65,3 +65,11 @@ def test_a_function_of_other_rows_is_refused(result, run, module, penguins):
 def test_a_statistic_that_changes_one_odd_row_is_refused(result, run, module):
     with pytest.raises(LeakError):
         run("python", {"x": [5.0, None, 5.0, 9.0, *[5.0] * 96]}, "x", function=module(result))
+
+
+def test_group_gives_a_column_for_each_statistic(run):
+    data, train = {"x": [1, 3, 8, 0], "k": ["a", "a", "b", "new"]}, [True, True, True, False]
+    found = run("group", data, "x", train=train, by="k", agg=["mean", "count", "range"]).columns
+    assert found.to_pydict() == {"mean": [2, 2, 8, 4], "count": [2, 2, 1, 0], "range": [2, 2, 0, 7]}
+    with pytest.raises(UnsuitableError, match="types int and string"):
+        run("group", data, "k", by="x", agg=["min", "count"])

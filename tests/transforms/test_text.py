@@ -1,4 +1,4 @@
-"""`tfidf` and `text_stats`, against scikit-learn and counts by hand."""
+"""`tfidf`, `text_stats` and `regexp_replace`, against scikit-learn and counts by hand."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from featurestore import limits
 from featurestore.errors import DataError, UnsuitableError
-from featurestore.expr import column
+from featurestore.expr import call, column
 from featurestore.expr.scalar import RowProgram
 from featurestore.transforms.base import Input, Inputs
 
@@ -105,3 +105,56 @@ def test_tfidf_refuses_numbers_and_texts_with_no_words(run):
         run("tfidf", {"x": [1, 2]}, "x")
     with pytest.raises(DataError, match="hold no terms"):
         run("tfidf", {"x": pa.array(["a", None, "?"])}, "x")
+
+
+def test_text_stats_count_characters_of_any_script(run):
+    found = run("text_stats", {"x": ["Hi, BOB 42!", " É\u00a0x\n٣ $", "   ", None]}, "x").columns.to_pydict()
+    assert found == {
+        "length": [11, 8, 3, 0],
+        "words": [3, 4, 0, 0],
+        "digits": [2 / 11, 1 / 8, 0, 0],
+        "capitals": [4 / 11, 1 / 8, 0, 0],
+        "punctuation": [2 / 11, 1 / 8, 0, 0],
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (r"'\d', '#'", "Ab-## b#"),
+        (r"'(\w+)-(\d+)', '\2\\\1', 'g'", "12\\Ab b3"),
+        ("'a|B', '', 'i'", "-12 3"),
+        ("'b*', '.'", ".A.-.1.2. .3."),
+    ],
+)
+def test_regexp_replace_replaces_every_match(arguments, expected, run):
+    found = run("formula", {"x": ["Ab-12 b3", None]}, expr=f"regexp_replace(x, {arguments})").columns
+    assert found["value"].to_pylist() == [expected, None]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (r"'(a)', '\2'", "means nothing"),
+        ("'(a)', '$1'", "Write a group as"),
+        ("'a', x", "written out"),
+        ("'a', '', 'm'", "flags"),
+        (r"'\B', '-'", "inside a character"),
+    ],
+)
+def test_regexp_replace_refuses_a_replacement_that_would_be_misread(arguments, message, run):
+    with pytest.raises(UnsuitableError, match=message):
+        run("formula", {"x": ["a"]}, expr=f"regexp_replace(x, {arguments})")
+
+
+def test_regexp_replace_limits_growth_for_a_batch_and_for_one_row(run):
+    most = "a" * limits.TEXT_GROWTH
+    program = RowProgram({"y": call("rewrite", column("x", "string"), pattern="a+", replacement=r"\0\0")})
+    forms = [
+        lambda x: program.run({"x": x})["y"],
+        lambda x: run("formula", {"x": [x]}, expr=r"regexp_replace(x, 'a+', '\0\0')").columns[0][0].as_py(),
+    ]
+    for doubled in forms:
+        assert doubled(most) == most * 2
+        with pytest.raises(DataError, match="would add over"):
+            doubled(most + "a")

@@ -1,19 +1,21 @@
 """Text, and lists of it. Patterns run on RE2 in both forms, so they mean the same in each and take linear time."""
 
 import operator
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from featurestore.errors import DataError, UnsuitableError
 from featurestore.expr.nodes import Call, Constant, Expr
-from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, chained, require, slots, text
+from featurestore.expr.ops.base import Function, Op, Options, PerCall, Signature, chained, literal, require, slots, text
 from featurestore.expr.values import as_type
 from featurestore.limits import TEXT_GROWTH
 
 EDIT, TEST = Signature("string -> string"), Signature("string string -> bool")
 
 _SPACES = " \t\n\r\f\v\u00a0"
+_ESCAPE = re.compile(r"\\(.?)", re.DOTALL)
 # DuckDB raises on positions much past this, and no text is as long.
 _FAR = 2**31 - 1
 # Nested calls multiply a text's length, so a short formula could otherwise fill any memory.
@@ -60,6 +62,60 @@ def _extract(node: Call) -> Function:
 def _matches(node: Call) -> Function:
     search = _regex(node.options["pattern"]).search
     return lambda value: search(value) is not None
+
+
+def _rewrite_options(args: Sequence[Expr], pattern: str, replacement: str) -> Options:
+    options = _pattern_options(args, pattern)
+    require("B" not in _ESCAPE.findall(pattern), r"\B can match inside a character, which replacing would cut in two.")
+    require(isinstance(replacement, str), "the replacement must be text.")
+    groups = [str(group) for group in range(min(_regex(pattern).groups, 9) + 1)]
+    for escaped in _ESCAPE.findall(replacement):
+        advice = f"Write a group as \\0 to \\{groups[-1]}, and a backslash twice."
+        require(escaped in ("\\", *groups), f"the replacement has '\\{escaped}', which means nothing. {advice}")
+    for group in groups[1:]:
+        require(f"${group}" not in replacement, f"the replacement has ${group}. Write a group as \\{group}.")
+    return options | {"replacement": as_type(replacement, "string")}
+
+
+def _growth_rates(replacement: str) -> tuple[int, int]:
+    """The most characters that a replacement adds for each match, and for each character that is matched."""
+    groups = sum(escaped != "\\" for escaped in _ESCAPE.findall(replacement))
+    return len(_ESCAPE.sub("x", replacement)) - groups, groups - 1
+
+
+def _rewrite_sql(node: Call) -> str:
+    def replaced(replacement: str) -> str:
+        return f"regexp_replace({{0}}, {text(node.options['pattern'])}, {text(replacement)}, 'g')"
+
+    result, (per_match, per_character) = (
+        replaced(node.options["replacement"]),
+        _growth_rates(node.options["replacement"]),
+    )
+    marked, removed = (f"length({replaced(each)})" for each in (r"\0x", ""))
+    added = f"({marked} - length({{0}})) * {per_match} + (length({{0}}) - {removed}) * ({per_character})"
+    return _limited(result, f"(strlen({{0}}) + 1) * {per_match + per_character + 1}", added)
+
+
+def _rewrite(node: Call) -> Function:
+    """Python's `sub` would also replace an empty match that touches the one before, which RE2's own does not."""
+    finditer, replacement = _regex(node.options["pattern"]).finditer, node.options["replacement"]
+    per_match, per_character = _growth_rates(replacement)
+
+    def rewrite(value: str) -> str:
+        matches: list[Any] = []
+        for match in finditer(value):
+            if not matches or match.end() > matches[-1].end():
+                matches.append(match)
+        _check_growth(sum(per_match + per_character * (match.end() - match.start()) for match in matches))
+        kept = zip([0, *(match.end() for match in matches)], matches, strict=False)
+        parts = [value[start : match.start()] + _expand(replacement, match) for start, match in kept]
+        return "".join(parts) + value[matches[-1].end() if matches else 0 :]
+
+    return rewrite
+
+
+def _expand(replacement: str, match: Any) -> str:
+    return _ESCAPE.sub(lambda escape: "\\" if escape[1] == "\\" else match[int(escape[1])] or "", replacement)
 
 
 def _like_sql(node: Call) -> str:
@@ -180,6 +236,20 @@ def _join(node: Call) -> Function:
     return lambda items: separator.join(_present(*items))
 
 
+def _items_options(args: Sequence[Expr], items: Sequence[str]) -> Options:
+    return {"items": as_type(items, "list")}
+
+
+def _has_other_sql(node: Call) -> str:
+    is_other = f"NOT list_contains({literal(node.options['items'], 'list')}, item)"
+    return f"length(list_filter({{0}}, lambda item: {is_other})) > 0"
+
+
+def _has_other(node: Call) -> Function:
+    known = {None, *node.options["items"]}
+    return lambda items: not known.issuperset(items)
+
+
 def _present(*items: str | None) -> list[str]:
     return [item for item in items if item is not None]
 
@@ -259,6 +329,15 @@ OPS = [
         _pattern_options,
     ),
     Op(
+        "rewrite",
+        r"The text with each match of `pattern` replaced. In `replacement`, `\1` is the first group.",
+        EDIT,
+        _rewrite_sql,
+        PerCall(_rewrite),
+        _rewrite_options,
+        refuses=_TOO_LONG,
+    ),
+    Op(
         "split",
         "The trimmed, non-empty items between `separator`s.",
         Signature("string -> list"),
@@ -272,6 +351,14 @@ OPS = [
         Signature("list string -> bool"),
         "CASE WHEN {1} IS NOT NULL THEN list_contains({0}, {1}) END",
         operator.contains,
+    ),
+    Op(
+        "list_has_other",
+        "Whether the list holds a text that is not among `items`.",
+        Signature("list -> bool"),
+        _has_other_sql,
+        PerCall(_has_other),
+        _items_options,
     ),
     Op(
         "list_of",
