@@ -216,7 +216,12 @@ def _change(before: Head | None, after: Head, *, was_stored: bool) -> Change:
 def _edits(before: Head, after: Head) -> list[dict[str, Any]]:
     """Each setting that differs as written, so that pins count, and then the words for people and the location."""
     old, new = (replace(head.version, body=head.version.body | {"settings": head.settings}) for head in (before, after))
-    return [*setting_changes(old, new), *differences(*(head.about | where(head.location) for head in (before, after)))]
+    # With nothing else changed, selectors may have picked other columns.
+    picked = (each for each in setting_changes(before.version, after.version) if each["name"] in ("input", "features"))
+    return [
+        *(setting_changes(old, new) or picked),
+        *differences(*(head.about | where(head.location) for head in (before, after))),
+    ]
 
 
 def _changed_inputs(before: Version, after: Version) -> list[str]:

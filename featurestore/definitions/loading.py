@@ -45,7 +45,8 @@ def parse_yaml(content: bytes, name: str) -> list[Document]:
     yaml.max_depth = limits.DEFINITION_DEPTH
     try:
         with warnings.catch_warnings(action="ignore"):
-            indexed = [(node, _index(node, name)) for node in list(yaml.compose_all(content))]
+            nodes, size = list(yaml.compose_all(content)), _Size(name)
+            indexed = [(node, _index(node, name, size)) for node in nodes]
             return [Document(yaml.constructor.construct_document(node), name, lines) for node, lines in indexed]
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -68,18 +69,37 @@ def _explain(error: MarkedYAMLError) -> str:
     return f"{problem}{f', {error.context}' if error.context and error.problem else ''}."
 
 
-def _index(root: Node, name: str) -> dict[Steps, int]:
+@dataclass
+class _Size:
+    """How much a file holds, over all its documents, once its aliases are expanded."""
+
+    name: str
+    values: int = 0
+    characters: int = 0
+
+    def add(self, value: Node, key: str = "") -> None:
+        self.values += 1
+        self.characters += len(key) + (len(value.value) if isinstance(value, ScalarNode) else 0)
+        for count, limit, what in (
+            (self.values, limits.DEFINITION_VALUES, "values"),
+            (self.characters, limits.DEFINITION_CHARACTERS, "characters"),
+        ):
+            if count > limit:
+                raise DefinitionError(f"{self.name} holds over {limit:,} {what} once its aliases are expanded.")
+
+
+def _index(root: Node, name: str, size: _Size) -> dict[Steps, int]:
     """The line of each key. Aliases are followed, so that their expansion is measured before it is built."""
     lines: dict[Steps, int] = {}
     pending: list[tuple[Steps, Node]] = [((), root)]
-    for _ in range(limits.DEFINITION_VALUES):
-        if not pending:
-            return lines
+    while pending:
         steps, node = pending.pop()
         if len(steps) > limits.DEFINITION_DEPTH:
             raise DefinitionError(f"{name}: its aliases nest past the limit of {limits.DEFINITION_DEPTH} levels.")
         if isinstance(node, SequenceNode):
-            pending += [((*steps, position), item) for position, item in enumerate(node.value)]
+            for position, item in enumerate(node.value):
+                size.add(item)
+                pending.append(((*steps, position), item))
         elif isinstance(node, MappingNode):
             for key, value in node.value:
                 line = key.start_mark.line + 1
@@ -87,9 +107,10 @@ def _index(root: Node, name: str) -> dict[Steps, int]:
                     raise DefinitionError(f"{name}:{line}: a key must be a single value.")
                 if (path := (*steps, key.value)) in lines:
                     raise DefinitionError(f"{name}:{line}: duplicate key '{key.value}', first on line {lines[path]}.")
+                size.add(value, key.value)
                 lines[path] = line
                 pending.append((path, value))
-    raise DefinitionError(f"{name} holds over {limits.DEFINITION_VALUES:,} values once its aliases are expanded.")
+    return lines
 
 
 @runtime_checkable

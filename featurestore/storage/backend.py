@@ -48,7 +48,7 @@ class Backend:
     def files(self) -> Files:
         from featurestore.storage.files import Files
 
-        return Files(self.settings.home, self.settings.storage)
+        return Files(self.settings.home, self.settings.storage, self.settings.cache_limit)
 
     def open(self, entry: BuildEntry) -> Build:
         from featurestore.storage.build import Build
@@ -102,6 +102,13 @@ class Backend:
         except OSError as error:  # a store that cannot be written to can still be read
             if before:
                 log.warning("'%s' still stands for build %s, not %s: %s", entry.set.name, before, entry.id, error)
+
+    def forget_deleted_checkouts(self) -> None:
+        """Remove the notes of which build a name stands for, where that build has been deleted."""
+        notes = {path: path.read_bytes() for path in self.settings.home.glob("checkouts/" + "?" * 64)}
+        stored = {entry.id.encode() for entry in self.registry.builds.all()}
+        for path in (path for path, id in notes.items() if id not in stored):
+            path.unlink(missing_ok=True)
 
     def _checkout_file(self, version: Key) -> Path:
         return self.settings.home / "checkouts" / content_hash([version.name, version.hash])

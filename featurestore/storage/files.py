@@ -6,6 +6,7 @@ import glob
 import hashlib
 import mmap
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -20,6 +21,8 @@ from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
 from featurestore.errors import StoreError
+from featurestore.settings import Settings
+from featurestore.storage.caches import size_of, trim
 from featurestore.threads import Pending, ThreadBudget
 
 if TYPE_CHECKING:
@@ -59,11 +62,17 @@ class Checksums:
 
     def known(self, path: Path) -> str | None:
         """The file's SHA-256, if it can be told without reading the file."""
+        digest = ""
         with suppress(OSError):
-            key = stamp(path)
-            digest = self._new.get(key) or (self.folder / key).read_text()
-            return digest if len(digest) == 64 else None
-        return None
+            if not (digest := self._new.get(key := stamp(path), "")):
+                digest = (note := self.folder / key).read_text(errors="replace")
+                os.utime(note)  # notes that nobody uses are removed
+        return digest if len(digest) == 64 else None
+
+    def used_at(self, path: Path) -> float:
+        """When the file was last checked, as it is before each use. Marking the file itself would change its stamp."""
+        note = self.folder / stamp(path)
+        return (note if note.exists() else path).stat().st_mtime
 
     def of(self, path: Path) -> str:
         """The file's SHA-256."""
@@ -143,6 +152,12 @@ RECOVERY = (
 )
 # These threads wait for a disk or a server, and need no core of their own.
 _WAITING_THREADS = 7
+_RESERVE, _RESERVE_BYTES = "reserve", 2**18
+
+
+def is_stored_name(name: str) -> bool:
+    """Whatever else is found in the store's folders was not put there by the store."""
+    return bool(re.fullmatch(r"[0-9a-f]{64}(\.\w+)?", name))
 
 
 class Record(BaseModel):
@@ -176,9 +191,10 @@ class Files:
     With `storage`, they live in that bucket, and `home` holds checked copies of those that this machine has used.
     """
 
-    def __init__(self, home: Path, storage: str | None = None) -> None:
+    def __init__(self, home: Path, storage: str | None = None, cache_limit: int = Settings.cache_limit) -> None:
         self.home = home
         self.cache = home / "cache"
+        self.cache_limit = cache_limit
         self.checksums = Checksums(self.cache / "checksums")
         self._storage = storage
         self._found_at: dict[StoredFile, float] = {}
@@ -253,6 +269,29 @@ class Files:
         """A place for new files. Those that are not committed by the end leave no trace."""
         with scratch_folder(self.home) as folder, ThreadBudget(_WAITING_THREADS) as waiting:
             yield Staging(self, folder, waiting)
+        with suppress(OSError, StoreError):
+            trim(self)
+
+    def local_paths(self, areas: Iterable[str] = AREAS) -> list[Path]:
+        """The stored files that are on this machine."""
+        found = (path for area in areas for path in sorted(self.home.glob(f"{area}/*")))
+        return [path for path in found if is_stored_name(path.name)]
+
+    def make_reserve(self) -> None:
+        """Keep a file that only takes up room, so that gc can still write to the registry once the disk is full."""
+        with suppress(OSError):
+            if size_of(path := self.home / _RESERVE) < _RESERVE_BYTES:
+                path.write_bytes(bytes(_RESERVE_BYTES))
+
+    @contextmanager
+    def reserve_released(self) -> Iterator[None]:
+        if was_there := (self.home / _RESERVE).exists():
+            (self.home / _RESERVE).unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            if was_there:
+                self.make_reserve()
 
     def _local_fault(self, file: StoredFile) -> Fault | None:
         path = self.home / file.path
@@ -352,6 +391,7 @@ class Staging:
         self._staged.clear()
         self._created = []
         self.files.checksums.save()
+        self.files.make_reserve()
         with suppress(OSError):
             (self.files.home / "tmp").mkdir(exist_ok=True)
 

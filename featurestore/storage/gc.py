@@ -6,21 +6,24 @@ exist. So a job either publishes before gc decides, and is spared, or finds out,
 
 from __future__ import annotations
 
-import logging
 import os
-import re
 import shutil
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from featurestore.errors import NotFoundError, StoreError, listed
-from featurestore.storage.backend import Backend, author, git_commit
-from featurestore.storage.files import AREAS, MARKS, Files, StoredFile, abandoned, remove_scratch
+from featurestore.errors import StoreError
+from featurestore.storage.backend import Backend
+from featurestore.storage.caches import size_of, surplus
+from featurestore.storage.files import AREAS, MARKS, Files, StoredFile, abandoned, is_stored_name, remove_scratch
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry.builds import BuildEntry
-from featurestore.storage.registry.events import Event
+from featurestore.storage.retention import Deletion, ModelsOf, Retention, find_builds
+
+# With less room than this, a disk counts as full.
+_LEAST_FREE_BYTES = 2**22
+_KEEP_ALL = Retention()
 
 
 @dataclass(frozen=True)
@@ -46,33 +49,50 @@ class Collected:
     bytes: int
     # Notes on how a source's file was read, whose snapshot is gone.
     ingests: int
-
-
-# Whatever else is found in the store's folders was not put there by the store.
-_OWN_PATH = re.compile(r"\w+/[0-9a-f]{64}(\.\w+)?")
+    # The builds that `keep_last` or `older_than` would have deleted, and what uses each.
+    spared: dict[str, list[str]] = field(default_factory=dict)
 
 
 def collect(
-    backend: Backend, delete: Iterable[str], models_of: ModelsOf, message: str, *, force: bool, dry_run: bool
+    backend: Backend,
+    delete: Iterable[str],
+    models_of: ModelsOf,
+    message: str,
+    retention: Retention = _KEEP_ALL,
+    *,
+    force: bool,
+    dry_run: bool,
 ) -> Collected:
-    entries, files = find_builds(backend, delete), backend.files
-    ids = [entry.id for entry in entries]
+    """Delete the builds named in `delete` and those that `retention` does not keep, then free what nothing needs."""
+    registry, files = backend.registry, backend.files
+    named = find_builds(registry, delete)
+    entries = list({entry.id: entry for entry in (*named, *retention.expired(registry))}.values())
+    deletion = Deletion(backend, named, models_of, message, force=force)
+    deleted, ingests = list(deletion.choose(entries)), 0
     try:
-        old_marks = _check_marks(backend)
-        if entries:
-            delete_builds(backend, entries, models_of, message, force=force, dry_run=dry_run)
-        freed, ingests = list(_sweep_staging(files.home, dry_run)), 0
-        # To a registry with no events, every file looks unused.
-        if backend.registry.events.last():
-            needs = Needs(backend, ids if dry_run else ())
-            stored, ingests = _sweep_stored(backend, needs, dry_run)
-            # A build may be deleted for damage that left its stamps alone, so what it shares must be hashed again.
-            freed += [*stored, *_sweep_cache(files, () if entries else needs.digests, dry_run)]
-            if not dry_run:
-                _delete(files, old_marks)
+        old_marks, is_full = _check_marks(backend), _is_full(files.home)
+        with nullcontext() if dry_run else files.reserve_released():
+            # These need no write to the registry, and make room for one.
+            freed = [*_sweep_staging(files.home, dry_run), *_sweep_caches(files, is_full, bool(named), dry_run)]
+            # To a registry with no events, every file looks unused.
+            if registry.events.last():
+                if entries and not dry_run:
+                    groups = [[entry] for entry in entries] if is_full else [entries]
+                    deleted = [id for group in groups for id in deletion.delete(group)]
+                stored, ingests = _sweep_stored(backend, needs := Needs(backend, deleted if dry_run else ()), dry_run)
+                freed += stored
+                if not dry_run:
+                    # A build may be named for damage that left its stamps alone, so what it shares is hashed again.
+                    _forget_checksums(files, keep=() if named else needs.digests)
+                    backend.forget_deleted_checkouts()
+                    _delete(files, old_marks)
     except OSError as error:
         raise StoreError(f"cannot use {error.filename or files.home}: {error.strerror or error}.") from None
-    return Collected(dry_run, ids, freed, sum(each.size for each in freed), ingests)
+    return Collected(dry_run, deleted, freed, sum(each.size for each in freed), ingests, deletion.spared)
+
+
+def _is_full(home: Path) -> bool:
+    return home.is_dir() and shutil.disk_usage(home).free < _LEAST_FREE_BYTES
 
 
 def _check_marks(backend: Backend) -> list[str]:
@@ -106,20 +126,25 @@ def _sweep_stored(backend: Backend, needs: Needs, dry_run: bool) -> tuple[list[G
 def _sweep_staging(home: Path, dry_run: bool) -> Iterator[Garbage]:
     for folder in abandoned(home):
         if folder.exists():
-            yield Garbage("staging", os.path.relpath(folder, home), _size(folder))
+            yield Garbage("staging", os.path.relpath(folder, home), size_of(folder))
         if not dry_run:
             remove_scratch(folder)
 
 
-def _sweep_cache(files: Files, digests: Container[str], dry_run: bool) -> Iterator[Garbage]:
-    """Whoever is reading an entry does without it."""
-    for folder in sorted(files.cache.glob("sorted/*")):
-        yield Garbage("cache", os.path.relpath(folder, files.home), _size(folder))
+def _sweep_caches(files: Files, is_full: bool, is_deleting: bool, dry_run: bool) -> Iterator[Garbage]:
+    """The sorted events stay for the next build to extend, unless room is short or a build was named for deletion."""
+    for entry in surplus(files, all_sorted=is_deleting, everything=is_full):
+        yield Garbage(entry.kind, os.path.relpath(entry.path, files.home), entry.size)
         if not dry_run:
-            shutil.rmtree(folder, ignore_errors=True)
+            entry.remove()
+    if is_full and not dry_run:
+        _forget_checksums(files, keep=())
+
+
+def _forget_checksums(files: Files, keep: Container[str]) -> None:
     for note in files.checksums.folder.glob("*"):
         with suppress(FileNotFoundError):
-            if not dry_run and note.read_text(errors="replace") not in digests:
+            if note.read_text(errors="replace") not in keep:
                 note.unlink()
 
 
@@ -127,10 +152,11 @@ def _listing(files: Files, areas: Iterable[str]) -> list[Garbage]:
     found = []
     for area in areas:
         if files.bucket:
-            found += [Garbage(area, path, size) for path, size in files.bucket.sizes(f"{area}/").items()]
+            sizes = files.bucket.sizes(f"{area}/").items()
+            found += [Garbage(area, path, size) for path, size in sizes if is_stored_name(path.partition("/")[2])]
         kind = "copies" if files.bucket else area
-        found += [Garbage(kind, f"{area}/{path.name}", _size(path)) for path in sorted(files.home.glob(f"{area}/*"))]
-    return [each for each in found if _OWN_PATH.fullmatch(each.path)]
+        found += [Garbage(kind, f"{area}/{path.name}", size_of(path)) for path in files.local_paths([area])]
+    return found
 
 
 def _delete(files: Files, paths: list[str]) -> None:
@@ -138,13 +164,6 @@ def _delete(files: Files, paths: list[str]) -> None:
         files.bucket.delete(paths)
     for path in paths:
         (files.home / path).unlink(missing_ok=True)
-
-
-def _size(path: Path) -> int:
-    """The bytes in a file or under a folder, which others may be changing."""
-    with suppress(FileNotFoundError):
-        return sum(map(_size, path.iterdir())) if path.is_dir() else path.stat().st_size
-    return 0
 
 
 class Needs:
@@ -163,6 +182,7 @@ class Needs:
         for entry in registry.builds.all():
             if entry.id not in self._ignored and entry.manifest["path"] not in self._read:
                 self._add_build(entry)
+        self._add(*(StoredFile(**event.details["part"]["file"]) for event in registry.events.of_action("pushed")))
         # A frame's snapshot is its only copy, and an archived source can be restored.
         for head in registry.versions.heads("source"):
             if "snapshot" in head.location:
@@ -188,71 +208,3 @@ class Needs:
     def _add(self, *files: StoredFile) -> None:
         self.paths |= {file.path for file in files}
         self.digests |= {file.sha256 for file in files}
-
-
-# Gives the registered models that were trained on each of some builds.
-ModelsOf = Callable[[list[str]], Mapping[str, list[str]]]
-
-_USERS = {"aliases": "alias", "models": "model", "runs": "run", "online": "the online values of"}
-
-log = logging.getLogger("featurestore")
-
-
-def find_builds(backend: Backend, references: Iterable[str]) -> list[BuildEntry]:
-    """Only an id will do: the build that a set's name stands for changes with use."""
-    found = {}
-    for reference in references:
-        if not (entry := backend.registry.builds.get(reference)):
-            raise NotFoundError(f"there is no build '{reference}'. Give an id from `featurestore list builds`.")
-        found[entry.id] = entry
-    return list(found.values())
-
-
-def delete_builds(
-    backend: Backend, entries: Sequence[BuildEntry], models_of: ModelsOf, message: str, *, force: bool, dry_run: bool
-) -> None:
-    """All or none."""
-    registry, who, commit = backend.registry, author(), git_commit()
-    ids = [entry.id for entry in entries]
-    models = models_of(ids)  # MLflow can be slow, so it is asked outside the lock
-
-    def event(entry: BuildEntry) -> Event:
-        runs = [link.run_id for link in registry.runs.of_build(entry.id)]
-        aliases, online = registry.aliases.by_build().get(entry.id, []), _published_as(backend, entry)
-        uses = {"aliases": aliases, "models": models[entry.id], "runs": runs, "online": online}
-        users = [f"{_USERS[use]} {name}" for use, names in uses.items() for name in names]
-        if users and not force:
-            raise StoreError(f"build {entry.id} is used by {listed(users)}. To delete it all the same, add --force.")
-        forced = {"forced": True, **{use: names for use, names in uses.items() if names}} if users else {}
-        return Event(
-            author=who,
-            action="deleted",
-            kind="build",
-            name=entry.id,
-            version=entry.version,
-            hash=entry.set.hash,
-            message=message,
-            git_commit=commit,
-            details={"set": entry.set.name, **forced},
-        )
-
-    if dry_run:
-        for entry in entries:
-            event(entry)
-        return
-    with registry.transaction():
-        registry.events.append([event(entry) for entry in find_builds(backend, ids)])
-        for entry in entries:
-            registry.builds.delete(entry.id)
-    for entry in entries:
-        log.info("Deleted build %s of %s@%d.", entry.id, entry.set.name, entry.version)
-
-
-def _published_as(backend: Backend, entry: BuildEntry) -> list[str]:
-    """The set whose live build this is in some online store. A publication is live only once its event is logged."""
-    live: dict[str | None, str] = {}
-    for event in backend.registry.events.of_action("published"):
-        if event.details["set"] == entry.set.name:
-            live.pop(None, None)  # the first release did not say which store, so any later publication replaces it
-            live[event.details.get("place")] = event.name
-    return [entry.set.name] if entry.id in live.values() else []

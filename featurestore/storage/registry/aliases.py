@@ -63,9 +63,11 @@ class Aliases:
 
     def trail(self, name: str, alias: str) -> list[str]:
         """The builds that an alias can go back through, oldest first, and last the one that it stands for now."""
-        query = select(events.c.action, events.c.details).filter_by(name=name, kind=KIND).where(alias == _ALIAS)
+        query = select(events.c.action, events.c.details).filter_by(name=name, kind=KIND)
         trail: list[str] = []
         for action, details in self._database.rows(query.order_by(events.c.sequence)):
+            if details["alias"] != alias:
+                continue
             if action == PROMOTED:
                 trail.append(details["build"])
             else:

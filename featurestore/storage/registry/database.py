@@ -1,6 +1,8 @@
 """Connections to the registry's database, SQLite or PostgreSQL, and its one write lock."""
 
+import logging
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -18,8 +20,19 @@ from featurestore.settings import Settings
 from featurestore.storage.registry.tables import REVISION, VERSION_TABLE
 
 _LOCK_WAIT_SECONDS = 600
+_QUIET_SECONDS = 3
 _CONNECT_SECONDS = 5
 _ADVISORY_LOCK = 0x66_65_61_74
+_LOCK_NOT_AVAILABLE = "55P03"
+_LOCK_HOLDER = f"""
+    SELECT concat_ws(', ', 'server process ' || pid, 'user ' || usename, nullif(application_name, ''),
+        'since ' || date_trunc('second', xact_start))
+    FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND objid = {_ADVISORY_LOCK} AND granted AND datname = current_database()
+"""
+_WAITING = "Waiting up to %d seconds for another writer of the registry: %s."
+
+log = logging.getLogger("featurestore")
 
 
 class Sqlite:
@@ -65,8 +78,13 @@ class Sqlite:
     def _lock(self, wait: float) -> AbstractContextManager[object]:
         from filelock import FileLock
 
+        lock = FileLock(self._lock_file, poll_interval=0.01)
         try:
-            return FileLock(self._lock_file, poll_interval=0.01).acquire(wait)
+            with suppress(TimeoutError):
+                return lock.acquire(min(wait, _QUIET_SECONDS))
+            if wait:
+                log.warning(_WAITING, wait, f"the process that holds {self._lock_file}")
+            return lock.acquire(wait)
         except TimeoutError:
             raise StoreError(f"another process is holding {self._lock_file}. Wait for it, or end it.") from None
         except OSError as error:
@@ -88,9 +106,10 @@ class Postgres:
         self.name = url.set(drivername="postgresql", query={}).render_as_string()
         self.url = url
         self._process = os.getpid()
+        client = f"featurestore {self._process} on {socket.gethostname()}"  # whoever waits for the lock is told this
         try:
             self._engine = create_engine(
-                url.set(query={"connect_timeout": str(_CONNECT_SECONDS), **url.query}),
+                url.set(query={"connect_timeout": str(_CONNECT_SECONDS), "application_name": client, **url.query}),
                 pool_pre_ping=True,
                 # A writer must see what was committed while it waited for the lock, whatever the server's default.
                 isolation_level="READ COMMITTED",
@@ -110,7 +129,30 @@ class Postgres:
         return self._engine.connect()
 
     def begin(self, connection: Connection, *, upgrading: bool) -> None:
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
+        if self._lock(connection, _QUIET_SECONDS):
+            return
+        log.warning(_WAITING, _LOCK_WAIT_SECONDS, self._holder(connection))
+        if not self._lock(connection, _LOCK_WAIT_SECONDS):
+            raise StoreError(
+                f"another writer is holding the registry at {self.name}: {self._holder(connection)}. "
+                "Wait for it, or end it."
+            )
+
+    def _lock(self, connection: Connection, wait: float) -> bool:
+        """Whether the write lock was taken within `wait` seconds."""
+        try:
+            connection.exec_driver_sql(f"SET LOCAL lock_timeout = {int(wait * 1000)}")
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
+        except DBAPIError as error:
+            if getattr(error.orig, "sqlstate", None) != _LOCK_NOT_AVAILABLE:
+                raise
+            connection.rollback()
+            return False
+        connection.exec_driver_sql("SET LOCAL lock_timeout TO DEFAULT")
+        return True
+
+    def _holder(self, connection: Connection) -> str:
+        return connection.exec_driver_sql(_LOCK_HOLDER).scalar() or "one that has just finished"
 
     def can_undo(self, connection: Connection, error: BaseException) -> bool:
         """A failure releases the lock, and a server may have committed and then lost its answer."""

@@ -1,12 +1,16 @@
 """What came of reading each of the users' files."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
 from sqlalchemy import delete, insert, select
 
 from featurestore.storage.registry.database import Database, chunks
+from featurestore.storage.registry.events import now
 from featurestore.storage.registry.tables import ingests
+
+# A stored file needs two or three notes. Notes on files that have since been rewritten can pile up behind it.
+_PER_FILE, _SPARE = 10, 1_000
 
 
 class Ingest(TypedDict):
@@ -27,12 +31,22 @@ class Ingests:
         with self._database.writing() as connection:
             self.delete(list(entries))
             if entries:
-                connection.execute(insert(ingests), [{"key": key, "value": entry} for key, entry in entries.items()])
+                at = now()
+                connection.execute(
+                    insert(ingests), [{"key": key, "value": {**entry, "at": at}} for key, entry in entries.items()]
+                )
 
-    def stale(self, kept: Container[str]) -> list[str]:
-        """The keys whose file is not among the paths in `kept`."""
-        query = select(ingests.c.key, ingests.c.value["file"].as_string().label("file"))
-        return [row.key for row in self._database.rows(query) if row.file not in kept]
+    def stale(self, kept: Collection[str]) -> list[str]:
+        """The keys whose file is not among the paths in `kept`, and the oldest of far more than those files need.
+
+        The cells are read here and not in SQL, where PostgreSQL refuses any that holds a NUL.
+        """
+        notes = sorted(
+            (row.value.get("at", ""), row.key, row.value.get("file")) for row in self._database.rows(select(ingests))
+        )
+        useful = [key for _, key, file in notes if file in kept]
+        newest = set(useful[-(_SPARE + _PER_FILE * len(kept)) :])
+        return [key for _, key, _ in notes if key not in newest]
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._database.writing() as connection:
