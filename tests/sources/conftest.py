@@ -7,6 +7,7 @@ from featurestore.engine.frame import Frame
 from featurestore.sources.new_rows import read_new_rows
 from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.files import Files
+from tests.storage.servers import aws, bucket, s3_server  # noqa: F401
 
 
 def values_of(frame, ids):

@@ -2,13 +2,17 @@
 
 import json
 import sys
-from datetime import date
+from datetime import date, timedelta
 
 import pyarrow as pa
 import pytest
+from botocore.stub import Stubber
 
 from featurestore.errors import DataError, StoreError
 from featurestore.sources import lakes
+from featurestore.storage import s3
+from featurestore.storage.locations import S3Path
+from featurestore.storage.s3 import Bucket
 
 FIRST = pa.table({"id": [1, 2, 3], "city": ["San José", "San José", "San José"], "day": [date(2024, 1, 1)] * 3})
 SECOND = pa.table({"id": [4], "city": ["a/b%20"], "day": [date(2024, 1, 2)]})
@@ -138,3 +142,116 @@ def test_a_missing_library_is_named(read, tmp_path, monkeypatch, log, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(StoreError, match=f"pip install {module.split('.')[0]}"):
         read(tmp_path / "sales")
+
+
+# S3
+
+
+@pytest.fixture
+def downloaded(monkeypatch):
+    keys, download = [], Bucket.download_as_listed
+    monkeypatch.setattr(Bucket, "download_as_listed", lambda *given: keys.append(given[1]) or download(*given))
+    return keys
+
+
+def put(bucket, objects):
+    for key, text in objects.items():
+        bucket.put_object(Key=key, Body=text.encode())
+    return lambda key: S3Path(bucket.name, key)
+
+
+@pytest.mark.slow
+def test_an_object_a_prefix_or_a_glob_reads_as_the_same_files_do_on_disk(read, read_afresh, bucket, tmp_path):
+    files = {"sales/y=1/p10.csv": "n\n10\n", "sales/y=1/p2.csv": "n\n2\n", "sales/y=2/a.tsv": "n\n3\n"}
+    files |= {"sales/_SUCCESS": "", "sales-old/p1.csv": "n\n0\n"}
+    at = put(bucket, files | {"sales/": ""})
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    expected = {
+        "sales": [2, 10, 3],
+        "sales/": [2, 10, 3],
+        "sales/y=1/p2.csv": [2],
+        "sales/*/p*.csv": [2, 10],
+        "sales/**/*.tsv": [3],
+        "sales/y=[2]": [3],
+    }
+    for path, values in expected.items():
+        result = read(at(path))
+        assert (result.values["n"], result.snapshot.id) == (values, read_afresh(tmp_path / path).snapshot.id)
+    with pytest.raises(DataError, match=f"there are no files at s3://{bucket.name}/sale"):
+        read(at("sale"))
+
+
+@pytest.mark.slow
+def test_an_unchanged_object_is_not_downloaded_again(read, bucket, downloaded):
+    at = put(bucket, {f"d/{n}.csv": f"k,n\na,{n}\n" for n in range(9)})
+    before = read(at("d")).snapshot
+    downloaded.clear()
+    put(bucket, {"d/9.csv": "k,n\na,9\n"})
+    after = read(at("d"))
+    assert (downloaded, after.snapshot.files[:1], after.values["n"]) == (["d/9.csv"], before.files, list(range(10)))
+    put(bucket, {"d/9.csv": "k,n\na,7\n"})
+    assert read(at("d")).values["n"][-1] == 7
+
+
+@pytest.mark.slow
+def test_an_object_that_is_replaced_after_it_was_listed_is_refused(read, bucket, monkeypatch):
+    at, download = put(bucket, {"a.csv": "n\n1\n"}), Bucket.download_as_listed
+    monkeypatch.setattr(
+        Bucket, "download_as_listed", lambda *given: put(bucket, {"a.csv": "n\n2\n"}) and download(*given)
+    )
+    with pytest.raises(DataError, match=r"a\.csv changed while it was being read"):
+        read(at("a.csv"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Delta, Iceberg])
+def test_a_table_on_s3_is_read_by_its_log(read, read_afresh, tmp_path, fetched, bucket, s3_server, kind):
+    options = {
+        Delta: {"aws_allow_http": "true"},
+        Iceberg: {
+            "s3.endpoint": s3_server,
+            "s3.region": "us-east-1",
+            "s3.access-key-id": "dummy",
+            "s3.secret-access-key": "dummy",
+        },
+    }
+    table = kind(f"s3://{bucket.name}/lake/sales", tmp_path, options[kind])
+    follow(table, S3Path(bucket.name, "lake/sales"), read, read_afresh, fetched)
+    data = next(each.key for each in bucket.objects.all() if each.key.endswith(".parquet"))
+    for path in ("", "lake", "lake/**/*.parquet", "lake/sales/**/*.parquet", data):
+        with pytest.raises(DataError, match=f"is a table in {kind.__name__} format"):
+            read(S3Path(bucket.name, path))
+
+
+@pytest.mark.slow
+def test_an_abandoned_upload_is_freed_and_a_running_one_is_not(bucket, monkeypatch):
+    bucket.Object("team/columns/a").initiate_multipart_upload().Part(1).upload(Body=b"12345")
+    bucket.Object("other/columns/a").initiate_multipart_upload()
+    ours = Bucket(f"s3://{bucket.name}/team")
+    with monkeypatch.context() as patch:
+        patch.setattr(s3, "_ABANDONED_AFTER", timedelta(days=10**5))
+        assert ours.abandoned_uploads("columns", abort=True) == {}
+    monkeypatch.setattr(s3, "_ABANDONED_AFTER", timedelta(seconds=-1))
+    assert ours.abandoned_uploads("columns", abort=False) == ours.abandoned_uploads("columns", abort=True)
+    assert [each.key for each in bucket.multipart_uploads.all()] == ["other/columns/a"]
+
+
+def test_a_busy_server_is_not_blamed_on_credentials(aws):
+    aws("http://127.0.0.1:9")  # never reached: the stub answers
+    ours = Bucket("s3://data/team")
+    with Stubber(ours._client) as stub:
+        stub.add_client_error("list_objects_v2", "SlowDown", http_status_code=503)
+        with pytest.raises(StoreError, match="the server is busy, and answered SlowDown"):
+            ours.size("a")
+
+
+def test_a_directory_bucket_is_listed_by_whole_folders(aws):
+    aws("http://127.0.0.1:9")
+    ours = Bucket("s3://data--use1-az4--x-s3/team")
+    objects = [{"Key": f"team/plans/{name}", "Size": size, "ETag": "e"} for name, size in (("b", 2), ("a", 1))]
+    with Stubber(ours._client) as stub:
+        asked = {"Bucket": "data--use1-az4--x-s3", "Prefix": "team/plans/"}
+        stub.add_response("list_objects_v2", {"Contents": objects}, asked)
+        assert ours.sizes("plans/a") == {"plans/a": 1}
