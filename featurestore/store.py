@@ -641,20 +641,32 @@ class FeatureStore:
     # Upkeep
 
     def gc(
-        self, *, delete: str | Iterable[str] = (), force: bool = False, message: str = "", dry_run: bool = False
+        self,
+        *,
+        delete: str | Iterable[str] = (),
+        keep_last: int | None = None,
+        older_than: str | None = None,
+        force: bool = False,
+        message: str = "",
+        dry_run: bool = False,
     ) -> Collected:
         """Free the files that no build and no current definition needs. It is safe beside running work.
 
-        `delete` names builds to remove first, by id, and `message` says why. One that a model, a run or the online
-        store uses needs `force`. A `dry_run` changes nothing.
+        `delete` names builds to remove first, by id, and `message` says why. One that an alias, a model, a run or the
+        online store uses needs `force`. A `dry_run` changes nothing.
 
-        Example: `store.gc(dry_run=True).bytes`
+        `keep_last` deletes all but so many of each set's builds, and `older_than` those past an age such as `90d`. With
+        both, a build must meet both. Neither deletes a build that is in use, even with `force`.
+
+        Example: `store.gc(keep_last=7, dry_run=True).bytes`
         """
         from featurestore.audit.tracking.links import models_of
         from featurestore.storage.gc import collect
+        from featurestore.storage.retention import Retention
 
         builds = [delete] if isinstance(delete, str) else delete
-        return collect(self._backend, builds, partial(models_of, self._backend), message, force=force, dry_run=dry_run)
+        models, retention = partial(models_of, self._backend), Retention(keep_last, older_than)
+        return collect(self._backend, builds, models, message, retention, force=force, dry_run=dry_run)
 
     def _build(self, training_set: str, as_of: datetime | str | None) -> BuildResult:
         from featurestore.build.builds import build

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from gc import freeze
+from typing import Any
 
 import click
 
 from featurestore.cli.app import completing, json_option, main, open_store, set_or_build
 from featurestore.cli.output import print_json, print_line, print_table, safe, say, when
-from featurestore.errors import counted
+from featurestore.errors import counted, listed
 
 
 @main.command()
@@ -80,18 +81,21 @@ def serve(reference: str, host: str, port: int, max_staleness: str | None, as_js
 @click.option(
     "--delete", metavar="BUILD", multiple=True, shell_complete=completing("builds"), help="Delete this build first."
 )
-@click.option("--force", is_flag=True, help="Delete a build even if a model, a run or the online store uses it.")
+@click.option("--keep-last", metavar="N", type=click.IntRange(min=0), help="Delete all but each set's newest N builds.")
+@click.option("--older-than", metavar="DURATION", help="Delete the builds past this age, such as 90d.")
+@click.option("--force", is_flag=True, help="Delete a named build even if it is aliased, live or linked to a run.")
 @click.option("-m", "--message", default="", help="Why the build is deleted, for the audit log.")
 @click.option("--dry-run", is_flag=True, help="Show what would be freed, and change nothing.")
 @json_option
-def gc(delete: tuple[str, ...], force: bool, message: str, dry_run: bool, as_json: bool) -> None:
+def gc(dry_run: bool, as_json: bool, **options: Any) -> None:
     """Free the files that nothing needs.
 
-    Every build is kept, unless it is named. It is safe to run beside other commands.
+    Every build is kept, unless it is named, or falls to --keep-last and --older-than.
+    Those two spare any build that is aliased, live or linked to a run. It is safe beside other commands.
 
-    Example: featurestore gc --delete 05052b3a --dry-run
+    Example: featurestore gc --keep-last 7 --older-than 90d --dry-run
     """
-    result = open_store().gc(delete=delete, force=force, message=message, dry_run=dry_run)
+    result = open_store().gc(dry_run=dry_run, **options)
     if as_json:
         print_json(result)
     elif result.freed:
@@ -99,6 +103,8 @@ def gc(delete: tuple[str, ...], force: bool, message: str, dry_run: bool, as_jso
         for each in result.freed:
             sizes[each.kind].append(each.size)
         print_table(["kind", "count", "bytes"], [[kind, len(some), sum(some)] for kind, some in sizes.items()])
+    for build, users in result.spared.items():
+        say(f"Kept build {build}, which is used by {listed(users)}.")
     for build in result.deleted_builds if dry_run else ():
         say(f"Would delete build {build}.")
     say(f"{'Would free' if dry_run else 'Freed'} {_amount(result.bytes)}." if result.freed else "Nothing to free.")
