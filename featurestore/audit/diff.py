@@ -26,6 +26,7 @@ from featurestore.expr.nodes import NUMERIC, Column
 from featurestore.expr.plan import ROW, SPLIT, Step, upstream
 from featurestore.results import Diff
 from featurestore.storage.backend import Backend
+from featurestore.storage.build import Locate
 from featurestore.storage.manifest import Manifest
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.database import chunks
@@ -81,7 +82,9 @@ def _nearest_builds(backend: Backend, before: Key, after: Key) -> Sequence[Build
 
 def _of_builds(old: Replay, new: Replay, before: Version, after: Version, sources: set[str]) -> dict[str, Any]:
     a, b = old.manifest, new.manifest
-    data = [change for change in _changed_data(a, b) if change["source"] in {*sources, new.plan.source}]
+    data = [
+        change for change in _changed_data(a, b, new.build.locate) if change["source"] in {*sources, new.plan.source}
+    ]
     old_steps, old_columns = _scope(old, before.key, after.key)
     new_steps, new_columns = _scope(new, after.key, after.key)
     pairs = {name: (old_columns[name], each) for name, each in new_columns.items() if name in old_columns}
@@ -120,11 +123,11 @@ def _is_redefined(old: Replay, new: Replay) -> bool:
     return edited or any(a.link(text) != b.link(text) for text in shared)
 
 
-def _changed_data(before: Manifest, after: Manifest) -> Iterator[dict[str, Any]]:
+def _changed_data(before: Manifest, after: Manifest, locate: Locate) -> Iterator[dict[str, Any]]:
     """The sources whose files differ. Reading the same files in another way is a change of definition."""
     old, new = ({read.source.name: read.snapshot for read in each.sources.values()} for each in (before, after))
     for name in (name for name in new if name in old):
-        a, b = ([(part.origin, part.origin_sha256) for part in each[name].files] for each in (old, new))
+        a, b = ([(file.name, file.sha256) for file in each[name].origins(locate)] for each in (old, new))
         if [digest for _, digest in a] != [digest for _, digest in b]:
             was, now = dict(a), dict(b)
             yield {
@@ -178,8 +181,8 @@ def _matching_keys(before: Replay, after: Replay) -> Pairs:
 def _share_files(before: Replay, after: Replay) -> bool:
     """Whether one source begins with all the files of the other. One workbook can hold several tables."""
     sheets = {side.job.graph[side.layout.source].settings.get("sheet") for side in (before, after)}
-    files = zip(before.snapshot.files, after.snapshot.files, strict=False)
-    return len(sheets) == 1 and all((a.origin_sha256, a.rows) == (b.origin_sha256, b.rows) for a, b in files)
+    files = zip(*(side.snapshot.origins(side.build.locate) for side in (before, after)), strict=False)
+    return len(sheets) == 1 and all((a.sha256, a.rows) == (b.sha256, b.rows) for a, b in files)
 
 
 def _identifiers(before: Replay, after: Replay) -> Pairs:

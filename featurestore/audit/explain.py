@@ -126,7 +126,7 @@ class _Trace:
             if (raw := self._plan.raw.get(each.id)) and each.id not in self._plan.outputs:
                 read = self._replay.manifest.sources[raw.source]
                 cell = {"source": str(read.source), "column": raw.name, "value": plain_value(self.values(each))}
-                yield cell | place_of(read.snapshot, self._position)
+                yield cell | place_of(read.snapshot.origins(self._replay.build.locate), self._position)
 
     def steps(self, columns: Iterable[Column]) -> Iterator[dict[str, Any]]:
         for each in self._in_order(columns):
@@ -193,7 +193,8 @@ class _Trace:
             if node.method in (method, "interpolate"):
                 filled = fill(replace(node, type="int", method=method), numbered, local.splits)
                 if (source := filled[self._position].as_py()) not in (None, self._position):
-                    yield place_of(self._replay.snapshot, source) | {"value": plain_value(arguments[0][source:][:1])}
+                    place = place_of(self._replay.snapshot.origins(self._replay.build.locate), source)
+                    yield place | {"value": plain_value(arguments[0][source:][:1])}
 
 
 def _below(node: Expr, definitions: Mapping[str, Expr]) -> tuple[Expr, ...]:

@@ -25,7 +25,7 @@ from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, column
 from featurestore.expr.plan import ROW
 from featurestore.expr.values import EPOCH, as_json
-from featurestore.storage.manifest import Snapshot
+from featurestore.storage.manifest import Origin
 
 # Of a longer history, only so many rows are listed. All are counted.
 MOST_ROWS = 1_000
@@ -39,13 +39,13 @@ def plain_value(values: pa.ChunkedArray) -> Any:
     return as_json(python_values(values[:1], type_from_arrow(values.type))[0])
 
 
-def place_of(snapshot: Snapshot, position: int) -> dict[str, Any]:
+def place_of(origins: Sequence[Origin], position: int) -> dict[str, Any]:
     """The user's file that held a row, and its place among that file's rows, from 0."""
-    for part in snapshot.files:
-        if position < part.rows:
+    for origin in origins:
+        if position < origin.rows:
             break
-        position -= part.rows
-    return {"file": part.origin, "file_sha256": part.origin_sha256, "file_row": position}
+        position -= origin.rows
+    return {"file": origin.name, "file_sha256": origin.sha256, "file_row": position}
 
 
 class SourceRows:
@@ -101,9 +101,9 @@ class SourceRows:
         parts = {"time": node.time, "available": node.available, "valid_to": node.valid_to, "value": node.value}
         shown = {name: expr for name, expr in parts.items() if expr}
         values, positions = listed.collect(shown.values()), listed.frame.attached[ROW].to_numpy()
-        snapshot = self._replay.manifest.sources[node.source].snapshot
+        origins = self._replay.manifest.sources[node.source].snapshot.origins(self._replay.build.locate)
         rows = [
-            place_of(snapshot, position)
+            place_of(origins, position)
             | {name: plain_value(cells[at:]) for name, cells in zip(shown, values.columns, strict=True)}
             for at, position in enumerate(positions.tolist())
         ]

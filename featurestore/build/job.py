@@ -32,7 +32,7 @@ from featurestore.sources.origins import UserFile, in_turn
 from featurestore.sources.snapshots import kept_snapshot, take_snapshot
 from featurestore.storage.backend import Backend
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
-from featurestore.storage.locations import code_folders, find_path
+from featurestore.storage.locations import code_folders, find_source
 from featurestore.storage.manifest import REVISION, Manifest, Snapshot
 from featurestore.storage.registry.ingests import Ingest, Ingests
 
@@ -239,7 +239,7 @@ class Job:
             return kept_snapshot(kept, self.staging)
         origin: object
         if "path" in location:
-            origin = find_path(location, self.backend.settings.home)
+            origin = find_source(location, self.backend.settings.home)
         elif "url" in location:
             origin = DatabaseQuery(location["url"], settings.query or "")
         else:
@@ -247,8 +247,9 @@ class Job:
         memo = _Memo(self._ingests, self.backend.registry.ingests)
         each_file = partial(self.cluster.each_file, self) if self.cluster else in_turn
         with about(f"source '{source.name}'"):
-            snapshot = take_snapshot(origin, settings.read_options(), self.staging, memo, self.resources, each_file)
-        self._ingests |= {key: Ingest(learned=each, file=snapshot.files[-1].file.path) for key, each in memo.items()}
+            options = settings.read_options()
+            snapshot = take_snapshot(origin, options, self.staging, memo, self.resources, each_file, source.name)
+        self._ingests |= {key: Ingest(learned=each, file=snapshot.files[0].file.path) for key, each in memo.items()}
         return snapshot
 
 

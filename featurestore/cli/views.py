@@ -115,7 +115,8 @@ def _describe_snapshot(snapshot: Mapping[str, Any]) -> str:
     files = snapshot["files"]
     rows, empty = sum(file["rows"] for file in files), sum(file["empty_rows"] for file in files)
     skipped = f"; {counted(empty, 'empty row')} skipped" if empty else ""
-    return f"snapshot {snapshot['id'][:12]}, {counted(rows, 'row')} of {listed(f['origin'] for f in files)}{skipped}"
+    origin = snapshot["table_version"] or listed(file["origin"] for file in files if not file["continues"])
+    return f"snapshot {snapshot['id'][:12]}, {counted(rows, 'row')} of {origin}{skipped}"
 
 
 # diff

@@ -135,14 +135,14 @@ def _history(key: Key, events: Sequence[Event], versions: Mapping[Key, Version])
 
 def _build(backend: Backend, entry: BuildEntry) -> dict[str, Any]:
     try:
-        manifest = backend.open(entry).manifest
+        manifest = (build := backend.open(entry)).manifest
+        files = [
+            {"source": str(read.source), "file": origin.name, "rows": origin.rows, "sha256": origin.sha256}
+            for read in manifest.sources.values()
+            for origin in read.snapshot.origins(build.locate)
+        ]
     except StoreError as error:
         return summarize_build(entry) | {"error": str(error)}
-    files = [
-        {"source": str(read.source), "file": part.origin, "rows": part.rows, "sha256": part.origin_sha256}
-        for read in manifest.sources.values()
-        for part in read.snapshot.files
-    ]
     fields = {"author", "engine", "allow_leak", "row_changes", "libraries"}
     return (
         summarize_build(entry)
