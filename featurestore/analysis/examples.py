@@ -14,6 +14,7 @@ from featurestore.build.ranking.columns import undictionary
 from featurestore.build.reuse import Earlier
 from featurestore.definitions.joins import look_up_other_sources
 from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.review import bind_weight
 from featurestore.definitions.sketch import sketch_all
 from featurestore.engine.frame import Frame
 from featurestore.engine.local import OUT
@@ -68,8 +69,10 @@ class Examples:
 def raw_inputs(job: Job, layout: SetLayout, *, drop_outliers: bool) -> dict[str, RawColumn]:
     """By id, the columns that given rows must hold to be fitted on."""
     rule, binder = layout.settings.drop.outliers, layout.binder(job.graph, job.snapshot_of)
-    references = [*layout.settings.features, *layout.split.by, *(rule.columns if rule and drop_outliers else ())]
+    references = [*layout.settings.features, *layout.split.by, layout.fit_weight]
+    references += rule.columns if rule and drop_outliers else ()
     fold_by = job.review(layout).fold_by
+    bind_weight(binder, layout)
     sketch_all(binder, [*layout.keys(references), *(link.key for link in fold_by)])
     columns = [
         *(column for _, column in layout.columns(binder, references)),

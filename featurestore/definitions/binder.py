@@ -59,6 +59,8 @@ class Binder:
         self.own = own
         self.acts_as = acts_as
         self.label: Input | None = None
+        # The rows' weights, for the transforms that have a weighted form.
+        self.weight: tuple[Input, ...] = ()
         self.raw: dict[str, RawColumn] = {}
         self.definitions: dict[str, Expr] = {}
         # Each feature's columns by suffix, which is None for a feature of one column.
@@ -169,6 +171,7 @@ class Binder:
             setting: tuple(found for text in texts for found in self.columns(text, links[text]))
             for setting, texts in transform.references().items()
         }
+        settings |= {"weight": self.weight} if self.weight and transform.uses_weight else {}
         return Inputs(
             settings, self.label if transform.uses_label else None, self._time() if transform.uses_time else None
         )

@@ -14,7 +14,7 @@ from featurestore.names import fold
 from featurestore.transforms.base import canonical
 
 Body = Mapping[str, Any]
-_REFERENCE_SETTINGS = {"features", "label", "keep", "column", "by", "duplicates", "missing", "columns"}
+_REFERENCE_SETTINGS = {"features", "label", "weight", "keep", "column", "by", "duplicates", "missing", "columns"}
 
 
 def version_hash(kind: Kind, name: str, body: Body) -> str:

@@ -29,18 +29,33 @@ class SetLayout:
         self.source = self.version.links[SOURCE].key
         source = graph.source(self.source)
         self.split = (self.settings.split or self.settings.default_split(source)).in_zone(source.timezone)
+        # The set's `weight`, if it reaches the fit of any feature.
+        self.fit_weight = self.settings.weight if self._weighs_fits(graph) else None
+
+    def _weighs_fits(self, graph: Graph) -> bool:
+        """Weights that are made from the label would let each row's label into its own features."""
+        weight, label = self.settings.weight, self.settings.label
+        if not weight or (label and graph.columns_behind(self.link(weight)) & graph.columns_behind(self.link(label))):
+            return False
+        return any(
+            graph.feature(key).transform.uses_weight for key in graph.closure([self.key]) if key.kind == "feature"
+        )
 
     def of_given_rows(self, *, drop_outliers: bool) -> Self:
         """The set as it applies to rows that a caller has chosen: all are train rows, and the label comes with them."""
         layout, drop = copy(self), Drop(outliers=self.settings.drop.outliers if drop_outliers else None)
         changes = {"where": None, "keep": (), "label": None, "settle": None, "split": None, "drop": drop}
-        layout.settings = self.settings.model_copy(update=changes)
+        layout.settings = self.settings.model_copy(update=changes | {"weight": self.fit_weight})
         layout.split = Split(method="none").model_copy(update={"by": self.split.by, "seed": self.split.seed})
         return layout
 
     def binder(self, graph: Graph, snapshot_of: Callable[[Key], Schema]) -> Binder:
         """A new binder for the set's rows."""
         return Binder(graph, snapshot_of, self.source, self.settings.acts_as)
+
+    def weigh(self, binder: Binder) -> None:
+        """Have the features that the binder defines from now on learn with the set's weights."""
+        binder.weight = binder.columns(self.fit_weight, self.link(self.fit_weight)) if self.fit_weight else ()
 
     def link(self, reference: str) -> Link:
         return self.version.links[reference]
@@ -69,7 +84,7 @@ class SetLayout:
             return condition(Formula(text).bind(lambda name: self.single(binder, name))) if text else None
 
     def table(self, binder: Binder) -> tuple[dict[str, Column], dict[str, Column], dict[str, Column]]:
-        """The kept, feature and label columns, by their names in a fetched table."""
+        """The kept, feature and label columns, by their names in a fetched table. The weight is kept."""
         settings = self.settings
         taken = dict.fromkeys((SPLIT, ROW, SYNTHETIC), "the store itself")
         raw_spellings: dict[str, set[str]] = {}
@@ -91,4 +106,5 @@ class SetLayout:
                     taken[folded], named[name] = f"'{reference}'", column
             return named
 
-        return claim(settings.keep), claim(settings.features), claim([settings.label])
+        kept = dict.fromkeys([*settings.keep, settings.weight])
+        return claim(kept), claim(settings.features), claim([settings.label])

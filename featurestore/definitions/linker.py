@@ -317,7 +317,7 @@ class Linker:
     def _not_for_x(self, settings: SetSettings, references: Mapping[str, Reference]) -> set[tuple[str, str]]:
         """The columns that a set's selectors skip: the label's, and those that split, weigh or are kept."""
         split = settings.split
-        others = [*settings.keep, *((split.column, *split.by) if split else ())]
+        others = [settings.weight, *settings.keep, *((split.column, *split.by) if split else ())]
         named = (references[text] for text in others if text)
         skipped = {(each.name, fold(each.part or "")) for each in named if each.is_column}
         if label := settings.label:

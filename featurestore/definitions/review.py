@@ -45,6 +45,7 @@ def review_source(binder: Binder, key: Key) -> None:
 
 def review_set(graph: Graph, layout: SetLayout, snapshot_of: Callable[[Key], Schema]) -> Review:
     binder, settings = layout.binder(graph, snapshot_of), layout.settings
+    bind_weight(binder, layout)
     _bind_label(binder, layout)
     sketch_all(binder, [layout.key])
     everything = [column for _, column in layout.columns(binder, [*settings.features, *settings.named_columns()])]
@@ -111,6 +112,19 @@ def _overlapping_keys(graph: Graph, layout: SetLayout, label: LabelParts) -> lis
     keys = [{key.id: key for key in join.row_keys} for _, join in label.outcomes if (join.window or 0) > step]
     shared = [key for id, key in keys[0].items() if all(id in each for each in keys)] if keys else []
     return [] if layout.split.by or not keys else shared or list(keys[0].values())
+
+
+def bind_weight(binder: Binder, layout: SetLayout) -> None:
+    """Check a set's `weight`, and have the features that are sketched afterwards read it."""
+    if not (reference := layout.settings.weight):
+        return
+    sketch_all(binder, layout.keys([reference]))
+    with about("`weight`"):
+        if (weight := layout.single(binder, reference)).type not in ("int", "float"):
+            raise DefinitionError(f"'{reference}' is of type {weight.type}. Make a number of it with a formula.")
+        if _depends_on_fit(binder, weight):
+            raise DefinitionError(f"'{reference}' is fitted on the train rows, so it cannot also weigh them.")
+    layout.weigh(binder)
 
 
 def _bind_label(binder: Binder, layout: SetLayout) -> None:

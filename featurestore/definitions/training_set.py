@@ -155,7 +155,7 @@ def _no_repeats(names: tuple[str | Selector, ...]) -> tuple[str | Selector, ...]
 
 
 class SetSettings(StrictModel):
-    """A table to train on. In `label`, `keep`, `where`, `split` and `drop`, a name is a column or a feature."""
+    """A table to train on. Outside `features`, a name is a column or a feature."""
 
     source: str = Field(description="The source whose rows are the rows of the set.")
     choices: Annotated[Choices, AfterValidator(_no_repeats)] = Field(
@@ -164,6 +164,9 @@ class SetSettings(StrictModel):
         description="Features, pinned features (`name@2`), raw columns (`source.column`) and selectors, in order.",
     )
     label: str | None = Field(None, description="What the model is to predict.")
+    weight: str | None = Field(
+        None, description="A column or a feature that says how much each row counts, in fits, models and scores."
+    )
     keep: Names = Field((), description="Columns to pass through, such as an identifier. They are not part of X.")
     where: str | None = Field(None, description="A formula that chooses the rows, before the split.")
     split: Split | None = Field(
@@ -179,6 +182,15 @@ class SetSettings(StrictModel):
     select: Select | None = Field(None, description="Feature columns to keep.")
     resample: Annotated[Resample | None, BeforeValidator(_method)] = Field(None, description="How to balance train.")
 
+    @model_validator(mode="after")
+    def _every_row_has_a_weight(self) -> Self:
+        for method in self.resample.method if self.resample and self.weight else ():
+            if method in ("smote", "cluster_centroids"):
+                raise ValueError(
+                    f"{method} makes up rows, which would have no `weight`. Use random_over or random_under"
+                )
+        return self
+
     @property
     def features(self) -> tuple[str, ...]:
         """The references in `features`. A version's selectors have been replaced by the columns that they picked."""
@@ -191,5 +203,5 @@ class SetSettings(StrictModel):
         """The references outside `features` and `where`, in which a bare name can be a column."""
         split, drop = self.split, self.drop
         lists = [self.keep, split and split.by, drop.duplicates, drop.missing, drop.outliers and drop.outliers.columns]
-        singles = [self.label, split and split.column]
+        singles = [self.label, self.weight, split and split.column]
         return [*(n for n in singles if isinstance(n, str)), *(n for ns in lists if isinstance(ns, tuple) for n in ns)]
