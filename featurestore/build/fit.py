@@ -66,6 +66,7 @@ def fit(
     state = _start(job, layout, given, fold, earlier or Earlier(None))
     for step in (
         check_sources,
+        bind_weight,
         labels.keep_first_states,
         filter_rows,
         drop_duplicates,
@@ -75,6 +76,7 @@ def fit(
         take_fold,
         drop_missing,
         refuse_null_labels,
+        check_weights,
         labels.refuse_constant_label,
         drop_outliers,
         fit_features,
@@ -114,6 +116,12 @@ def check_sources(state: Fit) -> Fit:
         job.check(key for key in job.graph.closure([layout.key]) if key.kind == "source")
     if not len(state.engine):
         raise DataError(f"source '{layout.source.name}' has no rows.")
+    return state
+
+
+def bind_weight(state: Fit) -> Fit:
+    state.fit_features(state.layout.keys([state.layout.settings.weight]))
+    state.layout.weigh(state.binder)
     return state
 
 
@@ -203,6 +211,19 @@ def refuse_null_labels(state: Fit) -> Fit:
     for name, label in state.plain_label():
         _refuse_nulls(state, "label", name, label)
     return state
+
+
+def check_weights(state: Fit) -> Fit:
+    """Refuse weights that are NULL or below zero, and record which of the table's columns holds them."""
+    if not (reference := state.layout.settings.weight):
+        return state
+    ((name, weight),) = state.columns([reference])
+    _refuse_nulls(state, "weight", name, weight)
+    if count := state.count(call("lt", weight, 0)):
+        raise DataError(f"the weight '{name}' is below zero in {counted(count, 'row')}. Correct those, or use `where`.")
+    if not state.count(call("gt", weight, 0)):
+        raise DataError(f"the weight '{name}' is 0 in every row, so there is nothing to learn from.")
+    return state.chose("weight", name)
 
 
 def drop_outliers(state: Fit) -> Fit:
