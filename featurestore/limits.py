@@ -40,6 +40,8 @@ RESAMPLE_VALUES = 200_000_000
 RESAMPLE_PAIRS = 100_000_000_000
 # Columns that `forward` and `backward` selection search through.
 STEPWISE_COLUMNS = 300
+# Values in a feature of text that a pandas frame gives as a category. With more, it stays text.
+CATEGORY_LEVELS = 100_000
 # Columns whose correlations with each other are computed.
 CORRELATED_COLUMNS = 3_000
 # Bytes in the body of one HTTP request for features.

@@ -25,6 +25,7 @@ from starlette.testclient import TestClient
 from featurestore import FeatureStore, Pipeline
 from featurestore.deployment.online.server import create_app
 from featurestore.deployment.pyfunc import save_model
+from featurestore.engine.model_frames import model_names
 from featurestore.errors import DataError, UnsuitableError
 from featurestore.transforms.catalogue import all_transforms
 from featurestore.transforms.history import Agg
@@ -274,7 +275,17 @@ def as_rows(found):
     return found.to_pylist() if isinstance(found, pa.Table) else found
 
 
+def as_in(frame, found):
+    """What a pandas `frame` must make of `found`: names for models, and a gap for text that is none of its levels."""
+    if not isinstance(frame, pd.DataFrame) or isinstance(found, pd.DataFrame):
+        return found
+    levels = {name: set(frame[name].cat.categories) for name in frame.select_dtypes("category")}
+    rows = (zip(model_names(row).values(), row.values(), strict=True) for row in as_rows(found))
+    return [{name: None if name in levels and x not in levels[name] else x for name, x in row} for row in rows]
+
+
 def assert_same(path, found, expected, tolerance=1e-9):
+    found, expected = as_in(expected, found), as_in(found, expected)
     found, expected = as_rows(found), as_rows(expected)
     assert len(found) == len(expected), path
     for number, (row, wanted) in enumerate(zip(found, expected, strict=True)):
@@ -290,7 +301,7 @@ def assert_same(path, found, expected, tolerance=1e-9):
 def outcome_of(work, *arguments):
     """The rows that `work` gives, or None if it refuses the data."""
     try:
-        return as_rows(work(*arguments))
+        return work(*arguments)
     except DataError:
         return None
 
@@ -307,7 +318,8 @@ class Paths:
         self.model = mlflow.pyfunc.load_model(f"{name}-model")
 
     def transform(self, rows):
-        return as_table(self.store.transform(self.data.build, rows, independent=True)).select(self.data.features)
+        found, features = self.store.transform(self.data.build, rows, independent=True), self.data.features
+        return found[[*model_names(features).values()]] if isinstance(found, pd.DataFrame) else found.select(features)
 
     def history(self, rows):
         """The history values that a pipeline's caller must give, from a set that holds only those."""
@@ -387,10 +399,9 @@ def check_awkward_values(paths, transformer, online, row, seed):
         expected = outcome_of(paths.transform, frame)
         for path, run in (runs | ({} if name in keys else paths.given_history(frame))).items():
             found, subject = outcome_of(run), f"{path}, with {name} = {value!r}"
-            assert (found is None) == (expected is None), (
-                f"{subject}: {found or 'refused'}, not {expected or 'refused'}"
-            )
-            assert_same(subject, found or [], expected or [])
+            assert (found is None) == (expected is None), f"{subject}: {found}, not {expected}"
+            if found is not None:
+                assert_same(subject, found, expected)
 
 
 def test_every_transform_has_a_recipe():

@@ -18,7 +18,7 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import get_scorer, get_scorer_names
 
 from featurestore.analysis import models
-from featurestore.analysis.examples import as_frame, fit_on, train_xy
+from featurestore.analysis.examples import as_features, as_frame, fit_on, fitted_levels, train_xy
 from featurestore.analysis.folds import cut_folds, is_of_classes, whole_set
 from featurestore.analysis.recipe import Recipe
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
@@ -183,7 +183,7 @@ def _refit(job: Job, task: _Task, fold: Fold) -> tuple[_Xy, _Xy]:
         .rows(features.values())
         .collect(features)
     )
-    return train_xy(fitted, y), (as_frame(held_out), task.y.iloc[scored])
+    return train_xy(fitted, y), (as_features(held_out, fitted_levels(fitted)), task.y.iloc[scored])
 
 
 @contextmanager

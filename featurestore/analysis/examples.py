@@ -18,6 +18,7 @@ from featurestore.definitions.review import bind_weight
 from featurestore.definitions.sketch import sketch_all
 from featurestore.engine.frame import Frame
 from featurestore.engine.local import OUT
+from featurestore.engine.model_frames import Levels, find_levels, for_models, model_names
 from featurestore.engine.tables import to_pandas
 from featurestore.errors import DataError, NotFoundError, counted, suggest
 from featurestore.expr.arrow import Mask, conform, type_from_arrow
@@ -102,12 +103,23 @@ def train_xy(fitted: Fit, y: Any) -> tuple[pd.DataFrame, Any]:
 
         table = table.append_column(SPLIT, pa.repeat("train", len(table))).append_column(ROW, [np.arange(len(table))])
         table = resample(settings, plan, table)
-    X = as_frame(table.select(list(plan.features)))
+    X = as_features(table.select(list(plan.features)), fitted_levels(fitted))
     if plan.label:
         return X, as_frame(table.select(list(plan.label))).squeeze("columns")
     if y is None:
         return X, None
     return X, pd.DataFrame(y)[fitted.local.splits != OUT].reset_index(drop=True).squeeze("columns")
+
+
+def fitted_levels(fitted: Fit) -> Levels:
+    """The values that each feature of text has in the rows that were fitted on."""
+    texts = {name: each for name, each in fitted.plan.features.items() if each.type == "string"}
+    return find_levels([fitted.local.train(texts.values()).collect(texts)]) if texts else {}
+
+
+def as_features(table: pa.Table, levels: Levels) -> pd.DataFrame:
+    """A table of features as `xy` gives them."""
+    return for_models(as_frame(table), model_names(table.column_names), levels)
 
 
 def as_frame(table: pa.Table) -> pd.DataFrame:

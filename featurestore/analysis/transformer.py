@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from featurestore.analysis.examples import Examples, as_frame, fit_on, raw_inputs, train_xy
+from featurestore.analysis.examples import Examples, as_features, fit_on, fitted_levels, raw_inputs, train_xy
 from featurestore.analysis.recipe import Recipe
 from featurestore.build.apply import RowReader, apply
 from featurestore.build.fitting import Fit
@@ -19,6 +19,7 @@ from featurestore.build.new_events import event_inputs
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.objects import Definition
 from featurestore.engine.frame import Frame
+from featurestore.engine.model_frames import model_names
 from featurestore.errors import DataError, DefinitionError, suggest
 from featurestore.expr.modules import with_folders
 from featurestore.expr.nodes import Column, ParamTable
@@ -59,7 +60,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """
         with self.recipe.job(self.changes) as job:
             local, features = self._fit(job, X, y).local, self.plan_.features
-            return _indexed_like(X, local.train(features.values()).collect(features))
+            return self._frame(X, local.train(features.values()).collect(features))
 
     def fit_train(self, X: Any, y: Any) -> tuple[pd.DataFrame, Any]:
         """As `fit_transform`, with the steps that change train rows: `drop.outliers` and `resample`. Gives X and y."""
@@ -71,11 +72,11 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         with self.recipe.job() as job:
             plan = with_folders(self.plan_.for_new_rows, lambda: list(job.graph.folders.values()))
             rows = self._read(job, X, plan.features, plan.raw, plan)
-            return _indexed_like(X, apply(job, plan, rows).rows(plan.features.values()).collect(plan.features))
+            return self._frame(X, apply(job, plan, rows).rows(plan.features.values()).collect(plan.features))
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
         check_is_fitted(self)
-        return np.array(list(self.plan_.features), dtype=object)
+        return np.array(list(model_names(self.plan_.features).values()), dtype=object)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         tunable = self.recipe.parameters | (self.changes or {}) if deep else {}
@@ -118,7 +119,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if is_pandas and X.index.name == ROW and pd.api.types.is_integer_dtype(X.index):
             rows = rows.attach(pa.table({ROW: X.index.to_numpy(np.int64)}))
         fitted = fit_on(job, layout, rows, y, change_rows=change_rows)
-        self.plan_ = fitted.plan
+        self.plan_, self.levels_ = fitted.plan, fitted_levels(fitted)
         if is_pandas:
             self.feature_names_in_, self.n_features_in_ = X.columns.to_numpy(object), X.shape[1]
         return fitted
@@ -136,7 +137,6 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         definitions, as_events = (plan.definitions(new_rows=True), event_inputs(plan)) if plan else ({}, ())
         return RowReader(definitions, wanted, {}, raw, snapshots, "X", as_events).read(X, job.staging, job.resources)
 
-
-def _indexed_like(X: Any, table: pa.Table) -> pd.DataFrame:
-    frame = as_frame(table)
-    return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame
+    def _frame(self, X: Any, features: pa.Table) -> pd.DataFrame:
+        frame = as_features(features, self.levels_)
+        return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame

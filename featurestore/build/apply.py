@@ -12,11 +12,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from featurestore.build.dataset import train_levels
 from featurestore.build.job import Job, start_job, surviving_gc, undefined
 from featurestore.build.new_events import NewEvents, event_inputs
+from featurestore.build.surprises import Surprises
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import EventsOf, SortCache
 from featurestore.engine.local import LocalEngine, Splits
+from featurestore.engine.model_frames import for_models, model_names
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.tables import like, output_path, write_file
@@ -105,11 +108,12 @@ def transform(
         RowReader.of_build(build, label=label, independent=independent),
     )
     with applying(backend, build, reader, given, independent=independent) as local:
-        rows = local.rows((outputs := reader.outputs(local.frame)).values())
-        batches = rows.batches(rows.program(outputs))
+        outputs, surprises = reader.outputs(local.frame), Surprises(build, levels := train_levels(build))
+        rows = local.rows((computed := surprises.inputs | outputs).values())
+        batches = surprises.watch(rows.batches(rows.program(computed)), list(outputs))
         if target:
             return write_file(batches, target, rows.resources.budget, exact=exact)
-        return like(given, pa.concat_tables(batches))
+        return for_models(like(given, pa.concat_tables(batches)), model_names(build.plan.features), levels)
 
 
 @contextmanager

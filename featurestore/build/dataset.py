@@ -7,16 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from featurestore.engine.model_frames import Levels, find_levels, for_models, model_names
 from featurestore.engine.streams import in_step
 from featurestore.engine.tables import to_pandas, write_file
-from featurestore.errors import NotFoundError, StoreError, listed, suggest
+from featurestore.errors import NotFoundError, StoreError, listed, missing_package, suggest
 from featurestore.expr.arrow import Mask, choose_rows, flags, whole
 from featurestore.expr.plan import ROW, SPLIT, SPLITS
 from featurestore.results import BuildResult
@@ -27,6 +28,7 @@ from featurestore.threads import ThreadBudget
 
 if TYPE_CHECKING:
     import pandas as pd
+    import polars as pl
 
 Groups = Sequence[Sequence[StoredFile]]
 _VALUES_PER_BATCH = 8_000_000
@@ -104,15 +106,27 @@ class TrainingData:
         """As `to_arrow`. Integers and booleans that have NULLs get pandas' nullable types."""
         return to_pandas(self.to_arrow(split, columns))
 
+    def to_polars(self, split: str | None = None, columns: Sequence[str] | None = None) -> pl.DataFrame:
+        """As `to_arrow`, but a Polars frame."""
+        try:
+            import polars as pl
+        except ImportError:
+            raise missing_package("to_polars", "polars") from None
+        return pl.DataFrame(self.to_arrow(split, columns))
+
     def to_spark(self, split: str | None = None, columns: Sequence[str] | None = None) -> Any:
         """As `to_arrow`, but a Spark DataFrame that the executors read. Its partitions hold the rows in order."""
         assert self._on_spark
         return self._on_spark(self._select(split, columns))
 
     def xy(self, split: str | None = "train") -> tuple[pd.DataFrame, pd.Series | pd.DataFrame | None]:
-        """The features and the label of one split, ready for scikit-learn."""
+        """The features and the label of one split, ready for scikit-learn, LightGBM and XGBoost.
+
+        Text is a pandas category with the train rows' levels, and names lose any characters that those refuse.
+        """
         table, labels = self.to_arrow(split, [*self.features, *self.labels]), self.labels
         X, y = (to_pandas(table.select(names)) for names in (self.features, labels))
+        X = for_models(X, model_names(self.features), self._levels)
         return X, y[labels[0]] if len(labels) == 1 else y if labels else None
 
     def batches(
@@ -132,6 +146,10 @@ class TrainingData:
             chosen = self._select(split, None)
             write_file(chosen.stream(max(_VALUES_PER_WRITE // len(chosen.wanted), 1024)), path, budget, exact=exact)
 
+    @cached_property
+    def _levels(self) -> Levels:
+        return train_levels(self.stored)
+
     def _select(self, split: str | None, columns: Sequence[str] | None) -> Selection:
         return Selection(self.stored.manifest.groups, self.stored.locate, *self._wanted(split, columns), split)
 
@@ -148,6 +166,16 @@ class TrainingData:
             if name not in by_name:
                 raise NotFoundError(f"build {self.build} has no column '{name}'.{suggest(name, by_name)}")
         return [by_name[name] for name in dict.fromkeys([*names, *([SPLIT] if split else [])])], names
+
+
+def train_levels(build: Build) -> Levels:
+    """The values that each feature of text has in a build's train rows."""
+    columns = build.manifest.columns
+    if not (texts := [each for each in columns if each.role == "feature" and each.type == "string"]):
+        return {}
+    wanted = [*texts, *(each for each in columns if each.name == SPLIT)]
+    train = Selection(build.manifest.groups, build.locate, wanted, [each.name for each in texts], "train")
+    return find_levels(train.stream())
 
 
 def read_columns(

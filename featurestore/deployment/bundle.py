@@ -2,11 +2,16 @@
 
 import json
 import shutil
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 from zipfile import ZipFile
 
+from pydantic import Field
+
+from featurestore.engine.model_frames import Levels
 from featurestore.errors import StoreError
 from featurestore.expr.modules import code_of
 from featurestore.expr.nodes import Invoke
@@ -35,15 +40,25 @@ class Index(Record):
     markers: tuple[str, ...] = ()
     # The ids of the row's columns that held only dates, which a `timezone` turned into its midnights.
     dates: tuple[str, ...] = ()
+    # By the id of each of the row's columns that held words such as `No` and `Yes`, those for false and for true.
+    flags: dict[str, tuple[str, str]] = Field(default_factory=dict)
+    # By feature of text, its values in the train rows. They are filled in when the bundle is saved.
+    levels: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
 
 class Bundle:
     """A build's plan and its index. `locate` gives the path of each file that the index names."""
 
-    def __init__(self, index: Index, plan: Plan, locate: Locate) -> None:
+    def __init__(self, index: Index, plan: Plan, locate: Locate, levels: Callable[[], Levels] | None = None) -> None:
         self.index = index
         self.plan = plan
         self._locate = locate
+        self._find_levels = levels
+
+    @cached_property
+    def levels(self) -> Levels:
+        """Only a pandas frame needs them, so a build's train rows are not read until then."""
+        return self._find_levels() if self._find_levels else self.index.levels
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -66,27 +81,31 @@ class Bundle:
 
     def save(self, folder: Path) -> None:
         """Copy the files to `folder`. The index goes last, so a pipeline that is there stays whole until then."""
+        index = self.index.model_copy(update={"levels": {name: (*each,) for name, each in self.levels.items()}})
         try:
             for file in (self.index.plan, *self.index.parameters):
                 if Files(folder).fault(file):
                     (target := folder / file.path).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(self._locate(file), target)
-            (partial := folder / f"{_INDEX}.partial").write_bytes(self.index.model_dump_json(indent=1).encode())
-            partial.replace(folder / _INDEX)
+            (unfinished := folder / f"{_INDEX}.partial").write_bytes(index.model_dump_json(indent=1).encode())
+            unfinished.replace(folder / _INDEX)
         except OSError as error:
             raise StoreError(f"cannot save the pipeline in {folder}: {error.strerror or error}.") from None
 
 
 def bundle_of(build: Build) -> Bundle:
     """Take from a stored build what serving needs."""
+    from featurestore.build.dataset import train_levels  # a saved model has this module, but not that package
+
     manifest = build.manifest
     reading: dict[str, dict[str, Any]] = {}
-    dates = []
+    dates, flags = [], {}
     for id, raw in build.plan.raw.items():
         if raw.source_name == build.plan.source:
             recorded = manifest.sources[raw.source].snapshot.reading
             reading[id] = recorded.get("columns", {}).get(raw.name, {}) | {"trimmed": recorded.get("trimmed", False)}
             dates += [id] if raw.name in recorded.get("dates", ()) else []
+            flags |= {id: words} if (words := recorded.get("flags", {}).get(raw.name)) else {}
     index = Index(
         build=manifest.id,
         set=manifest.set,
@@ -94,8 +113,9 @@ def bundle_of(build: Build) -> Bundle:
         parameters=manifest.parameters,
         reading=reading,
         dates=tuple(dates),
+        flags=flags,
     )
-    return Bundle(index, build.plan, build.locate)
+    return Bundle(index, build.plan, build.locate, partial(train_levels, build))
 
 
 def pack(bundle: Bundle, data: Path) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.deployment.bundle import Bundle
+from featurestore.engine.model_frames import for_models, model_names
 from featurestore.engine.tables import like
 from featurestore.errors import DataError, UnsuitableError, counted, listed
 from featurestore.expr import call
@@ -87,8 +88,9 @@ class Pipeline:
         return self._forward.row(row)
 
     def transform(self, frame: Any) -> Any:
-        """The features of a pandas, Polars or Arrow frame, as one of the same kind."""
-        return self._forward.frame(frame)
+        """The features of a pandas, Polars or Arrow frame, as one of the same kind. In pandas, as `xy` has them."""
+        features = self._forward.frame(frame)
+        return for_models(features, self._model_names, self.bundle.levels) if hasattr(features, "iloc") else features
 
     def inverse_row(self, features: Mapping[str, Any]) -> dict[str, Any]:
         """What some features were computed from, as far back as their transforms have inverses."""
@@ -96,18 +98,27 @@ class Pipeline:
 
     def inverse(self, frame: Any) -> Any:
         """`inverse_row` for a frame."""
-        columns, rows = columns_of(frame)
+        given, rows = columns_of(frame)
+        own_names = {new: name for name, new in self._model_names.items() if name not in given}
+        columns = {own_names.get(name, name): column for name, column in given.items()}
         return like(frame, self._backward(tuple(columns)).table(columns, rows))
 
     def inverse_label(self, predictions: Any) -> Any:
         """Predictions of the label in its original form: an array, or a frame if that form has several columns.
 
         A label with several columns takes a matrix. One number gives one value. With no inverse, nothing changes.
+        A label that the file wrote as two words, such as `Yes` and `No`, comes back as those words.
         """
-        if (program := self._label) is None:
+        if self._label is None and not self._label_words:
             return predictions
         if np.isscalar(predictions):
             return self.inverse_label([predictions]).tolist()[0]
+        values = self._undo_label(self._label, predictions) if self._label else predictions
+        if not self._label_words or np.asarray(values).dtype.kind == "f":  # floats are probabilities, and no words
+            return values
+        return np.vectorize(dict(enumerate(self._label_words)).get, otypes=[object])(values)
+
+    def _undo_label(self, program: Program, predictions: Any) -> Any:
         names = list(self._plan.label)
         if set(names) <= set(getattr(predictions, "columns", ())):
             predictions = predictions[names]
@@ -120,6 +131,16 @@ class Pipeline:
             )
         table: pa.Table = program.table(dict(zip(names, matrix.T, strict=True)), len(matrix))
         return np.asarray(table[0]) if table.num_columns == 1 else like(None, table)
+
+    @cached_property
+    def _model_names(self) -> dict[str, str]:
+        return model_names(self._plan.features)
+
+    @cached_property
+    def _label_words(self) -> tuple[str, str] | None:
+        """How the file wrote false and true, if the label's first form is one column of such words."""
+        ids = [*invert(self._plan, self._plan.label).outputs] or [each.id for each in self._plan.label.values()]
+        return self.bundle.index.flags.get(ids[0]) if len(ids) == 1 else None
 
     @cached_property
     def _label(self) -> Program | None:

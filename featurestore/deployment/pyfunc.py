@@ -16,6 +16,7 @@ import yaml
 from featurestore.deployment import loader
 from featurestore.deployment.bundle import Bundle, bundle_of, pack
 from featurestore.deployment.pipeline import Inputs
+from featurestore.engine.model_frames import model_names
 from featurestore.expr.nodes import Type
 from featurestore.storage.build import Build
 
@@ -40,7 +41,8 @@ _TYPES: dict[Type, Spec] = {
 
 def save_model(build: Build, folder: Path) -> None:
     """Write a model whose `predict` gives the build's features. A set that cannot be served raises UnsuitableError."""
-    outputs = [{**_TYPES[each.type], "name": name, "required": True} for name, each in build.plan.features.items()]
+    features, names = build.plan.features, model_names(build.plan.features)
+    outputs = [{**_TYPES[each.type], "name": names[name], "required": True} for name, each in features.items()]
     write_model(bundle_of(build), folder, outputs=outputs)
 
 

@@ -138,6 +138,8 @@ class Inference:
     dates: list[str] = field(default_factory=list)
     # For each column of times that were cut to the microsecond, one that was finer.
     nanoseconds: dict[str, str] = field(default_factory=dict)
+    # For each column of words such as `No` and `Yes`, how it first wrote false and true.
+    flags: dict[str, list[str]] = field(default_factory=dict)
 
 
 class _Doubt(Exception):
@@ -278,6 +280,8 @@ def _decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], habits: _Ha
             result.dates.append(name)
         if rule.type == "timestamp" and "nanoseconds" in facts:
             result.nanoseconds[name] = str(facts["nanoseconds"])
+        if rule.type == "bool" and (words := _flag_words(facts)):
+            result.flags[name] = words
     _share_markers(columns, result)
     return result
 
@@ -350,6 +354,13 @@ def _words_are_flags(facts: Facts) -> bool:
     words = _details(facts, "word").keys()
     pairs = [{true, false} for true, false in FLAG_PAIRS.items() if {true, false} <= words]
     return words <= {"true", "false"}.union(*pairs)
+
+
+def _flag_words(facts: Facts) -> list[str]:
+    """The column's spellings of false and true, if it has one pair. `true` and `false` themselves need no record."""
+    words = _details(facts, "word")
+    pairs = ((false, true) for true, false in FLAG_PAIRS.items() if true != "true" and words.keys() == {true, false})
+    return [words[word].value.strip() for word in next(pairs, ())]
 
 
 def _why_text(facts: Facts) -> str | None:

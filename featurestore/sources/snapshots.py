@@ -286,7 +286,7 @@ def _snapshot(
         files=tuple(file for group in groups for file in group.files()),
         columns={name: rule.type or "string" for name, rule in inference.rules.items()},
         # Their messages name files, which have no part in the id.
-        reading={**reading, **findings, "notes": inference.notes},
+        reading={**reading, **findings, "notes": inference.notes, "flags": inference.flags},
         origins_sha256=content_hash([origin.sha256 for origin in origins]) if origins[1:] else origins[0].sha256,
         table_version=table_version,
     )

@@ -172,7 +172,7 @@ def test_features_go_back_to_their_inputs_through_chains(pipeline_of):
     row = {"x": 7, "city": "Rome", "price": 100, "note": "c"}
     assert pipeline.inverse_row(pipeline.transform_row(row)) == pytest.approx(row)
     assert pipeline.inverse_row({"scaled": 0.5}) == {"price": pytest.approx(100)}
-    frame = pd.DataFrame([row] * 300)
+    frame = pd.DataFrame([row | {"note": "b"}] * 300)
     pd.testing.assert_frame_equal(
         pipeline.inverse(pipeline.transform(frame))[list(row)], frame, check_dtype=False, rtol=1e-9
     )

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +23,7 @@ from featurestore.deployment.bundle import Bundle, bundle_of, modules_of, write_
 from featurestore.deployment.pipeline import Inputs
 from featurestore.deployment.predictor import FUNCTIONS, MODEL, WIRING
 from featurestore.deployment.pyfunc import DATA, write_model
+from featurestore.engine.model_frames import model_names
 from featurestore.errors import StoreError, UnsuitableError, listed
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry.builds import BuildEntry
@@ -69,7 +69,8 @@ def log_model(
 
 def _features_read(model: Any, bundle: Bundle) -> dict[str, str]:
     """The build's columns that the model was fitted on, in the model's order, each with the model's name for it."""
-    features, subject = list(bundle.plan.features), f"build {bundle.index.build} of {bundle.index.set}"
+    by_own_name = model_names(bundle.plan.features)
+    features, subject = list(by_own_name.values()), f"build {bundle.index.build} of {bundle.index.set}"
     names, count = _names_and_count(model)
     is_numbered = all(_NUMBERED.fullmatch(name) and name not in features for name in names)
     if is_numbered:  # it was fitted on an array, so only the number of its columns can be checked
@@ -79,19 +80,13 @@ def _features_read(model: Any, bundle: Bundle) -> dict[str, str]:
                 "Fit it on that build's `xy`."
             )
         return {name: name for name in features}
-    spelled = defaultdict(list)
-    for feature in features:
-        spelled[feature.replace(" ", "_") if _is_lightgbm(model) else feature].append(feature)
+    as_in_xy = {name.replace(" ", "_") if _is_lightgbm(model) else name: name for name in features}
+    spelled = by_own_name | as_in_xy  # a model may have been fitted on `to_pandas`, which keeps the table's names
     if unknown := [name for name in names if name not in spelled]:
         raise UnsuitableError(
             f"the model was fitted on {listed(unknown)}, which {subject} does not give. Fit it on that build's `xy`."
         )
-    if unclear := next((name for name in names if len(spelled[name]) > 1), None):
-        raise UnsuitableError(
-            f"LightGBM calls a column '{unclear}', which could be any of {listed(map(repr, spelled[unclear]))} in "
-            f"{subject}. Rename one of them."
-        )
-    return {spelled[name][0]: name for name in names}
+    return {spelled[name]: name for name in names}
 
 
 def _names_and_count(model: Any) -> tuple[list[str], int]:
@@ -137,14 +132,17 @@ def _save(model: Any, folder: Path, flavor: ModuleType | None, options: Mapping[
 
 
 def _stock_types(model: Any) -> list[str]:
-    """The model's parts, such as trees, that skops loads only by name but that come from scikit-learn itself."""
+    """The model's parts, such as trees, that skops loads only by name but that come from scikit-learn itself.
+
+    Its boosting wraps one of its own functions in a `partial` when it is given categories.
+    """
     try:
         found = skops.io.get_untrusted_types(data=skops.io.dumps(model))
     except (TypeError, RecursionError) as error:
         raise UnsuitableError(
             f'skops could not save the model: {error} Pass serialization_format="cloudpickle" to pickle it.'
         ) from None
-    return [name for name in found if name.startswith(("sklearn.", "numpy.", "scipy."))]
+    return [name for name in found if name.startswith(("sklearn.", "numpy.", "scipy.")) or name == "functools.partial"]
 
 
 def _wrap(saved: Path, folder: Path, bundle: Bundle, features: dict[str, str], *, has_proba: bool) -> None:
