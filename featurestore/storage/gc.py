@@ -6,6 +6,7 @@ exist. So a job either publishes before gc decides, and is spared, or finds out,
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 from collections.abc import Collection, Container, Iterable, Iterator
@@ -25,13 +26,15 @@ from featurestore.storage.retention import Deletion, ModelsOf, Retention, find_b
 _LEAST_FREE_BYTES = 2**22
 _KEEP_ALL = Retention()
 
+log = logging.getLogger("featurestore")
+
 
 @dataclass(frozen=True)
 class Garbage:
     """A file or a folder that nothing needs.
 
-    `kind` is an area of the store, such as `snapshots` or `columns`, or else `staging`, `cache` or, for this machine's
-    copy of a file in a bucket, `copies`.
+    `kind` is an area of the store, such as `snapshots` or `columns`, or else `staging` or `cache`. With a bucket,
+    it may be `copies`, for this machine's copy of a file, or `uploads`, for an upload that was never finished.
     """
 
     kind: str
@@ -80,7 +83,7 @@ def collect(
                     groups = [[entry] for entry in entries] if is_full else [entries]
                     deleted = [id for group in groups for id in deletion.delete(group)]
                 stored, ingests = _sweep_stored(backend, needs := Needs(backend, deleted if dry_run else ()), dry_run)
-                freed += stored
+                freed += [*stored, *_sweep_uploads(files, dry_run)]
                 if not dry_run:
                     # A build may be named for damage that left its stamps alone, so what it shares is hashed again.
                     _forget_checksums(files, keep=() if named else needs.digests)
@@ -129,6 +132,17 @@ def _sweep_staging(home: Path, dry_run: bool) -> Iterator[Garbage]:
             yield Garbage("staging", os.path.relpath(folder, home), size_of(folder))
         if not dry_run:
             remove_scratch(folder)
+
+
+def _sweep_uploads(files: Files, dry_run: bool) -> Iterator[Garbage]:
+    """The parts of uploads that killed commands left in the bucket."""
+    if bucket := files.bucket:
+        try:
+            for area in AREAS:
+                sizes = bucket.abandoned_uploads(area, abort=not dry_run)
+                yield from (Garbage("uploads", path, size) for path, size in sizes.items())
+        except StoreError as error:  # it takes permissions that nothing else needs
+            log.warning("Unfinished uploads were left alone: %s", error)
 
 
 def _sweep_caches(files: Files, is_full: bool, is_deleting: bool, dry_run: bool) -> Iterator[Garbage]:
