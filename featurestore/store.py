@@ -327,11 +327,16 @@ class FeatureStore:
         self._backend.registry.database.require()
         return verify(self._backend, None if build is None else self._find(build))
 
-    def drift(self, build: Reference, other: Any = None, *, threshold: float = 0.2) -> Drift:
+    def drift(
+        self, build: Reference, other: Any = None, *, threshold: float = 0.2, since: datetime | str | None = None
+    ) -> Drift:
         """Compare the distributions of a `build` with those of `other`.
 
         `other` is another build, or new rows as a file or a frame. Without it, the train rows are compared with the
         held-out ones. `ok` is false if a column's PSI is above `threshold`, and more than chance explains.
+
+        The rows that a second build adds are also compared by themselves. With `since`, the rows from that time on, of
+        `other` or of the build itself, are compared with the build's earlier rows.
 
         Example: `store.drift("churn", "today.csv").drifted`
         """
@@ -339,7 +344,7 @@ class FeatureStore:
         from featurestore.build.dataset import TrainingData
 
         other = self._resolve(other) if isinstance(other, str | TrainingData) else other
-        return drift(self._backend, self._find(build), other, threshold)
+        return drift(self._backend, self._find(build), other, threshold, since)
 
     def archive(self, name: str, *, message: str = "") -> Archival:
         """Retire the definition called `name`, if nothing current needs it. `message` says why, for the audit log.

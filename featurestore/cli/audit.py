@@ -109,15 +109,17 @@ def verify(build: str | None, as_json: bool) -> None:
 @click.option(
     "--threshold", type=click.FloatRange(min=0), default=0.2, show_default=True, help="The highest PSI to pass."
 )
+@click.option("--since", metavar="TIME", help="Compare the rows from this ISO time on with the build's earlier rows.")
 @json_option
-def drift(build: str, other: str | None, threshold: float, as_json: bool) -> None:
+def drift(build: str, other: str | None, threshold: float, since: str | None, as_json: bool) -> None:
     """Compare a build's distributions with another's, or with new rows. Exit 1 on drift.
 
     Given one build alone, it compares the train rows with the held-out ones.
+    Given two, it also compares the rows that the second adds, so that old rows cannot hide them.
 
     Example: featurestore drift fraud today.csv --threshold 0.1
     """
-    found = open_store().drift(build, other, threshold=threshold)
+    found = open_store().drift(build, other, threshold=threshold, since=since)
     (print_json if as_json else print_drift)(found)
     if not found["ok"]:
         sys.exit(1)

@@ -27,6 +27,7 @@ _LEFT_OUT = {"not_yet_known": "later row", "replaced": "replaced state", "expire
 _TESTS = {"ks": "KS", "chi_square": "chi²"}
 _VERDICTS = {
     "within chance": "the PSI is above the threshold, but so few rows could give that by chance.",
+    "calendar": "it is worked out from a date alone, and recent rows cannot have the dates of all.",
     "refitted": "each build fitted its own encoding, so the feature is judged by its input.",
     "cross-fitted": "the encoding differs as much between folds of train, so the feature is judged by its input.",
 }
@@ -361,7 +362,9 @@ def print_verification(found: Found) -> None:
 def print_drift(found: Found) -> None:
     print_heading(f"{_describe_rows(found['before'])} → {_describe_rows(found['after'])}")
     columns = sorted(found["columns"], key=lambda each: (each["verdict"] != "drifted", -each["psi"]))
-    _print_distributions(columns)
+    _print_distributions(
+        [each | {"among": each["rows"] != found["after"]["rows"] and each["rows"]} for each in columns]
+    )
     print_line()
     verdicts = {each["verdict"] for each in columns}
     notes = {verdict: meaning for verdict, meaning in _VERDICTS.items() if verdict in verdicts}
@@ -381,6 +384,7 @@ def _print_distributions(columns: Sequence[Found], indent: str = "") -> None:
             each["name"],
             None if each.get("role") == "feature" else each.get("role"),
             each.get("verdict"),
+            each.get("among") or None,
             f"{each['psi']:.3f}",
             f"{_TESTS[each['test']]} {each['statistic']:.3g}",
             "<0.001" if each["p_value"] < 0.001 else f"{each['p_value']:.3f}",
@@ -390,7 +394,7 @@ def _print_distributions(columns: Sequence[Found], indent: str = "") -> None:
         )
         for each in columns
     ]
-    print_table(["column", "role", "verdict", "PSI", "test", "p", "mean", "missing", "unseen"], rows, indent)
+    print_table(["column", "role", "verdict", "in rows", "PSI", "test", "p", "mean", "missing", "unseen"], rows, indent)
 
 
 def _describe_means(before: float, after: float) -> str:
@@ -400,6 +404,9 @@ def _describe_means(before: float, after: float) -> str:
 
 
 def _describe_rows(side: Found) -> str:
+    if "since" in side:
+        place = f"{side['set']} (build {side['build']})" if "build" in side else side["file"]
+        return f"{counted(side['count'], 'row')} since {side['since']} in {place}"
     if "build" not in side:
         return f"{counted(side['count'], 'new row')} in {side['file']}"
     return f"{side['rows']} rows of {side['set']} (build {side['build']})"
