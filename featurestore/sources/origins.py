@@ -25,7 +25,7 @@ SMALL_BYTES = 2**22  # a file no larger is read whole, and may be packed with ot
 # File times are coarse: a file written again within one tick keeps its stamp, so a young file's stamp proves nothing.
 _SETTLED_NS = 2 * 10**9
 _DOWNLOADS = 8  # threads that wait for a server need no core of their own
-_DIGITS = re.compile(r"([0-9]+)")
+_NUMBER = re.compile(r"0*([0-9]+)")
 
 
 class Draft(NamedTuple):
@@ -120,13 +120,10 @@ def is_hidden(name: str) -> bool:
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """Names sorted folder by folder, with part-2 before part-10."""
 
-    def key(name: str) -> tuple[list[list[Any]], str]:
-        parts: list[list[Any]] = list(map(_DIGITS.split, name.split("/")))
-        for runs in parts:
-            runs[1::2] = map(int, runs[1::2])
-        return parts, name
+    def with_length(digits: re.Match[str]) -> str:
+        return f"\1{len(digits[1]):03}{digits[1]}"
 
-    return sorted(names, key=key)
+    return sorted(names, key=lambda name: (_NUMBER.sub(with_length, name).replace("/", "\0"), name))
 
 
 def partition_of(name: str) -> dict[str, str | None]:
