@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from featurestore.audit.tracking import is_model_uri
 from featurestore.audit.tracking.links import models_by_run, origin
 from featurestore.definitions.version import Key, Version
-from featurestore.errors import NotFoundError, suggest
+from featurestore.errors import NotFoundError, StoreError, suggest
 from featurestore.names import fold
 from featurestore.results import Lineage
 from featurestore.storage.backend import Backend
@@ -88,7 +89,7 @@ def lineage(backend: Backend, reference: str | None, format: str, *, downstream:
         return _events(backend, reference)
     if format not in _FORMATS:
         raise NotFoundError(f"lineage has no format '{format}'.{suggest(format, [*_FORMATS, 'openlineage'])}")
-    return _FORMATS[format](_trace(backend, reference, downstream=downstream))
+    return _FORMATS[format](_with_table_versions(backend, _trace(backend, reference, downstream=downstream)))
 
 
 def _trace(backend: Backend, reference: str | None = None, *, downstream: bool = False) -> Graph:
@@ -105,6 +106,17 @@ def _trace(backend: Backend, reference: str | None = None, *, downstream: bool =
     elif downstream:
         _with_models(backend, graph)
     return graph.walked([found.model] if found.model else graph.roots, "downstream" if downstream else "upstream")
+
+
+def _with_table_versions(backend: Backend, graph: Graph) -> Graph:
+    """Say which version of each Delta or Iceberg table a build read. Only an upstream graph has few builds to open."""
+    for id in graph.names("build") if graph.direction == "upstream" else ():
+        with suppress(StoreError):  # the rest of the lineage needs no files
+            reads = backend.open(backend.find_build(id)).manifest.sources.values()
+            if tables := {read.source.name: version for read in reads if (version := read.snapshot.table_version)}:
+                versions = ", ".join(f"{name} at {version}" for name, version in tables.items())
+                graph.nodes[f"build:{id}"] |= {"tables": tables, "label": f"{id} ({versions})"}
+    return graph
 
 
 def _with_models(backend: Backend, graph: Graph) -> Graph:
