@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from featurestore.build.job import Job
@@ -9,7 +10,7 @@ from featurestore.definitions.linker import Name
 from featurestore.definitions.version import Head, Key
 from featurestore.errors import FeatureStoreError
 from featurestore.hashing import content_hash
-from featurestore.storage.locations import find_path
+from featurestore.storage.locations import find_source
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry.events import now
 from featurestore.storage.registry.ingests import Ingest
@@ -63,7 +64,8 @@ class StandIns:
     def _is_here(self, location: dict[str, Any]) -> bool:
         if "path" not in location:
             return "url" not in location
-        path = find_path(location, self._job.backend.settings.home)
+        if not isinstance(path := find_source(location, self._job.backend.settings.home), Path):
+            return False
         found = path.glob("[!.]*") if path.is_dir() else glob.iglob(str(path), recursive=True)  # noqa: PTH207
         return path.is_file() or any(found)
 

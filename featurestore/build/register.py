@@ -18,7 +18,7 @@ from featurestore.errors import DefinitionError, FeatureStoreError, about, liste
 from featurestore.expr.modules import find_code
 from featurestore.results import Change, Registration
 from featurestore.storage.backend import Backend, author, git_commit
-from featurestore.storage.locations import find_path, record_path, record_url
+from featurestore.storage.locations import find_path, record_path, record_source, record_url
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.events import Event
@@ -190,7 +190,8 @@ def _location(definition: Definition, home: Path) -> dict[str, Any]:
     if "keys_of" in definition.settings:
         return {}
     if path := definition.location.path:
-        return record_path(definition.folder / Path(path).expanduser(), home)
+        with about(definition.subject):
+            return record_source(path, definition.folder, home)
     if url := definition.location.url:
         with about(definition.subject):
             return record_url(url, definition.folder)

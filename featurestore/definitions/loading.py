@@ -162,7 +162,7 @@ def _gather(given: Definitions) -> Iterator[Definition]:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    visible = (file for file in path.iterdir() if not file.name.startswith("."))
+    visible = (file for file in path.iterdir() if not file.name.startswith(".") and not file.is_fifo())
     return sorted(file for file in visible if file.suffix.lower() in (".yaml", ".yml"))
 
 

@@ -188,7 +188,6 @@ class Needs:
         self._ignored = ignored_builds
         self._read: set[str] = set()
         self.paths: set[str] = set()
-        # The SHA-256 of each needed file, and of the user's file that each needed snapshot was made from.
         self.digests: set[str] = set()
 
     def refresh(self) -> None:
@@ -200,7 +199,7 @@ class Needs:
         # A frame's snapshot is its only copy, and an archived source can be restored.
         for head in registry.versions.heads("source"):
             if "snapshot" in head.location:
-                self._add_snapshot(Snapshot.model_validate(head.location["snapshot"]))
+                self._add(*Snapshot.model_validate(head.location["snapshot"]).stored_files())
 
     def _add_build(self, entry: BuildEntry) -> None:
         build = self._backend.open(entry)
@@ -211,13 +210,7 @@ class Needs:
                 return
             raise StoreError(f"nothing was freed, as the files of build {entry.id} are not known: {error}") from None
         self._add(build.manifest_file, *manifest.files())
-        for read in manifest.sources.values():
-            self._add_snapshot(read.snapshot)
         self._read.add(entry.manifest["path"])
-
-    def _add_snapshot(self, snapshot: Snapshot) -> None:
-        self._add(*(part.file for part in snapshot.files))
-        self.digests |= {part.origin_sha256 for part in snapshot.files}
 
     def _add(self, *files: StoredFile) -> None:
         self.paths |= {file.path for file in files}

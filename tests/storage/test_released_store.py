@@ -14,6 +14,7 @@ import pytest
 
 from featurestore import FeatureStore
 from featurestore.errors import NotFoundError
+from tests.storage.project import read_only
 
 RELEASED = "a43836e"
 DEFINITIONS = """
@@ -79,3 +80,19 @@ def test_a_name_does_not_stand_for_a_faulty_fit(made, upgraded):
     )
     upgraded.build("fitted")
     assert upgraded.transform("fitted", row)["ratio_z"][0] == 0
+
+
+@pytest.mark.slow
+def test_it_can_be_read_without_write_access_and_says_why_it_cannot_be_promoted(made, upgraded):
+    old = made[1]["read"][0]
+    assert old in read_only(upgraded.path, "list", "builds").stdout
+    refused = read_only(upgraded.path, "promote", old, "--as", "prod")
+    assert (refused.returncode, "cannot write to the store" in refused.stderr) == (1, True)
+
+
+def test_an_old_build_can_be_promoted_and_outlives_retention(made, upgraded, caplog):
+    old, faulty = made[1]["read"]
+    upgraded.promote(old, "prod")
+    assert "earlier release" in caplog.text
+    assert upgraded.gc(keep_last=0).deleted_builds == [made[1]["fitted"][0]]
+    assert upgraded.fetch("read@prod").to_arrow()[1].to_pylist() == faulty

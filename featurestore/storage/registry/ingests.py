@@ -9,7 +9,7 @@ from featurestore.storage.registry.database import Database, chunks
 from featurestore.storage.registry.events import now
 from featurestore.storage.registry.tables import ingests
 
-# A stored file needs two or three notes. Notes on files that have since been rewritten can pile up behind it.
+# Notes that no work will ask for again, such as on yesterday's checks, can pile up behind a file that stays.
 _PER_FILE, _SPARE = 10, 1_000
 
 
