@@ -129,6 +129,11 @@ class TrainingData:
         X = for_models(X, model_names(self.features), self._levels)
         return X, y[labels[0]] if len(labels) == 1 else y if labels else None
 
+    def weights(self, split: str | None = "train") -> pd.Series | None:
+        """The `sample_weight` of each row that `xy` gives, or None if the set has no `weight`."""
+        name = self.stored.manifest.choices.get("weight")
+        return self.to_pandas(split, [name])[name] if name else None
+
     def batches(
         self, split: str | None = None, columns: Sequence[str] | None = None, size: int | None = None
     ) -> Iterator[pa.RecordBatch]:
