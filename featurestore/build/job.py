@@ -149,7 +149,8 @@ class Job:
     def events_of(self, short: str) -> tuple[Frame, SortCache]:
         """A source's rows as history, once they have passed its checks."""
         self.check([source := self.source(short)])
-        return self.frame_of(source), SortCache(self.backend.files.cache, self.snapshot_of(source).id)
+        snapshot = self.snapshot_of(source)
+        return self.frame_of(source), SortCache(self.backend.files.cache, snapshot.id, snapshot.file_rows, source.name)
 
     def check(self, sources: Iterable[Key]) -> None:
         """Refuse sources that fail their `checks`. The store remembers a snapshot that has passed."""

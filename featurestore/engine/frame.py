@@ -73,6 +73,13 @@ class Frame:
     def without(self, ids: Collection[str]) -> Self:
         return replace(self, attached={id: values for id, values in self.attached.items() if id not in ids})
 
+    def between(self, start: int, stop: int) -> Self:
+        """The rows from `start` to `stop`, each of which is where a file starts or ends."""
+        inside = (part for part in self.parts if start <= part.start < stop)
+        if not (parts := tuple(replace(part, start=part.start - start, stop=part.stop - start) for part in inside)):
+            return self.of_table(_empty(self.stored)).attach(pa.table({id: v[:0] for id, v in self.attached.items()}))
+        return replace(self, parts=parts, attached={id: values[start:stop] for id, values in self.attached.items()})
+
     def scan(self, ids: Sequence[str], part: Part | None = None, at_least: int = 0) -> Iterator[tuple[int, pa.Table]]:
         """Each batch of one part or of all, after the position of its first row. Text may be dictionary-encoded.
 

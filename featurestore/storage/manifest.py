@@ -6,9 +6,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pydantic import Field
+
 from featurestore.definitions.version import Key
 from featurestore.expr.nodes import Type
 from featurestore.storage.files import Record, StoredFile
+
+# The path and the number of rows of each of a snapshot's files, by which two snapshots' shared rows are recognised.
+FileRows = tuple[tuple[str, int], ...]
 
 
 class Origin(NamedTuple):
@@ -58,6 +63,10 @@ class Snapshot(Record):
     def contents(self) -> str:
         """Equal for snapshots of the same files, however those were read."""
         return self.origins_sha256 or "".join(file.origin_sha256 for file in self.files)
+
+    @property
+    def file_rows(self) -> FileRows:
+        return tuple((part.file.path, part.rows) for part in self.files)
 
     def stored_files(self) -> list[StoredFile]:
         return [file for part in self.files for file in (part.file, part.listing) if file]
@@ -112,6 +121,21 @@ class BuildColumn(Record):
     nulls: int
 
 
+class Piece(Record):
+    """What one file of a group holds: the set's rows among those of the source from `start` to `stop`.
+
+    A later build that shares the file takes its counts from here. Counts of zero are left out.
+    """
+
+    start: int
+    stop: int
+    rows: int
+    digest: str  # of which rows those are or, in the group that holds the splits, of each row's split
+    nulls: dict[str, int] = Field(default_factory=dict)  # by stored name
+    introduced: dict[str, int] = Field(default_factory=dict)  # by id, as in `Gaps`
+    found_nothing: dict[str, int] = Field(default_factory=dict)
+
+
 class Gaps(Record):
     """Where one computed column has no value, whether or not it is in the fetched table."""
 
@@ -143,6 +167,8 @@ class Manifest(Record):
     plan: StoredFile
     parameters: tuple[StoredFile, ...]
     groups: tuple[tuple[StoredFile, ...], ...]
+    # By the number of a group, a piece for each of its files. Resampled rows and format 1 have none.
+    pieces: dict[int, tuple[Piece, ...]] = Field(default_factory=dict)
     columns: tuple[BuildColumn, ...]
     gaps: dict[str, Gaps]  # by id
     libraries: dict[str, str]

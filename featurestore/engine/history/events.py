@@ -1,22 +1,16 @@
-"""A snapshot's events, hashed by key into buckets and sorted within each, once.
+"""A snapshot's events, hashed by key into buckets and sorted within each, once."""
 
-They are kept in disposable files, each of which proves itself whole every time it is read.
-"""
-
-import hashlib
-import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 
 from featurestore.engine.frame import Frame, Part, blank
+from featurestore.engine.history.cache import SortCache
 from featurestore.engine.history.kernel import Piece
 from featurestore.engine.history.keys import bucket_of, key_table
 from featurestore.engine.history.order import running_total, stable_order
@@ -30,10 +24,11 @@ from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import ARROW_TYPES, LOWEST, Ints, Mask, choose_rows, flags, take, whole
 from featurestore.expr.history import History
 from featurestore.expr.nodes import Column
+from featurestore.expr.plan import ROW
 from featurestore.hashing import content_hash
 
 # Raise it with any change to what the cached files hold.
-_FORMAT = 4
+_FORMAT = 5
 # The events in an average bucket: few enough for the processor's cache, and enough to keep Python's share small.
 _BUCKET_EVENTS = 2**18
 # Each batch leaves a slice in each bucket, and small slices are slow. So past this many, buckets grow if they can.
@@ -43,74 +38,6 @@ _BYTES_PER_EVENT = 400
 # The columns that fit in that memory while they are sorted.
 _COLUMNS_AT_ONCE = 24
 _CLOCKS = ("time", "available", "replaced")
-_BLOCK_BYTES = 512
-_SEAL_BYTES = 32
-
-
-class MissingError(Exception):
-    """A cached file is absent or damaged."""
-
-
-@dataclass(frozen=True)
-class SortCache:
-    """Where one snapshot's sorted copies are kept. With no `folder`, they last only as long as the scratch folder."""
-
-    folder: Path | None
-    snapshot_id: str
-
-    def tables(self, arrangement: object, scratch: Path) -> "CachedTables":
-        """The files for one way of sorting the snapshot, which is described as JSON."""
-        name = content_hash([self.snapshot_id, arrangement])[:32]
-        return CachedTables((self.folder or scratch) / "sorted" / self.snapshot_id / name)
-
-
-@dataclass(frozen=True)
-class CachedTables:
-    """Tables by name. A name always means the same content, so processes may race to write it."""
-
-    folder: Path
-
-    def has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
-
-    def put(self, name: str, table: pa.Table) -> None:
-        """There is no sync: a file that a power cut leaves incomplete fails its seal."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            with pa.OSFile(str(draft), "w") as file:
-                with pa.ipc.new_stream(file, table.schema) as writer:
-                    writer.write_table(table)
-                file.write(bytes(-file.tell() % _BLOCK_BYTES))
-            seal = self._seal(name, _mapped(draft))
-            with draft.open("ab") as file:
-                file.write(seal)
-            draft.replace(self.folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def get(self, name: str) -> pa.Table:
-        """The table, memory-mapped."""
-        try:
-            content = _mapped(self.folder / name)
-        except OSError as error:
-            raise MissingError(name) from error
-        if content.size % _BLOCK_BYTES == _SEAL_BYTES:
-            body, seal = content[:-_SEAL_BYTES], content[-_SEAL_BYTES:]
-            if self._seal(name, body) == seal.to_pybytes():
-                return pa.ipc.open_stream(body).read_all()
-        raise MissingError(name)
-
-    def _seal(self, name: str, body: pa.Buffer) -> bytes:
-        """Hashing a weighted sum of each block is several times faster than hashing the blocks."""
-        words = np.frombuffer(body, np.uint64).reshape(-1, _BLOCK_BYTES // 8)
-        sums = np.einsum("ij,j->i", words, np.arange(1, _BLOCK_BYTES // 4, 2, dtype=np.uint64))
-        return hashlib.sha256(f"{self.folder.name}/{name}".encode() + sums.tobytes()).digest()
-
-
-def _mapped(path: Path) -> pa.Buffer:
-    with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
 
 
 class Source(Protocol):
@@ -127,6 +54,9 @@ class Source(Protocol):
     def frame_with(self, columns: Sequence[Column]) -> Frame:
         """The frame, with those of `columns` that it lacks."""
 
+    def between(self, start: int, stop: int, cache: SortCache) -> Self:
+        """The rows of some of its files, as a source of their own."""
+
 
 class SortedEvents:
     """A bucket with a busy key may outgrow a thread's memory, so each is stored in pieces, with a file per column.
@@ -135,9 +65,12 @@ class SortedEvents:
     row can ever see, such as deletions, are left out.
     """
 
-    def __init__(self, node: History, columns: Sequence[Column], source: Source, resources: Resources) -> None:
-        self._node, self._source, self._resources = node, source, resources
-        size, affordable = len(source.frame), max(resources.memory_limit // resources.threads // _BYTES_PER_EVENT, 2)
+    def __init__(
+        self, node: History, columns: Sequence[Column], source: Source, resources: Resources, size: int | None = None
+    ) -> None:
+        self._node, self.source, self._resources = node, source, resources
+        size = len(source.frame) if size is None else size
+        affordable = max(resources.memory_limit // resources.threads // _BYTES_PER_EVENT, 2)
         self.piece_size = min(2 ** (affordable.bit_length() - 1), 8 * _BUCKET_EVENTS)
         self.buckets = 1 + max(size * 2 // self.piece_size, min(size // _BUCKET_EVENTS, _ENOUGH_BUCKETS))
         is_late = node.time and (node.available or node.clock.known_at_end)
@@ -145,6 +78,8 @@ class SortedEvents:
         self._clocks = [*self._order, *(["replaced"] if node.id and node.available else [])]
         self._columns = {content_hash(source.identify(column))[:32]: column for column in columns}
         self._names = ["starts", *self._clocks, *self._columns]
+        # A state's position in the source lets it be told later that an appended state has replaced it.
+        self._stored = ["keys", *self._names, *([ROW] if node.id else [])]
         roles = [node.keys, [node.time], [node.time and node.available], node.id, [node.deleted]]
         self._deciding = [column for role in roles for column in role if column]
         order = [[source.identify(column) for column in role if column] for role in roles]
@@ -168,27 +103,50 @@ class SortedEvents:
             yield Piece(stored["starts"].to_numpy(), time, available, replaced, table)
             number, start = number + 1, start + len(time)
 
+    def positions(self, bucket: int, piece: int) -> Ints:
+        """Where each event of one piece is in the source, which must have an `id`."""
+        found: Ints = self._files.get(f"{bucket}.{piece}.{ROW}")[0].to_numpy()
+        return found
+
+    @property
+    def is_stored(self) -> bool:
+        return all(map(self._files.has, self._stored))
+
+    def before_appends(self) -> Iterator["SortedEvents"]:
+        """The same events as they may have been sorted before more files were appended, the newest first."""
+        for cache in self.source.cache.before_appends():
+            source = self.source.between(0, cache.rows, cache)
+            yield SortedEvents(self._node, [*self._columns.values()], source, self._resources)
+
     def prepare(self, afresh: bool) -> None:
-        """Sort and store whatever the cache lacks, or everything."""
-        missing = [name for name in ["keys", *self._names] if afresh or not self._files.has(name)]
+        """Sort and store whatever the cache lacks, or everything, and delete the copies which that supersedes."""
+        missing = [name for name in self._stored if afresh or not self._files.has(name)]
         for start in range(0, len(missing), _COLUMNS_AT_ONCE):
             self._sort(missing[start : start + _COLUMNS_AT_ONCE])
+        self._files.note_use()
+        for earlier in self.before_appends() if missing else ():
+            if all(self._files.has(name) for name in earlier._files.names() if "." not in name):
+                earlier._files.delete()
 
     def _sort(self, missing: Sequence[str]) -> None:
         columns = {name: self._columns[name] for name in missing if name in self._columns}
-        frame = self._source.frame_with([*self._deciding, *columns.values()]).attach(self._replaced)
         with Buckets(self.buckets, self._resources) as buckets:
-            nulls = self._resources.map(lambda part: self._deal(frame, part, columns, buckets), frame.parts)
-            self._refuse_nulls(sum(nulls, Counter()))
+            self._fill(buckets, columns)
             largest_first = sorted(range(self.buckets), key=lambda bucket: -buckets.rows(bucket))
             self._resources.map(lambda bucket: self._store(bucket, missing, buckets), largest_first)
         for name in missing:
             self._files.put(name, pa.table({}))  # the mark that all its pieces were written
 
+    def _fill(self, buckets: Buckets, columns: dict[str, Column]) -> None:
+        """Deal every event to its bucket, with these of its columns."""
+        frame = self.source.frame_with([*self._deciding, *columns.values()]).attach(self._replaced)
+        nulls = self._resources.map(lambda part: self._deal(frame, part, columns, buckets), frame.parts)
+        self._refuse_nulls(sum(nulls, Counter()))
+
     @cached_property
     def _replaced(self) -> pa.Table:
         """The column `REPLACED`, if the events need it and lack it. Spark works it out before it splits them by key."""
-        node, frame = self._node, self._source.frame
+        node, frame = self._node, self.source.frame
         is_needed = node.id and REPLACED not in frame
         return pa.table({REPLACED: replaced_at(node, frame, self._resources)} if is_needed else {})
 
@@ -199,20 +157,36 @@ class SortedEvents:
         ids = [*dict.fromkeys(column.id for column in reads if column), *([REPLACED] if node.id else [])]
         for start, batch in frame.scan(ids, part):
             table, clocks = key_table(batch, node.keys, node.keys), self._clocks_of(batch)
-            bucket, kept = bucket_of(table, self.buckets, self._resources), self._are_ever_seen(batch, clocks)
+            kept = self._are_ever_seen(batch, clocks)
             # A deletion need hold no more than its id and when it was made.
             nulls["time"] += int(np.count_nonzero(kept & (clocks["time"] == LOWEST)))
             nulls["available"] += batch[node.available.id].null_count if node.time and node.available else 0
-            for key in (key for key in table.columns if key.null_count):
-                kept &= flags(whole(key.is_valid()))
-            for name in self._clocks:
-                table = table.append_column(name, [clocks[name]])
-            for name, column in columns.items():
-                table = table.append_column(name, whole(batch[column.id]))
-            if not kept.all():
-                table, bucket = choose_rows(table, kept), bucket[kept]
-            buckets.add(table, bucket, rank=start)
+            kept &= self._can_be_asked_for(table)
+            clocks |= {ROW: np.arange(start, start + len(batch))} if node.id else {}
+            values = {name: whole(batch[column.id]) for name, column in columns.items()}
+            self._add(buckets, table, clocks, values, kept, rank=start)
         return nulls
+
+    def _can_be_asked_for(self, keys: pa.Table) -> Mask:
+        """A key with a NULL in it matches nothing."""
+        found = np.ones(keys.num_rows, bool)
+        for key in (key for key in keys.columns if key.null_count):
+            found &= flags(whole(key.is_valid()))
+        return found
+
+    def _add(
+        self,
+        buckets: Buckets,
+        keys: pa.Table,
+        clocks: dict[str, Ints],
+        values: dict[str, pa.Array],
+        kept: Mask,
+        rank: int,
+    ) -> None:
+        """Deal the events that are `kept`. Beside their clocks, `clocks` has the positions of revised ones."""
+        numbers = {name: clocks[name] for name in self._stored if name in clocks}
+        table = choose_rows(pa.table(dict(zip(keys.column_names, keys.columns, strict=True)) | numbers | values), kept)
+        buckets.add(table, bucket_of(table.select(keys.column_names), self.buckets, self._resources), rank)
 
     def _clocks_of(self, batch: pa.Table) -> dict[str, Ints]:
         """The events of an untimed source are all at time 0."""
@@ -235,7 +209,7 @@ class SortedEvents:
     def _refuse_nulls(self, nulls: Counter[str]) -> None:
         for name, column in (("time", self._node.time), ("available", self._node.available)):
             if column and nulls[name]:
-                spelling = self._source.frame.stored.get(column.id, [column.id])[0]
+                spelling = self.source.frame.stored.get(column.id, [column.id])[0]
                 raise DataError(
                     f"source '{self._node.source}' has {counted(nulls[name], 'row')} with no `{name}`: column "
                     f"'{spelling}' is NULL there. Fill it in, or remove those rows from the source."

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from featurestore.engine.frame import Frame
 from featurestore.engine.keys import group_numbers
 from featurestore.engine.resources import Resources
-from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Ints, mix, whole
+from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Ints, Mask, flags, mix, whole
 from featurestore.expr.keys import comparable
 from featurestore.expr.nodes import TEMPORAL, Column, Type
 
@@ -43,6 +43,13 @@ def key_numbers(known: pa.Table, keys: pa.Table) -> Ints:
     count = known.num_rows
     numbers: Ints = np.minimum(group_numbers(pa.concat_tables([known, keys]).columns)[count:], count)
     return numbers
+
+
+def may_be_among(keys: pa.Table, known: pa.Table) -> Mask:
+    """The keys each of whose parts is in that column of `known`. Those that are rows of it are among them."""
+    parts = zip(keys.columns, known.columns, strict=True)
+    found: Mask = np.logical_and.reduce([flags(whole(pc.is_in(own, whole(other)))) for own, other in parts])
+    return found
 
 
 def bucket_of(keys: pa.Table, buckets: int, resources: Resources) -> Ints:

@@ -5,21 +5,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from featurestore.engine.frame import Frame, Part
-from featurestore.engine.history.events import MissingError, SortCache, SortedEvents
+from featurestore.engine.history.appended import Asked, Extended, copy_to_extend
+from featurestore.engine.history.cache import MissingError, SortCache
+from featurestore.engine.history.events import SortedEvents
 from featurestore.engine.history.kernel import Events, Piece, Query, Selection, SortedRows, Statistic, answer
 from featurestore.engine.history.keys import bucket_of, can_match, first_keys, key_numbers, key_table, shown
 from featurestore.engine.history.spill import Buckets, Slice, sort_within
 from featurestore.engine.history.timing import Timing, complete_until, instants, with_completeness
+from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.streams import map_stream, write_stream
 from featurestore.errors import DataError, counted, listed
-from featurestore.expr.arrow import ARROW_TYPES, Mask, take_rows
+from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Mask, take_rows
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, identity
@@ -162,6 +166,8 @@ class _Source:
     stored_cache: SortCache
     events_of: EventsOf | None
     resources: Resources
+    # Whether it is an error for a hop to match no key. Some of a source's files may well have none that matches.
+    must_match: bool = True
 
     def __post_init__(self) -> None:
         self._extended = self.frame
@@ -189,11 +195,14 @@ class _Source:
             rows = with_formulas(frame, node.row_columns, self.derived, self.resources)
             events, cache = self.events_of(node.source)
             found = read_history(nodes, rows, events, cache, self.resources, self.events_of)
-            if len(rows) and not found.matched:
+            if self.must_match and len(rows) and not found.matched:
                 raise no_match(node, rows, events)
             frame = rows.attach(found.columns)
         self._extended = with_formulas(frame, columns, self.derived, self.resources)
         return self._extended
+
+    def between(self, start: int, stop: int, cache: SortCache) -> Self:
+        return replace(self, frame=self.frame.between(start, stop), stored_cache=cache, must_match=False)
 
     def _missing(self, frame: Frame) -> dict[str, Expr]:
         return {id: expr for id, expr in self.derived.items() if id not in frame}
@@ -224,8 +233,8 @@ class _Join:
         formulas = {name: expr for name, expr in self._inputs.items() if not isinstance(expr, Column)}
         self._program = BatchProgram(formulas)
         self._types = {name: ARROW_TYPES[expr.type] for name, expr in self._inputs.items()}
-        columns = [column for expr in self._inputs.values() for column in expr.columns()]
-        self._events = SortedEvents(node, columns, source, resources)
+        self._columns = [column for expr in self._inputs.values() for column in expr.columns()]
+        self._events = SortedEvents(node, self._columns, source, resources)
         self._most_rows = max(self._events.piece_size * 8 // (len(nodes) + 16), 1)
         self._block_rows = min(max(_BLOCK_ROWS, len(rows) // _ENOUGH_BLOCKS), self._most_rows)
 
@@ -243,6 +252,9 @@ class _Join:
         return name
 
     def run(self, afresh: bool) -> Found:
+        if self._node.time and not afresh and (copy := copy_to_extend(self._events, len(self._rows))):
+            source = self._events.source
+            self._events = Extended(self._node, self._columns, source, copy, self._asked(), self._resources)
         self._events.prepare(afresh)
         if not self._node.time and any(node.agg == "lookup" for node in self._nodes.values()):
             self._refuse_duplicates()
@@ -253,6 +265,18 @@ class _Join:
         masks = {name: table[name].to_numpy() for name in set(self._masks.values())}
         columns = table.select(range(len(self._nodes))).rename_columns(list(self._nodes))
         return Found(columns, {name: masks[self._masks[query]] for name, query in self._queries.items()}, matched)
+
+    def _asked(self) -> Asked:
+        node = self._node
+        assert node.row_time
+        rows = Rows(self._rows, {}, self._resources).collect({each.id: each for each in node.row_columns})
+        keys, times = key_table(rows, node.row_keys, node.keys), instants(rows[node.row_time.id], node.clock.row_zone)
+        # No rule gives a later row an earlier bound.
+        earliest, latest = times.min(initial=HIGHEST, keepdims=True), times.max(initial=LOWEST, keepdims=True)
+        reaches = {(query.selection.timing, query.window) for query in self._queries.values()}
+        start = min(LOWEST if window is None else timing.start(earliest, window)[0] for timing, window in reaches)
+        end = max(timing.end(latest)[0] for timing, _ in reaches)
+        return Asked(keys.filter(first_of_each(group_numbers(keys.columns))), int(start), int(end))
 
     def _is_small_table(self) -> bool:
         """Whether the source has no time, and so few keys that answering each once is quicker than sorting the rows."""

@@ -1,20 +1,23 @@
 """Revised events. Rows that share an `id` are states of one event, and each is current until the next is available."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from featurestore.engine.frame import Frame, Part
-from featurestore.engine.history.keys import bucket_of, key_table, shown
+from featurestore.engine.history.keys import bucket_of, key_table, may_be_among, shown
 from featurestore.engine.history.order import stable_order
 from featurestore.engine.history.spill import Buckets
 from featurestore.engine.history.timing import availability
 from featurestore.engine.keys import group_numbers
 from featurestore.engine.resources import Resources
+from featurestore.engine.rows import Rows
 from featurestore.errors import DataError, listed
 from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, Mask, whole
 from featurestore.expr.history import History
+from featurestore.expr.nodes import column
 from featurestore.expr.plan import ROW
 
 # The id of the column that says when each state stops being current.
@@ -25,9 +28,10 @@ _BYTES_PER_STATE = 150
 
 def replaced_at(node: History, events: Frame, resources: Resources) -> Ints:
     """For each row of the source, when the next state of its event is available, or the highest integer if never."""
-    fits = 8 * len(events) <= resources.thread_memory
-    size = len(events)
-    found: Ints = np.empty(size, np.int64) if fits else np.memmap(resources.new_path(), np.int64, "w+", shape=size)
+    found: Ints = np.zeros(len(events), np.int64)
+    if found.nbytes > resources.thread_memory:
+        found.tofile(path := resources.new_path())  # not a sparse file, with which a full disk would kill the process
+        found = np.memmap(path, np.int64, "r+")
 
     def keep(states: pa.Table) -> None:
         found[states[ROW].to_numpy()] = replacements(node, states)
@@ -45,6 +49,26 @@ def first_states(node: History, events: Frame, resources: Resources) -> Mask:
 
     _for_whole_events(node, events, keep, resources)
     return found
+
+
+def sharing_ids(node: History, events: Frame, others: pa.Table, resources: Resources) -> Mask:
+    """All the states of the events whose ids are the columns of `others`, and perhaps all those of some more."""
+    ids = key_table(others.rename_columns([each.id for each in node.id]), node.id, node.id)
+
+    def find(part: Part) -> list[Mask]:
+        batches = events.scan([each.id for each in node.id], part)
+        return [may_be_among(key_table(batch, node.id, node.id), ids) for _, batch in batches]
+
+    return np.concatenate([*chain.from_iterable(resources.map(find, events.parts))])
+
+
+def replaced_anew(node: History, events: Frame, start: int, resources: Resources) -> tuple[Ints, Ints]:
+    """The positions of the states that are from `start` on, or share an id with one, and `replaced_at` for those."""
+    ids = Rows(events.between(start, len(events)), {}, resources).collect({each.id: each for each in node.id})
+    chosen = sharing_ids(node, events, ids, resources)
+    columns = {id: column(id, events.stored[id][1]) for id in state_columns(node, events)}
+    states = Frame.of_table(Rows(events, {}, resources, chosen).collect(columns))
+    return np.flatnonzero(chosen), replaced_at(node, states, resources)
 
 
 def state_columns(node: History, events: Frame) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pytest
 
-from featurestore.engine.history.events import CachedTables, MissingError
+from featurestore.engine.history.cache import CachedTables, MissingError
 from featurestore.engine.history.read import SortCache, read_history
 from featurestore.expr import column
 from tests.engine.history.reference import Case
