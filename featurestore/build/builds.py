@@ -58,7 +58,7 @@ def describe(manifest: Manifest, mlflow_run: str | None, *, columns_reused: int 
         nulls_introduced={gap.name: gap.introduced for gap in gaps if gap.introduced},
         found_nothing={gap.name: gap.found_nothing / members for gap in gaps if gap.found_nothing is not None},
         mlflow_run=mlflow_run,
-        as_of=manifest.as_of and manifest.as_of.isoformat(),
+        as_of=manifest.as_of.isoformat() if manifest.as_of else None,
         untimed_sources=list(manifest.untimed_sources),
     )
 
@@ -73,6 +73,7 @@ def _make(job: Job, version: Version, id: str) -> BuildResult | None:
     file, at = job.staging.add_json("manifests", manifest.model_dump_json(indent=1)), manifest.created_at
     entry = BuildEntry(id, version.key, version.number, file.model_dump(), manifest.rows, at, at)
     keys = [*(step.key for step in plan.steps if step.fitted), *(column.key for column in manifest.columns)]
+    keys.append(materializer.series)
     details = {"set": version.key.name, "manifest": file.sha256}
     details |= {"as_of": manifest.as_of.isoformat()} if manifest.as_of else {}
     event = Event(

@@ -1,44 +1,56 @@
 """Making a new build's files and its manifest."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from importlib.metadata import version
+from importlib.metadata import distribution
 
 from featurestore.build.dataset import read_columns
 from featurestore.build.fit import fit, null_refusal
 from featurestore.build.fitting import Fold
 from featurestore.build.job import Job
+from featurestore.build.predecessor import Predecessor
 from featurestore.build.reuse import Earlier
-from featurestore.build.writer import Written, write_parquet, write_rows
+from featurestore.build.writer import Group, Written, write_parquet, write_rows
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
+from featurestore.engine.local import LocalEngine
+from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, column
-from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Plan
+from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Plan, upstream
 from featurestore.hashing import content_hash
 from featurestore.storage.backend import author
 from featurestore.storage.build import save_plan
 from featurestore.storage.files import StoredFile
-from featurestore.storage.manifest import REVISION, BuildColumn, Gaps, Manifest, Pin, Role, SourceRead
+from featurestore.storage.manifest import REVISION, BuildColumn, Gaps, Manifest, Piece, Pin, Role, SourceRead
 from featurestore.storage.registry.events import now
 
 _LIBRARIES = ("featurestore", "duckdb", "pyarrow", "numpy", "pandas", "scipy", "scikit-learn", "imbalanced-learn")
 Files = tuple[StoredFile, ...]
 
 log = logging.getLogger("featurestore")
-_version = cache(version)
 
 
 @dataclass
 class _Table:
     """A build's columns, as they are gathered from earlier builds and from new files."""
 
-    groups: dict[Files, int] = field(default_factory=dict)
+    groups: list[Files] = field(default_factory=list)
+    pieces: dict[int, tuple[Piece, ...]] = field(default_factory=dict)
     columns: dict[str, BuildColumn] = field(default_factory=dict)
 
-    def add(self, slot: "_Slot", files: Files, stored_as: str, nulls: int) -> None:
-        group = self.groups.setdefault(files, len(self.groups))
+    def add_group(self, files: Iterable[StoredFile], pieces: Iterable[Piece] = ()) -> int:
+        self.groups.append(tuple(files))
+        if pieces := tuple(pieces):
+            self.pieces[len(self.groups) - 1] = pieces
+        return len(self.groups) - 1
+
+    def add_written(self, group: Group) -> int:
+        return self.add_group((file for _, file in group.pieces), (piece for piece, _ in group.pieces))
+
+    def add(self, slot: "_Slot", group: int, stored_as: str, nulls: int) -> None:
         self.columns[slot.name] = BuildColumn(
             name=slot.name,
             type=slot.column.type,
@@ -69,7 +81,13 @@ class Materializer:
         self._id = id
         self._layout = SetLayout(job.graph, key)
         self._keys = job.graph.closure([key])
+        self._libraries = {name: _version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))}
+        # Builds that agree in this may share the values of some rows. A backtest is nobody's predecessor but another's.
+        code = [job.backend.settings.engine, REVISION, self._libraries]
+        self.series = content_hash(["series", key.name, self._layout.source, code, bool(job.graph.as_of)])
         self._earlier = Earlier(job.backend)
+        if not job.cluster and (last := self._earlier.newest(self.series)):
+            self._earlier.predecessor = Predecessor(job, self._layout.source, last)
         self._fitted = fit(job, self._layout, fold=fold, earlier=self._earlier)
         self._row_changes = dict(self._fitted.row_changes)
         self._table = _Table()
@@ -111,10 +129,15 @@ class Materializer:
     def _reuse(self, slots: list[_Slot]) -> list[_Slot]:
         """Take what earlier builds hold, and return the slots that are left."""
         found, binder = self._earlier.columns([slot.key for slot in slots]), self._fitted.binder
+        numbers: dict[tuple[str, int], int] = {}
         for slot in slots:
             if slot.key in found:
                 manifest, held = found[slot.key]
-                self._table.add(slot, manifest.groups[held.group], held.stored_as, held.nulls)
+                if (group := (manifest.id, held.group)) not in numbers:
+                    numbers[group] = self._table.add_group(
+                        manifest.groups[held.group], manifest.pieces.get(held.group, ())
+                    )
+                self._table.add(slot, numbers[group], held.stored_as, held.nulls)
                 self._gaps |= {id: manifest.gaps[id] for id in binder.upstream([slot.column]) if id in manifest.gaps}
                 self.columns_reused += slot.role != "bookkeeping"
         return [slot for slot in slots if slot.key not in found]
@@ -122,20 +145,42 @@ class Materializer:
     def _write(self, slots: list[_Slot], plan: Plan) -> None:
         fitted, job = self._fitted, self._job
         bookkeeping = [slot for slot in slots if slot.role == "bookkeeping"]
-        by_name = {slot.name: slot for slot in slots if slot.role != "bookkeeping"}
-        columns = {name: slot.column for name, slot in by_name.items()}
-        engine = fitted.engine_for(list(columns.values()))
+        slots = [slot for slot in slots if slot.role != "bookkeeping"]
+        engine = fitted.engine_for(reads := [slot.column for slot in slots])
         if bookkeeping:
             engine = fitted.split_engine()
-        write = partial(write_rows, columns, bool(bookkeeping), job.staging, job.backend.progress)
+        begun, predecessor = Written(Group({}) if bookkeeping else None, []), self._earlier.predecessor
+        if predecessor and isinstance(engine, LocalEngine):
+            begun = Written(begun.splits and predecessor.splits(engine), predecessor.groups(reads, engine))
+        continued = {each.id for group in begun.groups for each in group.columns.values()}
+        columns = {slot.name: slot.column for slot in slots if slot.column.id not in continued}
+        has_history = any(isinstance(expr, History) and expr.time for expr in engine.definitions.values())
+        tapered = has_history and isinstance(engine, LocalEngine)
+        write = partial(write_rows, columns, begun, tapered, job.staging, job.backend.progress)
         written = Written.joined(engine.each(write, columns.values()))
-        for slot in bookkeeping:
-            self._table.add(slot, tuple(written.splits), slot.name, 0)
-        for group in written.groups:
-            for name in group.columns:
-                self._table.add(by_name[name], tuple(group.files), name, group.nulls[name])
-            self._gaps |= {id: Gaps(name=plan.name_of(id), introduced=n) for id, n in group.introduced.items() if n}
-        self._gaps |= {id: Gaps(name=plan.name_of(id), found_nothing=n) for id, n in written.found_nothing.items()}
+        if written.splits:
+            number = self._table.add_written(written.splits)
+            for slot in bookkeeping:
+                self._table.add(slot, number, slot.name, 0)
+        joined = {id: count for id, count in written.found_nothing.items() if id in plan.outputs}
+        self._gaps |= {id: Gaps(name=plan.name_of(id), found_nothing=count) for id, count in joined.items()}
+        self._add_groups(written.groups, slots, plan)
+
+    def _add_groups(self, groups: Sequence[Group], slots: Sequence[_Slot], plan: Plan) -> None:
+        """Put the slots in the table, with the counts of their groups' pieces added up."""
+        definitions, places = self._fitted.binder.definitions, dict[str, tuple[int, str, int]]()
+        for group in groups:
+            number, pieces = self._table.add_written(group), [piece for piece, _ in group.pieces]
+            for name, each in group.columns.items():
+                places.setdefault(each.id, (number, name, sum(piece.nulls.get(name, 0) for piece in pieces)))
+            for id in upstream(group.columns.values(), definitions):
+                if isinstance(definitions.get(id), History):
+                    count = sum(piece.found_nothing.get(id, 0) for piece in pieces)
+                    self._gaps[id] = Gaps(name=plan.name_of(id), found_nothing=count)
+                elif count := sum(piece.introduced.get(id, 0) for piece in pieces):
+                    self._gaps[id] = Gaps(name=plan.name_of(id), introduced=count)
+        for slot in slots:
+            self._table.add(slot, *places[slot.column.id])
 
     def _resample(self, slots: list[_Slot], plan: Plan, rows: dict[str, int]) -> list[_Slot]:
         """Resampled rows belong to this build alone, so its table is written again whole, under keys of its own."""
@@ -144,14 +189,15 @@ class Materializer:
         assert self._layout.settings.resample
         staging, before = self._job.staging, self._table
         columns = [before.columns[slot.name] for slot in slots]
-        table = read_columns(list(before.groups), columns, staging.path, self._job.backend.settings.threads)
+        table = read_columns(before.groups, columns, staging.path, self._job.backend.settings.threads)
         resampled = resample(self._layout.settings.resample, plan, table)
         staging.discard(file for files in before.groups for file in files)
-        files, self._table, self.columns_reused = (write_parquet([resampled], staging),), _Table(), 0
+        self._table, self.columns_reused = _Table(), 0
+        group = self._table.add_group([write_parquet([resampled], staging)])
         slots = [*slots[:2], _Slot(SYNTHETIC, "bookkeeping", column(SYNTHETIC, "bool"), ""), *slots[2:]]
         for slot in slots:
             own = replace(slot, key=content_hash([self._id, slot.name]))
-            self._table.add(own, files, slot.name, resampled[slot.name].null_count)
+            self._table.add(own, group, slot.name, resampled[slot.name].null_count)
         self._row_changes["resample"] = resampled.num_rows - table.num_rows
         rows["train"] += resampled.num_rows - table.num_rows
         return slots
@@ -184,7 +230,16 @@ class Materializer:
             plan=plan_file,
             parameters=parameters,
             groups=tuple(self._table.groups),
+            pieces=self._table.pieces,
             columns=tuple(self._table.columns[slot.name] for slot in slots),
             gaps=self._gaps,
-            libraries={name: _version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))},
+            libraries=self._libraries,
         )
+
+
+@cache
+def _version(library: str) -> str:
+    """As `importlib.metadata.version`, which parses a library's whole description and takes many times as long."""
+    installed = distribution(library)
+    line = re.search(r"^Version: (.+)$", installed.read_text("METADATA") or "", re.MULTILINE)
+    return line[1] if line else installed.version

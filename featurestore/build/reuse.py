@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from featurestore.build.predecessor import Predecessor
 from featurestore.errors import StoreError
 from featurestore.expr.plan import Step, map_tables
 from featurestore.storage.backend import Backend
@@ -20,6 +21,15 @@ class Earlier:
     def __init__(self, backend: Backend | None) -> None:
         self._backend = backend
         self._opened: dict[str, Build] = {}
+        # The set's last build, if its values may be taken up row by row.
+        self.predecessor: Predecessor | None = None
+
+    def newest(self, key: str) -> Build | None:
+        """The last build to be recorded under a key, if its manifest can be read."""
+        for build in self._holding([key]):
+            with suppress(StoreError):
+                return build if build.manifest else None
+        return None
 
     def steps(self, keys: Sequence[str]) -> dict[str, Step]:
         found, wanted = dict[str, Step](), set(keys)

@@ -1,68 +1,86 @@
-"""Computing columns and writing them to Parquet. Each thread takes a few columns of a range of rows."""
+"""Computing columns and writing them to Parquet.
 
-import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
-from itertools import chain
-from typing import Self
+Columns are stored in groups, and a group in pieces: a file for each range of the source's rows. A group may come with
+pieces from an earlier build, and then only the rows between those are computed.
+"""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial, reduce
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from featurestore.engine.frame import Part
-from featurestore.engine.local import OUT, LocalEngine
-from featurestore.engine.rows import Rows
+from featurestore.engine.frame import PART_ROWS, Part
+from featurestore.engine.local import EMPTY, OUT, LocalEngine
 from featurestore.expr.history import History
 from featurestore.expr.nodes import DRAW, Column
 from featurestore.expr.plan import LABEL_ID, ROW, SPLIT, SPLITS, upstream
 from featurestore.expr.vectors import sharing_vectors
 from featurestore.storage.backend import Progress
 from featurestore.storage.files import Staging, StoredFile
+from featurestore.storage.manifest import Piece
 
 _COLUMNS_PER_GROUP = 8
 _ROWS_PER_PAGE = 2**16
+# Small files of a source are written out together, until they come to this many rows.
+_ROWS_WORTH_A_FILE = 2**17
+_SMALLEST_PIECE = 2**12
+
+
+class StoredPiece(NamedTuple):
+    piece: Piece
+    file: StoredFile
 
 
 @dataclass
 class Group:
-    """Columns that share files, by the names that they are stored under."""
+    """Columns that share files, by the names that they are stored under, and their pieces in order."""
 
     columns: Mapping[str, Column]
-    files: list[StoredFile] = field(default_factory=list)
-    nulls: Counter[str] = field(default_factory=Counter)
-    # By id, for each column computed on the way: the NULLs that came from inputs that were not NULL.
-    introduced: Counter[str] = field(default_factory=Counter)
+    pieces: list[StoredPiece] = field(default_factory=list)
 
 
 @dataclass
 class Written:
-    splits: list[StoredFile]
+    """What is stored of a table: each row's split and position, if those are wanted, and the groups of columns."""
+
+    splits: Group | None
     groups: list[Group]
-    # By the id of each column of history, the rows that found nothing.
-    found_nothing: Counter[str]
+    # By the id of each column of history that was joined for all the rows, those that found nothing.
+    found_nothing: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def joined(cls, stretches: Sequence[Self]) -> Self:
-        whole, *rest = stretches
-        for stretch in rest:
-            whole.splits += stretch.splits
-            whole.found_nothing.update(stretch.found_nothing)
-            for group, more in zip(whole.groups, stretch.groups, strict=True):
-                group.files += more.files
-                group.nulls.update(more.nulls)
-                group.introduced.update(more.introduced)
+    def joined(cls, partitions: Sequence[Self]) -> Self:
+        whole, *rest = partitions
+        for partition in rest:
+            whole.found_nothing.update(partition.found_nothing)
+            for group, more in zip([whole.splits, *whole.groups], [partition.splits, *partition.groups], strict=True):
+                if group and more:
+                    group.pieces += more.pieces
         return whole
 
 
 def write_rows(
-    columns: Mapping[str, Column], with_splits: bool, staging: Staging, progress: Progress, local: LocalEngine
+    columns: Mapping[str, Column],
+    begun: Written,
+    tapered: bool,
+    staging: Staging,
+    progress: Progress,
+    local: LocalEngine,
 ) -> Written:
-    splits = _write_splits(local, staging) if with_splits else []
-    groups, members = _write_columns(columns, local, staging, progress), local.splits != OUT
+    """Write `columns` whole, and whatever pieces the groups of `begun` lack. For `tapered`, see `piece_limit`."""
+    writer = _Writer(local, staging, progress, tapered)
+    splits = begun.splits and writer.finish_splits(begun.splits)
+    groups = writer.finish([*begun.groups, *_grouped(columns, local)])
+    members = local.splits != OUT
     counts = {id: int(np.count_nonzero(empty & members)) for id, empty in local.found_nothing.items()}
     return Written(splits, groups, Counter(counts))
 
@@ -91,85 +109,197 @@ def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
     return staging.add("columns", path)
 
 
-def _write_splits(local: LocalEngine, staging: Staging) -> list[StoredFile]:
-    """The files that hold each row's split, and its position in the source."""
+def piece_limit(rows_left: int) -> int:
+    """The most rows for a piece that starts so far from the end of its source, in a table that has history.
 
-    def write(part: Part) -> StoredFile:
-        splits = local.splits[part.start : part.stop]
-        positions = np.arange(local.start + part.start, local.start + part.stop)
-        if not (members := splits != OUT).all():
-            splits, positions = splits[members], positions[members]
-        names = pa.DictionaryArray.from_arrays(splits, pa.array(SPLITS), safe=False)
-        return write_parquet([pa.table({SPLIT: names, ROW: positions})], staging)
-
-    return local.resources.map(write, local.frame.parts)
+    Late events and labels that mature mostly touch the last rows, so pieces taper off towards the end.
+    """
+    return min(max(rows_left // 2, _SMALLEST_PIECE), PART_ROWS)
 
 
-def _write_columns(
-    columns: Mapping[str, Column], local: LocalEngine, staging: Staging, progress: Progress
-) -> list[Group]:
-    rows = local.members(columns.values())
-    together = sharing_vectors(columns, rows.definitions)
+def digest_of(values: NDArray[np.int8] | NDArray[np.bool_]) -> str:
+    """A piece's `digest`, given the split of each row in its range, or whether each is in the set."""
+    return hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()[:32]
+
+
+def _grouped(columns: Mapping[str, Column], local: LocalEngine) -> list[Group]:
+    together = sharing_vectors(columns, local.members(columns.values()).definitions)
     grouped = set(chain(*together))
     names = [name for name in columns if name not in grouped]
     # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
     width = max(_COLUMNS_PER_GROUP, len(names) // 32)
     some = [*together, *(names[start : start + width] for start in range(0, len(names), width))]
-    writers = [_GroupWriter(Group({name: columns[name] for name in group}), rows, local) for group in some]
-    tasks = [(writer, part) for writer in writers for part in rows.frame.parts]
-    finished: list[int] = []
+    return [Group({name: columns[name] for name in group}) for group in some]
 
-    def counted(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        for batch in batches:
-            progress("Writing columns", sum(finished), total)
-            yield batch
-            finished.append(batch.num_rows)
 
-    def write(task: tuple[_GroupWriter, Part]) -> StoredFile:
-        return write_parquet(counted(task[0].batches(task[1])), staging)
+class _Task(NamedTuple):
+    """One thread's work: to write some `parts` of an engine's rows as the pieces that are `planned`."""
 
-    total = len(rows) * len(writers)
-    for (writer, _), file in zip(tasks, rows.resources.map(write, tasks), strict=True):
-        writer.group.files.append(file)
-    return [writer.group for writer in writers]
+    parts: Sequence[Part]
+    planned: Sequence[Piece]
+
+
+class _Writer:
+    """Plans the pieces that groups lack, and has them written. A range with none of the set's rows gets no piece."""
+
+    def __init__(self, local: LocalEngine, staging: Staging, progress: Progress, tapered: bool) -> None:
+        self._local, self._staging, self._progress, self._tapered = local, staging, progress, tapered
+        self._members = local.splits != OUT
+        self._plan = cache(self._planned)
+
+    def finish_splits(self, group: Group) -> Group:
+        local = self._local
+
+        def write(piece: Piece) -> StoredPiece:
+            splits = local.splits[piece.start - local.start : piece.stop - local.start]
+            positions, piece = (
+                np.arange(piece.start, piece.stop),
+                piece.model_copy(update={"digest": digest_of(splits)}),
+            )
+            if piece.rows < len(splits):
+                splits, positions = splits[splits != OUT], positions[splits != OUT]
+            names = pa.DictionaryArray.from_arrays(splits, pa.array(SPLITS), safe=False)
+            return StoredPiece(piece, write_parquet([pa.table({SPLIT: names, ROW: positions})], self._staging))
+
+        planned = [piece for start, stop in self._gaps(group) for piece in self._plan(start, stop)]
+        return _with_pieces(group, local.resources.map(write, planned))
+
+    def finish(self, groups: Sequence[Group]) -> list[Group]:
+        # Groups that lack the same rows share one join of their history.
+        alike: dict[tuple[tuple[int, int], ...] | None, list[int]] = defaultdict(list)
+        for number, group in enumerate(groups):
+            alike[self._gaps(group) if group.pieces else None].append(number)
+        work: list[tuple[int, _GroupWriter, _Task]] = []
+        for gaps, numbers in alike.items():
+            columns = [each for number in numbers for each in groups[number].columns.values()]
+            engine, tasks = self._all_rows() if gaps is None else self._rows_in(gaps, columns)
+            engine.rows(columns)  # even with no rows, since a join refuses faulty events
+            writers = {number: _GroupWriter(groups[number].columns, engine, self._staging) for number in numbers}
+            work += [(number, writer, task) for number, writer in writers.items() for task in tasks]
+        total, finished = sum(piece.rows for *_, task in work for piece in task.planned), list[int]()
+
+        def report(rows: int) -> None:
+            self._progress("Writing columns", sum(finished), total)
+            finished.append(rows)
+
+        new: dict[int, list[StoredPiece]] = defaultdict(list)
+        written = self._local.resources.map(lambda each: each[1].write(each[2], report), work)
+        for (number, *_), pieces in zip(work, written, strict=True):
+            new[number] += pieces
+        return [_with_pieces(group, new[number]) for number, group in enumerate(groups)]
+
+    def _all_rows(self) -> tuple[LocalEngine, list[_Task]]:
+        runs: list[list[Part]] = []
+        for part in self._local.frame.parts:
+            if not runs or part.stop - runs[-1][0].start > _ROWS_WORTH_A_FILE:
+                runs.append([])
+            runs[-1].append(part)
+        return self._local, [_Task(run, self._plan(run[0].start, run[-1].stop)) for run in runs]
+
+    def _rows_in(self, gaps: Sequence[tuple[int, int]], columns: Sequence[Column]) -> tuple[LocalEngine, list[_Task]]:
+        """An engine on just the set's rows in some ranges, with a task for each piece."""
+        planned, chosen = [piece for gap in gaps for piece in self._plan(*gap)], np.zeros(len(self._members), bool)
+        for start, stop in gaps:
+            chosen[start:stop] = self._members[start:stop]
+        bounds = pairwise(accumulate((piece.rows for piece in planned), initial=0))
+        tasks = [_Task([Part(start, stop)], [piece]) for (start, stop), piece in zip(bounds, planned, strict=True)]
+        return self._local.subset(chosen, columns), tasks
+
+    def _gaps(self, group: Group) -> tuple[tuple[int, int], ...]:
+        """The ranges of rows that the group has no piece for."""
+        if not group.pieces:
+            return tuple((task.parts[0].start, task.parts[-1].stop) for task in self._all_rows()[1])
+        bounds = [0, *(end for piece, _ in group.pieces for end in (piece.start, piece.stop)), len(self._members)]
+        return tuple((start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if start < stop)
+
+    def _planned(self, start: int, stop: int) -> list[Piece]:
+        """The pieces for a range of the engine's rows, as yet without counts."""
+        pieces, offset = [], self._local.start
+        while start < stop:
+            limit = piece_limit(len(self._members) - start) if self._tapered else PART_ROWS
+            end = start + limit if stop - start > limit * 3 // 2 else stop
+            if rows := int(np.count_nonzero(members := self._members[start:end])):
+                pieces.append(Piece(start=offset + start, stop=offset + end, rows=rows, digest=digest_of(members)))
+            start = end
+        return pieces
+
+
+def _with_pieces(group: Group, more: Iterable[StoredPiece]) -> Group:
+    return replace(group, pieces=sorted([*group.pieces, *more], key=lambda each: each.piece.start))
 
 
 class _GroupWriter:
-    """Computes a group's columns and, beside them, where each column behind them is NULL."""
+    """Computes a group's columns and, beside them, where each column behind them is NULL or found nothing.
 
-    def __init__(self, group: Group, rows: Rows, local: LocalEngine) -> None:
-        self.group, definitions = group, local.definitions
-        self._rows = rows
-        self._lock = threading.Lock()
-        behind = upstream(group.columns.values(), definitions)
+    A column of history is stored with its `EMPTY` flags, so that a later build can take it up without the join.
+    """
+
+    def __init__(self, columns: Mapping[str, Column], local: LocalEngine, staging: Staging) -> None:
+        self._names, self._staging, definitions = list(columns), staging, local.definitions
+        behind = upstream(columns.values(), definitions)
         computed = {id: definitions[id] for id in behind if id in definitions and id != LABEL_ID}
+        self._joins = [id for id, expr in computed.items() if isinstance(expr, History)]
         self._inputs = {
             id: [read.id for read in expr.columns() if read.id not in (DRAW.id, LABEL_ID)]
             for id, expr in computed.items()
             if not isinstance(expr, History)
         }
-        self._stored = {column.id: name for name, column in group.columns.items()}
+        self._stored = {column.id: name for name, column in columns.items()}
         watched = {id for output, inputs in self._inputs.items() for id in (output, *inputs)} - self._stored.keys()
         extra = {f"#{id}": local.is_missing(behind[id]) for id in watched}
-        self._program = rows.program({**{f".{name}": column for name, column in group.columns.items()}, **extra})
+        extra |= {EMPTY + id: local.finds_nothing(id) for id in self._joins}
+        self._rows = local.members(columns.values())
+        self._program = self._rows.program({**{f".{name}": column for name, column in columns.items()}, **extra})
 
-    def batches(self, part: Part) -> Iterator[pa.Table]:
-        names = list(self.group.columns)
-        for batch in self._rows.batches(self._program, part):
-            stored = batch.select(range(len(names))).rename_columns(names)
-            introduced = {id: self._introduced(batch, id, inputs) for id, inputs in self._inputs.items()}
-            with self._lock:
-                self.group.nulls.update({name: stored[name].null_count for name in names})
-                self.group.introduced.update(introduced)
-            yield stored
+    def write(self, task: _Task, report: Callable[[int], None]) -> list[StoredPiece]:
+        batches = chain.from_iterable(map(partial(self._rows.batches, self._program), task.parts))
+        streams = _cut(batches, [piece.rows for piece in task.planned])
+        return [self._write(piece, stream, report) for piece, stream in zip(task.planned, streams, strict=True)]
+
+    def _write(self, piece: Piece, batches: Iterable[pa.Table], report: Callable[[int], None]) -> StoredPiece:
+        nulls, introduced, found_nothing = Counter[str](), Counter[str](), Counter[str]()
+        flags = [EMPTY + id for id in self._joins if id in self._stored]
+
+        def counted(batch: pa.Table) -> pa.Table:
+            report(batch.num_rows)
+            stored = batch.select([*(f".{name}" for name in self._names), *flags]).rename_columns(self._names + flags)
+            nulls.update({name: stored[name].null_count for name in self._names})
+            introduced.update({id: self._introduced(batch, id, inputs) for id, inputs in self._inputs.items()})
+            found_nothing.update({id: _count_true(batch[EMPTY + id]) for id in self._joins})
+            return stored
+
+        file = write_parquet(map(counted, batches), self._staging)
+        counts = {"nulls": dict(+nulls), "introduced": dict(+introduced), "found_nothing": dict(+found_nothing)}
+        return StoredPiece(piece.model_copy(update=counts), file)
 
     def _introduced(self, batch: pa.Table, id: str, inputs: Sequence[str]) -> int:
+        """The NULLs of a column that came from inputs that were not NULL."""
+
         def is_null(id: str) -> pa.ChunkedArray:
             return batch[f".{self._stored[id]}"].is_null() if id in self._stored else batch[f"#{id}"]
 
         if id in self._stored and not batch[f".{self._stored[id]}"].null_count:
             return 0
         nulls = is_null(id)
-        if not any(chunk.true_count for chunk in nulls.chunks):
-            return 0
-        return int(pc.sum(reduce(pc.and_not, map(is_null, inputs), nulls)).as_py())
+        return _count_true(nulls) and _count_true(reduce(pc.and_not, map(is_null, inputs), nulls))
+
+
+def _count_true(flags: pa.ChunkedArray) -> int:
+    return sum(chunk.true_count for chunk in flags.chunks)
+
+
+def _cut(batches: Iterator[pa.Table], sizes: Iterable[int]) -> Iterator[Iterator[pa.Table]]:
+    """For each size, a stream of that many of the rows. Each must be read to its end before the next is begun."""
+    left_over: list[pa.Table] = []
+
+    def stream(size: int) -> Iterator[pa.Table]:
+        while size:
+            batch = left_over.pop() if left_over else next(batches)
+            if batch.num_rows > size:
+                left_over.append(batch.slice(size))
+                batch = batch.slice(0, size)
+            if batch.num_rows:
+                size -= batch.num_rows
+                yield batch
+
+    return map(stream, sizes)

@@ -1,9 +1,11 @@
 """The local engine: a frame that gains, when they are first read, the columns that need all of its rows at once."""
 
+from __future__ import annotations
+
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +14,13 @@ from numpy.typing import NDArray
 
 from featurestore.engine.answers import answer, reads_of
 from featurestore.engine.fill import fill
-from featurestore.engine.frame import Frame
+from featurestore.engine.frame import Frame, blank
 from featurestore.engine.history.order import stable_order
 from featurestore.engine.history.read import EventsOf, joins_among, no_match, read_history, with_formulas
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.expr import call
-from featurestore.expr.arrow import Mask
+from featurestore.expr.arrow import Mask, flags, masked, take, whole
 from featurestore.expr.history import History
 from featurestore.expr.keys import comparable
 from featurestore.expr.nodes import DRAW, Column, Element, Expr, Fill, Invoke, Type, column
@@ -34,6 +36,15 @@ OUT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 Work = Callable[["LocalEngine"], T]
 _SHORT_CHAIN = 2  # a feature and the column that it reads
 _MISSING = "#missing "
+# Before the id of a column of history, it names the column that flags the rows which found nothing.
+EMPTY = "#empty "
+
+
+class Recalled(NamedTuple):
+    """History that need not be joined again: for the flagged `rows`, in order, each id's values and `EMPTY` flags."""
+
+    rows: Mask
+    columns: pa.Table
 
 
 class LocalEngine:
@@ -59,6 +70,8 @@ class LocalEngine:
         self.start = 0
         # For each column of history that has been computed, the rows that found nothing.
         self.found_nothing: dict[str, Mask] = {}
+        # Set it to have each join start from the answers that are already known.
+        self.recall: Callable[[LocalEngine, Mapping[str, History]], Recalled | None] | None = None
         # The ids of the columns that `_keep_chain_ends` has attached.
         self._ends: set[str] = set()
         self._gaps: set[str] = set()
@@ -94,6 +107,16 @@ class LocalEngine:
         outputs = {str(position): expr for position, expr in enumerate(exprs)}
         return self.rows(outputs.values(), mask).collect(outputs)
 
+    def subset(self, chosen: Mask, exprs: Iterable[Expr]) -> LocalEngine:
+        """An engine on a copy of the `chosen` rows, for `exprs` that give each row a value whatever the others are."""
+        inputs = {id: each for id, each in upstream(exprs, self.definitions).items() if id in self.frame}
+        parts = [part for part in self.frame.parts if chosen[part.start : part.stop].any()]
+        rows = Rows(self.frame if parts else self.frame.between(0, 0), {}, self.resources, chosen if parts else None)
+        table = rows.collect(inputs, parts) if inputs else blank(len(rows))
+        engine = LocalEngine(Frame.of_table(table), self.definitions, self._events_of, self.resources)
+        engine.found_nothing = {id: empty[chosen] for id, empty in self.found_nothing.items() if id in inputs}
+        return engine
+
     def holds(self, condition: Expr) -> Mask:
         """The rows of the set where the condition is true."""
         holds: Mask = self.collect([condition])[0].fill_null(False).to_numpy() & (self.splits != OUT)
@@ -103,6 +126,12 @@ class LocalEngine:
         """Where a column is NULL. If that is remembered, the column need not be computed again."""
         remembered = column(_MISSING + each.id, "bool")
         return remembered if remembered.id in self.frame else call("is_null", each)
+
+    def finds_nothing(self, id: str) -> Column:
+        """Where a column of history, which has been computed, found nothing."""
+        if EMPTY + id not in self.frame:
+            self.frame = self.frame.attach(pa.table({EMPTY + id: _as_arrow(self.found_nothing[id])}))
+        return column(EMPTY + id, "bool")
 
     def fill(self, node: Fill) -> pa.ChunkedArray:
         return fill(node, self.collect(node.args), self.splits)
@@ -171,6 +200,9 @@ class LocalEngine:
                 self.frame = self.frame.attach(pa.table({id: filled}))
 
     def _join(self, nodes: dict[str, History]) -> None:
+        if self.recall and (recalled := self.recall(self, nodes)):
+            self._join_the_rest(nodes, recalled)
+            return
         node = next(iter(nodes.values()))
         events, cache = self._events_of(node.source)
         rows = with_formulas(self.frame, node.row_columns, self.definitions, self.resources)  # a key may be a feature
@@ -179,6 +211,21 @@ class LocalEngine:
             raise no_match(node, rows, events)
         self.frame = self.frame.attach(found.columns)
         self.found_nothing |= found.empty
+
+    def _join_the_rest(self, nodes: dict[str, History], recalled: Recalled) -> None:
+        """Join the set's rows that were not recalled. A row that has left the set never returns, and may get NULL."""
+        columns = {id: column(id, node.type) for id, node in nodes.items()}
+        rest = self.subset(asked := ~recalled.rows & (self.splits != OUT), columns.values())
+        rest.rows(columns.values())
+        columns |= {EMPTY + id: rest.finds_nothing(id) for id in nodes}
+        joined = rest.rows([]).collect(columns)
+        places, is_known = np.zeros(len(self), np.int64), recalled.rows | asked
+        places[recalled.rows] = np.arange(len(recalled.columns))
+        places[asked] = np.arange(len(joined)) + len(recalled.columns)
+        both = pa.concat_tables([recalled.columns.select(joined.column_names).cast(joined.schema), joined])
+        found = {id: take(whole(both[id]), places) for id in both.column_names}
+        self.frame = self.frame.attach(pa.table({id: masked(found[id], is_known) for id in nodes}))
+        self.found_nothing |= {id: flags(found[EMPTY + id]) for id in nodes}
 
 
 def nameless(type: Type) -> Column:
@@ -189,6 +236,11 @@ def nameless(type: Type) -> Column:
 def resting_on_splits(definitions: Mapping[str, Expr]) -> set[str]:
     """The ids of the columns that change when rows change sides."""
     return {DRAW.id, *(id for id, expr in definitions.items() if isinstance(expr, Fill))}
+
+
+def _as_arrow(mask: Mask) -> pa.Array:
+    """NumPy packs bits many times faster than Arrow does."""
+    return pa.Array.from_buffers(pa.bool_(), len(mask), [None, pa.py_buffer(np.packbits(mask, bitorder="little"))])
 
 
 def _in_order(values: pa.ChunkedArray) -> NDArray[np.int64]:
