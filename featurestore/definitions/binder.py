@@ -187,11 +187,18 @@ class Binder:
             return [Run(None, inputs)]
         if isinstance(given, str) and not self.is_several(links[given]):
             return [Run(None, inputs)]
-        names = _distinct([each.name for each in inputs["input"]])
+        is_short = self.graph.feature(key).guards.short_names
+        names = _distinct([self._suffix(each) if is_short else each.name for each in inputs["input"]])
         return [
             Run(name, replace(inputs, settings={**inputs.settings, "input": (each,)}))
             for name, each in zip(names, inputs["input"], strict=True)
         ]
+
+    def _suffix(self, given: Input) -> str:
+        """An input's name, without that of the feature whose column it is."""
+        assert isinstance(given.expr, Column)
+        origin = self.origin[given.expr.id]
+        return given.name.removeprefix(f"{origin.name}_") if origin.kind == "feature" else given.name
 
     def define(self, key: Key, results: Sequence[tuple[Run, Outputs]]) -> list[list[Output]]:
         """Name the columns that each run of a feature gave, and make them known. Returns them by run."""

@@ -24,6 +24,11 @@ class Guards(StrictModel):
     checks: Annotated[Checks | None, AfterValidator(lambda checks: checks if checks and dump(checks) else None)] = (
         Field(None, description="Checks on each of the feature's columns, over the set's rows.")
     )
+    short_names: bool = Field(
+        False,
+        description="If the input is a feature of several columns, leave its name out of this one's: `z_age`, and not "
+        "`z_filled_age`.",
+    )
 
 
 class _Input(StrictModel):
