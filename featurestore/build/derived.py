@@ -27,7 +27,7 @@ from featurestore.expr.nodes import Column, Expr, column
 from featurestore.expr.values import as_type, local_times
 from featurestore.hashing import content_hash
 from featurestore.names import fold
-from featurestore.sources.snapshots import take_snapshot
+from featurestore.sources.snapshots import Memo, take_snapshot
 from featurestore.storage.files import Staging
 from featurestore.storage.manifest import Snapshot, SnapshotFile
 
@@ -88,16 +88,17 @@ class Grid:
             key,
         )
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, memo: Memo) -> Snapshot:
+        """The grid. Its rows are in order of time, so it usually shares the files of the last one in `memo`."""
         keys = self._keys()
         steps = self._steps(len(keys))
         self._pairs = self._stored(
-            self._every_pair(keys, steps), schema := keys.schema.append(pa.field(GRID_TIME, steps.type))
+            self._every_pair(keys, steps), schema := keys.schema.append(pa.field(GRID_TIME, steps.type)), {}
         )
         pieces = in_step(
             self._every_pair(keys, steps), self._has_events(frame_of(self._key, self._pairs, self._staging))
         )
-        rows = self._stored((pairs.filter(flags[0]) for pairs, flags in pieces), schema)
+        rows = self._stored((pairs.filter(flags[0]) for pairs, flags in pieces), schema, memo)
         self._staging.discard({part.file for part in self._pairs.files} - {part.file for part in rows.files})
         origin = {"origin": f"grid of {self._events.name}"}
         return rows.model_copy(update={"files": tuple(part.model_copy(update=origin) for part in rows.files)})
@@ -185,9 +186,10 @@ class Grid:
         assert isinstance(node, Expr)
         return node
 
-    def _stored(self, tables: Iterator[pa.Table], schema: pa.Schema) -> Snapshot:
+    def _stored(self, tables: Iterator[pa.Table], schema: pa.Schema, memo: Memo) -> Snapshot:
         batches = pa.RecordBatchReader.from_batches(schema, (batch for table in tables for batch in table.to_batches()))
-        return take_snapshot(batches, self._settings.read_options(), self._staging, {}, self._resources)
+        options = self._settings.read_options()
+        return take_snapshot(batches, options, self._staging, memo, self._resources, name=self._key.name)
 
 
 def _instant(text: str, zone: str) -> int:

@@ -97,6 +97,8 @@ def _start(job: Job, layout: SetLayout, given: GivenRows | None, fold: Fold | No
     if not given:
         labels.settle_label(planner, layout, review)
         engine = job.open(job.versions_of(layout.key, source), binder.definitions)
+        if earlier.predecessor and isinstance(engine, LocalEngine):
+            engine.recall = earlier.predecessor.recall
         return Fit(job, layout, review, earlier, planner, engine, members_key, fold=fold)
     frame, label = given.frame, {}
     if given.label is not None and (name := layout.settings.label):

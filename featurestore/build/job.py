@@ -86,6 +86,7 @@ class Job:
         self.snapshots: dict[Key, Snapshot] = {}
         self._ingests: dict[str, Ingest] = {}
         self._checked: set[Key] = set()
+        self._opened: dict[tuple[Key, str], Frame] = {}
         self._reviews: dict[Key, Review] = {}
 
     def load(self, keys: Iterable[Key]) -> None:
@@ -127,7 +128,10 @@ class Job:
 
     def frame_of(self, source: Key) -> Frame:
         """A source's rows, with each column under its id in a plan."""
-        return frame_of(source, self.snapshot_of(source), self.staging)
+        snapshot = self.snapshot_of(source)
+        if (key := (source, snapshot.id)) not in self._opened:
+            self._opened[key] = frame_of(source, snapshot, self.staging)
+        return self._opened[key]
 
     def rows_of(self, versions: Sequence[Key]) -> Frame:
         """The rows of the first of some versions of one source, with the columns of them all."""
@@ -172,6 +176,7 @@ class Job:
             last = registry.events.last()
             staging.place([*needed, *(part.file for snapshot in frames for part in snapshot.files)])
         self._ingests.clear()
+        self._opened.clear()  # their staged files have moved
         staging.finish()
         if last:
             with suppress(OSError, StoreError):  # the work is published, and must not be reported as failed
@@ -213,9 +218,14 @@ class Job:
     def _grid(self, source: Key) -> Snapshot:
         (events,) = self.graph.inputs(source)
         grid = Grid(source, self.graph, self.snapshot_of, self.events_of, self.staging, self.resources)
-        snapshot = self.snapshot_of(events)
+        inputs, memo = [source.hash, self.snapshot_of(events).id], _Memo(self._ingests, self.backend.registry.ingests)
         with about(f"source '{source.name}'"):
-            return self._remembered([source.hash, snapshot.id], grid.snapshot)
+            snapshot = self._remembered(inputs, partial(grid.snapshot, {} if self.graph.as_of else memo))
+        self._keep(memo, snapshot)
+        return snapshot
+
+    def _keep(self, memo: _Memo, snapshot: Snapshot) -> None:
+        self._ingests |= {key: Ingest(learned=each, file=snapshot.files[0].file.path) for key, each in memo.items()}
 
     def _remembered(self, inputs: list[str], derive: Callable[[], Snapshot]) -> Snapshot:
         """A snapshot that `inputs` decide: the one that the store holds, or else a new one."""
@@ -250,7 +260,7 @@ class Job:
         with about(f"source '{source.name}'"):
             options = settings.read_options()
             snapshot = take_snapshot(origin, options, self.staging, memo, self.resources, each_file, source.name)
-        self._ingests |= {key: Ingest(learned=each, file=snapshot.files[0].file.path) for key, each in memo.items()}
+        self._keep(memo, snapshot)
         return snapshot
 
 
