@@ -1,11 +1,15 @@
 """Columns of cells, as Arrow arrays: making them from a frame or from Python's objects, and reading them by a rule.
 
-Canonical spellings are read in bulk. Every other cell goes to `read_value`, once for each distinct value.
+Canonical spellings are read in bulk, and so are formatted numbers and times that `read_value` shows how to make
+canonical. Every other cell goes to `read_value`, once for each distinct value.
 """
 
+import math
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import reduce
@@ -36,6 +40,12 @@ _MICROSECOND, _DAY = timedelta(microseconds=1), 86_400 * 10**6
 _FIRST, _LAST = (FIRST_TIME - EPOCH) // _MICROSECOND, (LAST_TIME - EPOCH) // _MICROSECOND
 _WALL_TIME = pa.timestamp("us")
 _SLICE_ROWS = 2**18
+_ZERO, _NINE = b"09"
+_FEWEST_FORMATTED = 100  # fewer values are read sooner one by one
+_MOST_DIGITS = 25
+_DAY_AND_CLOCK = (
+    r"^(?P<day>[^:]*\d) (?P<hour>\d\d?)(?P<rest>:\d\d(?::[0-5]\d(?:\.\d{1,6})?)?)(?: ?(?P<half>[AaPp][Mm]))?$"
+)
 _ARROW_REFUSALS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
@@ -336,7 +346,69 @@ def _parse_text(values: pa.StringArray, rule: Rule) -> pa.Array | None:
         with suppress(pa.ArrowInvalid):
             if (read := _parse_canonical(values, rule)) is not None:
                 return read
-    return _parse_canonical(without(trimmed(values), (*MARKERS, *rule.nulls)), rule)
+    values = without(trimmed(values), (*MARKERS, *rule.nulls))
+    with suppress(pa.ArrowInvalid):
+        if (read := _parse_canonical(values, rule)) is not None:
+            return read
+    if rule.epoch or rule.type == "date" or len(values) < _FEWEST_FORMATTED:
+        return None
+    with suppress(CellError):  # the caller finds its row
+        return (_parse_formatted_times if rule.type == "timestamp" else _parse_formatted_numbers)(values, rule)
+    return None
+
+
+def _parse_formatted_numbers(values: pa.StringArray, rule: Rule) -> pa.Array | None:
+    """Numbers such as `$1,234.50`, from their digits. `read_value` says what each of their few shapes means."""
+    data, offsets = bytes_of(values)
+    data, offsets = data[offsets[0] : offsets[-1]], offsets - offsets[0]
+    is_digit = data - _ZERO < 10
+
+    def text(data: np.ndarray, offsets: np.ndarray) -> pa.StringArray:
+        bare = pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(data))
+        return _except(bare, values.is_null())
+
+    # A shape has nines for digits, but for a zero that opens a run of them.
+    opens = ~np.roll(is_digit, 1)
+    opens[offsets[:-1][offsets[:-1] < len(data)]] = True
+    shapes = text(np.where(is_digit & ~(opens & (data == _ZERO)), _NINE, data), offsets).dictionary_encode()
+    spelled, mark = shapes.dictionary.to_pylist(), rule.decimal or "."
+    meanings = read_cells(spelled, Rule("float", decimal=rule.decimal, currency=rule.currency))
+    powers = ["e-2" if "%" in shape else "" for shape in spelled]
+    for shape, power, meaning in zip(spelled, powers, meanings, strict=True):
+        digits = re.sub(f"[^0-9{mark}]", "", shape).replace(",", ".")
+        if (
+            meaning is None
+            or len(digits) > _MOST_DIGITS
+            or digits.count(".") > 1
+            or abs(meaning) != float(digits + power)
+        ):
+            return None
+
+    kept = is_digit | (data == ord(mark))
+    ends = np.concatenate([[0], kept.cumsum(dtype=np.int32)]).astype(np.int32)
+    plain = text(np.where(is_digit, data, ord("."))[kept], ends[offsets])
+    signs = pa.array(["-" if math.copysign(1, meaning) < 0 else "" for meaning in meanings])
+    plain = pc.binary_join_element_wise(signs.take(shapes.indices), plain, pa.array(powers).take(shapes.indices), "")
+    return _parse_canonical(plain, replace(rule, decimal="."))
+
+
+def _parse_formatted_times(values: pa.StringArray, rule: Rule) -> pa.Array | None:
+    """Times such as `25/03/2024 9:30 PM`, by way of ISO 8601. `read_value` says what each distinct day means."""
+    parts = pc.extract_regex(values, _DAY_AND_CLOCK)
+    if parts.null_count > values.null_count:
+        return None
+    day, hour, rest, half = parts.flatten()
+    days, hours = day.dictionary_encode(), hour.cast(pa.int8())
+    on_a_dial = pc.not_equal(half, "")
+    if pc.and_(on_a_dial, pc.or_(pc.less(hours, 1), pc.greater(hours, 12))).true_count:
+        return None
+    afternoon = pc.if_else(pc.equal(pc.ascii_lower(half), "pm"), 12, 0)
+    hours = pc.if_else(on_a_dial, pc.add(pc.if_else(pc.equal(hours, 12), 0, hours), afternoon), hours)
+    midnights = [f"{text} 00:00" for text in days.dictionary.to_pylist()]
+    meanings = read_cells(midnights, Rule("timestamp", date_order=rule.date_order))
+    iso_days = pa.array([f"{meaning.date()}T" for meaning in meanings]).take(days.indices)
+    iso = pc.binary_join_element_wise(iso_days, pc.ascii_lpad(hours.cast(pa.string()), 2, "0"), rest, "")
+    return _parse_canonical(iso, rule)
 
 
 def _parse_canonical(values: pa.StringArray, rule: Rule) -> pa.Array | None:

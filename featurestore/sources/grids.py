@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError
 from featurestore.sources.columns import column_of, parts_of, shown, trimmed
 from featurestore.sources.facts import facts_of
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable
+from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, in_runs, text_size
 from featurestore.sources.values import MARKERS
 
 HEAD_ROWS = 100
@@ -50,8 +50,7 @@ class Grid(RawTable):
 
     def batches_of(self, rows: Iterable[tuple[int, Sequence[object]]]) -> Iterator[Batch]:
         """Numbered rows of cells, as trimmed columns."""
-        rows = iter(rows)
-        while chunk := list(islice(rows, CELLS_IN_BATCH // len(self.names))):
+        for chunk in in_runs(rows, CELLS_IN_BATCH // len(self.names), lambda row: text_size(row[1])):
             numbers, cells = zip(*chunk, strict=True)
             yield Batch([trimmed(column_of(column)) for column in zip(*cells, strict=True)], np.array(numbers))
 

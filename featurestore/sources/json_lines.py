@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import compress, islice
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from featurestore import limits
 from featurestore.errors import DataError
 from featurestore.expr.arrow import whole
 from featurestore.sources.columns import column_of, simplified, trimmed
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches, check_width
+from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches, check_width, in_runs
 from featurestore.threads import ThreadBudget
 
 _HEAD_LINES = 500
@@ -86,19 +86,12 @@ class JsonLines(RawTable):
     def _runs(self, size: int | None = None) -> Iterator[_Run]:
         self.empty_rows, number = 0, 1
         with self._path.open(encoding="utf-8-sig") as file:
-            while True:
-                wanted = size or max(CELLS_IN_BATCH // max(len(self._columns), 1), 1)
-                lines: list[str] = []
-                numbers = []
-                while more := list(islice(file, wanted - len(lines))):
-                    filled = ~np.fromiter(map(str.isspace, more), bool, len(more))
-                    lines += more if filled.all() else compress(more, filled)
-                    numbers.append(number + np.flatnonzero(filled))
-                    self.empty_rows += len(more) - len(numbers[-1])
-                    number += len(more)
-                if not lines:
-                    return
-                yield _Run(lines, np.concatenate(numbers), dict(self._types), self._columns)
+            while lines := next(in_runs(file, size or max(CELLS_IN_BATCH // max(len(self._columns), 1), 1), len), None):
+                filled = ~np.fromiter(map(str.isspace, lines), bool, len(lines))
+                numbers, number = number + np.flatnonzero(filled), number + len(lines)
+                self.empty_rows += len(lines) - len(numbers)
+                if len(numbers):
+                    yield _Run(list(compress(lines, filled.tolist())), numbers, dict(self._types), self._columns)
 
     def _learn(self, records: list[dict[str, Any]]) -> None:
         """Note each key, and the type to expect of it from now on."""

@@ -23,7 +23,8 @@ from featurestore.sources.tables import BATCH_BYTES, Batch, RawTable, numbered
 from featurestore.sources.values import EXACT_FLOATS, Rule
 from featurestore.threads import ThreadBudget
 
-_GROUP_BYTES = 2**26
+_GROUP_BYTES = 2**25
+_PAGE_BYTES = 2**20
 # In Thrift's compact form, a page's header opens with three integers, and a fourth is its checksum.
 _HAS_CHECKSUMS = re.compile(rb"PAR1(\x15[\x80-\xff]*[\x00-\x7f]){3}\x15")
 
@@ -44,7 +45,11 @@ class Parquet(RawTable):
     def _open(self) -> pq.ParquetFile:
         # As nanoseconds, INT96 times would wrap outside the years 1677 to 2262.
         return pq.ParquetFile(
-            self._path, pre_buffer=False, coerce_int96_timestamp_unit="us", page_checksum_verification=True
+            self._path,
+            pre_buffer=False,
+            buffer_size=CHUNK_BYTES,
+            coerce_int96_timestamp_unit="us",
+            page_checksum_verification=True,
         )
 
     def batches(self, names: list[str] | None = None) -> Iterator[Batch]:
@@ -121,7 +126,7 @@ def _batch_rows(metadata: pq.FileMetaData) -> int:
     """How many rows to read at once: fewer if they are long."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     row_bytes = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
-    return int(min(BATCH_ROWS, 2 * BATCH_BYTES // (row_bytes + 1) + 1))
+    return int(min(BATCH_ROWS, BATCH_BYTES // (row_bytes + 1) + 1))
 
 
 def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
@@ -191,18 +196,7 @@ class Writer:
         table, self._waiting = pa.concat_tables(self._waiting), []
         self._writing.result()
         if not self._file:
-            text = [field.name for field in table.schema if field.type == pa.string()]
-            # Floats hardly compress, and trying takes longer than writing them.
-            packed = {field.name: "snappy" for field in table.schema if field.type != pa.float64()}
-            self._file = pq.ParquetWriter(
-                self._path,
-                table.schema,
-                use_dictionary=text,
-                compression=packed,
-                write_statistics=False,
-                write_batch_size=2**16,
-                max_rows_per_page=2**16,
-            )
+            self._file = pq.ParquetWriter(self._path, table.schema, write_statistics=False, **_encodings(table))
             self._cleanup.callback(self._file.close)
         self._writing = self._budget.start(self._append, self._file, table)
 
@@ -218,6 +212,23 @@ class Writer:
             self._digest.update(chunk)
 
 
+def _encodings(table: pa.Table) -> dict[str, Any]:
+    """The Parquet writer's settings that make rows such as these both small and quick to read."""
+    text = [field.name for field in table.schema if field.type == pa.string()]
+    # Other floats hardly compress, and trying takes longer than writing them.
+    samples = {field.name: table[field.name][:4096].drop_null() for field in table.schema if field.type == pa.float64()}
+    repeating = [name for name, sample in samples.items() if len(sample.unique()) < 0.9 * len(sample)]
+    counts = [field.name for field in table.schema if field.type == pa.int64() or pa.types.is_temporal(field.type)]
+    longest = max((table[name].nbytes for name in text), default=0) + 1
+    return {
+        "use_dictionary": [*text, *repeating],
+        "column_encoding": dict.fromkeys(counts, "DELTA_BINARY_PACKED"),
+        "compression": dict.fromkeys(set(table.column_names) - {*samples, *counts}, "snappy"),
+        "write_batch_size": min(2**16, _PAGE_BYTES * len(table) // longest + 1),
+        "max_rows_per_page": 2**16,
+    }
+
+
 def hash_values(path: Path, budget: ThreadBudget) -> str:
     """The SHA-256 of the values in one of our copies, whatever bytes the Parquet writer chose."""
 
@@ -226,7 +237,7 @@ def hash_values(path: Path, budget: ThreadBudget) -> str:
         for digest, part in zip(digests[name], _streams(values), strict=False):
             digest.update(part)
 
-    with pq.ParquetFile(path, pre_buffer=False) as file:
+    with pq.ParquetFile(path, pre_buffer=False, buffer_size=CHUNK_BYTES) as file:
         digests = {name: [hashlib.sha256() for _ in range(5)] for name in file.schema_arrow.names}
         for batch in file.iter_batches(_batch_rows(file.metadata), use_threads=False):
             budget.map(update, zip(batch.column_names, batch.columns, strict=True))

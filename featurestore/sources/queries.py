@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,9 +17,10 @@ from featurestore.definitions.reading import DatabaseQuery
 from featurestore.errors import DataError
 from featurestore.expr.values import ENDLESS
 from featurestore.sources.columns import column_of, trimmed
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches
+from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches, in_runs, text_size
 from featurestore.storage.files import Staging
 
+_ROWS_PER_FETCH = 2_000
 # By dialect, the statement after which the database itself refuses to change anything.
 _READ_ONLY = {
     "sqlite": "PRAGMA query_only = ON",
@@ -40,7 +42,8 @@ class QueryResult(RawTable):
             # SQLite has no types for dates and flags, and keeps them as text.
             self.is_text = self.has_numbers = connection.dialect.name == "sqlite"
             first = 1
-            for rows in result.partitions(CELLS_IN_BATCH // len(self.names)):
+            fetched = chain.from_iterable(result.partitions(_ROWS_PER_FETCH))
+            for rows in in_runs(fetched, CELLS_IN_BATCH // len(self.names), text_size):
                 columns = map(column_of, zip(*rows, strict=True))
                 numbers, first = first + np.arange(len(rows)), first + len(rows)
                 self._batches.append(Batch(list(map(trimmed, columns) if self.is_text else columns), numbers))

@@ -4,10 +4,11 @@ import json
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,9 @@ from featurestore.sources.inference import Facts, Sighting
 
 CELLS_IN_BATCH = 500_000  # as Python objects
 BATCH_BYTES = 2**24
+_ROWS_PER_SAMPLE = 100
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,23 @@ def _distinct(names: Sequence[str]) -> list[str]:
             taken.add(name := numbered)
         distinct.append(name)
     return distinct
+
+
+def in_runs(rows: Iterable[T], most: int, size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of at most `most` rows, and fewer if they are long. Only a sample of them is measured."""
+    rows, run, size = iter(rows), list[T](), 0
+    while more := list(islice(rows, min(_ROWS_PER_SAMPLE, most - len(run)))):
+        run += more
+        size += size_of(more[0]) * len(more)
+        if len(run) == most or size >= BATCH_BYTES // 2:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
+
+
+def text_size(cells: Iterable[object]) -> int:
+    return sum(len(cell) for cell in cells if isinstance(cell, str | bytes))
 
 
 def numbered(batches: Iterable[Collection[pa.Array]]) -> Iterator[Batch]:

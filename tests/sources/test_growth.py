@@ -235,3 +235,12 @@ def test_columns_are_left_out_of_plain_parquet_frames_and_objects(read, tmp_path
 def test_a_misspelt_column_is_refused(read, setting):
     with pytest.raises(DataError, match=f"`{setting}`: the data has no column 'emial'. Did you mean 'email'"):
         read("id,email,v\n1,a,2\n", **{setting: ["id", "emial"]})
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_long_rows_are_read_a_few_at_a_time(read, tmp_path, monkeypatch, suffix):
+    write(path := tmp_path / f"rows.{suffix}", [{"id": n, "text": f"x{n}".ljust(20_000, "y")} for n in range(1500)])
+    sizes, add_facts = [], copies.find_facts
+    monkeypatch.setattr(copies, "find_facts", lambda *given: sizes.append(given[0].nbytes) or add_facts(*given))
+    assert read(path, nulls=["?"]).values["id"] == list(range(1500))
+    assert max(sizes) < 20e6

@@ -1,5 +1,6 @@
 from datetime import UTC, date, datetime
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +8,8 @@ from pydantic import ValidationError
 
 from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError
+from featurestore.sources import columns
+from featurestore.sources.values import Rule, read_value
 
 
 def column(*cells, separator=","):
@@ -241,3 +244,37 @@ def test_times_are_read_back_in_any_layout(read, times, layout):
     assert read(column(*(time.strftime(layout) for time in times))).values["v"] == [
         t.replace(tzinfo=UTC) for t in times
     ]
+
+
+@pytest.mark.parametrize(
+    ("rule", "spellings", "is_bulk"),
+    [
+        (Rule("float", decimal=".", currency="$"), ["${:,.2f}", "-${:,.2f}", "(${:,.2f})", "{:.0f}", "{:,.1f}-"], True),
+        (Rule("float", decimal=".", currency="%"), ["{:.3f}%", "-{:,.1f} %", "N/A"], True),
+        (Rule("float", decimal=",", currency="€"), ["{:.0f},05 €", "−1.{:03.0f},5", "1 {:03.0f}"], True),  # noqa: RUF001
+        (Rule("int", decimal=".", nulls=("-1",)), ["1,{:03.0f}", "-1", "-{:.0f}"], True),
+        (Rule("float", decimal="."), ["1,{:03.0f}", "{:.1f}e3"], False),
+        (Rule("int", decimal=".", currency="$"), ["${:,.0f}.00"], False),
+        (
+            Rule("timestamp", date_order="dmy", timezone="Europe/Oslo"),
+            ["31/03/2024 {1}:{2:02}", "1/2/24 0:05:09.5"],
+            True,
+        ),
+        (Rule("timestamp"), ["Mar 25, 2024 {1}:{2:02} PM", "3/25/2024 {1}:{2:02}:59am", "3/25/2024 13:00"], True),
+        (Rule("timestamp"), ["3/25/2024 24:00", "3/25/2024 {1}:00"], False),
+    ],
+)
+def test_formatted_values_mean_in_bulk_what_they_mean_alone(rule, spellings, is_bulk):
+    cells = [None, *(each.format(n * 3.3, n % 12 + 1, n % 60) for n in range(300) for each in spellings)]
+    values = pa.array(["sliced off", *cells])[1:]
+    assert not is_bulk or columns._parse_text(values, rule) is not None
+    got, alone = columns.read_column(values, rule).to_pylist(), [read_value(cell, rule) for cell in cells]
+    assert got == alone
+    assert rule.type != "float" or repr(got) == repr(alone)
+
+
+@pytest.mark.parametrize("odd", ["$0,123.00", "€5.00", "$1,23.00", "$1.2.3", "$"])
+def test_one_misformed_number_among_many_is_refused(odd):
+    with pytest.raises(columns.CellError) as refusal:
+        columns.read_column(pa.array(["$1,123.00"] * 200 + [odd]), Rule("float", decimal=".", currency="$"))
+    assert refusal.value.row == 200
