@@ -67,7 +67,7 @@ def new_rows(old: Replay, new: Replay) -> Mask:
     before, after = Timeline(old), Timeline(new)
     if not (before.column and after.column):
         return members & arrived
-    later = after.times() > before.times()[old.rows_in()].max()
+    later: Mask = after.times() > before.times()[old.rows_in()].max()
     # Where every file has been replaced, only the times tell.
     return members & (later if arrived.all() else later | arrived)
 

@@ -132,9 +132,9 @@ class _Proposal:
         job.load(current.values())
         job.locations = {name: self._locations[kind, name] for kind, name in taken if kind == "source"}
         job.graph.folders |= {name: each.folder for (kind, name), each in taken.items() if kind == "feature"}
-        for (kind, name), each in taken.items():
-            if kind == "feature" and isinstance(each, Recorded) and each.location:
-                job.graph.folders[name] = find_path(each.location, job.backend.settings.home)
+        for each in taken.values():
+            if each.kind == "feature" and isinstance(each, Recorded) and each.location:
+                job.graph.folders[each.name] = find_path(each.location, job.backend.settings.home)
         # A function's next version would be made from this folder's module, which may lack the colleague's edit.
         frozen = {name for name in self._behind if "function" in heads[name].settings}
         inheriting = sorted(dependents(job.graph, current, taken) - taken.keys() - self._retiring - frozen)

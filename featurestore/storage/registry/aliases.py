@@ -65,13 +65,12 @@ class Aliases:
         """The builds that an alias can go back through, oldest first, and last the one that it stands for now."""
         query = select(events.c.action, events.c.details).filter_by(name=name, kind=KIND)
         trail: list[str] = []
-        for action, details in self._database.rows(query.order_by(events.c.sequence)):
-            if details["alias"] != alias:
-                continue
-            if action == PROMOTED:
-                trail.append(details["build"])
+        moves = self._database.rows(query.order_by(events.c.sequence))
+        for move in (move for move in moves if move.details["alias"] == alias):
+            if move.action == PROMOTED:
+                trail.append(move.details["build"])
             else:
-                trail = trail[:-1] if action == ROLLED_BACK else []
+                trail = trail[:-1] if move.action == ROLLED_BACK else []
         return trail
 
     def _current(self, sets: ColumnElement[bool]) -> list[tuple[str, str, str]]:

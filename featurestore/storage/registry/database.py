@@ -296,6 +296,8 @@ class Database:
         except DBAPIError as error:
             reason = " ".join(str(error.orig).split())
             raise StoreError(f"cannot use the registry at {self._engine.name}: {reason}") from None
+        except UnicodeEncodeError as error:  # the shell passed on bytes in another encoding
+            raise StoreError(f"the registry holds only UTF-8 text, which {error.object!a:.80} is not.") from None
 
 
 def _revision(connection: Connection) -> str | None:

@@ -84,6 +84,7 @@ builds = Table(
     Column("manifest", JsonObject, nullable=False),
     Column("rows", JsonObject, nullable=False),
     Column("created_at", Text, nullable=False),
+    # Nothing reads it. It stays, equal to `created_at`, so that a store of the first release needs no upgrade.
     Column("used_at", Text, nullable=False),
     Column("mlflow_run", Text),
 )

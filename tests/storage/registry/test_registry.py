@@ -141,3 +141,9 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with closed_port() as port:
         assert "pip install 'psycopg[binary]'" in refusal(f"postgresql://127.0.0.1:{port}/db")
+
+
+def test_text_that_is_not_utf8_is_refused_and_stores_nothing(store, tmp_path):
+    with pytest.raises(StoreError, match="only UTF-8 text"):
+        store.register(write_project(tmp_path), message="caf\udce9")
+    assert store.audit() == []
