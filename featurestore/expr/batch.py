@@ -79,8 +79,8 @@ class BatchProgram:
         self._steps = list(self._plan(graph))
         # If not, `run` needs no cursor.
         self.uses_sql = self.largest_table > MANY_KEYS or any(isinstance(step.work, Query) for step in self._steps)
-        # Whether it runs a user's function.
-        self.invokes = any(isinstance(node, Invoke) for node in graph.nodes)
+        # Whether it runs a user's function or a model, which need accept only the rows that are wanted.
+        self.invokes = any(isinstance(node, Invoke | Vector) for node in graph.nodes)
         # The most rows that a batch should have, since each row's vectors are held whole.
         self.most_rows = _VECTOR_VALUES // max(sum(node.width for node in graph.nodes if isinstance(node, Vector)), 1)
         last_readers = {node: step for step in self._steps for node in step.reads}

@@ -9,7 +9,7 @@ import builtins
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -24,9 +24,11 @@ import pyarrow as pa
 
 from featurestore.errors import DataError, DefinitionError, counted, suggest
 from featurestore.expr.arrow import ARROW_TYPES, conform
-from featurestore.expr.nodes import Expr, Invoke, bottom_up
+from featurestore.expr.excerpts import excerpts
+from featurestore.expr.nodes import Expr, Invoke, Vector, bottom_up
 from featurestore.expr.plan import Plan
 
+_STANDARD_LIBRARY = Path(ast.__file__).parent
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
     (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -53,8 +55,21 @@ class Code:
 
     @property
     def digest(self) -> str:
-        """The SHA-256 of the texts. Version hashes rest on it, so it must never change."""
-        return hashlib.sha256("\0".join(self.texts.values()).encode()).hexdigest()
+        """The SHA-256 of the whole texts. The first release's versions rest on it, so it must never change."""
+        return _digest(self.texts.values())
+
+    def digest_of(self, function: str) -> str:
+        """The SHA-256 of what `function` (`module:name`) uses of the texts. Version hashes rest on it too.
+
+        A library's module is large and is not edited, so it is hashed whole.
+        """
+        if self.is_installed or self.root == _STANDARD_LIBRARY:
+            return self.digest
+        return _digest(excerpts(tuple(self.texts.values()), function.partition(":")[2]))
+
+    def has_digest(self, function: str, digest: str) -> bool:
+        """Whether `digest` stands for this code, in either way."""
+        return digest == self.digest or digest == self.digest_of(function)
 
     def files(self) -> dict[Path, bytes]:
         """By its path from the root, each file that a copy needs in order to run: the packages' own files too."""
@@ -73,6 +88,10 @@ class Code:
                 paths = (name.replace(".", "/") for name in names if name.startswith(own))
                 pending += filter(Path.is_file, (self.root / (path + end) for path in paths for end in endings))
         return texts
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
 @cache
@@ -128,7 +147,7 @@ class _Project:
         return self._module(name) if self._is_own(name.partition(".")[0]) else importlib.import_module(name)
 
     def _holds(self, top: str) -> bool:
-        if top in ("featurestore", *sys.builtin_module_names) or self._code.root == Path(ast.__file__).parent:
+        if top in ("featurestore", *sys.builtin_module_names) or self._code.root == _STANDARD_LIBRARY:
             return False
         if self._code.is_installed:
             return top == self._code.name
@@ -194,7 +213,7 @@ def code_of(node: Invoke) -> Code:
     errors = []
     for folder in (folders := (*node.folders, None, *(() if node.folders else before))):
         try:
-            if (code := find_code(node.function, folder)).digest == node.digest:
+            if (code := find_code(node.function, folder)).has_digest(node.function, node.digest):
                 return code
         except DefinitionError as error:
             errors.append(error)
@@ -215,17 +234,21 @@ def load(node: Invoke) -> Callable[..., Any]:
     return cast(Callable[..., Any], function)
 
 
-def with_folders(plan: Plan, folders: Callable[[], Sequence[Path]]) -> Plan:
-    """A stored plan whose functions are looked for in `folders()`, which is called only if it has any."""
+def with_folders(plan: Plan, folders: Callable[[], Sequence[Path]], trusted: tuple[str, ...] | None = None) -> Plan:
+    """A stored plan whose functions and models are looked for in `folders()`, which is called only if it has any.
+
+    `trusted` is the store's setting of that name, if there is a store.
+    """
     found = cache(lambda: tuple(folders()))
 
     def located(expr: Expr) -> Expr:
-        if not any(isinstance(node, Invoke) for node in _within(expr)):
+        if not any(isinstance(node, Invoke | Vector) for node in _within(expr)):
             return expr
         done: dict[Expr, Expr] = {}
         for node in bottom_up([expr]):
             changes: dict[str, Any] = {name: located(part) for name, part in _parts(node).items()}
-            changes |= {"folders": found()} if isinstance(node, Invoke) else {}
+            changes |= {"folders": found()} if isinstance(node, Invoke | Vector) else {}
+            changes |= {"trusted": trusted} if isinstance(node, Vector) else {}
             done[node] = replace(node, args=tuple(done[arg] for arg in node.args), **changes)
         return done[expr]
 

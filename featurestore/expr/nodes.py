@@ -153,7 +153,7 @@ class Lookup(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Invoke(Expr):
-    """A user's pandas `function` (`module:name`) of the arguments. It runs only if its module's text has `digest`.
+    """A user's pandas `function` (`module:name`) of the arguments. It runs only if its code has `digest`.
 
     The module is looked for in `folders` before `sys.path`. They differ from machine to machine, and are not stored.
     """

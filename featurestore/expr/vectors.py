@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
@@ -33,12 +34,20 @@ class Method(NamedTuple):
 # A module is imported only by a program that uses it, since some take seconds.
 METHODS = {
     "tfidf": Method("terms", "TermWeights"),
+    "text_embed": Method("embeddings", "Embeddings", ("onnxruntime", "tokenizers")),
+    "unpack": Method("lists", "Numbers"),
+    "sklearn": Method("estimators", "Estimators", ("scikit-learn", "skops")),
 }
 
 
 def vectorizer(node: Vector) -> Vectorizer:
     method = METHODS[node.method]
     return cast(Vectorizer, getattr(import_module(f"{__package__}.{method.module}"), method.vectorizer)(node))
+
+
+def as_elements(numbers: Any) -> list[float | None]:
+    """One row of a NumPy matrix, as a vectorizer's `row` gives it."""
+    return [number if math.isfinite(number) else None for number in numbers.tolist()]
 
 
 def vectors_behind(exprs: Iterable[Expr], definitions: Mapping[str, Expr]) -> list[Vector]:

@@ -105,6 +105,8 @@ class Transform(BaseModel):
     per_column: ClassVar[bool] = True
     # The settings that hold references to features and columns.
     reference_settings: ClassVar[tuple[str, ...]] = ("input",)
+    # Whether it reads a source's lists of numbers. Any other transform would take their items for categories.
+    reads_number_lists: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -154,12 +156,20 @@ class Transform(BaseModel):
         return settings
 
     def defined_in(self, folder: Path | None) -> Self:
-        """This transform, told which folder its definition came from. Only one that runs a user's code need care."""
+        """This transform, told which folder its definition came from. Only one that reads a user's files need care."""
+        return self
+
+    def trusting(self, classes: tuple[str, ...] | None) -> Self:
+        """This transform, told the store's `trusted` setting. Only one that imports classes by name need care."""
         return self
 
     def fingerprint(self) -> int | str:
         """What stands for the transform's code in a feature's hash. Once it changes, old versions cannot be rebuilt."""
         return self.revision
+
+    def has_fingerprint(self, recorded: int | str) -> bool:
+        """Whether the code is still what it was for a version that recorded this fingerprint."""
+        return self.fingerprint() == recorded
 
     def implied(self) -> dict[str, Any]:
         """The defaults that depend on other settings. A setting that is given such a value is left out of the hash."""
@@ -252,7 +262,7 @@ _MAKES_NUMBERS: dict[Type, str] = {
     "string": "Encode it first with one_hot, ordinal or target_encode, or set its type in the source's `types`.",
     "date": "Take numbers from it first with date_parts.",
     "timestamp": "Take numbers from it first with date_parts.",
-    "list": "Encode it first with multi_hot.",
+    "list": "Encode it first with multi_hot, or unpack a list of numbers.",
 }
 
 

@@ -14,7 +14,7 @@ ENTRY_POINT_GROUP = "featurestore.transforms"
 # The modules of this package that hold transforms, in the order of the reference docs.
 _FAMILIES = (
     "custom", "maths", "scaling", "cleaning", "bins", "categories", "target", "groups", "parts", "text", "learned",
-    "history",
+    "estimators", "history",
 )  # fmt: skip
 
 

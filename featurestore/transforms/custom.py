@@ -11,6 +11,7 @@ from featurestore.errors import LeakError, UnsuitableError, listed
 from featurestore.expr import Expr, Invoke, Type, formula
 from featurestore.expr.modules import find_code, load
 from featurestore.transforms.base import Evaluate, Inputs, Outputs, Params, RowTransform, Transform
+from featurestore.transforms.notebooks import name_of
 
 
 class Formula(Transform):
@@ -49,17 +50,26 @@ _ROWS_ALONE = 8
 class Python(RowTransform):
     """A pandas function that takes a Series for each input, in order, and returns one.
 
-    The text of its module, and of your modules that it imports, is in the feature's hash. A package's `__init__.py`
-    and data files are not, so keep logic out of them. The store imports the module, and never runs code that it stored.
+    Its text is in the feature's hash, with all that it uses from its module and from your modules that it imports.
+    A package's `__init__.py` and data files are not, so keep logic out of them. The store imports the module, and
+    never runs code that it stored.
 
     Each result must depend on its own row alone, which every build tests on a sample.
     """
 
     name = "python"
 
-    function: str = Field(description="`module:name`. The module may lie beside the definition file.")
+    function: str = Field(
+        description="`module:name`. The module may lie beside the definition file. In Python it may be the function "
+        "itself: one from a notebook is written to a module in `notebook_functions/`."
+    )
     type: Type = Field("float", description="The type of the result.")
     _folder: Path | None = None
+
+    @field_validator("function", mode="before")
+    @classmethod
+    def _from_a_function(cls, function: Any) -> Any:
+        return name_of(function, Path.cwd()) if callable(function) else function
 
     @field_validator("function")
     @classmethod
@@ -75,7 +85,13 @@ class Python(RowTransform):
         return located
 
     def fingerprint(self) -> str:
-        return f"{self.revision}:{find_code(self.function, self._folder).digest}"
+        return f"{self.revision}:{find_code(self.function, self._folder).digest_of(self.function)}"
+
+    def has_fingerprint(self, recorded: int | str) -> bool:
+        revision, _, digest = str(recorded).partition(":")
+        return revision == str(self.revision) and find_code(self.function, self._folder).has_digest(
+            self.function, digest
+        )
 
     def check(self, inputs: Inputs) -> Type:
         load(self.apply(inputs, {}))
@@ -96,7 +112,7 @@ class Python(RowTransform):
     def apply(self, inputs: Inputs, params: Params) -> Invoke:
         arguments = tuple(column.expr for column in inputs["input"])
         code = find_code(self.function, self._folder)
-        return Invoke(self.type, arguments, self.function, code.digest, (code.root,))
+        return Invoke(self.type, arguments, self.function, code.digest_of(self.function), (code.root,))
 
 
 def _regroupings(columns: list[list[Any]]) -> list[list[int]]:

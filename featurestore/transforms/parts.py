@@ -1,13 +1,18 @@
-"""Taking text and times apart, and joining text."""
+"""Taking text, times and lists apart, and joining text."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from featurestore.expr import TEMPORAL, Expr, call
-from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, RowTransform
-from featurestore.transforms.values import cast, number
+from featurestore import limits
+from featurestore.errors import DataError
+from featurestore.expr import TEMPORAL, Expr, Vector, call
+from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, RowTransform, Several
+from featurestore.transforms.fitting import learned
+from featurestore.transforms.needs import Need, Stat
+from featurestore.transforms.values import cast, number, numbered
 
 
 class _TextTransform(ColumnTransform):
@@ -109,3 +114,39 @@ class Cyclical(ColumnTransform):
         self.require_numbers(inputs["input"])
         angle = number(inputs.x) * math.tau / self.period
         return [("sin", call("sin", angle)), ("cos", call("cos", angle))]
+
+
+class Unpack(ColumnTransform):
+    """A column for each position in a list of numbers, such as an embedding. Suffixes count from 1.
+
+    Every list must be as long as those in the train rows. A NULL list gives NULL in each column.
+    """
+
+    name = "unpack"
+    reads_number_lists = True
+
+    def check(self, inputs: Inputs) -> Several:
+        instead = "Give it the type `list` in the source's `types`, or make a list with `split` in a formula."
+        self.require(inputs["input"], ["list"], needs="a list of numbers", instead=instead)
+        return Several("float")
+
+    def needs(self, inputs: Inputs) -> Mapping[str, Need]:
+        length = call("length", inputs.x)
+        return {"shortest": Stat("min", length), "longest": Stat("max", length)}
+
+    def fit(self, results: Results) -> Params:
+        shortest, longest = results["shortest"], learned(results["longest"] or None)
+        if shortest != longest:
+            raise DataError(
+                f"the train rows' lists hold from {shortest:,} to {longest:,} items, and must all be of one length. "
+                "Correct them, or use multi_hot if the items are categories."
+            )
+        if longest > limits.EMBEDDING_WIDTH:
+            raise DataError(
+                f"the lists hold {longest:,} items, and the limit is {limits.EMBEDDING_WIDTH:,}. Shorten them."
+            )
+        return {"length": longest}
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        vector = Vector("float", (inputs.x,), "unpack", params["length"], {})
+        return list(zip(numbered(vector.width), vector.elements(), strict=True))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from featurestore import limits
 from featurestore.errors import DataError, counted
 from featurestore.expr import Expr, ParamTable, Vector, call
 from featurestore.expr.arrow import Floats, Ints
+from featurestore.expr.embeddings import encoder, find_model
 from featurestore.expr.terms import Analyzer, Unit, weigh
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
 from featurestore.transforms.fitting import limit_width, sample
@@ -173,6 +175,46 @@ class Tfidf(_OfText):
         options = {"analyzer": self.analyzer, "ngrams": list(self.ngrams)}
         vector = Vector("float", (self._text(inputs),), "tfidf", len(suffixes), options, table)
         return list(zip(suffixes, vector.elements(), strict=True))
+
+
+class TextEmbed(_OfText):
+    """A text's meaning as numbers, from a pretrained sentence model, scaled to a length of 1. Suffixes count from 1.
+
+    The default model reads English, gives 384 columns, and is a download of 90 MB. The hash of a model's weights and
+    tokenizer is in the feature's version. NULL counts as an empty text. It needs `onnxruntime` and `tokenizers`, and
+    `huggingface-hub` to download a model.
+    """
+
+    name = "text_embed"
+
+    model: str = Field(
+        "Xenova/all-MiniLM-L6-v2",
+        min_length=1,
+        description="A name on Hugging Face, with `@commit` if you wish, or a folder. It must hold `tokenizer.json`.",
+    )
+    weights: str = Field(
+        "onnx/model.onnx", pattern=r"^(\w[\w.-]*/)*\w[\w.-]*$", description="The ONNX file, within the model."
+    )
+    pooling: Literal["mean", "first"] = Field(
+        "mean", description="Average the tokens' vectors, or take the first, as a model trained on `[CLS]` needs."
+    )
+    max_tokens: int = Field(256, ge=8, le=8192, description="A longer text is cut to this many tokens.")
+    _folder: Path | None = None
+
+    def defined_in(self, folder: Path | None) -> Self:
+        located = self.model_copy()
+        located._folder = folder
+        return located
+
+    def fingerprint(self) -> str:
+        return f"{self.revision}:{find_model(self.model, self.weights, self._folder).digest}"
+
+    def apply(self, inputs: Inputs, params: Params) -> Outputs:
+        text, files = self._text(inputs), find_model(self.model, self.weights, self._folder)
+        width = encoder(files, self.pooling, self.max_tokens).width
+        options = self.model_dump(exclude={"input"}) | {"model": files.name, "digest": files.digest}
+        vector = Vector("float", (text,), "text_embed", width, options, folders=(self._folder or Path.cwd(),))
+        return list(zip(numbered(width), vector.elements(), strict=True))
 
 
 def _truncated_svd(weights: csr_array, components: int) -> Floats:

@@ -18,6 +18,7 @@ from featurestore.transforms.history import HistoryTransform
 from featurestore.transforms.needs import Grouped, Stat
 from featurestore.transforms.scaling import Standardize
 from featurestore.transforms.values import number
+from tests.transforms.tiny_model import write_model
 
 SIZES = ["bill", "depth", "mass"]
 CASES = [
@@ -75,15 +76,22 @@ CASES = [
     ("tfidf", {"input": "bird", "analyzer": "char", "ngrams": [2, 3], "components": 4}),
     ("pca", {"input": SIZES, "components": 2}),
     ("kmeans", {"input": SIZES, "clusters": 3}),
-    ("python", {"input": ["mass", "bill"], "function": "operator:truediv"}),
+    ("text_embed", {"input": "comments"}),
+    ("unpack", {"input": "sizes"}),
+    ("sklearn", {"input": SIZES, "estimator": "sklearn.impute.KNNImputer"}),
+    ("sklearn", {"input": "bill", "estimator": "sklearn.preprocessing.SplineTransformer"}),
+    ("sklearn", {"input": SIZES, "estimator": "sklearn.linear_model.Ridge", "folds": 2, "label": "flipper"}),
+    ("sklearn", {"input": SIZES, "estimator": "sklearn.tree.DecisionTreeClassifier", "folds": 2, "label": "species"}),
+    ("python", {"input": "mass"}),
 ]
 
 
 @pytest.mark.parametrize(("name", "settings"), CASES, ids=[name for name, _ in CASES])
-def test_a_transform_keeps_the_contract(name, settings, make, penguins):
-    settings = dict(settings)
-    label = settings.pop("label", None)
-    check_transform(make(name, **settings), penguins, label=label)
+def test_a_transform_keeps_the_contract(name, settings, make, penguins, tmp_path, module):
+    settings = settings | ({"model": write_model(tmp_path)} if name == "text_embed" else {})
+    settings |= {"function": module("x / 3")} if name == "python" else {}
+    label, data = settings.pop("label", None), penguins.assign(sizes=[[str(n), "0.5"] for n in penguins["sample"]])
+    check_transform(make(name, **settings), data, label=label)
 
 
 def test_every_transform_of_a_row_is_checked():
