@@ -18,9 +18,10 @@ from featurestore.definitions.version import KINDS, Head, Version
 from featurestore.deployment.online.publications import damaged_publications
 from featurestore.engine.streams import differing, in_step
 from featurestore.errors import DefinitionError, FeatureStoreError, StoreError, counted, listed
-from featurestore.expr.plan import ROW, SPLIT, Plan, Step
+from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Plan, Step
 from featurestore.results import Finding, Verification
 from featurestore.storage.backend import Backend
+from featurestore.storage.erasures import BEGUN, FINISHED, REWRITTEN
 from featurestore.storage.files import StoredFile
 from featurestore.storage.locations import code_folders
 from featurestore.storage.registry.builds import BuildEntry
@@ -35,6 +36,7 @@ _LOST = "The log may have lost its last events."
 _EARLIER_RELEASE = (
     "an earlier release built it, and fixes have changed what a fit gives, so it is checked against its stored plan."
 )
+_ERASED = "rows have been erased from it, and its fits had seen them, so it is checked against its stored plan."
 
 
 class NotChecked(Finding):
@@ -66,6 +68,7 @@ def _verify(backend: Backend, entry: BuildEntry | None) -> Verification:
         *_check_versions(events, versions),
         *_check_heads(events, heads),
         *_check_builds(events, entries),
+        *_check_erasures(backend, events),
         *_check_hashes(backend, used),
     ]
     altered = {finding.subject for finding in findings if finding.check == "definition" and _is_damage(finding)}
@@ -119,6 +122,12 @@ def _check_build(backend: Backend, entry: BuildEntry, inspect: Inspect, *, is_de
     if not manifest.is_current:
         del checks["fits"]
         yield not_checked(check="fits", message=_EARLIER_RELEASE)
+    elif manifest.erased:
+        del checks["fits"]
+        yield not_checked(check="fits", message=_ERASED)
+    if manifest.erased and SYNTHETIC in manifest.names("bookkeeping"):
+        del checks["values"]
+        yield not_checked(check="values", message="rows have been erased, so it cannot be resampled as it was.")
     with replaying(backend, build) as replay:
         for name, check in checks.items():
             try:
@@ -169,6 +178,9 @@ def _check_heads(events: Sequence[Event], heads: Sequence[Head]) -> Iterator[Fin
 def _check_builds(events: Sequence[Event], entries: Sequence[BuildEntry]) -> Iterator[Finding]:
     latest = {each.name: each for each in events if each.kind == "build" and each.action in ("built", "deleted")}
     built = {id: event for id, event in latest.items() if event.action == "built"}
+    for each in (each for each in events if each.action == REWRITTEN):
+        if (event := built.get(each.name)) and event.sequence < each.sequence:
+            built[each.name] = each  # the redirect to its new manifest
     for entry in entries:
         subject = f"build {entry.id}"
         if not (event := built.pop(entry.id, None)):
@@ -181,6 +193,16 @@ def _check_builds(events: Sequence[Event], entries: Sequence[BuildEntry]) -> Ite
         yield _problem(
             f"build {id}", "log", f"event {event.sequence} records it, but it is gone with no event to say so."
         )
+
+
+def _check_erasures(backend: Backend, events: Sequence[Event]) -> Iterator[Finding]:
+    finished = {event.details["erasure"] for event in events if event.action == FINISHED}
+    for event in (event for event in events if event.action == BEGUN):
+        subject, record = f"erasure {event.details['erasure']} of source {event.name}", event.details["record"]
+        if event.details["erasure"] not in finished:
+            yield _problem(subject, "log", f"it began at {event.at}, and has not finished. Run that `erase` again.")
+        if fault := backend.files.inspect(StoredFile(**record)):
+            yield _problem(subject, "files", f"the file {record['path']} is {fault}.")
 
 
 def _head_difference(head: Head, event: Event) -> str | None:

@@ -54,6 +54,8 @@ class Snapshot(Record):
     reading: dict[str, Any]
     origins_sha256: str | None = None
     table_version: str | None = None  # such as `Delta version 3`
+    # Whether keys have been erased from it. Each of their rows is still in its place, with NULL in every column.
+    erased: bool = False
 
     @property
     def rows(self) -> int:
@@ -172,6 +174,8 @@ class Manifest(Record):
     columns: tuple[BuildColumn, ...]
     gaps: dict[str, Gaps]  # by id
     libraries: dict[str, str]
+    # Whether `erase` has rewritten it. Its fits then rest on rows that are gone.
+    erased: bool = False
 
     @property
     def is_current(self) -> bool:

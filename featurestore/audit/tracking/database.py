@@ -1,4 +1,4 @@
-"""MLflow's SQLite files: creating the one inside a store, and the two jobs that MLflow's API cannot do.
+"""MLflow's SQLite files: creating the one inside a store, and the jobs that MLflow's API cannot do.
 
 The API has no call that changes where artifacts are, which a moved store needs. And it takes longer to load than
 `lineage` takes in all, so a file's model versions are read directly. Nothing else touches MLflow's tables.
@@ -64,6 +64,12 @@ def model_versions(file: Path, run_ids: Collection[str]) -> list[ModelVersion]:
     query = "SELECT name, version, run_id FROM model_versions WHERE current_stage IS NOT 'Deleted_Internal'"
     with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=20, uri=True)) as connection:
         return [version for version in map(ModelVersion._make, connection.execute(query)) if version.run_id in run_ids]
+
+
+def vacuum(file: Path) -> None:
+    """Write the file afresh, so that its free pages no longer hold what has been deleted."""
+    with closing(sqlite3.connect(file, timeout=_LOCK_WAIT_SECONDS)) as connection:
+        connection.execute("VACUUM")
 
 
 def _follow_move(home: Path) -> None:

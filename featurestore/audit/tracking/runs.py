@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -47,7 +48,7 @@ from featurestore.storage.registry.builds import BuildEntry
 log = logging.getLogger("featurestore")
 
 # Two stores that share a server can make builds with one id. Their manifests tell them apart.
-_MANIFEST_TAG = "featurestore.manifest"
+MANIFEST_TAG = "featurestore.manifest"
 # How many features' versions, and how many fitted numbers, are repeated as MLflow params for people to compare.
 _READABLE = 100
 _PARAM_NAME = re.compile(r"[\w\-]+(\.[\w\-]+)*")
@@ -130,13 +131,25 @@ class Experiment:
         """The ids of the complete runs."""
         return {run.id for run in self._runs("attributes.status = 'FINISHED'")}
 
+    def every_run(self) -> list[Run]:
+        """Deleted runs too, since MLflow only hides them."""
+        return list(self._client.search("search_all_runs", self._id))
+
+    def refill(self, run: Run, entry: BuildEntry) -> None:
+        """Make a run that of its build as `erase` has rewritten it. The tag goes last, and says that this is done."""
+        build, client = self._backend.open(entry), self._client
+        with _artifacts(self._backend, build) as folder:
+            client.upload(run.artifact_uri, folder)
+        client.call("log_values", run.id, time.time_ns() // 10**6, _metrics(build.manifest), {})
+        client.call("set_tags", run.id, {MANIFEST_TAG: build.manifest_file.sha256})
+
     def run_of(self, entry: BuildEntry, artifacts: Path | None = None) -> Run:
         """The build's complete run, logged now if need be. One that was left half done is taken up again.
 
         `artifacts` is a folder of the run's files, if they have already been written.
         """
         build = self._backend.open(entry)
-        found = self._runs(f"tags.`{_MANIFEST_TAG}` = '{build.manifest_file.sha256}'")
+        found = self._runs(f"tags.`{MANIFEST_TAG}` = '{build.manifest_file.sha256}'")
         found.sort(key=lambda run: (not run.is_finished, run.id != entry.mlflow_run))
         run = found[0] if found else self._start(build)
         if not run.is_finished:
@@ -149,7 +162,7 @@ class Experiment:
         tags = {
             BUILD_TAG: build.id,
             SET_TAG: str(manifest.set),
-            _MANIFEST_TAG: build.manifest_file.sha256,
+            MANIFEST_TAG: build.manifest_file.sha256,
             "mlflow.user": manifest.author,
             "mlflow.source.name": "featurestore",
         }

@@ -54,6 +54,12 @@ class Calls:
         page = self._client.search_runs([experiment_id], condition, max_results=_PAGE, page_token=token)
         return [_run(run) for run in page], page.token
 
+    def search_all_runs(self, experiment_id: str, token: Any) -> Page:
+        from mlflow.entities import ViewType
+
+        page = self._client.search_runs([experiment_id], "", ViewType.ALL, _PAGE, page_token=token)
+        return [_run(run) for run in page], page.token
+
     def get_run(self, run_id: str) -> SimpleNamespace:
         return _run(self._client.get_run(run_id))
 
@@ -65,6 +71,20 @@ class Calls:
 
     def delete_run(self, run_id: str) -> None:
         self._client.delete_run(run_id)
+
+    def purge_run(self, run_id: str) -> bool:
+        """Delete a run for good, as `mlflow gc` does. False for a server, which can only be asked to hide it."""
+        if _run(self._client.get_run(run_id)).is_active:
+            self._client.delete_run(run_id)
+        if purge := getattr(self._client._tracking_client.store, "_hard_delete_run", None):
+            purge(run_id)
+        return bool(purge)
+
+    def delete_artifacts(self, artifact_uri: str, folder: str | None) -> None:
+        """Delete all of a run's artifacts, or those in one folder."""
+        repository = self._repository(artifact_uri)
+        for each in repository.list_artifacts(folder):
+            repository.delete_artifacts(each.path)
 
     def log_values(self, run_id: str, at: int, metrics: dict[str, int], params: dict[str, str]) -> None:
         from mlflow.entities import Metric, Param
@@ -85,10 +105,7 @@ class Calls:
 
     def upload(self, artifact_uri: str, folder: Path, files: list[Path]) -> None:
         """Send some of a folder's files, side by side."""
-        # The client would remember a run's folder for the life of the process, even if the store is then copied.
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        repository = get_artifact_repository(artifact_uri, self._client.tracking_uri)
+        repository = self._repository(artifact_uri)
 
         def send(file: Path) -> None:
             repository.log_artifact(str(file), "/".join(file.relative_to(folder).parent.parts) or None)
@@ -132,6 +149,12 @@ class Calls:
         newest = self._client.get_registered_model(name).latest_versions or ()
         return {version.current_stage.lower(): int(version.version) for version in newest}
 
+    def _repository(self, artifact_uri: str) -> Any:
+        # The client would remember a run's folder for the life of the process, even if the store is then copied.
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        return get_artifact_repository(artifact_uri, self._client.tracking_uri)
+
 
 def _run(run: Any) -> SimpleNamespace:
     return SimpleNamespace(
@@ -139,6 +162,8 @@ def _run(run: Any) -> SimpleNamespace:
         artifact_uri=run.info.artifact_uri,
         is_finished=run.info.status == "FINISHED",
         is_active=run.info.lifecycle_stage == "active",
+        tags=dict(run.data.tags),
+        params=dict(run.data.params),
     )
 
 

@@ -1,0 +1,266 @@
+"""Takes an erased entity's own entries out of a fitted plan. Everything else that was learned stays as it is.
+
+An entry is the entity's own if some row looked it up before the erasure, and none does after. That finds the key, an
+e-mail address, and whatever a formula made of them, without knowing what any transform means.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from featurestore.engine.keys import first_of_each, group_numbers
+from featurestore.errors import FeatureStoreError
+from featurestore.expr.arrow import Mask, conform, python_values
+from featurestore.expr.nodes import Call, Constant, Expr, Lookup, ParamTable, Vector, bottom_up
+from featurestore.expr.plan import Plan, Step
+from featurestore.expr.terms import Analyzer
+from featurestore.expr.values import as_json
+from featurestore.storage.build import StoredTable
+from featurestore.storage.erasures import spelling
+from featurestore.storage.files import Staging, StoredFile
+from featurestore.transforms.values import suffix
+
+# Gives the values of some expressions, in all the rows that count.
+Evaluate = Callable[[Sequence[Expr]], pa.Table]
+# The operations in which a fit can leave one of its input's values as a constant.
+_TESTS, _CHOICES = ("same", "list_contains"), ("coalesce", "case")
+# Transforms that can learn a value of a column which their expression does not read, such as a group's commonest.
+_COPYING = ("group", "impute")
+
+
+@dataclass(frozen=True)
+class Key:
+    """The key in the clear, which only the running `erase` has."""
+
+    parts: tuple[Any, ...]
+
+    def is_in(self, value: Any) -> bool:
+        """Whether the text of a value has a part of the key as a whole word."""
+        return any(word(spelling(part)).search(spelling(value)) for part in self.parts)
+
+    def has_word(self, term: str) -> bool:
+        """Whether a term is a whole word of the key, as `ann` is of `ann@example.com`."""
+        return any(word(term).search(spelling(part)) for part in self.parts)
+
+    @property
+    def text(self) -> str | None:
+        """The key, if it is one piece of text."""
+        return self.parts[0] if len(self.parts) == 1 and isinstance(self.parts[0], str) else None
+
+
+def word(text: str) -> re.Pattern[str]:
+    """Finds `text` where it is not part of a longer word or number, whatever its case."""
+    return re.compile(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", re.IGNORECASE)
+
+
+class PlanEraser:
+    """Rewrites one plan. `before` and `after` evaluate it with and without the entity's rows.
+
+    Where a column is named after the key, `stand_in` takes the key's place, so that a model keeps its number of inputs.
+    """
+
+    def __init__(self, key: Key, stand_in: str, before: Evaluate, after: Evaluate, staging: Staging) -> None:
+        self._key, self._stand_in, self._before, self._after, self._staging = key, stand_in, before, after, staging
+        self._stand_ins: dict[str, str] = {}
+        self._tables: dict[StoredFile, None] = {}
+        # The new id or name of each column that was named after the key, by the old.
+        self.renamed: dict[str, str] = {}
+        # The ids of the columns that may now give other rows other values.
+        self.changed: set[str] = set()
+        self.entries = 0
+        self.not_reached: list[str] = []
+
+    def run(self, plan: Plan) -> tuple[StoredFile, tuple[StoredFile, ...]]:
+        """The new plan's file, and the files of its fitted tables."""
+        steps = [self._step(step) for step in plan.steps]
+        data = replaced(plan.to_json(lambda _: None) | {"steps": steps}, self.renamed)
+        return self._staging.add_json("plans", json.dumps(data, allow_nan=False)), tuple(self._tables)
+
+    def _step(self, step: Step) -> dict[str, Any]:
+        nodes = list(bottom_up(output.expr for output in step.outputs)) if step.fitted else []
+        try:
+            own = [*dict.fromkeys(self._own_values(step, nodes))]
+            tables = self._new_tables(step, nodes, own)
+        except FeatureStoreError as error:
+            own, tables = [], {}
+            self.not_reached.append(f"the fit of feature {step.name}, which cannot be computed here: {error}")
+        files = {table: self._store(rows) for table, rows in tables.items()}
+
+        def save(table: ParamTable) -> dict[str, Any]:
+            assert isinstance(table, StoredTable)
+            self._tables[file := files.get(table, table.file)] = None
+            return file.model_dump()
+
+        data = step.to_json(save)
+        if own or any(len(rows) == len(table.rows) for table, rows in tables.items()):
+            self.changed |= {output.id for output in step.outputs}
+        if own:
+            self._remove_values(data, own)
+        self._rename(step, data, [] if step.transform in _COPYING else own)
+        if any(isinstance(node, Vector) and node.table and node.method != "tfidf" for node in nodes):
+            self.not_reached.append(f"the fitted estimator of feature {step.name}, which cannot be edited")
+        return data
+
+    def _own_values(self, step: Step, nodes: Sequence[Expr]) -> Iterator[Any]:
+        """The values that spell out the key, and that a step has learned as constants or as terms."""
+        learned = list(_leaves(step.params))
+        for node in nodes:
+            if isinstance(node, Call) and node.op in (*_TESTS, "coalesce") and isinstance(node.args[-1], Constant):
+                value = as_json(node.args[-1].value)
+                if self._key.is_in(value) and value in learned and value in self._vanished(node.args[0]):
+                    self.entries += 1
+                    yield value
+        for node in {
+            node.table: node for node in nodes if isinstance(node, Vector) and node.method == "tfidf"
+        }.values():
+            yield from self._own_terms(node)
+        if step.transform in _COPYING and self._key.text and self._key.text in learned:
+            yield self._key.text
+
+    def _vanished(self, expr: Expr) -> set[Any]:
+        """The values, or the items of lists, that no row has any more."""
+
+        def distinct(evaluate: Evaluate) -> set[Any]:
+            (values,) = evaluate([expr]).columns
+            if expr.type == "list":
+                return set(pc.list_flatten(values).to_pylist())
+            return set(map(as_json, python_values(pa.chunked_array([values.unique()]), expr.type)))
+
+        return distinct(self._before) - distinct(self._after)
+
+    def _own_terms(self, node: Vector) -> Iterator[str]:
+        assert node.table
+        analyzer, terms = Analyzer(node.options["analyzer"], *node.options["ngrams"]), node.table.rows["term"]
+        for term in terms.to_pylist():
+            if self._key.is_in(term) or (analyzer.unit == "word" and self._key.has_word(term)):
+                texts = self._after(node.args)[0].unique()
+                texts = texts.filter(pc.match_substring(texts, (term.split() or [term])[0], ignore_case=True))
+                if not any(term in analyzer.terms(text) for text in texts.to_pylist()):
+                    self.entries += 1
+                    yield term
+
+    def _new_tables(self, step: Step, nodes: Sequence[Expr], own: Sequence[Any]) -> dict[ParamTable, pa.Table]:
+        """The step's tables that change: without the entity's rows, and with no cell that is its key."""
+        found: dict[ParamTable, pa.Table] = {}
+        for table, node in {node.table: node for node in nodes if isinstance(node, Lookup | Vector)}.items():
+            if not table:
+                continue
+            rows = table.rows
+            if isinstance(node, Lookup):
+                rows = rows.filter(~self._own_rows(node))
+                self.entries += len(table.rows) - len(rows)
+                if step.transform in _COPYING and (text := self._key.text):
+                    for name in node.values:
+                        rows = _with_cells(rows, name, {text: None})
+                    self.changed |= {output.id for output in step.outputs} if node.type == "string" else set()
+            elif node.method == "tfidf":
+                rows = _with_cells(rows, "term", {term: self._stand_in_for(term) for term in own})
+            if not rows.equals(table.rows):
+                found[table] = rows
+        return found
+
+    def _own_rows(self, node: Lookup) -> Mask:
+        keys, rows = node.args[: len(node.keys)], node.table.rows
+        if not len(rows) or any(isinstance(key, Call) and key.op == "bucket" for key in keys):  # a bin is nobody's
+            return np.zeros(len(rows), bool)
+        tables = [rows.select(node.keys), _distinct(self._before(keys)), _distinct(self._after(keys))]
+        columns = [
+            pa.chunked_array([chunk for table in tables for chunk in conform(table[at], key.type).chunks])
+            for at, key in enumerate(keys)
+        ]
+        entries, before, after = np.split(group_numbers(columns), np.cumsum([len(table) for table in tables[:2]]))
+        has_value = np.logical_or.reduce([each.is_valid().to_numpy() for each in tables[0].columns])
+        return np.asarray(np.isin(entries, np.setdiff1d(before, after)) & has_value)
+
+    def _remove_values(self, step: dict[str, Any], own: Sequence[Any]) -> None:
+        """Take values out of a step's JSON. A test for one is false from now on, and a choice of one gives NULL."""
+
+        def is_own(value: Any) -> bool:
+            return any(type(value) is type(each) and value == each for each in own)
+
+        for expr in (*(output["expr"] for output in step["outputs"]), *step["inverse"].values()):
+            for at, node in enumerate(expr):
+                constants = [arg for arg in node.get("args", ()) if isinstance(arg, dict) and is_own(arg.get("value"))]
+                for constant in constants if node.get("op") in (*_TESTS, *_CHOICES) else ():
+                    if node["op"] == "same":
+                        expr[at] = {"value": False, "type": "bool"}
+                    constant["value"] = self._stand_in_for(constant["value"]) if node["op"] in _TESTS else None
+                if "defaults" in node:
+                    node["defaults"] = [None if is_own(each) else each for each in node["defaults"]]
+
+        def without(params: Any) -> Any:
+            if isinstance(params, dict):
+                return params if params.get("kind") == "table" else {k: without(v) for k, v in params.items()}
+            if isinstance(params, list):
+                return [self._stand_in_for(each) if is_own(each) else each for each in params]
+            return None if is_own(params) else params
+
+        step["params"] = without(step["params"])
+
+    def _rename(self, step: Step, data: dict[str, Any], own: Sequence[Any]) -> None:
+        """Rename the columns that end in one of `own`, and those that are named after such a column in turn."""
+        for value in own:
+            self._stand_in_for(value)
+
+        def anew(text: str) -> str:
+            for old, new in sorted(self._stand_ins.items(), key=lambda pair: -len(pair[0])):
+                text = word(old).sub(new, text)
+            return text
+
+        inherits = any(read.id in self.renamed for output in step.outputs for read in output.expr.columns())
+        for output in step.outputs if own or inherits else ():
+            feature, _, ending = output.id.partition(":")
+            if anew(ending) != ending:
+                self.renamed[output.id] = f"{feature}:{anew(ending)}"
+                self.renamed[output.name] = f"{step.name}_{anew(ending)}"
+        if inherits:  # a transform that ran on each of its inputs keeps its parameters by their names
+            data["params"] = {anew(name): each for name, each in data["params"].items()}
+
+    def _stand_in_for(self, value: Any) -> str:
+        count = len(self._stand_ins)
+        return self._stand_ins.setdefault(suffix(value), self._stand_in + (f"x{count + 1}" if count else ""))
+
+    def _store(self, rows: pa.Table) -> StoredFile:
+        pq.write_table(rows, path := self._staging.new_path(), use_dictionary=False)
+        return self._staging.add("parameters", path)
+
+
+def replaced(data: Any, new: Mapping[str, str]) -> Any:
+    """JSON data in which each string that is a key of `new`, whether it is a value or a name, has been replaced."""
+    if isinstance(data, dict):
+        return {new.get(name, name): replaced(value, new) for name, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [replaced(each, new) for each in data]
+    return new.get(data, data) if isinstance(data, str) else data
+
+
+def _leaves(data: Any) -> Iterator[Any]:
+    if isinstance(data, dict | list):
+        for each in data.values() if isinstance(data, dict) else data:
+            yield from _leaves(each)
+    else:
+        yield data
+
+
+def texts_in(data: Any) -> Iterator[str]:
+    """The strings among the values of some JSON data."""
+    return (each for each in _leaves(data) if isinstance(each, str))
+
+
+def _distinct(table: pa.Table) -> pa.Table:
+    return table.filter(first_of_each(group_numbers(table.columns))) if len(table) else table
+
+
+def _with_cells(table: pa.Table, name: str, new: Mapping[str, str | None]) -> pa.Table:
+    """The table with some values of a column of text replaced."""
+    values = table[name]
+    for old, value in new.items() if values.type in (pa.string(), pa.large_string()) else ():
+        values = pc.if_else(pc.equal(values, old), pa.scalar(value, values.type), values)
+    return table.set_column(table.column_names.index(name), name, values)
