@@ -44,12 +44,18 @@ STEPWISE_COLUMNS = 300
 CATEGORY_LEVELS = 100_000
 # Columns whose correlations with each other are computed.
 CORRELATED_COLUMNS = 3_000
-# Bytes in the body of one HTTP request for features.
+# Bytes in the body of one HTTP request.
 REQUEST_BYTES = 2_000_000
-# Rows in one HTTP request for features.
+# Rows in one HTTP request.
 REQUEST_ROWS = 1_000
 # Seconds that a connection has to begin an HTTP request, and then to finish sending it.
 REQUEST_SECONDS = 10
+# Rows in one push. Over HTTP, the limits of a request apply too.
+PUSH_ROWS = 100_000
+# Bytes in one push.
+PUSH_BYTES = 50_000_000
+# Seconds by which a pushed row's `time` or `available` may be ahead of the clock.
+PUSH_AHEAD_SECONDS = 300
 # Rows that `embed` lays out. A larger set is sampled.
 EMBEDDED_ROWS = 100_000
 # Values in the rows that `select` or `resample` brings to the driver of a build on Spark.

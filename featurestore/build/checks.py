@@ -24,7 +24,7 @@ _Faults = tuple[int, list[tuple[int, Any]]]
 def failures(name: str, column: Column, checks: Checks, engine: Engine, zone: str) -> Iterator[str]:
     """A sentence for each check that the column fails, with the count and the first rows at fault, from 0."""
     with about(f"the checks on {name}"), local_times(zone):
-        conditions = _conditions(column, checks)
+        conditions = conditions_of(column, checks)
     if not (total := sum(engine.sizes)):
         return
     tolerated = {}
@@ -42,7 +42,8 @@ def failures(name: str, column: Column, checks: Checks, engine: Engine, zone: st
             yield f"{name} {what} in {counted(count, 'row')} of {total:,} ({count / total:.1%}): {listed(first)}."
 
 
-def _conditions(column: Column, checks: Checks) -> dict[str, Expr]:
+def conditions_of(column: Column, checks: Checks) -> dict[str, Expr]:
+    """For each check that one value can fail, what is wrong with it and the condition under which it is."""
     conditions = {}
     if checks.min is not None:
         conditions[f"is below {checks.min}"] = call("lt", column, checks.min)
