@@ -24,7 +24,7 @@ def launcher():
 
 
 @pytest.fixture
-def by_key(launcher, tmp_path):
+def together(launcher, tmp_path):
     """Runs command lines at once, each in its own process. None may show a traceback."""
 
     def run(*lines, **fault):
