@@ -41,7 +41,7 @@ class Saboteur:
 
     def _audit(self, name, args):
         creates = name == "os.mkdir" or (name == "open" and args[2] & os.O_CREAT)
-        creates = creates and not os.path.lexists(args[0])
+        creates = creates and not isinstance(args[0], int) and not os.path.lexists(args[0])
         if creates or name in _CHANGES or (name == "http.client.send" and self._is_upload(args[1])):
             self._step()
         if creates and self._is_full:
