@@ -131,8 +131,8 @@ def as_matrix(columns: Sequence[pa.ChunkedArray]) -> np.ndarray:
 
 
 def given_to(matrix: np.ndarray, options: dict[str, Any]) -> Any:
-    """An estimator that reads texts takes a list of them, in which NULL is empty. Any other takes the matrix."""
-    return [text if isinstance(text, str) else "" for text in matrix[:, 0]] if options["texts"] else matrix
+    """What an estimator is given: a copy of the matrix or, if it reads texts, a list in which NULL is empty."""
+    return [text if isinstance(text, str) else "" for text in matrix[:, 0]] if options["texts"] else matrix.copy()
 
 
 def outputs_of(estimator: Any, matrix: np.ndarray, options: dict[str, Any]) -> Floats:

@@ -69,6 +69,11 @@ class Inputs:
         """The input of a one-column transform."""
         return self["input"][0].expr
 
+    @property
+    def weight(self) -> Expr | None:
+        """How many rows each row counts for. None unless the transform `uses_weight` and the set has one."""
+        return self["weight"][0].expr if self["weight"] else None
+
 
 class Transform(BaseModel):
     """A way to compute a feature. Its fields are its settings, and so its YAML schema and its reference docs.
@@ -121,6 +126,11 @@ class Transform(BaseModel):
     @property
     def uses_time(self) -> bool:
         """Whether the transform reads the row's time, where there is one."""
+        return False
+
+    @property
+    def uses_weight(self) -> bool:
+        """Whether the fit has a weighted form. If so, and the set has a `weight`, `Inputs.weight` gives it."""
         return False
 
     @property

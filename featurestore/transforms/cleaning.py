@@ -13,7 +13,16 @@ from featurestore.errors import DataError
 from featurestore.expr import NUMERIC, ParamTable, Type, call, const, lookup, nodes
 from featurestore.expr.values import as_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, References, Results
-from featurestore.transforms.fitting import counts, finite, is_constant, known, learned, rounding
+from featurestore.transforms.fitting import (
+    counts,
+    finite,
+    is_constant,
+    known,
+    learned,
+    rounding,
+    weighted_means,
+    weighted_sums,
+)
 from featurestore.transforms.groups import group_keys
 from featurestore.transforms.needs import Grouped, Need, Quantiles, Stat
 from featurestore.transforms.values import Value, cast, clamp, holding, misfit, number
@@ -42,6 +51,10 @@ class Impute(ColumnTransform):
             raise ValueError("`strategy: constant` needs a `value`.")
         return self
 
+    @property
+    def uses_weight(self) -> bool:
+        return self.strategy == "mean"
+
     def check(self, inputs: Inputs) -> Type:
         (given,) = inputs["input"]
         self.require_categories([given, *inputs["by"]])
@@ -61,6 +74,9 @@ class Impute(ColumnTransform):
         overall: Need
         if self.strategy == "mode":
             overall, groups = counts(x), Grouped({**keys, "value": x}, {"count": Stat("count")})
+        elif inputs.weight:
+            sums = weighted_sums(x, inputs.weight)
+            return {**sums, **({"groups": Grouped(keys, sums)} if keys else {})}
         else:
             overall = Stat(self.strategy, x)
             groups = Grouped(keys, {"value": overall})
@@ -70,6 +86,7 @@ class Impute(ColumnTransform):
         return bool(self.by)
 
     def fit(self, results: Results) -> Params:
+        results = _as_means(results) if "weight" in results else results
         overall = _mode(known(results["overall"])) if self.strategy == "mode" else results["overall"]
         if overall is None and self.value is None:
             raise DataError(f"there are no values in the train rows to take a {self.strategy} of. Set `value`.")
@@ -85,6 +102,14 @@ class Impute(ColumnTransform):
             return call("coalesce", cast(inputs.x, type), const(value, type))
         of_group = lookup(params["groups"], group_keys(inputs["by"]), "value", None)
         return call("coalesce", cast(inputs.x, type), cast(of_group, type), const(value, type))
+
+
+def _as_means(sums: Results) -> Results:
+    """Answers to `weighted_sums`, in the form that unweighted means have."""
+    means = {"overall": sums["weighted"] / sums["weight"] if sums["weight"] else None}
+    if (groups := sums.get("groups")) is not None:
+        means["groups"] = groups.drop_columns(["weight", "weighted"]).append_column("value", weighted_means(groups))
+    return means
 
 
 def _mode(counted: pa.Table) -> Any:

@@ -34,7 +34,8 @@ class Sklearn(RowTransform):
 
     It learns from up to 1,000,000 train rows, and fewer past 10 inputs. If it learns from the label, a train row's
     values come from a copy that was fitted on the other folds. Unless the estimator takes NaN, it learns from complete
-    rows, and a row with a NULL gives NULL. A `random_state` that is not given is 0.
+    rows, and a row with a NULL gives NULL. A `random_state` that is not given is 0. The set's `weight`
+    is given to an estimator whose own `fit` takes `sample_weight`.
     """
 
     name = "sklearn"
@@ -83,11 +84,18 @@ class Sklearn(RowTransform):
 
     @cached_property
     def _traits(self) -> "_Traits":
-        return _Traits(self._new(), self.method)
+        try:
+            return _Traits(self._new(), self.method)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise DefinitionError(f"{self.estimator} cannot work with these `params`: {error!s:.200}") from None
 
     @property
     def uses_label(self) -> bool:
         return self._traits.needs_label if self.supervised is None else self.supervised
+
+    @property
+    def uses_weight(self) -> bool:
+        return self._traits.takes_weight
 
     def pools_rows(self, inputs: Inputs) -> bool:
         return True  # It may learn from a row's nearest neighbours.
@@ -117,6 +125,8 @@ class Sklearn(RowTransform):
             columns |= {f"null x{position}": call("is_null", x) for position, x in enumerate(xs)}
         if inputs.label:
             columns |= {"label": inputs.label.expr, "fold": self._fold()}
+        if inputs.weight:
+            columns["weight"] = number(inputs.weight)
         return {"rows": Sample(columns, sample(*xs, *xs).most)}
 
     def _fold(self) -> Expr:
@@ -129,26 +139,24 @@ class Sklearn(RowTransform):
         matrix = as_matrix([rows[name] for name in rows.column_names if name.startswith("x")])
         for position in range(matrix.shape[1]) if self._traits.takes_null else ():
             matrix[rows[f"null x{position}"].to_numpy(), position] = np.nan
-        label, params = rows["label"].to_numpy() if self.uses_label else None, dict[str, Any]()
-        if label is not None and self._traits.is_classifier:
-            limit_width(classes := np.unique(label).tolist(), "classes of the label", "Use a regressor.")
-            params["classes"] = classes
-        options = self._options(params)
+        params: Params = {}
+        if self.uses_label and self._traits.is_classifier:
+            params["classes"] = np.unique(rows["label"].to_numpy()).tolist()
+            limit_width(params["classes"], "classes of the label", "Use a regressor.")
+        chosen = [np.ones(len(matrix), bool)]
+        chosen += [rows["fold"].to_numpy() != fold for fold in range(self.folds)] if self.uses_label else []
         with quietly():
-            fitted = [self._fit(matrix, label, options)]
-            for fold in range(self.folds) if label is not None else ():
-                others = rows["fold"].to_numpy() != fold
-                fitted.append(self._fit(matrix[others], None if label is None else label[others], options))
+            fitted = [self._fit(matrix[each], rows.filter(each)) for each in chosen]
             return self._describe(fitted, matrix[:_TRIED_ROWS], params) | {"rows": rows.num_rows}
 
-    def _fit(self, matrix: np.ndarray, label: np.ndarray | None, options: dict[str, Any]) -> Any:
-        estimator = self._new()
+    def _fit(self, matrix: np.ndarray, rows: pa.Table) -> Any:
+        estimator, label = self._new(), rows["label"].to_numpy().copy() if self.uses_label else None
+        weighted = {"sample_weight": rows["weight"].to_numpy().copy()} if "weight" in rows.column_names else {}
         try:
-            estimator.fit(given_to(matrix, options), label)
+            estimator.fit(given_to(matrix, self._options({})), label, **weighted)
         except Exception as error:
-            raise DataError(
-                f"fitting {self.estimator} on {counted(len(matrix), 'row')} raised {error!r:.500}."
-            ) from error
+            found = counted(len(matrix), "row")
+            raise DataError(f"fitting {self.estimator} on {found} raised {error!r:.500}.") from error
         return estimator
 
     def _describe(self, fitted: list[Any], tried: np.ndarray, params: Params) -> Params:
@@ -235,7 +243,8 @@ class _Traits:
         self.is_classifier, self.is_regressor = (tags.estimator_type == kind for kind in ("classifier", "regressor"))
         # An imputer's inner regressor learns from other columns, and not from the label.
         is_imputer = type(estimator).__module__.startswith("sklearn.impute")
-        self.needs_label = not is_imputer and any(each.__sklearn_tags__().target_tags.required for each in parts)
+        self.needs_label = not is_imputer and any(map(_needs_label, parts))
+        self.takes_weight = "sample_weight" in inspect.signature(estimator.fit).parameters
         takes = _first_step(estimator).__sklearn_tags__().input_tags
         self.reads_texts = bool(takes.string and not takes.two_d_array)
         # A ColumnTransformer does not say whether its parts take NaN.
@@ -265,6 +274,13 @@ def _parts(estimator: Any) -> Iterator[Any]:
     """An estimator, and each that is inside it."""
     inside = estimator.get_params(deep=True).values() if hasattr(estimator, "get_params") else ()
     return (each for each in (estimator, *inside) if hasattr(each, "__sklearn_tags__"))
+
+
+def _needs_label(estimator: Any) -> bool:
+    """Some estimators, such as `PLSRegression` and `SelectKBest`, need one though their tags do not say so."""
+    label = inspect.signature(estimator.fit).parameters.get("y") if hasattr(estimator, "fit") else None
+    has_no_default = label is not None and label.default is label.empty
+    return bool(estimator.__sklearn_tags__().target_tags.required or has_no_default or hasattr(estimator, "score_func"))
 
 
 def _first_step(estimator: Any) -> Any:

@@ -17,6 +17,7 @@ from featurestore.errors import DataError
 from featurestore.expr.arrow import Floats, Mask
 from featurestore.expr.nodes import Expr
 from featurestore.transforms.needs import Grouped, Sample, Stat
+from featurestore.transforms.values import number, unless_null
 
 T = TypeVar("T")
 
@@ -34,6 +35,16 @@ def sample(*columns: Expr) -> Sample:
 def counts(x: Expr, most: int | None = None) -> Grouped:
     """Ask for a table of each `category` of `x`, with its `count` of train rows."""
     return Grouped({"category": x}, {"count": Stat("count")}, most)
+
+
+def weighted_sums(x: Expr, weight: Expr) -> dict[str, Stat]:
+    """Ask for the `weight` of the rows in which `x` is not NULL, and the `weighted` sum of `x`."""
+    return {"weight": Stat("sum", unless_null(x, number(weight))), "weighted": Stat("sum", number(weight) * number(x))}
+
+
+def weighted_means(sums: pa.Table) -> pa.ChunkedArray:
+    """The mean in each row of an answer to `weighted_sums`. It is NULL where nothing has weight."""
+    return pc.divide(sums["weighted"], pc.if_else(pc.equal(sums["weight"], 0), None, sums["weight"]))
 
 
 def known(table: pa.Table, column: str = "category") -> pa.Table:

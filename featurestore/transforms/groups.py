@@ -23,7 +23,7 @@ from featurestore.transforms.base import (
     RowTransform,
     Several,
 )
-from featurestore.transforms.fitting import rounding
+from featurestore.transforms.fitting import rounding, weighted_means, weighted_sums
 from featurestore.transforms.needs import Aggregate, Grouped, Need, Stat
 from featurestore.transforms.values import cast
 
@@ -66,6 +66,10 @@ class Group(ColumnTransform):
     def _aggs(self) -> tuple[Agg, ...]:
         return (self.agg,) if isinstance(self.agg, str) else self.agg
 
+    @property
+    def uses_weight(self) -> bool:
+        return "mean" in self._aggs
+
     def check(self, inputs: Inputs) -> Type | Several:
         self.require_categories([*inputs["input"], *inputs["by"]])
         types = {self._type(agg, inputs) for agg in self._aggs}
@@ -88,8 +92,9 @@ class Group(ColumnTransform):
         def stats(aggs: Iterable[Agg]) -> dict[str, Stat]:
             return {part: Stat(part, inputs.x) for agg in aggs for part in _PARTS[agg]}
 
-        of_all_rows = stats(agg for agg in self._aggs if agg not in _TOTALS)
-        return {"groups": Grouped(group_keys(inputs["by"]), stats(self._aggs)), **of_all_rows}
+        weighted = weighted_sums(inputs.x, inputs.weight) if inputs.weight else {}
+        of_all_rows = stats(agg for agg in self._aggs if agg not in _TOTALS) | weighted
+        return {"groups": Grouped(group_keys(inputs["by"]), stats(self._aggs) | weighted), **of_all_rows}
 
     def fit(self, results: Results) -> Params:
         groups: pa.Table = results["groups"]
@@ -111,6 +116,8 @@ class Group(ColumnTransform):
 def _finish(agg: Agg, stats: pa.Table) -> pa.ChunkedArray:
     """A statistic, from the aggregates that it is made of."""
     match agg:
+        case "mean" if "weight" in stats.column_names:
+            return weighted_means(stats)
         case "std":
             return _beyond_rounding(pc.sqrt(stats["var"]), stats["mean"])
         case "sum":  # A sum of nothing is 0, but one that overflowed stays NULL.

@@ -13,7 +13,7 @@ from featurestore.expr.nodes import Expr
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several
 from featurestore.transforms.fitting import finite, floats, is_constant, learned, rounding, starts_of_runs
 from featurestore.transforms.maths import NumberTransform
-from featurestore.transforms.needs import Aggregate, Need, Quantiles, Sample, Stat
+from featurestore.transforms.needs import Aggregate, Moments, Need, Quantiles, Sample, Stat
 from featurestore.transforms.values import clamp, number, unless_null, zero_within
 
 # How near to 0 and 1 a probability may come before its normal quantile is taken, as in scikit-learn.
@@ -63,12 +63,32 @@ class Standardize(_Scaler):
     name = "standardize"
     centre = "mean"
 
+    @property
+    def uses_weight(self) -> bool:
+        return True
+
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
-        return _stats(inputs, "mean", "var_pop", "min", "max")
+        if not inputs.weight:
+            return _stats(inputs, "mean", "var_pop", "min", "max")
+        weight = number(inputs.weight)
+        x = call("case", call("gt", weight, 0.0), number(inputs.x), const(None, "float"))
+        return {"moments": Moments((x, weight * x, weight)), "min": Stat("min", x), "max": Stat("max", x)}
 
     def fit(self, results: Results) -> Params:
-        variance = results["var_pop"]
-        return self._params(results["mean"], variance and math.sqrt(variance), *_extremes(results))
+        low, high = _extremes(results)
+        is_weighted = "moments" in results
+        mean, variance = _weighted(*results["moments"]) if is_weighted else (results["mean"], results["var_pop"])
+        return self._params(mean, variance and math.sqrt(variance), low, high)
+
+
+def _weighted(count: int, means: Floats, covariances: Floats) -> tuple[float, float]:
+    """The weighted mean and variance of x, from the moments of x, w * x and w.
+
+    The mean of `w * (x - mean)**2` is the covariance of x with `w * (x - mean)`. Sums of squares lose more digits.
+    """
+    mean = float(means[1] / means[2])
+    squares = (covariances[0, 1] - mean * covariances[0, 2]) * (count - 1) / count if count > 1 else 0.0
+    return mean, max(float(squares / means[2]), 0.0)
 
 
 class MinMax(_Scaler):

@@ -17,7 +17,7 @@ from featurestore.expr.values import as_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
 from featurestore.transforms.fitting import counts, finite, known, learned, limit_width, quietly
 from featurestore.transforms.needs import Grouped, Need, Stat
-from featurestore.transforms.values import number, suffix
+from featurestore.transforms.values import number, suffix, unless_null
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,10 @@ class TargetEncode(ColumnTransform):
         return True
 
     @property
+    def uses_weight(self) -> bool:
+        return self.method == "cross_fit"
+
+    @property
     def leak(self) -> str | None:
         if self.method == "leave_one_out":
             return "`method: leave_one_out` lets a tree work out each train row's label"
@@ -105,11 +109,15 @@ class TargetEncode(ColumnTransform):
         label, keys = inputs.label.expr, {"category": inputs.x}
         if self.method == "cross_fit":
             keys["fold"] = self._fold()
+        weight = inputs.weight and unless_null(label, number(inputs.weight))
+        stats = {"count": Stat("sum", weight) if weight else Stat("count", label)}
         if self._by_class(inputs):
-            cells = Grouped({**keys, "class": label}, {"count": Stat("count", label)})
+            cells = Grouped({**keys, "class": label}, stats)
             return {"cells": cells, "classes": counts(label, limits.FEATURE_COLUMNS)}
-        stats = {"count": Stat("count", label), "sum": Stat("sum", number(label))}
-        if self.smoothing == "auto":
+        stats["sum"] = Stat("sum", weight * number(label) if weight else number(label))
+        if self.smoothing == "auto" and weight:
+            stats["squares"] = Stat("sum", weight * number(label) * number(label))
+        elif self.smoothing == "auto":
             stats["variance"] = Stat("var_pop", label)
         return {"cells": Grouped(keys, stats)}
 
@@ -121,8 +129,12 @@ class TargetEncode(ColumnTransform):
         cells = cells.filter(pc.greater(cells["count"], 0))
         count = learned(cells["count"].to_numpy().astype(np.float64) if cells.num_rows else None)
         if "classes" not in results:
-            variance = cells["variance"].to_numpy() if self.smoothing == "auto" else 0
-            finite(sums := cells["sum"].to_numpy(), squares := count * variance)
+            sums, variance = cells["sum"].to_numpy(), 0
+            if "squares" in cells.column_names:
+                variance = np.maximum(cells["squares"].to_numpy() / count - (sums / count) ** 2, 0)
+            elif self.smoothing == "auto":
+                variance = cells["variance"].to_numpy()
+            finite(sums, squares := count * variance)
             origin = _origin(sums / count)
             return self._encode(cells, {"": _LabelSums(count, sums - count * origin, squares)}, origin)
         classes = known(results["classes"])["category"].combine_chunks()

@@ -1,5 +1,7 @@
 """What must hold of the whole catalogue, whatever SciPy and scikit-learn say."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,7 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
-from featurestore.errors import DataError, LeakError
+from featurestore.errors import DataError, DefinitionError, LeakError
 
 random = np.random.default_rng(0)
 skewed = random.gamma(2, size=300)
@@ -143,7 +145,12 @@ LEARNERS = [{"transform": "bin", "method": "tree", "bins": 32}, {"transform": "t
 )
 def test_nothing_predicts_a_random_label(learner, on_top, noise, fetch):
     learned = {"input": [f"rows.{name}" for name in noise if name != "y"], **learner}
-    table = pd.DataFrame(fetch(noise, {"l": learned, "f": {"input": "l", **on_top}}, features=["f"], label="y"))
+    build = partial(fetch, noise, {"l": learned, "f": {"input": "l", **on_top}}, features=["f"], label="y")
+    if learner["transform"] == "target_encode" and on_top["transform"] in ("one_hot", "ordinal"):
+        with pytest.raises(DefinitionError, match="never seen"):
+            build()
+        return
+    table = pd.DataFrame(build())
     features = table.filter(regex="^f_").astype(float)
     scaled = (features - features.mean()) / features.std().replace(0, 1)
     assert cross_val_score(LogisticRegression(), scaled, table["y"], scoring="roc_auc").mean() < 0.56
