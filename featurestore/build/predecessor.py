@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from featurestore.build.derived import frame_of
 from featurestore.build.job import Job
 from featurestore.build.writer import Group, StoredPiece, digest_of, piece_limit
 from featurestore.definitions.version import Key
-from featurestore.engine.changes import Changes, Shared, shared_rows
+from featurestore.engine.changes import Changes, Shared, shared_mask, shared_rows
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import SortCache, joins_among
 from featurestore.engine.local import EMPTY, OUT, LocalEngine, Recalled
@@ -141,16 +141,13 @@ class Predecessor:
         behind = [id for id in upstream(columns, local.definitions) if isinstance(local.definitions.get(id), History)]
         if not self._affected.keys() >= set(behind):
             self._find_affected(behind, local)
-        stale = np.zeros(len(local), bool)
-        for id in behind:
-            stale |= self._affected[id]
-        return stale
+        masks = [self._affected[id] for id in behind]
+        return reduce(np.logical_or, masks) if masks else np.zeros(len(local), bool)
 
     def _find_affected(self, ids: Sequence[str], local: LocalEngine) -> None:
         """Answer for `ids`, and for whatever else their joins give that is unchanged, since that costs little more."""
-        is_old, stored = np.zeros(len(local), bool), [column(id, each.type) for id, each in self._columns.items()]
-        for _, after, rows in self._shared:
-            is_old[after : after + rows] = True
+        is_old = shared_mask(self._shared, len(local))
+        stored = [column(id, each.type) for id, each in self._columns.items()]
         known = upstream(self._unchanged(stored, local), local.definitions).keys() - self._affected.keys()
         for nodes in joins_among(sorted(known), local.definitions):
             if not nodes.keys().isdisjoint(ids):

@@ -4,32 +4,33 @@ Every answer errs on one side only: a row may be called affected when it is not,
 """
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from featurestore.engine.frame import Frame
+from featurestore.engine.frame import Frame, blank
 from featurestore.engine.history.read import EventsOf, SortCache, derived_in, joins_among, read_history
 from featurestore.engine.history.revisions import sharing_ids
 from featurestore.engine.history.timing import Timing, availability, instants, newest
 from featurestore.engine.local import LocalEngine
 from featurestore.engine.resources import Resources
-from featurestore.expr import const
 from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Ints, Mask
 from featurestore.expr.history import History
-from featurestore.expr.nodes import column
+from featurestore.expr.nodes import Column, column
 from featurestore.storage.manifest import FileRows
 
 # Of a touched event: its time, and the first moment at which the change to it can be seen.
 TIME, KNOWN = column("#time", "timestamp"), column("#known", "timestamp")
 # If most of a source has changed, finding the rows that it spares costs more than it saves, unless it is this small.
 _FEW_EVENTS = 2**16
-_BLOCK_ROWS = 2**10
+# Given the earliest and the latest time of each of some sets of rows, it flags the sets in which a row may pass.
+_TimeTest = Callable[[Ints, Ints], Mask]
 
 
 class Shared(NamedTuple):
@@ -47,6 +48,14 @@ def shared_rows(before: FileRows, after: FileRows) -> list[Shared]:
     return [Shared(old[a], new[b], old[a + size] - old[a]) for a, b, size in blocks if old[a + size] > old[a]]
 
 
+def shared_mask(shared: Sequence[Shared], size: int) -> Mask:
+    """Which of the later snapshot's rows are shared."""
+    mask = np.zeros(size, bool)
+    for _, start, rows in shared:
+        mask[start : start + rows] = True
+    return mask
+
+
 class Changes:
     """The difference that it makes to read history from `after`, and not from `before`.
 
@@ -61,15 +70,18 @@ class Changes:
 
         A row is taken to have the keys that it had. If those are history too, ask about that history as well.
         """
-        node, reaches = next(iter(nodes.values())), {id: _reach(each) for id, each in nodes.items()}
+        node = next(iter(nodes.values()))
         if not any(self._differs(hop.source) for each in nodes.values() for hop in each.hops()) or not among.any():
             return dict.fromkeys(nodes, np.zeros(len(rows), bool))
         if self._is_mostly_new(node.source):
             return dict.fromkeys(nodes, among)
-        touched, times = self.touched(list(nodes.values())), _row_times(node, rows)
-        probes = {reach: _probe(nodes[id]) for id, reach in reaches.items()}
-        found = dict(zip(probes, self._seeing([*probes.values()], touched, rows, times, among), strict=True))
-        return {id: found[reaches[id]] | among & self._may_mature(each, times) for id, each in nodes.items()}
+        by_reach = {_reach(each): each for each in nodes.values()}
+        found = self._seeing([*map(_probe, by_reach.values())], self.touched([*nodes.values()]), rows, among)
+        for mask, each in zip(found, by_reach.values(), strict=True):
+            if each.outcome and each.outcome.complete_until is None and self._differs(each.source):
+                mask |= among & _by_time(each, rows, partial(_is_known_after, each, self._complete_in_both(each)))
+        masks = dict(zip(by_reach, found, strict=True))
+        return {id: masks[_reach(each)] for id, each in nodes.items()}
 
     def touched(self, nodes: Sequence[History]) -> pa.Table:
         """The events that were added, removed or revised, or whose derived columns may have changed.
@@ -78,27 +90,32 @@ class Changes:
         key may have changed is there under both.
         """
         node, derived = nodes[0], derived_in(nodes)
-        shared = shared_rows(self._files[node.source], self._after(node.source)[1].files)
-        now = LocalEngine(self._after(node.source)[0], derived, self._after, self._resources)
-        is_old = _covered(len(now), [(each.after, each.rows) for each in shared])
-        changed = [(now, ~is_old)]
-        if sum(each.rows for each in shared) < sum(rows for _, rows in self._files[node.source]):
-            then = LocalEngine(self._before(node.source)[0], derived, self._before, self._resources)
-            changed.append((then, ~_covered(len(then), [(each.before, each.rows) for each in shared])))
-        found = [_described(node, events, chosen) for events, chosen in changed]
+        (events, cache), resources = self._after(node.source), self._resources
+        shared = shared_rows(self._files[node.source], cache.files)
+        added = _gaps([(each.after, each.rows) for each in shared], len(events))
+        removed = _gaps(
+            [(each.before, each.rows) for each in shared], sum(rows for _, rows in self._files[node.source])
+        )
+        # The range of no rows gives the table its columns when nothing else does.
+        changed = [LocalEngine(events.between(*gap), derived, self._after, resources) for gap in added or [(0, 0)]]
+        changed += [
+            LocalEngine(self._before(node.source)[0].between(*gap), derived, self._before, resources) for gap in removed
+        ]
+        found = [_described(node, each) for each in changed]
 
+        now = LocalEngine(events, derived, self._after, resources)
         # An old event is described as it is now and, if its key is derived, as it was.
         views = [now]
         if any(key.id in derived for key in node.keys):
-            views.append(LocalEngine(now.frame, derived, self._before, self._resources))
+            views.append(LocalEngine(events, derived, self._before, resources))
         if node.id and (changes := pa.concat_tables(found)).num_rows:
-            ids = [events.subset(chosen, node.id).collect(node.id) for events, chosen in changed]
-            states = is_old & sharing_ids(node, now.frame, pa.concat_tables(ids), self._resources)
-            since = _ticks(changes, KNOWN.id).min() if node.available else LOWEST
-            found += [_described(node, view, states, since) for view in views]
-        for hops in joins_among(derived, derived):
-            rederived = np.logical_or.reduce([*self.affected(hops, now, is_old).values()])
-            found += [_described(node, view, rederived) for view in views if rederived.any()]
+            states = sharing_ids(node, events, pa.concat_tables(each.collect(node.id) for each in changed), resources)
+            since = int(_ticks(changes, KNOWN.id).min()) if node.available else LOWEST
+            found += [_described(node, view.subset(states, _describing(node)), since) for view in views]
+        for hop in joins_among(derived, derived):
+            rederived = reduce(np.logical_or, self.affected(hop, now, shared_mask(shared, len(now))).values())
+            if rederived.any():
+                found += [_described(node, view.subset(rederived, _describing(node))) for view in views]
         every = pa.concat_tables(found)
         return every.filter(_ticks(every, TIME.id) != LOWEST)  # a deletion need not have a time
 
@@ -110,12 +127,12 @@ class Changes:
         kept = sum(each.rows for each in shared_rows(self._files[source], cache.files))
         return len(events) + sum(rows for _, rows in self._files[source]) - 2 * kept > max(kept, _FEW_EVENTS)
 
-    def _seeing(
-        self, probes: Sequence[History], touched: pa.Table, rows: LocalEngine, times: Ints, among: Mask
-    ) -> list[Mask]:
+    def _seeing(self, probes: Sequence[History], touched: pa.Table, rows: LocalEngine, among: Mask) -> list[Mask]:
         """For each probe, the rows that see one of the touched events. Times rule most rows out before keys do."""
         found, node = [np.zeros(len(rows), bool) for _ in probes], probes[0]
-        near = among & _near(probes, touched, times) if touched.num_rows else np.zeros(len(rows), bool)
+        if not touched.num_rows:
+            return found
+        near = among & _by_time(node, rows, _reaching(probes, touched)) if node.time else among
         if near.any():
             asking = rows.subset(near, node.args)
             frame = Frame.of_table(asking.rows(node.args).collect({each.id: each for each in node.row_columns}))
@@ -126,14 +143,12 @@ class Changes:
                 mask[near] = ~answers.empty[name]
         return found
 
-    def _may_mature(self, node: History, times: Ints) -> Mask | bool:
-        """The rows whose outcome is not yet known by the files that both snapshots have."""
-        if not node.outcome or node.outcome.complete_until is not None or not self._differs(node.source):
-            return False
+    def _complete_in_both(self, node: History) -> int:
+        """A time up to which both snapshots are complete. An outcome that is known later may be NULL in only one."""
         events, cache = self._after(node.source)
         shared = shared_rows(self._files[node.source], cache.files)
         ends = [newest(node, events.between(each.after, each.after + each.rows)) for each in shared]
-        return Timing.of(node).as_of(times) > int(np.max([(LOWEST, LOWEST), *ends], axis=0).min())
+        return int(np.max([(LOWEST, LOWEST), *ends], axis=0).min())
 
 
 def _reach(node: History) -> object:
@@ -162,10 +177,8 @@ def _probe(node: History) -> History:
     )
 
 
-def _near(probes: Sequence[History], touched: pa.Table, times: Ints) -> Mask:
-    """The rows whose times let some probe see some of the span from the first touched event to the last."""
-    if not probes[0].time:
-        return np.ones(len(times), bool)
+def _reaching(probes: Sequence[History], touched: pa.Table) -> _TimeTest:
+    """Whether a row's time lets some probe see some of the span from the first touched event to the last."""
     when, known = _ticks(touched, TIME.id), int(_ticks(touched, KNOWN.id).min())
     first, last = int(when.min()), int(when.max())
 
@@ -176,39 +189,44 @@ def _near(probes: Sequence[History], touched: pa.Table, times: Ints) -> Mask:
             found &= timing.as_of(latest) >= known
         return found if probe.window is None else found & (timing.start(earliest, probe.window) <= last)
 
-    # No rule gives a later row an earlier bound, so a block's least and greatest times answer for all its rows.
-    starts = np.arange(0, len(times), _BLOCK_ROWS)
-    earliest, latest = np.minimum.reduceat(times, starts), np.maximum.reduceat(times, starts)
-    blocks = np.logical_or.reduce([reaches(probe, earliest, latest) for probe in probes])
-    near = np.repeat(blocks, _BLOCK_ROWS)[: len(times)]
-    near[near.copy()] = np.logical_or.reduce([reaches(probe, *[times[near]] * 2) for probe in probes])
-    return near
+    return lambda earliest, latest: reduce(np.logical_or, (reaches(probe, earliest, latest) for probe in probes))
 
 
-def _described(node: History, events: LocalEngine, chosen: Mask, since: int = LOWEST) -> pa.Table:
+def _is_known_after(outcome: History, moment: int, _: Ints, latest: Ints) -> Mask:
+    return Timing.of(outcome).as_of(latest) > moment
+
+
+def _by_time(node: History, rows: LocalEngine, test: _TimeTest) -> Mask:
+    """The rows whose times pass a test. No rule gives a later row an earlier bound, so most batches fail it whole."""
+    assert node.row_time
+    reader, found, start = rows.rows([node.row_time]), np.zeros(len(rows), bool), 0
+    for batch in reader.batches(reader.program({"": node.row_time})):
+        times = instants(batch[0], node.clock.row_zone)
+        if len(times) and test(times.min(keepdims=True), times.max(keepdims=True))[0]:
+            found[start : start + len(times)] = test(times, times)
+        start += len(times)
+    return found
+
+
+def _describing(node: History) -> list[Column]:
+    return [each for each in (*node.keys, node.time, node.time and node.available) if each]
+
+
+def _described(node: History, events: LocalEngine, since: int = LOWEST) -> pa.Table:
     """The keys, `TIME` and `KNOWN` of some events, whose change is not seen before `since`."""
-    reads = {each.id: each for each in (*node.keys, node.time, node.time and node.available) if each}
-    table = events.subset(chosen, reads.values()).rows(reads.values()).collect(reads or {TIME.id: const(0)})
+    reads = {each.id: each for each in _describing(node)}
+    table = events.rows(reads.values()).collect(reads) if reads else blank(len(events))
     time = instants(table[node.time.id], node.clock.zone) if node.time else np.zeros(len(table), np.int64)
     known = np.maximum(availability(node, table), since) if node.time else time
-    clocks = {TIME.id: time, KNOWN.id: known}
-    keys = {key.id: table[key.id] for key in node.keys}
+    keys, clocks = {key.id: table[key.id] for key in node.keys}, {TIME.id: time, KNOWN.id: known}
     return pa.table(keys | {id: pa.array(ticks, ARROW_TYPES["timestamp"]) for id, ticks in clocks.items()})
-
-
-def _row_times(node: History, rows: LocalEngine) -> Ints:
-    if not node.row_time:
-        return np.ones(len(rows), np.int64)
-    return instants(rows.collect([node.row_time])[0], node.clock.row_zone)
 
 
 def _ticks(events: pa.Table, id: str) -> Ints:
     return np.asarray(events[id].cast(pa.int64()).to_numpy())
 
 
-def _covered(size: int, ranges: Sequence[tuple[int, int]]) -> Mask:
-    """The rows that are in some ranges, each given as a start and a length."""
-    covered = np.zeros(size, bool)
-    for start, rows in ranges:
-        covered[start : start + rows] = True
-    return covered
+def _gaps(ranges: Sequence[tuple[int, int]], size: int) -> list[tuple[int, int]]:
+    """The start and the stop of each run of rows that is in none of some ranges, each given as a start and a length."""
+    bounds = [0, *(end for start, rows in ranges for end in (start, start + rows)), size]
+    return [(start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if start < stop]

@@ -69,8 +69,8 @@ def microseconds(times: pa.ChunkedArray) -> Ints:
     """Dates or timestamps, kept off both ends of the 64-bit range. NULL is the lowest integer, before any event."""
     is_date = pa.types.is_date(times.type)
     ticks = times.cast(pa.int32() if is_date else pa.int64()).fill_null(0).to_numpy().astype(np.int64, copy=False)
-    unit = DAY if is_date else 1
-    found: Ints = ticks.clip(-((HIGHEST - 1) // unit), (HIGHEST - 1) // unit) * unit
+    most = (HIGHEST - 1) // (DAY if is_date else 1)
+    found: Ints = ticks.clip(-most, most) * DAY if is_date else ticks.clip(-most, most)
     return np.where(times.is_null().to_numpy(), LOWEST, found) if times.null_count else found
 
 
