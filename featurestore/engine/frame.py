@@ -15,6 +15,8 @@ from featurestore.expr.nodes import Type
 PART_ROWS = 1_000_000
 BATCH_ROWS = 2**18
 _BATCH_VALUES = 2**20
+_BATCH_TEXT_BYTES = 2**24
+_LONG_ROW_BYTES = 2**8  # a file of longer rows is not mapped, as all that was read of it would stay in memory
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,18 @@ class Frame:
         # Each column of a batch costs a call, so very wide batches are allowed more values.
         usual = min(BATCH_ROWS, max(_BATCH_VALUES // len(wanted), min(2**14, 8 * _BATCH_VALUES // len(wanted))))
         size = usual if at_least <= BATCH_ROWS else max(usual, min(2 * at_least, 4 * _BATCH_VALUES // len(wanted)))
+        row_bytes = _row_bytes(part, [part.leaves[name] for name, type in columns.values() if type == "string"])
+        size, is_long = min(size, _BATCH_TEXT_BYTES // row_bytes + 1), row_bytes > _LONG_ROW_BYTES
         # Unlike `ParquetFile`, this does no work in Python for each of the file's columns.
         reader = pq.ParquetReader()
-        reader.open(str(part.path), metadata=part.metadata, read_dictionary=text, use_memory_map=True)
+        reader.open(
+            str(part.path),
+            metadata=part.metadata,
+            read_dictionary=text,
+            use_memory_map=not is_long,
+            buffer_size=2**20 * is_long,
+            pre_buffer=False,
+        )
         try:
             for batch in reader.iter_batches(size, part.row_groups, wanted, use_threads=False):
                 yield pa.table(
@@ -128,6 +139,12 @@ def _describe(path: Path) -> tuple[pq.FileMetaData, dict[str, int]]:
     """A file's metadata, and each column's position among its leaves. A snapshot's columns have one leaf each."""
     with pq.ParquetFile(path) as file:
         return file.metadata, {names[0]: leaf for leaf, names in enumerate(file.reader.column_paths)}
+
+
+def _row_bytes(part: Part, leaves: Sequence[int]) -> int:
+    """About how many bytes some columns take for one row, by the part's first row group."""
+    chunks = [part.metadata.row_group(part.row_groups[0]).column(leaf) for leaf in leaves]  # type: ignore[union-attr]
+    return 1 + sum(chunk.total_uncompressed_size // max(chunk.num_values, 1) for chunk in chunks)
 
 
 def _repeats(metadata: pq.FileMetaData, leaf: int) -> bool:
