@@ -16,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
-from featurestore.engine.frame import PART_ROWS, Part
-from featurestore.engine.local import EMPTY, OUT, LocalEngine
+from featurestore.engine.frame import PART_ROWS, Part, gaps_between
+from featurestore.engine.local import EMPTY, OUT, LocalEngine, Splits
+from featurestore.expr.arrow import Mask
 from featurestore.expr.history import History
 from featurestore.expr.nodes import DRAW, Column
 from featurestore.expr.plan import LABEL_ID, ROW, SPLIT, SPLITS, upstream
@@ -80,8 +80,7 @@ def write_rows(
     writer = _Writer(local, staging, progress, tapered)
     splits = begun.splits and writer.finish_splits(begun.splits)
     groups = writer.finish([*begun.groups, *_grouped(columns, local)])
-    members = local.splits != OUT
-    counts = {id: int(np.count_nonzero(empty & members)) for id, empty in local.found_nothing.items()}
+    counts = {id: int(np.count_nonzero(empty & writer.members)) for id, empty in local.found_nothing.items()}
     return Written(splits, groups, Counter(counts))
 
 
@@ -117,13 +116,13 @@ def piece_limit(rows_left: int) -> int:
     return min(max(rows_left // 2, _SMALLEST_PIECE), PART_ROWS)
 
 
-def digest_of(values: NDArray[np.int8] | NDArray[np.bool_]) -> str:
+def digest_of(values: Splits | Mask) -> str:
     """A piece's `digest`, given the split of each row in its range, or whether each is in the set."""
-    return hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()[:32]
+    return hashlib.sha256((np.packbits(values) if values.dtype == bool else values).data).hexdigest()[:32]
 
 
 def _grouped(columns: Mapping[str, Column], local: LocalEngine) -> list[Group]:
-    together = sharing_vectors(columns, local.members(columns.values()).definitions)
+    together = sharing_vectors(columns, local.rows(columns.values()).definitions)
     grouped = set(chain(*together))
     names = [name for name in columns if name not in grouped]
     # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
@@ -144,7 +143,7 @@ class _Writer:
 
     def __init__(self, local: LocalEngine, staging: Staging, progress: Progress, tapered: bool) -> None:
         self._local, self._staging, self._progress, self._tapered = local, staging, progress, tapered
-        self._members = local.splits != OUT
+        self.members = local.splits != OUT
         self._plan = cache(self._planned)
 
     def finish_splits(self, group: Group) -> Group:
@@ -174,7 +173,8 @@ class _Writer:
             columns = [each for number in numbers for each in groups[number].columns.values()]
             engine, tasks = self._all_rows() if gaps is None else self._rows_in(gaps, columns)
             engine.rows(columns)  # even with no rows, since a join refuses faulty events
-            writers = {number: _GroupWriter(groups[number].columns, engine, self._staging) for number in numbers}
+            mask = self.members if gaps is None else None
+            writers = {number: _GroupWriter(groups[number].columns, engine, mask, self._staging) for number in numbers}
             work += [(number, writer, task) for number, writer in writers.items() for task in tasks]
         total, finished = sum(piece.rows for *_, task in work for piece in task.planned), list[int]()
 
@@ -198,9 +198,9 @@ class _Writer:
 
     def _rows_in(self, gaps: Sequence[tuple[int, int]], columns: Sequence[Column]) -> tuple[LocalEngine, list[_Task]]:
         """An engine on just the set's rows in some ranges, with a task for each piece."""
-        planned, chosen = [piece for gap in gaps for piece in self._plan(*gap)], np.zeros(len(self._members), bool)
+        planned, chosen = [piece for gap in gaps for piece in self._plan(*gap)], np.zeros(len(self.members), bool)
         for start, stop in gaps:
-            chosen[start:stop] = self._members[start:stop]
+            chosen[start:stop] = self.members[start:stop]
         bounds = pairwise(accumulate((piece.rows for piece in planned), initial=0))
         tasks = [_Task([Part(start, stop)], [piece]) for (start, stop), piece in zip(bounds, planned, strict=True)]
         return self._local.subset(chosen, columns), tasks
@@ -209,16 +209,15 @@ class _Writer:
         """The ranges of rows that the group has no piece for."""
         if not group.pieces:
             return tuple((task.parts[0].start, task.parts[-1].stop) for task in self._all_rows()[1])
-        bounds = [0, *(end for piece, _ in group.pieces for end in (piece.start, piece.stop)), len(self._members)]
-        return tuple((start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if start < stop)
+        return gaps_between(((piece.start, piece.stop) for piece, _ in group.pieces), len(self.members))
 
     def _planned(self, start: int, stop: int) -> list[Piece]:
         """The pieces for a range of the engine's rows, as yet without counts."""
         pieces, offset = [], self._local.start
         while start < stop:
-            limit = piece_limit(len(self._members) - start) if self._tapered else PART_ROWS
+            limit = piece_limit(len(self.members) - start) if self._tapered else PART_ROWS
             end = start + limit if stop - start > limit * 3 // 2 else stop
-            if rows := int(np.count_nonzero(members := self._members[start:end])):
+            if rows := int(np.count_nonzero(members := self.members[start:end])):
                 pieces.append(Piece(start=offset + start, stop=offset + end, rows=rows, digest=digest_of(members)))
             start = end
         return pieces
@@ -234,7 +233,7 @@ class _GroupWriter:
     A column of history is stored with its `EMPTY` flags, so that a later build can take it up without the join.
     """
 
-    def __init__(self, columns: Mapping[str, Column], local: LocalEngine, staging: Staging) -> None:
+    def __init__(self, columns: Mapping[str, Column], local: LocalEngine, mask: Mask | None, staging: Staging) -> None:
         self._names, self._staging, definitions = list(columns), staging, local.definitions
         behind = upstream(columns.values(), definitions)
         computed = {id: definitions[id] for id in behind if id in definitions and id != LABEL_ID}
@@ -248,7 +247,7 @@ class _GroupWriter:
         watched = {id for output, inputs in self._inputs.items() for id in (output, *inputs)} - self._stored.keys()
         extra = {f"#{id}": local.is_missing(behind[id]) for id in watched}
         extra |= {EMPTY + id: local.finds_nothing(id) for id in self._joins}
-        self._rows = local.members(columns.values())
+        self._rows = local.rows(columns.values(), mask)
         self._program = self._rows.program({**{f".{name}": column for name, column in columns.items()}, **extra})
 
     def write(self, task: _Task, report: Callable[[int], None]) -> list[StoredPiece]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from featurestore.engine.frame import Frame, blank
+from featurestore.engine.frame import Frame, blank, gaps_between
 from featurestore.engine.history.read import EventsOf, SortCache, derived_in, joins_among, read_history
 from featurestore.engine.history.revisions import sharing_ids
 from featurestore.engine.history.timing import Timing, availability, instants, newest
@@ -92,10 +92,9 @@ class Changes:
         node, derived = nodes[0], derived_in(nodes)
         (events, cache), resources = self._after(node.source), self._resources
         shared = shared_rows(self._files[node.source], cache.files)
-        added = _gaps([(each.after, each.rows) for each in shared], len(events))
-        removed = _gaps(
-            [(each.before, each.rows) for each in shared], sum(rows for _, rows in self._files[node.source])
-        )
+        size = sum(rows for _, rows in self._files[node.source])
+        added = gaps_between([(each.after, each.after + each.rows) for each in shared], len(events))
+        removed = gaps_between([(each.before, each.before + each.rows) for each in shared], size)
         # The range of no rows gives the table its columns when nothing else does.
         changed = [LocalEngine(events.between(*gap), derived, self._after, resources) for gap in added or [(0, 0)]]
         changed += [
@@ -224,9 +223,3 @@ def _described(node: History, events: LocalEngine, since: int = LOWEST) -> pa.Ta
 
 def _ticks(events: pa.Table, id: str) -> Ints:
     return np.asarray(events[id].cast(pa.int64()).to_numpy())
-
-
-def _gaps(ranges: Sequence[tuple[int, int]], size: int) -> list[tuple[int, int]]:
-    """The start and the stop of each run of rows that is in none of some ranges, each given as a start and a length."""
-    bounds = [0, *(end for start, rows in ranges for end in (start, start + rows)), size]
-    return [(start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if start < stop]

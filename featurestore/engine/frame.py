@@ -1,6 +1,6 @@
 """Rows that are read a batch at a time, from Parquet files or from memory."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -143,7 +143,8 @@ def _describe(path: Path) -> tuple[pq.FileMetaData, dict[str, int]]:
 
 def _row_bytes(part: Part, leaves: Sequence[int]) -> int:
     """About how many bytes some columns take for one row, by the part's first row group."""
-    chunks = [part.metadata.row_group(part.row_groups[0]).column(leaf) for leaf in leaves]  # type: ignore[union-attr]
+    assert part.metadata
+    chunks = [part.metadata.row_group(part.row_groups[0]).column(leaf) for leaf in leaves]
     return 1 + sum(chunk.total_uncompressed_size // max(chunk.num_values, 1) for chunk in chunks)
 
 
@@ -151,6 +152,12 @@ def _repeats(metadata: pq.FileMetaData, leaf: int) -> bool:
     """Whether a file holds a column of text as codes. If not, making codes of it would cost more than they save."""
     chunk = metadata.row_group(0).column(leaf)
     return bool(chunk.has_dictionary_page and chunk.total_uncompressed_size < 4 * chunk.num_values + 2**16)
+
+
+def gaps_between(ranges: Iterable[tuple[int, int]], size: int) -> tuple[tuple[int, int], ...]:
+    """Of `size` rows, the ranges that are in none of some others. Those are in order, each a start and a stop."""
+    bounds = [0, *(end for each in ranges for end in each), size]
+    return tuple((start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if start < stop)
 
 
 def blank(rows: int) -> pa.Table:
