@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
     from featurestore.analysis.result import Analysis, FilePath
     from featurestore.analysis.transformer import SetTransformer
+    from featurestore.audit.erasure.erase import Erasure
     from featurestore.build.dataset import TrainingData
     from featurestore.definitions.loading import Definitions
     from featurestore.deployment.online.publish import Publication
@@ -75,7 +76,7 @@ class FeatureStore:
     ) -> None:
         loaded = Settings.load(path, **(settings if spark is None else {"engine": "spark", **settings}))
         self._spark = Spark(loaded, spark)
-        self._backend = Backend(loaded, progress, self._spark if loaded.engine == "spark" else None)
+        self._opened = Backend(loaded, progress, self._spark if loaded.engine == "spark" else None)
 
     def __repr__(self) -> str:
         return f"FeatureStore({str(self.path)!r})"
@@ -83,7 +84,16 @@ class FeatureStore:
     @property
     def path(self) -> Path:
         """The store's folder."""
-        return self._backend.settings.home
+        return self._opened.settings.home
+
+    @property
+    def _backend(self) -> Backend:
+        """The backend, once this machine's folder obeys what others have erased."""
+        if self._opened.is_shared:
+            from featurestore.audit.erasure import heed_erasures
+
+            heed_erasures(self._opened)
+        return self._opened
 
     # Definitions
 
@@ -102,7 +112,7 @@ class FeatureStore:
 
         Example: `store.init("houses", data="houses.csv", label="price")`
         """
-        return start(Path(folder), None if data is None else Path(data), label, reading, self._backend.settings)
+        return start(Path(folder), None if data is None else Path(data), label, reading, self._opened.settings)
 
     def register(
         self,
@@ -673,6 +683,19 @@ class FeatureStore:
         models, retention = partial(models_of, self._backend), Retention(keep_last, older_than)
         return collect(self._backend, builds, models, message, retention, force=force, dry_run=dry_run)
 
+    def erase(self, source: str, key: object, *, message: str = "", dry_run: bool = False) -> Erasure:
+        """Remove one entity's rows from all that the store holds of a source, and from its later snapshots.
+
+        `key` is a value of the source's `key` or, for several columns, a tuple or a dict. It cannot be undone. If it is
+        cut short, run it again. `message` says why, for the audit log. A `dry_run` lists what would change. Either way
+        the result names what is `not_reached`, such as a model that you trained.
+
+        Example: `store.erase("payments", 17, message="Request 2041")`
+        """
+        from featurestore.audit.erasure.erase import erase
+
+        return erase(self._backend, source, key, message, dry_run=dry_run)
+
     def _build(self, training_set: str, as_of: datetime | str | None) -> BuildResult:
         from featurestore.build.builds import build
 
@@ -721,7 +744,7 @@ class Draft(FeatureStore):
 
         self.parent = parent
         self._spark = parent._spark
-        self._draft = DraftBackend.of(parent._backend)
+        self._opened = self._draft = DraftBackend.of(parent._backend)
 
     def __repr__(self) -> str:
         return f"{self.parent!r}.draft()"
@@ -733,7 +756,7 @@ class Draft(FeatureStore):
         self.close()
 
     @property
-    def _backend(self) -> Backend:  # type: ignore[override]
+    def _backend(self) -> Backend:
         self._draft.follow()
         return self._draft
 

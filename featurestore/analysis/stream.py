@@ -14,6 +14,7 @@ from featurestore.build.job import Job
 from featurestore.build.ranking.columns import sample, undictionary
 from featurestore.definitions.version import Key
 from featurestore.engine.answers import columns_per_pass
+from featurestore.engine.blanks import blank_rows
 from featurestore.expr.arrow import Mask, flags
 from featurestore.expr.plan import SPLIT, SYNTHETIC
 from featurestore.threads import ThreadBudget
@@ -46,7 +47,7 @@ class Stream:
         def scan(names: Sequence[str]) -> Iterator[pa.Table]:
             return (table.rename_columns(list(names)) for _, table in frame.scan([ids[name] for name in names]))
 
-        return cls(scan, np.ones(len(frame), bool))
+        return cls(scan, ~blank_rows(frame) if job.snapshot_of(source).erased else np.ones(len(frame), bool))
 
     @classmethod
     def of_table(cls, table: pa.Table) -> Self:

@@ -104,8 +104,8 @@ def _leading_to(registry: Registry, build_id: str) -> list[Event]:
 
 
 def _key(event: Event) -> Any:
-    """The version that an event is about. For an alias, it is the version of the set."""
-    return "set" if event.kind == "alias" else event.kind, event.name, event.hash
+    """The version that an event is about: for an alias, that of the set, and for an erasure, that of the source."""
+    return {"alias": "set", "erasure": "source"}.get(event.kind, event.kind), event.name, event.hash
 
 
 def _describe(registry: Registry, events: list[Event]) -> list[AuditEvent]:
@@ -114,7 +114,7 @@ def _describe(registry: Registry, events: list[Event]) -> list[AuditEvent]:
         AuditEvent(
             vars(event),
             allow_leak=bool(event.details.get("allow_leak")),
-            builds=[] if event.kind == "alias" else [entry.id for entry in used_by.get(_key(event), ())],
+            builds=[] if event.kind in ("alias", "erasure") else [entry.id for entry in used_by.get(_key(event), ())],
         )
         for event in events
     ]

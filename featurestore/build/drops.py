@@ -15,6 +15,7 @@ from featurestore.engine.local import OUT, TRAIN, LocalEngine, Splits
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DefinitionError, about
 from featurestore.expr import call
+from featurestore.expr.arrow import Ints
 from featurestore.expr.nodes import Column, Expr
 from featurestore.transforms.base import Input, Inputs
 from featurestore.transforms.catalogue import find_transform
@@ -38,6 +39,15 @@ def leave_out(condition: Expr, only_train: bool, engine: Engine) -> None:
         return np.where(leaves & (splits == TRAIN) if only_train else leaves, np.int8(OUT), splits)
 
     engine.assign(remaining, [condition])
+
+
+def leave_out_positions(positions: Ints, engine: Engine) -> None:
+    def remaining(local: LocalEngine) -> Splits:
+        splits, own = local.splits.copy(), positions - local.start
+        splits[own[(own >= 0) & (own < len(splits))]] = OUT
+        return splits
+
+    engine.assign(remaining, [])
 
 
 def has_missing(columns: Sequence[tuple[str, Expr]]) -> Expr:

@@ -99,7 +99,9 @@ def _start(job: Job, layout: SetLayout, given: GivenRows | None, fold: Fold | No
         engine = job.open(job.versions_of(layout.key, source), binder.definitions)
         if earlier.predecessor and isinstance(engine, LocalEngine):
             engine.recall = earlier.predecessor.recall
-        return Fit(job, layout, review, earlier, planner, engine, members_key, fold=fold)
+        erased = sum(engine.sizes) - len(engine) if job.snapshot_of(source).erased else 0
+        changes = {"erased": erased} if erased else {}
+        return Fit(job, layout, review, earlier, planner, engine, members_key, fold=fold, row_changes=changes)
     frame, label = given.frame, {}
     if given.label is not None and (name := layout.settings.label):
         frame = frame.attach(pa.table({_GIVEN_LABEL: given.label}))

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import duckdb
 
 from featurestore.build.checks import failures
 from featurestore.build.derived import Grid, as_known_at, frame_of
+from featurestore.build.drops import leave_out_positions
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.layout import SetLayout
@@ -19,6 +20,7 @@ from featurestore.definitions.reading import DatabaseQuery
 from featurestore.definitions.review import Review, review_set
 from featurestore.definitions.validation import dump
 from featurestore.definitions.version import Key
+from featurestore.engine.blanks import blank_rows
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import SortCache
 from featurestore.engine.local import LocalEngine
@@ -31,6 +33,7 @@ from featurestore.hashing import content_hash
 from featurestore.sources.origins import UserFile, in_turn
 from featurestore.sources.snapshots import kept_snapshot, take_snapshot
 from featurestore.storage.backend import Backend
+from featurestore.storage.erasures import Erasures
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import code_folders, find_source
 from featurestore.storage.manifest import REVISION, Manifest, Snapshot
@@ -89,6 +92,11 @@ class Job:
         self._opened: dict[tuple[Key, str], Frame] = {}
         self._reviews: dict[Key, Review] = {}
 
+    @cached_property
+    def erasures(self) -> Erasures:
+        """The keys that its new snapshots leave out."""
+        return Erasures(self.backend)
+
     def load(self, keys: Iterable[Key]) -> None:
         """Add versions to the graph, with all that they read."""
         versions = [self.graph.add(version) for version in self.backend.registry.versions.upstream(keys)]
@@ -143,12 +151,16 @@ class Job:
 
     def open(self, versions: Sequence[Key], definitions: Mapping[str, Expr]) -> Engine:
         """An engine on `rows_of(versions)`. It computes other columns by `definitions`, which may also replace some."""
+        engine: Engine
         if self.cluster and self._distribute:
-            return self.cluster.open(
-                self, [undefined(frame, definitions) for frame in self._frames(versions)], definitions
-            )
-        rows = undefined(self.rows_of(versions), definitions)
-        return LocalEngine(rows, definitions, self.events_of, self.resources, must_match=True)
+            frames = [undefined(frame, definitions) for frame in self._frames(versions)]
+            engine = self.cluster.open(self, frames, definitions)
+        else:
+            rows = undefined(self.rows_of(versions), definitions)
+            engine = LocalEngine(rows, definitions, self.events_of, self.resources, must_match=True)
+        if self.snapshot_of(versions[0]).erased:
+            leave_out_positions(blank_rows(self.frame_of(versions[0])).nonzero()[0], engine)
+        return engine
 
     def events_of(self, short: str) -> tuple[Frame, SortCache]:
         """A source's rows as history, once they have passed its checks."""
@@ -169,8 +181,11 @@ class Job:
         """
         registry, staging = self.backend.registry, self.staging
         frames = [each for key, each in self.snapshots.items() if "data" in self.locations.get(key.name, ())]
+        if staging.files.bucket:  # so that an erased key is not so much as uploaded
+            self._refuse_if_erased_meanwhile()
         staging.flush()
         with registry.database.writing(undo=staging.withdraw):
+            self._refuse_if_erased_meanwhile()
             registry.ingests.save(self._ingests)
             yield
             last = registry.events.last()
@@ -190,6 +205,10 @@ class Job:
         if self._ingests:
             with suppress(OSError, StoreError), self.committing():
                 pass
+
+    def _refuse_if_erased_meanwhile(self) -> None:
+        if "erasures" in vars(self) and self.erasures.are_outdated():
+            raise CollectedError("a key was erased while this command was running. Run it again.")
 
     def _frames(self, versions: Sequence[Key]) -> list[Frame]:
         rows = self.snapshot_of(versions[0]).rows
@@ -239,6 +258,7 @@ class Job:
 
     def _take(self, source: Key) -> Snapshot:
         settings = self.graph.source(source)
+        erased = self.erasures.of_source(source.name, settings.key)
         location = self.locations.get(source.name) or self.backend.registry.versions.head(source).location
         if "snapshot" in location:
             kept = Snapshot.model_validate(location["snapshot"])
@@ -259,7 +279,9 @@ class Job:
         each_file = partial(self.cluster.each_file, self) if self.cluster else in_turn
         with about(f"source '{source.name}'"):
             options = settings.read_options()
-            snapshot = take_snapshot(origin, options, self.staging, memo, self.resources, each_file, source.name)
+            snapshot = take_snapshot(
+                origin, options, self.staging, memo, self.resources, each_file, source.name, erased
+            )
         self._keep(memo, snapshot)
         return snapshot
 

@@ -17,7 +17,7 @@ from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.review import Review
 from featurestore.definitions.steps import Steps
 from featurestore.durations import microseconds
-from featurestore.engine.history.revisions import are_first, states_of
+from featurestore.engine.history.revisions import are_first, refuse_null_ids, states_of
 from featurestore.engine.history.timing import complete_until, instants, label_known, label_window_end
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.engine.local import OUT, TRAIN, VALIDATION, LocalEngine, Splits
@@ -144,6 +144,7 @@ def refuse_constant_label(state: Fit) -> Fit:
 def _kinds_of_state(node: History, label: Sequence[Column], reads: Sequence[Column], local: LocalEngine) -> pa.Array:
     by_id = {read.id: read for read in reads}
     rows = local.rows(reads).collect(by_id)
+    refuse_null_ids(node, (rows[id.id].filter(local.splits != OUT) for id in node.id if rows[id.id].null_count))
     is_first = are_first(node, states_of(node, rows, 0, local.resources))
     if not node.available:  # the states are exact repeats, and a file that is delivered again must move no row
         is_first = first_of_each(group_numbers(rows[each.id] for each in node.id))

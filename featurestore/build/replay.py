@@ -56,10 +56,11 @@ class Replay:
 
     @cached_property
     def splits(self) -> Splits:
-        if self.is_resampled:  # its table lacks some train rows, and repeats others
+        if self.is_resampled and not self.manifest.erased:  # its table lacks some train rows, and repeats others
             return fit(self.job, self.layout, until=drop_outliers).local.splits
         splits: Splits = np.full(self.manifest.source_rows, OUT, np.int8)
         for batch in self.table.batches(columns=[ROW, SPLIT]):
+            batch = batch.drop_null()  # a synthetic row has no position
             splits[batch[ROW].to_numpy()] = pc.index_in(batch[SPLIT], pa.array(SPLITS)).to_numpy()
         return splits
 

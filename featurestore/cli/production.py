@@ -110,6 +110,36 @@ def gc(dry_run: bool, as_json: bool, **options: Any) -> None:
     say(f"{'Would free' if dry_run else 'Freed'} {_amount(result.bytes)}." if result.freed else "Nothing to free.")
 
 
+@main.command()
+@click.argument("source")
+@click.option("--key", required=True, multiple=True, help="The entity's key. For several columns, repeat it in order.")
+@click.option("-m", "--message", default="", help="Why, for the audit log. It must not hold the key.")
+@click.option("--dry-run", is_flag=True, help="Show what would be erased, and change nothing.")
+@json_option
+def erase(source: str, key: tuple[str, ...], message: str, dry_run: bool, as_json: bool) -> None:
+    """Remove one entity from a source, and from all that was made of it.
+
+    It cannot be undone. If it is cut short, run it again.
+
+    Example: featurestore erase payments --key 17 --dry-run
+    """
+    done = open_store().erase(source, key, message=message, dry_run=dry_run)
+    if as_json:
+        print_json(done)
+        return
+    if done.builds:
+        rows = [[each.build, each.set, each.rows, each.entries, ", ".join(each.recomputed)] for each in done.builds]
+        print_table(["build", "set", "rows", "fitted entries", "recomputed"], rows)
+    verb, files = "Would erase" if dry_run else "Erased", counted(len(done.snapshots), "file")
+    found = f"{verb} {counted(done.rows, 'row')} of {done.source}, in {files}."
+    say(found if done.rows else f"No build's snapshot of {done.source} has that key.")
+    for place in (*done.online, *(f"MLflow's run {run}" for run in done.mlflow_runs)):
+        say(f"  and from {place}")
+    say(f"Later snapshots {'would ' if dry_run else ''}leave the key out. Not reached:")
+    for place in done.not_reached:
+        say(f"  {place}")
+
+
 def _amount(size: int) -> str:
     for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if size >= scale:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _PREVIEW_ROWS = 10
 # Why some of a build's steps leave rows out.
 _LEFT_OUT = {
+    "erased": "as erased",
     "revisions": "as revisions or deletions of an event",
     "immature": "as immature: the label is not yet known",
     "purged": "as purged: the label's window reaches into a later split",

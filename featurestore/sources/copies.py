@@ -27,6 +27,7 @@ from featurestore.names import ColumnNames, fold
 from featurestore.sources.appends import leading_files, rows_from
 from featurestore.sources.columns import CellError, read_column, shown
 from featurestore.sources.delimited import Delimited
+from featurestore.sources.erased import erased_rows, must_be_rewritten, write_blanked
 from featurestore.sources.facts import Place, find_facts, quoted_facts
 from featurestore.sources.inference import (
     Facts,
@@ -42,6 +43,7 @@ from featurestore.sources.origins import Draft, UserFile, copy_and_hash, is_hidd
 from featurestore.sources.parquet import Parquet, Writer, hash_values
 from featurestore.sources.tables import Batch, InMemory, RawTable
 from featurestore.sources.values import Rule
+from featurestore.storage.erasures import ErasedKeys
 from featurestore.storage.files import Staging, StoredFile
 from featurestore.storage.manifest import Origin
 from featurestore.threads import ThreadBudget
@@ -62,8 +64,11 @@ class Copier:
     A file stands for itself and for any that are `packed` with it.
     """
 
-    def __init__(self, options: ReadOptions, staging: Staging, resources: Resources) -> None:
+    def __init__(
+        self, options: ReadOptions, staging: Staging, resources: Resources, erased: Sequence[ErasedKeys] = ()
+    ) -> None:
         self._options = options
+        self._erased = erased
         self._staging = staging
         self._budget = resources.budget
 
@@ -73,9 +78,9 @@ class Copier:
             with self._open(file) as rows:
                 table, reads_values = rows.table, rows.partition or self._options.types or self._options.nulls
                 if isinstance(table, Parquet) and table.is_plain() and not reads_values and not rows.left_out:
-                    return _facts_of_plain(table).located(file.name), [table.rows]
+                    return self._fit_to_keep(_facts_of_plain(table)).located(file.name), [table.rows]
                 found, file.draft = rows.facts_and_draft(self._options, self._staging.new_path())
-                return found.located(file.name), rows.counts.tolist()
+                return self._fit_to_keep(found).located(file.name), rows.counts.tolist()
         except DataError:
             if file.packed:
                 return None
@@ -97,6 +102,7 @@ class Copier:
         rows = TableReader(open_rows(origin, self._staging), [{}], self._budget, self._options)
         name = rows.table.layout["format"]
         found, first = rows.facts_and_draft(self._options, self._staging.new_path())
+        found = self._fit_to_keep(found)
         refuse_unknown_columns([found], self._options)
         inference = infer({name: found.located(name)}, self._options)
         rules = inference.by_file[name]
@@ -109,8 +115,14 @@ class Copier:
         with (_open_pack if file.packed else open_file)(file, self._options, self._staging, self._budget) as table:
             yield TableReader(table, [each.partition for each in (file, *file.packed)], self._budget, self._options)
 
+    def _fit_to_keep(self, facts: FileFacts) -> FileFacts:
+        return facts.without_examples() if self._erased else facts
+
     def _store(self, draft: Draft, earlier: Earlier) -> Copies:
         """Every snapshot's rows join the store here. Those that `earlier` files already hold are not stored again."""
+        if self._erased and must_be_rewritten(draft.path, rows := erased_rows(draft.path, self._erased)):
+            path = self._staging.new_path()
+            draft = Draft(draft.rules, path, write_blanked(draft.path, rows, path, self._budget))
         total = pq.read_metadata(draft.path).num_rows
         if same := [(file, rows) for file, rows, _ in earlier if file.sha256 == draft.sha256]:
             return same[:1]

@@ -93,6 +93,14 @@ class FileFacts:
     rows: int = 0
     empty_rows: int = 0
 
+    def without_examples(self) -> Self:
+        """These facts with no value from any row, since that row may have been erased."""
+        columns = {
+            name: {fact: seen if fact == "odd" else seen._replace(value="...") for fact, seen in facts.items()}
+            for name, facts in self.columns.items()
+        }
+        return replace(self, columns=columns)
+
     def to_json(self) -> dict[str, Any]:
         # Pairs, because a memo need not keep the order of an object's keys.
         columns = [[name, [[fact, *seen] for fact, seen in facts.items()]] for name, facts in self.columns.items()]

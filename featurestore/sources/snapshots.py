@@ -27,6 +27,7 @@ from featurestore.sources.origins import (
     in_turn,
     is_parquet,
 )
+from featurestore.storage.erasures import ErasedKeys
 from featurestore.storage.files import Staging, StoredFile
 from featurestore.storage.locations import S3Path
 from featurestore.storage.manifest import Origin, Snapshot, SnapshotFile
@@ -97,16 +98,19 @@ def take_snapshot(
     resources: "Resources",
     each_file: EachFile = in_turn,
     name: str | None = None,
+    erased: Sequence[ErasedKeys] = (),
 ) -> Snapshot:
     """Stage the rows of a `Path`, an `S3Path`, a `DatabaseQuery`, or a pandas, Polars or Arrow frame.
 
     The snapshot shares stored files with the last one that was taken under the same `name`, wherever its data was.
+    The rows of `erased` keys are left blank.
     """
     # The options may be a whole source definition, whose other fields have no bearing here.
     settings = options.model_dump(mode="json", include=set(ReadOptions.model_fields), exclude_defaults=True)
     place = str(origin) if isinstance(origin, Path | S3Path) else None
     key = content_hash([REVISION, name or place, origin.sql if isinstance(origin, DatabaseQuery) else None, settings])
-    reader = _Reader(options, staging, resources, each_file, [*map(_Group.from_json, memo.get(key) or ())])
+    key = _without(erased, key)
+    reader = _Reader(options, staging, resources, each_file, [*map(_Group.from_json, memo.get(key) or ())], erased)
 
     if isinstance(origin, Path | S3Path):
         files, version = find_files(origin)
@@ -121,7 +125,12 @@ def take_snapshot(
     snapshot = _snapshot(groups, partitions, inference, settings, version)
     if groups != reader.earlier:
         memo[key] = [group.to_json() for group in groups]
-    return snapshot
+    return snapshot.model_copy(update={"id": _without(erased, snapshot.id), "erased": True}) if erased else snapshot
+
+
+def _without(erased: Sequence[ErasedKeys], hash: str) -> str:
+    """The hash of the same input, once some keys are left out of it."""
+    return content_hash([hash, [[keys.renamed, sorted(keys.digests)] for keys in erased]]) if erased else hash
 
 
 @dataclass
@@ -133,6 +142,7 @@ class _Reader:
     resources: "Resources"
     each_file: EachFile
     earlier: list[_Group]
+    erased: Sequence[ErasedKeys]
 
     def read_rows(self, origin: object) -> tuple[list[_Group], Inference]:
         earlier = self._located(copy for group in self.earlier for copy in group.copies)
@@ -239,7 +249,7 @@ class _Reader:
 
     def _alone(self) -> "_Reader":
         """This reader with no more than the work on one group needs, since that may be sent to another machine."""
-        return _Reader(self.options, self.staging, self.resources, in_turn, [])
+        return _Reader(self.options, self.staging, self.resources, in_turn, [], self.erased)
 
     def _facts(self, head: UserFile) -> tuple[FileFacts, list[int]] | None:
         with self.resources.budget.start(lambda: None if head.sha256 else hash_file(self.staging, head)) as hashing:
@@ -250,7 +260,7 @@ class _Reader:
     def _copier(self) -> "Copier":
         from featurestore.sources.copies import Copier
 
-        return Copier(self.options, self.staging, self.resources)
+        return Copier(self.options, self.staging, self.resources, self.erased)
 
 
 def _hash_of(rules: FileRules) -> str:

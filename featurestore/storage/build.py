@@ -35,7 +35,7 @@ class Build:
     def __init__(self, manifest_file: StoredFile, locate: Locate, folders: Folders = tuple) -> None:
         self.manifest_file = manifest_file
         self.locate = locate
-        self._folders = folders
+        self.folders = folders
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -52,7 +52,7 @@ class Build:
 
     @cached_property
     def plan(self) -> Plan:
-        return load_plan(self.manifest.plan, self.locate, self._folders)
+        return load_plan(self.manifest.plan, self.locate, self.folders)
 
 
 def load_plan(file: StoredFile, locate: Locate, folders: Folders = tuple) -> Plan:

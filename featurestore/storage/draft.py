@@ -23,6 +23,7 @@ from featurestore.definitions.version import Key, Kind
 from featurestore.errors import StoreError
 from featurestore.settings import Settings
 from featurestore.storage.backend import Backend
+from featurestore.storage.erasures import Erasures
 from featurestore.storage.files import AREAS, Checksums, Fault, Files, StoredFile, scratch_folder, stamp
 from featurestore.storage.registry import Registry, tables
 from featurestore.storage.registry.events import Event
@@ -39,6 +40,7 @@ class DraftBackend(Backend):
         self.parent = parent
         self.folder = folder
         self.is_shared = False
+        self.erasures_at_start = Erasures(parent)
         self.registry = Registry(replace(parent.settings, registry=_url(folder).render_as_string()))
         # The names that the draft has changed, and that someone has changed in the parent since.
         self.conflicts: set[Name] = set()

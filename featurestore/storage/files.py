@@ -146,6 +146,7 @@ def _lock_of(folder: Path) -> Path:
 
 Area = Literal["snapshots", "columns", "parameters", "plans", "manifests"]
 AREAS: tuple[Area, ...] = get_args(Area)
+Kept = Literal["erasures"]  # gc never looks here
 Fault = Literal["missing", "damaged"]
 RECOVERY = (
     "Restore it from a backup, or remove the build with `featurestore gc --delete BUILD` and build its set again."
@@ -320,7 +321,7 @@ class Staging:
         """An unused path in the staging folder."""
         return self.folder / f"{uuid.uuid4().hex}.{extension}"
 
-    def add(self, area: Area, path: Path, sha256: str | None = None) -> StoredFile:
+    def add(self, area: Area | Kept, path: Path, sha256: str | None = None) -> StoredFile:
         """Take over a finished file that was written at a `new_path`. It goes to disk while the work goes on."""
         syncing = self._waiting.start(_sync, path)
         file = StoredFile(
@@ -330,7 +331,7 @@ class Staging:
             self._syncs[file] = syncing
         return file
 
-    def add_json(self, area: Area, text: str) -> StoredFile:
+    def add_json(self, area: Area | Kept, text: str) -> StoredFile:
         path = self.new_path("json")
         path.write_bytes(text.encode())
         return self.add(area, path)

@@ -9,6 +9,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from featurestore.engine.blanks import are_blank
 from featurestore.engine.frame import Frame, Part, blank
 from featurestore.engine.history.cache import SortCache
 from featurestore.engine.history.kernel import Piece
@@ -158,9 +159,14 @@ class SortedEvents:
         for start, batch in frame.scan(ids, part):
             table, clocks = key_table(batch, node.keys, node.keys), self._clocks_of(batch)
             kept = self._are_ever_seen(batch, clocks)
+            is_row: Mask | bool = True
+            if node.time and batch[node.time.id].null_count:  # a row that was erased is no event
+                is_row = ~are_blank(batch.select([id for id in ids if id not in (REPLACED, *node.derived)]))
+                kept &= is_row
             # A deletion need hold no more than its id and when it was made.
             nulls["time"] += int(np.count_nonzero(kept & (clocks["time"] == LOWEST)))
-            nulls["available"] += batch[node.available.id].null_count if node.time and node.available else 0
+            if node.time and node.available and batch[node.available.id].null_count:
+                nulls["available"] += int(np.count_nonzero(is_row & batch[node.available.id].is_null().to_numpy()))
             kept &= self._can_be_asked_for(table)
             clocks |= {ROW: np.arange(start, start + len(batch))} if node.id else {}
             values = {name: whole(batch[column.id]) for name, column in columns.items()}

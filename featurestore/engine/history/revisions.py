@@ -1,11 +1,12 @@
 """Revised events. Rows that share an `id` are states of one event, and each is current until the next is available."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
+from featurestore.engine.blanks import are_blank
 from featurestore.engine.frame import Frame, Part
 from featurestore.engine.history.keys import bucket_of, key_table, may_be_among, shown
 from featurestore.engine.history.order import stable_order
@@ -81,6 +82,8 @@ def state_columns(node: History, events: Frame) -> list[str]:
 def states_of(node: History, batch: pa.Table, start: int, resources: Resources) -> pa.Table:
     """Each row's id; then when it is available or else a hash of the row; then its position, counted from `start`."""
     stamp = availability(node, batch) if node.available else _row_hashes(batch, resources)
+    if batch[node.id[0].id].null_count:
+        stamp = np.where(are_blank(batch), LOWEST, stamp)
     states = key_table(batch, node.id, node.id).append_column("stamp", [stamp])
     return states.append_column(ROW, [np.arange(start, start + len(batch))])
 
@@ -126,11 +129,16 @@ def _successions(node: History, states: pa.Table) -> tuple[Ints, Ints]:
 
 def _event_numbers(node: History, states: pa.Table) -> Ints:
     ids = states.columns[: len(node.id)]
+    if any(id.null_count for id in ids):  # a row that was erased has no stamp either, and is never seen
+        refuse_null_ids(node, states.filter(states["stamp"].to_numpy() != LOWEST).columns[: len(ids)])
+    return group_numbers(ids)
+
+
+def refuse_null_ids(node: History, ids: Iterable[pa.ChunkedArray]) -> None:
     if any(id.null_count for id in ids):
         raise DataError(
             f"source '{node.source}' has rows whose `id` is NULL. Fill it in, or remove those rows from the source."
         )
-    return group_numbers(ids)
 
 
 def _for_whole_events(node: History, events: Frame, work: Callable[[pa.Table], None], resources: Resources) -> None:

@@ -79,6 +79,13 @@ class Builds:
         with self._database.writing() as connection:
             connection.execute(delete(builds).filter_by(id=id))
 
+    def redirect(self, id: str, manifest: dict[str, Any], rows: dict[str, int], *, reusable: bool) -> None:
+        """Give a build the manifest that `erase` wrote for it."""
+        with self._database.writing() as connection:
+            connection.execute(update(builds).filter_by(id=id).values(manifest=manifest, rows=rows))
+            if not reusable:
+                connection.execute(delete(results).filter_by(build_id=id))
+
     def set_run(self, id: str, mlflow_run: str) -> None:
         with self._database.writing() as connection:
             connection.execute(update(builds).filter_by(id=id).values(mlflow_run=mlflow_run))

@@ -17,7 +17,7 @@ from sqlalchemy.sql import Executable
 
 from featurestore.errors import StoreError, about, missing_package
 from featurestore.settings import Settings
-from featurestore.storage.registry.tables import REVISION, VERSION_TABLE
+from featurestore.storage.registry.tables import REVISION, VERSION_TABLE, heads, ingests
 
 _LOCK_WAIT_SECONDS = 600
 _QUIET_SECONDS = 3
@@ -74,6 +74,10 @@ class Sqlite:
         finally:
             if not self.exists():
                 self._remove_if_empty(new_folders)
+
+    def vacuum(self) -> None:
+        with self.locked(), self._engine.connect() as connection:
+            connection.exec_driver_sql("VACUUM")
 
     def _lock(self, wait: float) -> AbstractContextManager[object]:
         from filelock import FileLock
@@ -161,6 +165,12 @@ class Postgres:
     def locked(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def vacuum(self) -> None:
+        """Only these tables ever hold a value from a source. Each is locked while it is copied, so one at a time."""
+        with self.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            for table in (heads, ingests):
+                connection.exec_driver_sql(f"VACUUM FULL {table.name}")
+
 
 def engine_for(settings: Settings) -> Sqlite | Postgres:
     """No message here quotes the setting, which may hold a password."""
@@ -222,6 +232,11 @@ class Database:
                 pass
         self._is_current = found is not None
         return self._is_current
+
+    def vacuum(self) -> None:
+        """Write the database afresh, so that its free pages no longer hold what has been deleted."""
+        with self._translating():
+            self._engine.vacuum()
 
     def rows(self, query: Executable) -> Sequence[Row[Any]]:
         """The result of a query, inside this thread's transaction if it has one."""
