@@ -196,7 +196,7 @@ class Embeddings:
     def batch(self, *columns: pa.ChunkedArray) -> Floats:
         texts = whole(columns[0]).dictionary_encode()
         distinct = np.array([*map(self._embed, texts.dictionary.to_pylist())], np.float64)
-        return distinct.take(texts.indices.to_numpy(), axis=0)
+        return np.asarray(distinct[texts.indices.to_numpy()])
 
     def row(self, *values: Any) -> Sequence[float | None]:
         return as_elements(self._embed(values[0]))

@@ -147,7 +147,7 @@ def outputs_of(estimator: Any, matrix: np.ndarray, options: dict[str, Any]) -> F
     except Exception as error:
         raise DataError(f"{type(estimator).__name__}.{method} raised {error!r:.400}.") from error
     if not classes or method != "predict_proba":
-        return found
+        return np.asarray(found)
     every = np.zeros((len(matrix), len(classes)))  # A fold's rows may lack a class.
     every[:, np.searchsorted(classes, estimator.classes_)] = found
     return every[:, 1:] if len(classes) == 2 else every

@@ -317,8 +317,10 @@ def _argument(key: str, value: Any, trusted: Trusted) -> Any:
     if value != _FIXED.get(key.rpartition("__")[2], value):
         raise DefinitionError(f"the parameter `{key}` would let the estimator read files. Remove it.")
     match value:
-        case {"estimator": str(name), **rest} if rest.keys() <= {"params"} and isinstance(rest.get("params", {}), dict):
-            return _construct(name, rest.get("params", {}), trusted)
+        case {"estimator": str(name), "params": dict(params)} if len(value) == 2:
+            return _construct(name, params, trusted)
+        case {"estimator": str(name)} if len(value) == 1:
+            return _construct(name, {}, trusted)
         case dict():
             return {name: _argument(name, item, trusted) for name, item in value.items()}
         case [str(), dict() | "passthrough" | "drop", *_] if key == "":

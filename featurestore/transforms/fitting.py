@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from threading import Lock
@@ -70,7 +70,7 @@ def finite(*numbers: Any) -> None:
         raise DataError("the train values are too large to compute with. Take a log first.")
 
 
-def limit_width(columns: Sequence[Any], what: str, instead: str) -> None:
+def limit_width(columns: Sized, what: str, instead: str) -> None:
     """Refuse to make a column for each of too many things."""
     if len(columns) > limits.FEATURE_COLUMNS:
         raise DataError(
