@@ -30,6 +30,7 @@ from featurestore.errors import DataError, UnsuitableError
 from featurestore.transforms.catalogue import all_transforms
 from featurestore.transforms.history import Agg
 from tests.engine.spark.conftest import spark  # noqa: F401
+from tests.transforms.tiny_model import write_model
 
 
 class OneOf(tuple):
@@ -130,6 +131,16 @@ RECIPES = [
     recipe("aggregate", "number", only="offline", input=VALUE, agg="time_since_first"),
     recipe("aggregate", "number", only="offline", input="nightly.value", agg="sum", window=WINDOW),
     recipe("outcome", only="label", input="nightly.value", agg="any", within="3d", settle="2d"),
+    recipe("tfidf", input=TEXT, analyzer="char_wb", ngrams=OneOf(1, [2, 3]), max_terms=6),
+    recipe("tfidf", input="rows.city", components=2),
+    recipe("text_stats", input=TEXT),
+    recipe("text_embed", input=TEXT, model="tiny", pooling=OneOf("mean", "first")),
+    recipe("unpack", input="rows.point"),
+    recipe("sklearn", input=["rows.x", "rows.z"], estimator="sklearn.impute.KNNImputer"),
+    recipe("sklearn", input=["rows.x", "rows.z"], estimator="sklearn.naive_bayes.GaussianNB", folds=2),
+    recipe("multi_hot", input="rows.city", separator=" ", max_categories=3),
+    recipe("group", input=NUMBER, by=CATEGORY, agg=["mean", "count", "max"]),
+    recipe("formula", "text", expr=r"regexp_replace(<text>, '([a-z])o*', '\1-')"),
 ]
 # Features that recipes name.
 HELPERS = {
@@ -221,6 +232,7 @@ def draw_rows(draw, count, unseen=()):
         city=["Oslo", "São Paulo", "Rome", "Rome", 'it\'s "x", 1', "İß ǆ", None, *unseen],
         tags=[[], ["a"], ["b", "a"], ["b", *unseen], None],
         y=[0, 1],
+        point=[[0.1, -2.0], [1e-300, None], [3.0, 1e17], None],
     )
     return pa.table(made | {"small": pa.array(made["small"], pa.float32())})
 
@@ -252,6 +264,7 @@ def draw_sources(seed):
     }
     for name, table in tables.items():
         pq.write_table(pa.table(table), f"{name}.parquet")
+    write_model("tiny")
     Path("own_functions.py").write_text("def halve(x):\n    return x / 2\n")
     return {name: {"path": f"{name}.parquet", **settings} for name, settings in SOURCES.items()}
 

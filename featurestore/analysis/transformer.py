@@ -70,7 +70,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def transform(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
         with self.recipe.job() as job:
-            plan = with_folders(self.plan_.for_new_rows, lambda: list(job.graph.folders.values()))
+            plan = with_folders(self.plan_.for_new_rows, lambda: list(job.graph.folders.values()), job.graph.trusted)
             rows = self._read(job, X, plan.features, plan.raw, plan)
             return self._frame(X, apply(job, plan, rows).rows(plan.features.values()).collect(plan.features))
 

@@ -236,10 +236,11 @@ def _why_not_hashable(backend: Backend, version: Version) -> str | None:
         transform = find_transform(name)
         is_plain = not has_module and transform.fingerprint is Transform.fingerprint
         parsed = None if is_plain else FeatureSettings.parse(version.settings, folder)
-        revision = parsed.transform.fingerprint() if parsed else transform.revision
+        recorded = version.body["revision"]
+        is_same = parsed.transform.has_fingerprint(recorded) if parsed else transform.revision == recorded
     except FeatureStoreError as error:
         return f"its code is not at hand: {error}"
-    return None if revision == version.body["revision"] else f"the code of {name} has changed since it was registered."
+    return None if is_same else f"the code of {name} has changed since it was registered."
 
 
 def _check_values(replay: Replay) -> Iterator[str]:

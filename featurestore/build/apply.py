@@ -81,7 +81,8 @@ def _hops(exprs: Iterable[Expr]) -> list[History]:
 def _find_today(raw: RawColumn, snapshot: Snapshot) -> str:
     name = ColumnNames(snapshot.columns, f"today's data of source '{raw.source_name}'").find(raw.name)
     found = snapshot.columns[name]
-    if doubt := snapshot.reading.get("doubts", {}).get(name):
+    # A list of numbers is in doubt for all but `unpack`, and the build has shown what it is used for.
+    if (doubt := snapshot.reading.get("doubts", {}).get(name)) and not found == raw.type == "list":
         raise DataError(f"source '{raw.source_name}': {doubt}")
     if found != raw.type and (found, raw.type) not in (("int", "float"), ("date", "timestamp")):
         raise DataError(

@@ -83,6 +83,7 @@ class Job:
         self.staging = staging
         self.resources = resources
         self.graph = Graph()
+        self.graph.trusted = backend.settings.trusted
         # By source name, locations that are not registered yet.
         self.locations: dict[str, dict[str, Any]] = {}
         # Set an entry to make the job read that snapshot, rather than today's data.

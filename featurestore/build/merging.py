@@ -14,7 +14,7 @@ from filelock import FileLock
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.linker import Name
 from featurestore.definitions.objects import Definition
-from featurestore.definitions.version import Head
+from featurestore.definitions.version import Head, reads_files
 from featurestore.errors import DefinitionError, about, counted
 from featurestore.hashing import content_hash
 from featurestore.storage.backend import Backend, write_whole
@@ -36,13 +36,13 @@ def where(location: Mapping[str, Any]) -> dict[str, str]:
 
 
 def as_registered(head: Head) -> Written:
-    code = {"code": head.version.body["revision"]} if "function" in head.settings else {}
+    code = {"code": head.version.body["revision"]} if reads_files(head.settings) else {}
     archived = {"archived": True} if head.archived else {}
     return head.settings | head.about | (code or where(head.location)) | archived
 
 
 def as_given(definition: Definition, location: Mapping[str, Any]) -> Written:
-    if "function" not in definition.settings:
+    if not reads_files(definition.settings):
         return definition.settings | definition.about | where(location)
     with about(definition.subject):
         code = FeatureSettings.parse(definition.settings).transform.defined_in(definition.folder).fingerprint()

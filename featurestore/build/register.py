@@ -13,7 +13,7 @@ from featurestore.definitions.changes import differences, setting_changes
 from featurestore.definitions.linker import Draft, Linker, Name, dependents
 from featurestore.definitions.loading import Definitions, load
 from featurestore.definitions.objects import Definition, Recorded, Source
-from featurestore.definitions.version import Head, Key, Version
+from featurestore.definitions.version import Head, Key, Version, reads_files
 from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
 from featurestore.expr.modules import find_code
 from featurestore.results import Change, Registration
@@ -136,7 +136,7 @@ class _Proposal:
             if each.kind == "feature" and isinstance(each, Recorded) and each.location:
                 job.graph.folders[each.name] = find_path(each.location, job.backend.settings.home)
         # A function's next version would be made from this folder's module, which may lack the colleague's edit.
-        frozen = {name for name in self._behind if "function" in heads[name].settings}
+        frozen = {name for name in self._behind if reads_files(heads[name].settings)}
         inheriting = sorted(dependents(job.graph, current, taken) - taken.keys() - self._retiring - frozen)
         drafts = {name: Draft(definition.settings, definition.subject) for name, definition in taken.items()}
         for name in inheriting:
@@ -186,7 +186,7 @@ def _location(definition: Definition, home: Path) -> dict[str, Any]:
     if isinstance(definition, Recorded):
         return definition.location
     if not isinstance(definition, Source):
-        return record_path(definition.folder, home) if "function" in definition.settings else {}
+        return record_path(definition.folder, home) if reads_files(definition.settings) else {}
     if "keys_of" in definition.settings:
         return {}
     if path := definition.location.path:

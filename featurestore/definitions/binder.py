@@ -84,9 +84,11 @@ class Binder:
             self._names[source] = ColumnNames(self.snapshot_of(source).columns, f"source '{source.name}'")
         return self._names[source]
 
-    def source_column(self, source: Key, name: str) -> Column:
+    def source_column(self, source: Key, name: str, *, number_lists: bool = False) -> Column:
+        """A source's column. One in doubt is refused, but with `number_lists` a list of numbers is taken as that."""
         snapshot, spelling = self.snapshot_of(source), self.names(source).find(name)
-        if doubt := snapshot.reading.get("doubts", {}).get(spelling):
+        doubt = snapshot.reading.get("doubts", {}).get(spelling)
+        if doubt and not (number_lists and snapshot.columns[spelling] == "list"):
             raise DataError(f"source '{source.name}': {doubt}")
         return self.raw_column(source, spelling)
 
@@ -128,11 +130,11 @@ class Binder:
             self._zones[key] = frozenset(own).union(*map(self._zones_of, self.graph.inputs(key)))
         return self._zones[key]
 
-    def columns(self, reference: str, link: Link) -> tuple[Input, ...]:
+    def columns(self, reference: str, link: Link, *, number_lists: bool = False) -> tuple[Input, ...]:
         """What a reference stands for: one column, or all of a feature's."""
         if link.key.kind == "source":
             assert link.part is not None
-            read = self.source_column(link.key, link.part)
+            read = self.source_column(link.key, link.part, number_lists=number_lists)
             order = self.snapshot_of(link.key).reading.get("orders", {}).get(self.raw[read.id].name)
             return (Input(reference, link.part.strip(), read, order=tuple(order) if order else None),)
         outputs = self.outputs[link.key]
@@ -168,7 +170,11 @@ class Binder:
 
     def inputs(self, transform: Transform, links: Mapping[str, Link]) -> Inputs:
         settings = {
-            setting: tuple(found for text in texts for found in self.columns(text, links[text]))
+            setting: tuple(
+                found
+                for text in texts
+                for found in self.columns(text, links[text], number_lists=transform.reads_number_lists)
+            )
             for setting, texts in transform.references().items()
         }
         settings |= {"weight": self.weight} if self.weight and transform.uses_weight else {}

@@ -48,7 +48,9 @@ class FeatureSettings:
         return self.selecting.input if self.selecting else self.transform.references().get("input", ())
 
     @classmethod
-    def parse(cls, settings: Mapping[str, Any], folder: Path | None = None) -> Self:
+    def parse(
+        cls, settings: Mapping[str, Any], folder: Path | None = None, trusted: tuple[str, ...] | None = None
+    ) -> Self:
         """`folder` is where the feature was defined, and so where the module of its function may lie."""
         own = dict(settings)
         guards = validate(Guards, {name: own.pop(name) for name in Guards.model_fields if name in own})
@@ -64,7 +66,7 @@ class FeatureSettings:
         selecting = validate(_Input, {"input": own["input"]}) if _holds_mapping(own.get("input")) else None
         own |= {"input": [*map(str, selecting.input)]} if selecting else {}
         parsed = validate(transform, own, also=[*Guards.model_fields, "description", "owner", "tags"])
-        return cls(parsed.defined_in(folder), guards, selecting)
+        return cls(parsed.defined_in(folder).trusting(trusted), guards, selecting)
 
     def dump(self) -> dict[str, Any]:
         written = dump(self.selecting) if self.selecting else {}

@@ -25,6 +25,8 @@ class Graph:
         self._parsed: dict[Key, Any] = {}
         # By the name of each feature that runs a user's function, the folder where it was defined.
         self.folders: dict[str, Path] = {}
+        # The store's setting of that name: the classes that a `sklearn` feature may import.
+        self.trusted: tuple[str, ...] | None = None
         # In a backtest, the time past which no source counts as complete.
         self.as_of: datetime | None = None
 
@@ -56,7 +58,7 @@ class Graph:
 
     def feature(self, key: Key) -> FeatureSettings:
         if key not in self._parsed:
-            self._parsed[key] = FeatureSettings.parse(self[key].settings, self.folders.get(key.name))
+            self._parsed[key] = FeatureSettings.parse(self[key].settings, self.folders.get(key.name), self.trusted)
         settings: FeatureSettings = self._parsed[key]
         return settings
 

@@ -243,12 +243,21 @@ class Linker:
                 settings = {setting: value for setting, value in settings.items() if setting != "by"}
         if not parsed.guards.allow_leak:
             self._refuse_expiries(links.values())
-        body = {"settings": settings, "revision": parsed.transform.fingerprint(), "inputs": self._to_json(links)}
+        body = {"settings": settings, "revision": self._fingerprint(name, settings), "inputs": self._to_json(links)}
         key = self._add("feature", name, body)
         if self._depth(key) > limits.GRAPH_DEPTH:
             raise DefinitionError(f"it ends a chain of more than {limits.GRAPH_DEPTH} features, which is the limit.")
         sketch(self._binder, key)
         return key
+
+    def _fingerprint(self, name: str, settings: dict[str, Any]) -> int | str:
+        """What stands for a feature's code. A function that has not changed keeps the form that its version has."""
+        transform, current = self._parsed[name].transform, self._current.get(("feature", name))
+        if current and (body := self._graph[current].body)["settings"] == settings:
+            recorded: int | str = body["revision"]
+            if transform.has_fingerprint(recorded):
+                return recorded
+        return transform.fingerprint()
 
     def _links(self, settings: FeatureSettings, references: Mapping[str, Reference]) -> dict[str, Link]:
         """The links of a feature's inputs, and of the source that it names in `over`."""

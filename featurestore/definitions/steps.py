@@ -55,7 +55,7 @@ class Steps:
 
     def request(self, key: Key) -> Request:
         transform = self.binder.graph.feature(key).transform
-        if transform.fingerprint() != self.binder.graph[key].body["revision"]:
+        if not transform.has_fingerprint(self.binder.graph[key].body["revision"]):
             raise DefinitionError(
                 f"the code of {transform.name} has changed since {self.binder.graph[key]} was registered. "
                 "Register it again to get a new version."

@@ -1,5 +1,6 @@
 """A version: one immutable state of a definition, named by the hash of its content."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -67,3 +68,8 @@ class Head:
     # Where a source's rows are, or the folder that holds a feature's Python module.
     location: dict[str, Any]
     archived: bool = False
+
+
+def reads_files(settings: Mapping[str, Any]) -> bool:
+    """Whether a feature runs a user's function or model, which is looked for in the folder where it was defined."""
+    return "function" in settings or settings.get("transform") == "text_embed"

@@ -13,8 +13,9 @@ from pydantic import Field
 
 from featurestore.engine.model_frames import Levels
 from featurestore.errors import StoreError
+from featurestore.expr.embeddings import copy_of
 from featurestore.expr.modules import code_of
-from featurestore.expr.nodes import Invoke
+from featurestore.expr.nodes import Invoke, Vector
 from featurestore.expr.plan import Plan, upstream
 from featurestore.storage.build import Build, Locate, load_plan
 from featurestore.storage.files import Files, Record, StoredFile
@@ -143,11 +144,15 @@ def unpack(data: Path) -> Bundle:
 
 
 def modules_of(plan: Plan) -> dict[Path, bytes]:
-    """The source files that the plan's `python` features need, each by its path from the project's folder."""
+    """The files that the plan's `python` and `text_embed` features need, each by its path from the project's folder."""
     definitions = plan.definitions(new_rows=True)
     exprs = (definitions[id] for id in upstream(plan.features.values(), definitions) if id in definitions)
-    nodes = (node for expr in exprs for node in expr.walk() if isinstance(node, Invoke))
-    return {path: content for node in nodes for path, content in code_of(node).files().items()}
+    nodes = [node for expr in exprs for node in expr.walk()]
+    models = {
+        node.options["digest"]: node for node in nodes if isinstance(node, Vector) and node.method == "text_embed"
+    }
+    copies = [*(code_of(node).files() for node in nodes if isinstance(node, Invoke)), *map(copy_of, models.values())]
+    return {path: content for files in copies for path, content in files.items()}
 
 
 def write_modules(modules: dict[Path, bytes], folder: Path) -> None:

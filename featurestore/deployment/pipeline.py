@@ -233,8 +233,9 @@ class Program:
         self._outputs, self._definitions = outputs, definitions
         graph = SharedWork(outputs, definitions)
         self._schema = pa.schema({name: output_type(node) for name, node in graph.outputs.items()})
-        # A user's pandas function takes as long for one row as for many.
-        self._few_rows = 1 if any(isinstance(node, Invoke) for node in graph.nodes) else _FEW_ROWS
+        # A user's pandas function, or an estimator, takes as long for one row as for many.
+        is_slow = (isinstance(node, Invoke) or getattr(node, "method", None) == "sklearn" for node in graph.nodes)
+        self._few_rows = 1 if any(is_slow) else _FEW_ROWS
 
     def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return self.compute(self.fields.read(row))

@@ -18,6 +18,7 @@ from featurestore.deployment.bundle import Bundle, bundle_of, pack
 from featurestore.deployment.pipeline import Inputs
 from featurestore.engine.model_frames import model_names
 from featurestore.expr.nodes import Type
+from featurestore.expr.vectors import METHODS, vectors_behind
 from featurestore.storage.build import Build
 
 # One column or parameter of a signature, as the file `MLmodel` holds it.
@@ -59,7 +60,8 @@ def write_model(
     types = {field.name: field.type for field in Inputs(bundle).fields}
     pack(bundle, folder / DATA)
     _write_code(folder / _CODE)
-    _write_environment(folder, requirements)
+    vectors = vectors_behind(bundle.plan.features.values(), bundle.plan.definitions(new_rows=True))
+    _write_environment(folder, requirements, {name for each in vectors for name in METHODS[each.method].libraries})
     # MLflow's own types refuse an integer for a float, a time with a zone and some NULLs. The pipeline checks.
     inputs = [{"type": "any", "name": name, "required": True} for name in types]
     signature = {"inputs": inputs, "outputs": outputs, "params": params}
@@ -89,11 +91,11 @@ def _write_code(folder: Path) -> None:
             archive.write(path, path.relative_to(package.parent))
 
 
-def _write_environment(folder: Path, requirements: Iterable[str]) -> None:
-    """Pin the libraries that the pipeline needs, apart from those that the caller's `requirements` name."""
+def _write_environment(folder: Path, requirements: Iterable[str], more: Iterable[str]) -> None:
+    """Pin the libraries that any pipeline needs and `more`, but not those that the caller's `requirements` name."""
     given = list(dict.fromkeys(requirements))
     named = {re.split(r"[^\w.-]", line)[0].lower().replace("_", "-") for line in given}
-    pins = [*(f"{name}=={version(name)}" for name in _LIBRARIES if name not in named), *given]
+    pins = [*(f"{name}=={version(name)}" for name in (*_LIBRARIES, *sorted(more)) if name not in named), *given]
     python = platform.python_version()
     environments = {
         "conda.yaml": {"channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": pins}]},

@@ -89,6 +89,11 @@ def type_of(type: pa.DataType) -> Type | None:
     return None
 
 
+def holds_number_lists(type: pa.DataType) -> bool:
+    is_list = pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type)
+    return bool(is_list and (pa.types.is_integer(type.value_type) or pa.types.is_floating(type.value_type)))
+
+
 def simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, in the simplest Arrow type that holds its values exactly. Of an object, only its presence is kept."""
     type, kinds = values.type, pa.types
@@ -300,6 +305,8 @@ def _in_bulk(values: pa.Array, rule: Rule) -> pa.Array | None:
     assert rule.type
     found = type_of(values.type)
     match found, rule.type:
+        case None, "list" if rule.accepts == "numbers" and holds_number_lists(values.type):
+            return values.cast(pa.list_(pa.float64()), safe=False).cast(ARROW_TYPES["list"])
         case "string", "string":
             return trimmed(values) if rule.trimmed else values
         case "string", "int" | "float" | "date" | "timestamp":

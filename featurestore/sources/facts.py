@@ -14,7 +14,16 @@ import pyarrow.compute as pc
 from featurestore.expr.arrow import flags
 from featurestore.expr.nodes import Type
 from featurestore.expr.values import ENDLESS, FLAG_PAIRS, INT_MAX, TIME_PATTERN, days_by_order, match_time
-from featurestore.sources.columns import bytes_of, largest, parse_iso, parts_of, read_column, type_of, without
+from featurestore.sources.columns import (
+    bytes_of,
+    holds_number_lists,
+    largest,
+    parse_iso,
+    parts_of,
+    read_column,
+    type_of,
+    without,
+)
 from featurestore.sources.inference import Facts, Sighting, merge
 from featurestore.sources.values import EXACT_FLOATS, MARKERS, Rule, number_readings
 
@@ -66,7 +75,10 @@ def type_facts(type: pa.DataType, times: int) -> Facts:
     if type == pa.null():
         return {}
     found = type_of(type)
-    facts = [found or "odd", *([f"typed:{found}"] if found != "string" else [])]
+    facts = [
+        found or ("numbers" if holds_number_lists(type) else "odd"),
+        *([f"typed:{found}"] if found != "string" else []),
+    ]
     if type in (pa.float16(), pa.float32()):
         facts.append(f"bits:{type.bit_width}")
     return dict.fromkeys(

@@ -19,6 +19,7 @@ Facts add up over batches and files, so an unchanged file is never read twice. A
     marker:NA       a usual marker of a missing value
     code            two capital letters, like the marker NA
     categories:[..] the order of an ordered category, as JSON
+    numbers         lists of numbers
     odd             values that no type can hold
     unsaved         a formula whose result the workbook does not hold
 """
@@ -36,6 +37,7 @@ from featurestore.names import ColumnNames
 from featurestore.sources.values import MICROSECONDS, Rule, UnreadableError, read_value
 
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+_NUMBER_LISTS = Rule("list", accepts="numbers")
 _TYPES: tuple[Type, ...] = ("int", "float", "bool", "date", "timestamp", "list", "string")
 _NUMBERS = ("int", "float")
 _PANDAS_MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "NaN", "nan")
@@ -232,8 +234,10 @@ def _spellings(own: Sequence[str], names: dict[str, None]) -> dict[str, str]:
 
 def _for_file(rule: Rule, given: Rule, facts: Facts, in_doubt: bool) -> Rule:
     """The part of a rule that matters to a file with these facts, so that other files seldom affect its copy."""
+    if facts and rule == _NUMBER_LISTS:
+        return rule
     nulls = tuple(marker for marker in rule.nulls if marker in given.nulls or f"marker:{marker}" in facts)
-    if not facts or (in_doubt and not facts.keys().isdisjoint(("odd", "typed:float", "typed:list"))):
+    if not facts or (in_doubt and not facts.keys().isdisjoint(("odd", "numbers", "typed:float", "typed:list"))):
         return Rule(nulls=nulls)  # no values, or none that are sure to have a spelling
     type, seen = rule.type, facts.keys() - {"typed:int", "typed:date", "respelled"}
     if type == "float" and seen == {"int"}:
@@ -281,6 +285,8 @@ def _decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], habits: _Ha
                 result.orders[name] = order
         except _Doubt as doubt:
             result.doubts[name], rule = f"column '{name}' {doubt}", _text_rule(facts, given[name])
+            if "numbers" in facts and facts.keys() <= {"numbers", "typed:None"}:
+                rule = _NUMBER_LISTS
         result.rules[name] = rule
         if rule.type == "string" and name not in result.doubts and not given[name].type and (why := _why_text(facts)):
             result.notes[name] = f"Column '{name}' was read as text because {why}"
@@ -300,6 +306,10 @@ def _rule(name: str, facts: Facts, given: Rule, habits: _Habits) -> Rule:
     if (seen := facts.get("odd")) and not given.type:
         as_list = f", or set `types: {{{name}: list}}` if its items are categories" if "list" in seen.value else ""
         raise _Doubt(f"holds {seen.value}, which no feature can read. Use columns of numbers or text{as_list}.")
+    if "numbers" in facts and not given.type:
+        raise _Doubt(
+            f"holds lists of numbers. Read them with `unpack`, or set `types: {{{name}: list}}` if they are categories."
+        )
     type = given.type or _type(name, facts)
     if type == "string":
         return _text_rule(facts, given)

@@ -61,7 +61,8 @@ class Rule:
     # Whether spaces around text are dropped, and empty text is NULL.
     trimmed: bool = False
     # What a text column takes besides text. The number 1234 cannot say whether it was once `01234`.
-    accepts: Literal["anything", "integers", "text"] = "anything"
+    # A list that takes only `numbers` holds each as the shortest text that gives it back, for `unpack` to read.
+    accepts: Literal["anything", "integers", "text", "numbers"] = "anything"
     # Categories, such as `None`, that pandas turns into NaN when it reads a file.
     words: tuple[str, ...] = ()
 
@@ -232,11 +233,18 @@ def _read_timestamp(value: Any, rule: Rule) -> datetime:
     return in_utc(moment) if rule.timezone == "UTC" else in_utc(moment, ZoneInfo(rule.timezone))
 
 
-def _read_list(value: Any, _: Rule) -> list[str | None]:
+def _read_list(value: Any, rule: Rule) -> list[str | None]:
     items = _parse_list(value) if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         raise ValueError(value)
-    return [None if item is None or item != item else as_text(item) for item in map(python_value, items)]
+    spell = _number_as_text if rule.accepts == "numbers" else as_text
+    return [None if item is None or item != item else spell(item) for item in map(python_value, items)]
+
+
+def _number_as_text(item: Any) -> str:
+    if isinstance(item, bool) or not isinstance(item, int | float | Decimal | str):
+        raise UnreadableError("Each item of this list must be a number.")
+    return item if isinstance(item, str) else repr(float(item))
 
 
 def _parse_list(text: str) -> object:

@@ -58,7 +58,9 @@ class Backend:
         def folders() -> list[Path]:
             return list(code_folders(self, self.registry.versions.upstream([entry.set])).values())
 
-        return Build(StoredFile(**entry.manifest), lambda file: self.files.path(file, entry.id), folders)
+        return Build(
+            StoredFile(**entry.manifest), lambda file: self.files.path(file, entry.id), folders, self.settings.trusted
+        )
 
     def find_build(self, reference: str) -> BuildEntry:
         """A build by its id or alias, or the one that a set's name (`name` or `name@2`) stands for in this folder."""

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from featurestore.errors import StoreError
+from featurestore.expr.estimators import Trusted
 from featurestore.expr.modules import with_folders
 from featurestore.expr.nodes import ParamTable
 from featurestore.expr.plan import Plan
@@ -32,10 +33,12 @@ class StoredTable(ParamTable):
 class Build:
     """A finished build. Its files are read, and checked, when they are first needed."""
 
-    def __init__(self, manifest_file: StoredFile, locate: Locate, folders: Folders = tuple) -> None:
+    def __init__(
+        self, manifest_file: StoredFile, locate: Locate, folders: Folders = tuple, trusted: Trusted = None
+    ) -> None:
         self.manifest_file = manifest_file
         self.locate = locate
-        self.folders = folders
+        self.folders, self.trusted = folders, trusted
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -52,16 +55,16 @@ class Build:
 
     @cached_property
     def plan(self) -> Plan:
-        return load_plan(self.manifest.plan, self.locate, self.folders)
+        return load_plan(self.manifest.plan, self.locate, self.folders, self.trusted)
 
 
-def load_plan(file: StoredFile, locate: Locate, folders: Folders = tuple) -> Plan:
+def load_plan(file: StoredFile, locate: Locate, folders: Folders = tuple, trusted: Trusted = None) -> Plan:
     tables: dict[str, StoredTable] = {}
 
     def load(saved: dict[str, Any]) -> StoredTable:
         return tables.setdefault(saved["path"], StoredTable(StoredFile(**saved), locate))
 
-    return with_folders(Plan.from_json(json.loads(locate(file).read_bytes()), load), folders)
+    return with_folders(Plan.from_json(json.loads(locate(file).read_bytes()), load), folders, trusted)
 
 
 def save_plan(plan: Plan, staging: Staging) -> tuple[StoredFile, tuple[StoredFile, ...]]:

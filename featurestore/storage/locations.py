@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
+from featurestore.definitions.version import reads_files
 from featurestore.errors import DataError, DefinitionError
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def _holds_secret(query: Mapping[str, Sequence[str]]) -> bool:
 
 def code_folders(backend: Backend, versions: Iterable[Version]) -> dict[str, Path]:
     """By the name of each of these features that runs a user's function, the folder where it was defined."""
-    heads = (backend.registry.versions.head(version.key) for version in versions if "function" in version.settings)
+    heads = (backend.registry.versions.head(version.key) for version in versions if reads_files(version.settings))
     return {head.version.key.name: find_path(head.location, backend.settings.home) for head in heads if head.location}
 
 

@@ -177,7 +177,10 @@ class BuildEraser:
 
     def _replay(self, manifest: Manifest, splits: Any = None) -> Replay:
         """The build as `manifest` describes it, with its rows divided as before unless `splits` are given."""
-        job, build = self._job, Build(self._build.manifest_file, self._job.staging.path, self._build.folders)
+        job, build = (
+            self._job,
+            Build(self._build.manifest_file, self._job.staging.path, self._build.folders, self._build.trusted),
+        )
         build.manifest = manifest
         replay = Replay(Job(job.backend, job.staging, job.resources), build)
         replay.splits = self._before.splits if splits is None else splits
