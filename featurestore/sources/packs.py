@@ -131,7 +131,7 @@ class TextPack(Pack):
             yield batch
         _require(table.is_regular and begun.all())
         self.empty_rows = table.empty_rows
-        for file in np.flatnonzero(unusual):
+        for file in np.flatnonzero(unusual).tolist():
             with self._open_alone(self._files[file]) as alone:
                 _require(sum(map(len, alone.batches())) == rows[file] and alone.layout == self.layout)
                 _require({*alone.names} - {*alone.nested} == {*self.names} - {*self.nested})

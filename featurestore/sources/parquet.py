@@ -25,6 +25,7 @@ from featurestore.threads import ThreadBudget
 
 _GROUP_BYTES = 2**25
 _PAGE_BYTES = 2**20
+_SAMPLE_ROWS = 256
 # In Thrift's compact form, a page's header opens with three integers, and a fourth is its checksum.
 _HAS_CHECKSUMS = re.compile(rb"PAR1(\x15[\x80-\xff]*[\x00-\x7f]){3}\x15")
 
@@ -61,7 +62,7 @@ class Parquet(RawTable):
         says_zone = "impala" in (self._metadata.created_by or "") or b"ARROW:schema" in (self._metadata.metadata or {})
         in_utc, start = () if says_zone else self._int96, 0
         with self._open() as file:
-            blocks = file.iter_batches(_batch_rows(self._metadata), columns=names, use_threads=False)
+            blocks = file.iter_batches(_batch_rows(file.reader), columns=names, use_threads=False)
             for block in blocks if self.rows else [self.schema.empty_table()]:
                 if names:
                     yield [block[name] for name in names]
@@ -76,12 +77,15 @@ class Parquet(RawTable):
     def blocks_of_twin(self, content: bytes) -> Iterator[pa.RecordBatch] | None:
         """The rows of another file, if it has the schema of this plain one. It costs far less than opening that."""
         reader = pq.ParquetReader()
-        reader.open(pa.BufferReader(content), page_checksum_verification=True)
+        reader.open(pa.BufferReader(content), pre_buffer=False, page_checksum_verification=True)
         schema, metadata = reader.schema_arrow, reader.metadata
         is_twin = schema.equals(self.schema) and metadata.schema.equals(self._metadata.schema)
         if not is_twin or _named_ranges(schema, metadata.num_rows):
             return None
-        return iter(reader.iter_batches(_batch_rows(metadata), range(metadata.num_row_groups), use_threads=False))
+        blocks: Iterator[pa.RecordBatch] = reader.iter_batches(
+            _batch_rows(reader), range(metadata.num_row_groups), use_threads=False
+        )
+        return blocks
 
     def is_plain(self) -> bool:
         """Whether frames can read it in parts as it is, with nothing but casts."""
@@ -122,11 +126,17 @@ class Parquet(RawTable):
         return all(name in types and _follows(types[name], rule) for name, rule in rules.items())
 
 
-def _batch_rows(metadata: pq.FileMetaData) -> int:
-    """How many rows to read at once: fewer if they are long."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    row_bytes = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
-    return int(min(BATCH_ROWS, BATCH_BYTES // (row_bytes + 1) + 1))
+def _batch_rows(reader: pq.ParquetReader) -> int:
+    """How many rows to read at once: fewer if they are long, by the footer or by the first of them."""
+    metadata = reader.metadata
+    if metadata.num_rows <= _SAMPLE_ROWS:
+        return BATCH_ROWS
+    groups = range(metadata.num_row_groups)
+    text = [leaf for leaf, column in enumerate(metadata.schema) if column.physical_type == "BYTE_ARRAY"]
+    # Text that repeats takes little room in the file.
+    first = next(reader.iter_batches(_SAMPLE_ROWS, groups, text, use_threads=False))
+    stored = sum(metadata.row_group(group).total_byte_size for group in groups)
+    return int(min(BATCH_ROWS, BATCH_BYTES // max(stored // metadata.num_rows, first.nbytes // len(first), 1) + 1))
 
 
 def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
@@ -239,7 +249,7 @@ def hash_values(path: Path, budget: ThreadBudget) -> str:
 
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=CHUNK_BYTES) as file:
         digests = {name: [hashlib.sha256() for _ in range(5)] for name in file.schema_arrow.names}
-        for batch in file.iter_batches(_batch_rows(file.metadata), use_threads=False):
+        for batch in file.iter_batches(_batch_rows(file.reader), use_threads=False):
             budget.map(update, zip(batch.column_names, batch.columns, strict=True))
     return content_hash([[name, *(digest.hexdigest() for digest in own)] for name, own in digests.items()])
 

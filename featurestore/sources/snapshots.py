@@ -7,7 +7,7 @@ entry. A group that it knows is not opened, and no reader is imported for it.
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -147,7 +147,7 @@ class _Reader:
     def read_rows(self, origin: object) -> tuple[list[_Group], Inference]:
         earlier = self._located(copy for group in self.earlier for copy in group.copies)
         found, inference, own, copies = self._copier().copy_rows(origin, earlier)
-        return [_Group([own], found, copies=copies)], inference
+        return [_Group([own], replace(found, columns={}), copies=copies)], inference
 
     def read_files(self, files: Sequence[UserFile]) -> tuple[list[_Group], Inference]:
         # A large file of a new size must be read whatever its hash, and need not wait for it.
@@ -233,7 +233,7 @@ class _Reader:
         for head, copies in zip(due, copied, strict=True):
             group = groups[head.name]
             listing = staging.add_json("snapshots", json.dumps(group.origins)) if head.packed else None
-            changed[head.name] = _Group(group.origins, group.facts, group.size, hashes[head.name], copies, listing)
+            changed[head.name] = replace(group, rules=hashes[head.name], copies=copies, listing=listing)
         return changed
 
     def _located(self, copies: Iterable[tuple[StoredFile, int]]) -> list[tuple[StoredFile, int, Path]]:
