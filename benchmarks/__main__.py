@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import calls, commands, ingest, page, profiles, serving, shapes, survey, tracking
+from benchmarks import calls, commands, ingest, page, profiles, serving, shapes, small_files, survey, tracking
 from benchmarks.harness import Options
 from benchmarks.history import workloads as history
 from benchmarks.spark import workloads as spark
@@ -34,6 +34,8 @@ WORKLOADS = {
     "start-up": commands.start_up,
     "large-registry": commands.large_registry,
     "csv": ingest.ingest,
+    "small-files": small_files.small_files,
+    "one-more-file": small_files.one_more_file,
     **{name: partial(shapes.shape, name=name) for name in shapes.SIZES},
     **{name: partial(calls.call, name=name) for name in calls.CALLS},
     "profiles": profiles.profiles,

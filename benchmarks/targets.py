@@ -70,6 +70,8 @@ TARGETS = [
     Target("list features", "start-up", 4, 8, "featurestore list features"),
     Target("Fetch", "fetch", 1 / 1.2, 1),
     Target("CSV", "csv", 1 / 1.5, 1),
+    Target("3,000 small files", "small-files", 0.5, 2),
+    Target("One more small file", "one-more-file"),
     *_spark("Table"),
     *_spark("Windows"),
     Target("`xy`", "xy"),

@@ -1,5 +1,6 @@
 """Snapshots that are worked out from other snapshots: a grid's rows, and a source as it was known at some time."""
 
+import json
 from collections.abc import Callable, Iterator
 from datetime import date, datetime
 
@@ -50,17 +51,27 @@ def as_known_at(moment: datetime, source: Key, binder: Binder, snapshot: Snapsho
     def is_known(batch: pa.Table) -> Mask:
         return np.less_equal(known_from(batch[known_by.id], settings.timezone, at_end=settings.known == "end"), last)
 
+    masks = []
+
     def cut(part: SnapshotFile) -> SnapshotFile:
         frame = frame_of(source, snapshot.model_copy(update={"files": (part,)}), staging)
-        if (rows := sum(int(is_known(batch).sum()) for _, batch in frame.scan([known_by.id]))) == part.rows:
+        masks.append(np.concatenate([is_known(batch) for _, batch in frame.scan([known_by.id])]))
+        if (rows := int(masks[-1].sum())) == part.rows:
             return part
         with pq.ParquetWriter(path := staging.new_path(), schema, write_page_checksum=True) as writer:
             for _, batch in frame.scan(list(frame.stored)) if rows else ():
                 writer.write_table(batch.filter(is_known(batch)).rename_columns(schema.names).cast(schema))
         return part.model_copy(update={"file": staging.add("snapshots", path), "rows": rows})
 
-    id = content_hash([snapshot.id, moment.isoformat()])
-    return snapshot.model_copy(update={"id": id, "files": tuple(map(cut, snapshot.files))})
+    files = list(map(cut, snapshot.files))
+    if any(part.listing for part in files):  # a listing counts each of its files' rows, so one new one replaces them
+        origins = snapshot.origins(staging.path)
+        own = np.split(np.concatenate(masks), np.cumsum([origin.rows for origin in origins]))
+        counted = [origin._replace(rows=int(mask.sum())) for origin, mask in zip(origins, own, strict=False)]
+        listing = staging.add_json("snapshots", json.dumps(counted))
+        shared = {"listing": listing, "origin": f"{origins[0].name} to {origins[-1].name}"}
+        files = [part.model_copy(update=shared | {"continues": place > 0}) for place, part in enumerate(files)]
+    return snapshot.model_copy(update={"id": content_hash([snapshot.id, moment.isoformat()]), "files": tuple(files)})
 
 
 class Grid:

@@ -251,7 +251,7 @@ class Job:
         """A snapshot that `inputs` decide: the one that the store holds, or else a new one."""
         key = content_hash(["derived", REVISION, *inputs])
         known = (kept := self.backend.registry.ingests.get(key)) and Snapshot.model_validate(kept)
-        if known and all(self.staging.has(part.file) for part in known.files):
+        if known and all(map(self.staging.has, known.stored_files())):
             return known
         snapshot = derive()
         self._ingests[key] = Ingest(learned=snapshot.model_dump(mode="json"), file=snapshot.files[-1].file.path)
