@@ -8,7 +8,19 @@ from pathlib import Path
 
 import click
 
-from benchmarks import calls, commands, ingest, page, profiles, serving, shapes, small_files, survey, tracking
+from benchmarks import (
+    calls,
+    commands,
+    exploring,
+    ingest,
+    page,
+    profiles,
+    serving,
+    shapes,
+    small_files,
+    survey,
+    tracking,
+)
 from benchmarks.harness import Options
 from benchmarks.history import workloads as history
 from benchmarks.spark import workloads as spark
@@ -38,6 +50,7 @@ WORKLOADS = {
     "one-more-file": small_files.one_more_file,
     **{name: partial(shapes.shape, name=name) for name in shapes.SIZES},
     **{name: partial(calls.call, name=name) for name in calls.CALLS},
+    **{f"idea-{model}": partial(exploring.one_more_feature, model=model) for model in ("ridge", "boosting")},
     "profiles": profiles.profiles,
     "survey": survey.survey,
     "transforms": transforms.transforms,

@@ -74,6 +74,8 @@ TARGETS = [
     Target("One more small file", "one-more-file"),
     *_spark("Table"),
     *_spark("Windows"),
+    Target("One more feature, ridge", "idea-ridge", 1),
+    Target("One more feature, boosting", "idea-boosting", 1),
     Target("`xy`", "xy"),
     Target("`write`, Parquet", "write-parquet"),
     Target("`write`, CSV", "write-csv"),

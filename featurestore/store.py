@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, cast, overload
 
 from featurestore.analysis.starter import Project, start
 from featurestore.audit.tracking import is_model_uri
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
     from mlflow.models.model import ModelInfo
 
+    from featurestore.analysis.compare import Comparison
     from featurestore.analysis.result import Analysis, FilePath
     from featurestore.analysis.transformer import SetTransformer
     from featurestore.audit.erasure.erase import Erasure
@@ -458,18 +459,29 @@ class FeatureStore:
 
         return published(self._backend, plot, run)
 
-    def rank(self, reference: Reference, method: str = "mutual_info", *, plot: FilePath | None = None) -> Analysis:
+    def rank(
+        self,
+        reference: Reference,
+        method: str = "mutual_info",
+        *,
+        by: str = "column",
+        model: Any = None,
+        metric: str | None = None,
+        plot: FilePath | None = None,
+    ) -> Analysis:
         """Score each feature column of a set or a build on its train rows, best first.
 
-        `method` is any that a set's `select` takes. `plot` is a file to save the figure in.
+        `method` is any that a set's `select` takes, or `permutation`: the `metric` that a `model`, by default boosting,
+        loses when a column is shuffled. With `by="raw"`, scores are added up by the raw column that each is made from.
+        `plot` is a file to save the figure in.
 
         Example: `store.rank("churn", "anova")`
         """
         from featurestore.analysis.rank import rank
         from featurestore.analysis.result import published
 
-        threads = self._backend.settings.threads
-        return published(self._backend, plot, lambda: rank(self.fetch(reference), method, threads))
+        backend = self._backend
+        return published(backend, plot, lambda: rank(backend, self.fetch(reference), method, by, model, metric))
 
     def compare(
         self,
@@ -477,32 +489,39 @@ class FeatureStore:
         model: Any = "linear",
         k: int | Iterable[int] = (),
         folds: int = 5,
+        repeats: int = 1,
         shuffle: bool = True,
-        metric: str | None = None,
+        metric: str | Iterable[str] | None = None,
         sample: int = 100_000,
         seed: int = 0,
+        output: FilePath | None = None,
         plot: FilePath | None = None,
-    ) -> Analysis:
+    ) -> Comparison:
         """Cross-validate one model on several sets, refitting their features inside each of the `folds`.
 
         `model` is linear, knn (with one `k` or several), tree, forest, boosting or a scikit-learn estimator. `metric`
-        names a scikit-learn scorer: by default accuracy for classes, and r2 for a quantity. At most `sample` train rows
-        are used. `shuffle` and `seed` decide the folds, unless they go by time. `plot` is a file to save the figure in.
+        names one scikit-learn scorer or several: by default roc_auc for two classes, balanced_accuracy for more, and r2
+        for a quantity. Each set's `difference` from the first comes with its `error`, which `repeats` lessens a little.
+        At most `sample` train rows are used. `shuffle` and `seed` decide the folds, unless they go by time. `output` is
+        a file for the out-of-fold `predictions`, and `plot` a file for the figure.
 
-        Example: `store.compare("churn@1", "churn@2", metric="roc_auc")`
+        Example: `store.compare("churn@1", "churn@2", metric=["roc_auc", "f1"])`
         """
-        from featurestore.analysis.compare import Scoring, compare
+        from featurestore.analysis.compare import compare
         from featurestore.analysis.result import published
+        from featurestore.analysis.scoring import Scoring
 
-        scoring = Scoring(
-            model, [*map(int, k if isinstance(k, Iterable) else [k])], folds, shuffle, metric, sample, seed
-        )
+        self._check_output(output)
+        ks = [*map(int, k if isinstance(k, Iterable) else [k])]
+        metrics = [metric] if isinstance(metric, str) else [*(metric or ())]
+        backend, scoring = self._backend, Scoring(model, ks, folds, shuffle, metrics, sample, seed, repeats)
         names = [
             name
             for given in references
             for name in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
         ]
-        return published(self._backend, plot, lambda: compare(self._backend, [*map(self.fetch, names)], scoring))
+        done = published(backend, plot, lambda: compare(backend, [*map(self.fetch, names)], scoring, output))
+        return cast("Comparison", done)
 
     def embed(
         self,

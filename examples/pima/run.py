@@ -19,7 +19,9 @@ featurestore(folder, "register", "features.yaml", "-m", "Treat zeros as gaps")
 
 # Means, medians and scales are learned again inside each fold, so no score has seen its own answers.
 fillings = ["dropped", "zero", "mean", "median", "median_scaled"]
-comparison = store.compare(fillings, model="knn", k=range(1, 8), folds=3, shuffle=False, plot=folder / "fillings.png")
+comparison = store.compare(
+    fillings, model="knn", k=range(1, 8), metric="accuracy", folds=3, shuffle=False, plot=folder / "fillings.png"
+)
 best = comparison.table.sort_values("score", ascending=False).drop_duplicates("set")
 print(f"\n{comparison.title}\n{best[['set', 'rows', 'model', 'score']].round(4).to_string(index=False)}\n")
 

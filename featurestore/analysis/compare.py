@@ -1,202 +1,160 @@
-"""`compare`: one model's cross-validated score on several sets, with the features refitted in each fold."""
+"""`compare`: one model's cross-validated scores on several sets, and how far each set differs from the first."""
 
 from __future__ import annotations
 
-import math
-import re
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
-from sklearn.base import is_classifier, is_regressor
-from sklearn.metrics import get_scorer, get_scorer_names
 
 from featurestore.analysis import models
-from featurestore.analysis.examples import as_features, as_frame, fit_on, fitted_levels, train_xy
-from featurestore.analysis.folds import cut_folds, is_of_classes, whole_set
-from featurestore.analysis.recipe import Recipe
-from featurestore.analysis.result import Analysis, one_of, sample_note, table_of, within
-from featurestore.build.apply import apply
+from featurestore.analysis.refits import TrainRows
+from featurestore.analysis.result import Analysis, FilePath, table_of
+from featurestore.analysis.scoring import Answers, Round, Scoring, each_round, standard_error
 from featurestore.build.dataset import TrainingData
-from featurestore.build.fitting import Fold
-from featurestore.build.job import Job
-from featurestore.build.ranking.columns import (
-    codes,
-    floats,
-    is_number,
-    sample,
-    undictionary,
-)
-from featurestore.definitions.layout import SetLayout
-from featurestore.engine.frame import Frame
-from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
+from featurestore.engine.tables import output_path, write_file
+from featurestore.errors import DefinitionError, UnsuitableError
 from featurestore.expr.plan import ROW
 from featurestore.storage.backend import Backend
-from featurestore.transforms.fitting import without_autologging
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LABEL = "#label"
-_MOST_FOLDS = 1_000
 _MOST_LINES = 60
-_METRIC_OF_QUANTITY = re.compile("r2|variance|error|deviance")
-_Xy = tuple[Any, Any]
+_BASELINE = "the baseline"
+Row = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """How each set is to be scored."""
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Comparison(Analysis):
+    """What `compare` gives. Its `table` has a row for each set, model and metric."""
 
-    model: Any
-    k: Sequence[int]
-    folds: int
-    shuffle: bool
-    metric: str | None
-    sample: int
-    seed: int
+    gather: Callable[[], pd.DataFrame]
 
-    def __post_init__(self) -> None:
-        if isinstance(self.model, str) or not hasattr(self.model, "get_params"):
-            one_of("model", self.model, models.NAMES)
-        if self.metric:
-            one_of("metric", self.metric, get_scorer_names())
-        if self.k and self.model != "knn":
-            raise DefinitionError("`k` applies only to the model knn.")
-        within("folds", self.folds, 2, _MOST_FOLDS)
-        within("sample", self.sample, self.folds, 10**9)
-        within("seed", self.seed, 0, 2**32 - 1)
-        for k in self.k:
-            within("k", k, 1, self.sample)
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """For each row that was scored, what the model that had not seen it predicted. `_row` is as in the build."""
+        return self.gather()
 
 
-@dataclass(frozen=True)
-class _Task:
-    """One set's train rows, cut into folds."""
-
-    data: TrainingData
-    recipe: Recipe
-    # The raw columns, by id, the label, and each row's position in its source.
-    rows: pa.Table
-    y: Any
-    has_classes: bool
-    folding: str
-    folds: list[Fold]
-    notes: list[str]
-
-
-def compare(backend: Backend, sets: Sequence[TrainingData], scoring: Scoring) -> Analysis:
+def compare(
+    backend: Backend, sets: Sequence[TrainingData], scoring: Scoring, output: FilePath | None = None
+) -> Comparison:
+    """`output` is a file for the out-of-fold predictions."""
     if not sets:
         raise DefinitionError("name at least one set to compare.")
-    tasks = [_prepare(backend, data, scoring) for data in sets]
-    if len({task.has_classes for task in tasks}) > 1:
+    target = output_path(output) if output else None
+    # All are sampled as the widest is, so that sets with the same rows keep the same folds.
+    width = max(len(data.features) for data in sets)
+    samples = [TrainRows.of(backend, data, scoring.sample, width, scoring.seed) for data in sets]
+    if len(kinds := {scoring.classifies(rows) for rows in samples}) > 1:
         raise UnsuitableError("some of these sets have classes for a label and others a quantity. Compare them apart.")
-    scoring = replace(scoring, metric=scoring.metric or ("accuracy" if tasks[0].has_classes else "r2"))
-    with without_autologging(), warnings.catch_warnings(record=True, action="always", category=UserWarning) as warned:
-        rows = [row for task in tasks for row in _score(backend, task, scoring)]
-    notes = [note for task in tasks for note in task.notes]
-    notes += [f"Folds are {folding}." for folding in dict.fromkeys(task.folding for task in tasks)]
-    if not all(task.y.equals(tasks[0].y) for task in tasks):
-        notes.append("The sets differ in their train rows or labels, so they are not scored on the same folds.")
-    notes += dict.fromkeys("The model warned: " + str(each.message).strip().split("\n")[0] for each in warned or ())
-    builds = [data.build for data in sets]
-    return Analysis(
+    metrics = scoring.metrics_for(samples, has_classes := kinds.pop())
+    trials = [_Trial(rows, scoring, metrics, has_classes) for rows in samples]
+    warned = [note for trial in trials for note in trial.run(backend)]
+    rows = [row for trial in trials for row in trial.table(trials[0] if len(trials) > 1 else None)]
+    builds, times = [data.build for data in sets], f", {scoring.repeats} times" * (scoring.repeats > 1)
+    pieces = [piece for trial in trials for piece in trial.predictions]
+    comparison = Comparison(
         name="compare",
-        title=f"Cross-validated {scoring.metric} in {scoring.folds} folds",
+        title=f"Cross-validated {', '.join(metrics)} in {scoring.folds} folds{times}",
         arrow=table_of(rows),
-        settings=vars(scoring) | {"model": models.describe(scoring.model), "builds": builds},
-        summary={"metric": scoring.metric},
+        settings=vars(scoring) | {"model": models.describe(scoring.model), "metrics": metrics, "builds": builds},
+        summary={"metric": metrics[0]},
         builds=builds,
-        draw=partial(_draw, rows, str(scoring.metric)),
-        notes=notes,
+        draw=partial(_draw, [row for row in rows if row["metric"] == metrics[0]]),
+        notes=list(dict.fromkeys([*_notes(trials, scoring), *warned])),
+        gather=lambda: pd.concat(map(pd.DataFrame, pieces), ignore_index=True),
     )
+    if target:
+        frame = comparison.predictions  # The labels of two sets can be of two types.
+        as_text = dict.fromkeys(frame.columns[frame.dtypes == "object"], "str")
+        write_file([pa.Table.from_pandas(frame.astype(as_text))], target)
+    return comparison
 
 
-def _prepare(backend: Backend, data: TrainingData, scoring: Scoring) -> _Task:
-    recipe, version = Recipe.of_build(backend, data.stored.manifest), data.stored.manifest.set
-    with recipe.job() as job:
-        if len(data.labels) != 1:
-            raise UnsuitableError(f"a model needs a `label` of one column, but it has {len(data.labels) or 'none'}.")
-        whole = whole_set(job, recipe.key)
-        rows = sample(train := whole.split("train"), scoring.sample, len(data.features), scoring.seed)
-        inputs = {id: raw.column for id, raw in whole.inputs().items()}
-        values = undictionary(whole.values({_LABEL: whole.label[data.labels[0]], **inputs}, rows))
-        values = values.append_column(ROW, [np.flatnonzero(rows)])
-        label = values[_LABEL]
-        has_classes = _classifies(scoring, data, label)
-        seed = scoring.seed if scoring.shuffle else None
-        folding, folds = cut_folds(whole, rows, codes(label) if has_classes else None, scoring.folds, seed)
-    notes = sample_note(len(values), int(train.sum()), f"{version} is scored", scoring.seed)
-    y = as_frame(pa.table({data.labels[0]: label})).squeeze("columns")
-    return _Task(data, recipe, values, y, has_classes, folding, folds, notes)
+class _Trial:
+    """One set's scores on each of its folds."""
+
+    def __init__(self, rows: TrainRows, scoring: Scoring, metrics: list[str], has_classes: bool) -> None:
+        self.rows, self.has_classes = rows, has_classes
+        self.folds = scoring.folds_of(rows, has_classes)
+        self.estimators = models.candidates(scoring.model, scoring.k or [5], has_classes, scoring.seed)
+        self.predictions: list[Row] = []
+        # By model and metric.
+        self.scores: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._scoring, self._metrics = scoring, metrics
+
+    def run(self, backend: Backend) -> list[str]:
+        """Score every fold, and give the model's warnings."""
+        return each_round(backend, self.rows, self.folds, self._scoring, partial(self._score, backend.settings.threads))
+
+    def _score(self, threads: int, fold: Round) -> None:
+        for name, estimator in self.estimators.items():
+            answers = Answers(fold.fit(self._scoring, name, estimator, threads))
+            for metric in self._metrics:
+                self.scores[name, metric].append(fold.score(name, answers, metric))
+            self.predictions.append(self._predictions(fold, name, answers))
+        guess = models.baseline(self.has_classes, fold.train.y, fold.train.weights)
+        for metric in self._metrics:
+            self.scores[_BASELINE, metric].append(fold.score_if_defined(guess, metric))
+
+    def _predictions(self, fold: Round, model: str, answers: Answers) -> Row:
+        (repeat, number), (X, y, _) = divmod(fold.number - 1, self._scoring.folds), fold.held_out
+        columns = {"set": self.rows.name, "model": model, "repeat": repeat + 1, "fold": number + 1}
+        columns |= {ROW: self.rows.positions[self.folds[fold.number - 1].test], "label": y.to_numpy()}
+        if hasattr(answers, "predict"):
+            columns["prediction"] = np.ravel(answers.predict(X))
+        if self.has_classes and hasattr(answers, "predict_proba"):
+            names = (f"probability_{each}" for each in answers.classes_)
+            columns |= zip(names, answers.predict_proba(X).T, strict=True)
+        return columns
+
+    def is_paired_with(self, other: _Trial) -> bool:
+        """Whether both are scored on the same labels, with the same weights, in the same folds."""
+        return all(map(np.array_equal, self._scored_on(), other._scored_on()))
+
+    def _scored_on(self) -> list[Any]:
+        return [self.rows.y, self.rows.weights, *(rows for fold in self.folds for rows in fold)]
+
+    def table(self, first: _Trial | None) -> Iterator[Row]:
+        """With a `first` set, each row says how far it is from that set's."""
+        is_paired = first is not None and first is not self and self.is_paired_with(first)
+        for (model, metric), scores in self.scores.items():
+            if model == _BASELINE:
+                continue
+            row = {"set": self.rows.name, "build": self.rows.data.build, "model": model, "rows": len(self.rows.y)}
+            row |= {"metric": metric, "score": float(np.mean(scores)), "std": float(np.std(scores))}
+            if first and is_paired:
+                gains = np.subtract(scores, first.scores[model, metric]).tolist()
+                row |= {"difference": float(np.mean(gains)), "error": standard_error(gains, self.folds)}
+            elif first:
+                row |= {"difference": None, "error": None}
+            baseline = float(np.mean(self.scores[_BASELINE, metric]))
+            yield row | {"baseline": baseline if np.isfinite(baseline) else None, "folds": scores}
 
 
-def _classifies(scoring: Scoring, data: TrainingData, label: pa.ChunkedArray) -> bool:
-    """Whole numbers, such as ratings, can be classes or a quantity. The estimator or the metric may say which."""
-    if pa.types.is_temporal(label.type) or pa.types.is_list(label.type):
-        raise UnsuitableError("its label holds times or lists. Make a number or a class of it with a formula.")
-    if hasattr(scoring.model, "__sklearn_tags__") and (is_classifier(scoring.model) or is_regressor(scoring.model)):
-        return bool(is_classifier(scoring.model))
-    if scoring.metric and is_number(label) and not (floats(label) % 1).any():
-        return not _METRIC_OF_QUANTITY.search(scoring.metric)
-    return is_of_classes(data.stored, label)
+def _notes(trials: list[_Trial], scoring: Scoring) -> Iterator[str]:
+    first = trials[0]
+    for trial in trials:
+        yield from trial.rows.notes
+        yield f"Folds are {trial.rows.folding.describe(stratified=trial.has_classes, shuffled=scoring.shuffle)}."
+        yield from models.weight_notes(trial.estimators) if trial.rows.weights is not None else ()
+    if any(trial.is_paired_with(first) for trial in trials[1:]):
+        yield f"`difference` is from {first.rows.name}, fold by fold. Within twice its `error`, it may be chance."
+    if apart := [trial.rows.name for trial in trials if not trial.is_paired_with(first)]:
+        yield (
+            f"The train rows, labels or weights of {', '.join(apart)} differ from those of {first.rows.name}, so "
+            "they are not scored on the same folds."
+        )
 
 
-def _score(backend: Backend, task: _Task, scoring: Scoring) -> list[dict[str, Any]]:
-    version, metric, scores = str(task.data.stored.manifest.set), str(scoring.metric), defaultdict(list)
-    estimators = models.candidates(scoring.model, scoring.k or [5], task.has_classes, scoring.seed)
-    with task.recipe.job() as job:
-        for number, fold in enumerate(task.folds, 1):
-            backend.progress(f"Scoring {version}", number - 1, len(task.folds))
-            with about(f"fold {number}"):
-                train, held_out = _refit(job, task, fold)
-            for X, _ in (train, held_out):
-                models.check_input(scoring.model, X)
-            for name, estimator in estimators.items():
-                with _naming_failures(name, metric, number, train[1]):
-                    fitted = models.fit(scoring.model, estimator, *train, job.resources.threads)
-                    score = float(get_scorer(metric)(fitted, *held_out))
-                if not math.isfinite(score):
-                    raise DataError(f"{metric} is undefined on fold {number}. Lower `folds`, or set `metric`.")
-                scores[name].append(score)
-    return [
-        {"set": version, "build": task.data.build, "model": name, "rows": len(task.y)}
-        | {"score": float(np.mean(each)), "std": float(np.std(each)), "folds": each}
-        for name, each in scores.items()
-    ]
-
-
-def _refit(job: Job, task: _Task, fold: Fold) -> tuple[_Xy, _Xy]:
-    """A fold's two parts, with features that are fitted on the first."""
-    fit, scored = fold
-    y, layout = task.y.iloc[fit], SetLayout(job.graph, task.recipe.key)
-    fitted = fit_on(job, layout, Frame.of_table(task.rows.take(fit)), y, change_rows=True)
-    features = fitted.plan.features
-    held_out = (
-        apply(job, fitted.plan, Frame.of_table(task.rows.take(scored)), independent=True)
-        .rows(features.values())
-        .collect(features)
-    )
-    return train_xy(fitted, y), (as_features(held_out, fitted_levels(fitted)), task.y.iloc[scored])
-
-
-@contextmanager
-def _naming_failures(model: str, metric: str, fold: int, y: Any) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, AttributeError) as error:
-        is_multiclass = metric == "roc_auc" and len(np.unique(y)) > 2
-        why = "the label has more than two classes. Use roc_auc_ovr." if is_multiclass else error
-        raise DataError(f"{model} cannot be scored by {metric} on fold {fold}: {why}") from error
-
-
-def _draw(rows: list[dict[str, Any]], metric: str, figure: Figure) -> None:
+def _draw(rows: list[Row], figure: Figure) -> None:
     from featurestore.analysis.drawing import BLUE, GREY, ORANGE, first, named_rows, short
 
     best, shown = max(row["score"] for row in rows), first(figure, rows, _MOST_LINES, "scores")
@@ -206,6 +164,8 @@ def _draw(rows: list[dict[str, Any]], metric: str, figure: Figure) -> None:
         axes.plot(row["folds"], [line] * len(row["folds"]), "|", color=GREY, markersize=7)
         colour = ORANGE if row["score"] == best else BLUE
         axes.errorbar(row["score"], line, xerr=row["std"], fmt="o", color=colour)
-        axes.text(1.01, line, f"{row['score']:.4g}", transform=axes.get_yaxis_transform(), va="center")
+        gain = "" if row.get("difference") is None else f"  ({row['difference']:+.2g} ± {row['error']:.2g})"
+        axes.text(1.01, line, f"{row['score']:.4g}{gain}", transform=axes.get_yaxis_transform(), va="center")
     model = "" if several else f" of {short(rows[0]['model'], 40)}"
-    axes.set_xlabel(f"{metric}{model}: each fold, and their mean ± one standard deviation")
+    baseline = "" if rows[0]["baseline"] is None else f"\nWith no features: {rows[0]['baseline']:.4g}"
+    axes.set_xlabel(f"{rows[0]['metric']}{model}: each fold, and their mean ± one standard deviation{baseline}")

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from featurestore.build.fit import GivenRows, fit, fit_features
+from featurestore.build.fit import GivenRows, drop_outliers, fit
 from featurestore.build.fitting import Fit
 from featurestore.build.job import Job
-from featurestore.build.ranking.columns import undictionary
+from featurestore.build.ranking.columns import Codes, undictionary
 from featurestore.build.reuse import Earlier
 from featurestore.definitions.joins import look_up_other_sources
 from featurestore.definitions.layout import SetLayout
@@ -34,11 +34,18 @@ class Examples:
 
     @classmethod
     def of(cls, job: Job, layout: SetLayout) -> Self:
-        return cls(fit(job, layout, earlier=Earlier(job.backend), until=fit_features))
+        return cls(fit(job, layout, earlier=Earlier(job.backend), until=drop_outliers))
 
     @property
     def label(self) -> dict[str, Column]:
-        return self.fitted.plan.label
+        return self._columns(self.fitted.layout.settings.label)
+
+    @property
+    def weight(self) -> dict[str, Column]:
+        return self._columns(self.fitted.layout.settings.weight)
+
+    def _columns(self, reference: str | None) -> dict[str, Column]:
+        return dict(self.fitted.columns([reference] if reference else []))
 
     def split(self, name: str | None) -> Mask:
         """Which of the source's rows are in one split or, with None, in any."""
@@ -49,6 +56,7 @@ class Examples:
         return np.asarray(splits != OUT if name is None else found[name])
 
     def values(self, columns: dict[str, Column], rows: Mask) -> pa.Table:
+        self.fitted.planner.look_up_other_sources(list(columns.values()))
         return self.fitted.local.rows(columns.values(), rows).collect(columns)
 
     def inputs(self) -> dict[str, RawColumn]:
@@ -57,14 +65,16 @@ class Examples:
         return raw_inputs(job, SetLayout(job.graph, self.fitted.layout.key), drop_outliers=True)
 
     def xy(self, rows: Mask) -> tuple[pd.DataFrame, Any]:
-        """The raw columns that the features read, and the label. The index is each row's position in its source."""
+        """The raw columns that the features read, and the label."""
         columns = self.fitted.job.snapshot_of(self.fitted.layout.source).columns
         by_name = {raw.name: raw.column for raw in self.inputs().values()}
         # In the source's order, and then any that only a pinned version of it has.
         ordered = {name: by_name[name] for name in columns if name in by_name} | by_name
-        index = pd.Index(np.flatnonzero(rows), name=ROW)
-        X = as_frame(self.values(ordered, rows)).set_axis(index)
-        return X, as_frame(self.values(self.label, rows)).set_axis(index).squeeze("columns") if self.label else None
+        return self.frame(ordered, rows), self.frame(self.label, rows).squeeze("columns") if self.label else None
+
+    def frame(self, columns: dict[str, Column], rows: Mask) -> pd.DataFrame:
+        """As `values`, with each row's position in its source as the index."""
+        return as_frame(self.values(columns, rows)).set_axis(pd.Index(np.flatnonzero(rows), name=ROW))
 
 
 def raw_inputs(job: Job, layout: SetLayout, *, drop_outliers: bool) -> dict[str, RawColumn]:
@@ -83,7 +93,9 @@ def raw_inputs(job: Job, layout: SetLayout, *, drop_outliers: bool) -> dict[str,
     return {id: binder.raw[id] for id in binder.upstream(columns) if binder.is_own(id)}
 
 
-def fit_on(job: Job, layout: SetLayout, rows: Frame, y: Any, *, change_rows: bool = False) -> Fit:
+def fit_on(
+    job: Job, layout: SetLayout, rows: Frame, y: Any, *, change_rows: bool = False, earlier: Earlier | None = None
+) -> Fit:
     """Fit a set's features on `rows`, whose label is `y`. With `change_rows`, `drop.outliers` applies."""
     settings, features = layout.settings, (key for key in job.graph.closure([layout.key]) if key.kind == "feature")
     needs_label = (
@@ -91,24 +103,29 @@ def fit_on(job: Job, layout: SetLayout, rows: Frame, y: Any, *, change_rows: boo
         or (settings.select and settings.select.method != "redundancy")
         or (settings.resample and change_rows)
     )
-    return fit(job, layout, GivenRows(rows, _label_values(y, len(rows)) if needs_label else None, change_rows))
+    given = GivenRows(rows, label_values(y, len(rows)) if needs_label else None, change_rows)
+    return fit(job, layout, given, earlier=earlier)
 
 
-def train_xy(fitted: Fit, y: Any) -> tuple[pd.DataFrame, Any]:
-    """The features and the label of the rows that `fit_on` kept, after the set's `resample`."""
-    plan = fitted.plan
-    table = fitted.local.train((columns := {**plan.features, **plan.label}).values()).collect(columns)
+def train_xy(fitted: Fit, y: Any, features: pa.Table | None = None) -> tuple[pd.DataFrame, Any, Codes]:
+    """The features and the label of the rows that `fit_on` kept, after the set's `resample`, and their positions.
+
+    A row that was made up has the position -1. `features` are those of the rows before `resample`, if they are known.
+    """
+    plan, local = fitted.plan, fitted.local
+    table = local.train(plan.features.values()).collect(plan.features) if features is None else features
+    kept = np.flatnonzero(local.splits != OUT)
     if settings := fitted.layout.settings.resample:
         from featurestore.build.resampling import resample
 
-        table = table.append_column(SPLIT, pa.repeat("train", len(table))).append_column(ROW, [np.arange(len(table))])
+        ((name, label),) = plan.label.items()
+        table = table.append_column(name, local.collect([label], local.splits != OUT)[0])
+        table = table.append_column(SPLIT, pa.repeat("train", len(table))).append_column(ROW, [kept])
         table = resample(settings, plan, table)
-    X = as_features(table.select(list(plan.features)), fitted_levels(fitted))
-    if plan.label:
-        return X, as_frame(table.select(list(plan.label))).squeeze("columns")
-    if y is None:
-        return X, None
-    return X, pd.DataFrame(y)[fitted.local.splits != OUT].reset_index(drop=True).squeeze("columns")
+        y, kept = as_frame(table.select([name])).squeeze("columns"), table[ROW].fill_null(-1).to_numpy()
+    elif y is not None:
+        y = pd.DataFrame(y).iloc[kept].reset_index(drop=True).squeeze("columns")
+    return as_features(table.select(list(plan.features)), fitted_levels(fitted)), y, kept
 
 
 def fitted_levels(fitted: Fit) -> Levels:
@@ -127,7 +144,14 @@ def as_frame(table: pa.Table) -> pd.DataFrame:
     return to_pandas(undictionary(table))
 
 
-def _label_values(y: Any, rows: int) -> pa.ChunkedArray:
+def source_positions(X: Any) -> Codes | None:
+    """Each row's position in its source, if X still has the index that `xy` gave it."""
+    is_ours = isinstance(X, pd.DataFrame) and X.index.name == ROW and pd.api.types.is_integer_dtype(X.index)
+    return X.index.to_numpy(np.int64) if is_ours else None
+
+
+def label_values(y: Any, rows: int) -> pa.ChunkedArray:
+    """A caller's `y` as a column."""
     if y is None:
         raise DataError("it learns from the label, so it needs `y` to be fitted.")
     if (array := np.asarray(y)).shape not in ((rows,), (rows, 1)):

@@ -1,13 +1,17 @@
 """The models that `compare` knows by name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from sklearn import ensemble, linear_model, neighbors, tree
+from sklearn import dummy, ensemble, linear_model, neighbors, tree
 from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
 
 from featurestore.errors import DataError, UnsuitableError, counted
+from featurestore.expr.arrow import Floats
 from featurestore.transforms.fitting import without_autologging
 
 NAMES = ("linear", "knn", "tree", "forest", "boosting")
@@ -38,13 +42,33 @@ def candidates(model: Any, ks: Sequence[int], has_classes: bool, seed: int) -> d
     return {model: found}
 
 
-def fit(model: Any, estimator: Any, X: pd.DataFrame, y: Any, threads: int) -> Any:
+def baseline(has_classes: bool, y: Any, weights: Floats | None) -> Any:
+    """A fitted model that ignores the features: it knows the shares of the classes, or the mean."""
+    model = dummy.DummyClassifier() if has_classes else dummy.DummyRegressor()
+    return model.fit(np.zeros((len(y), 1)), y, sample_weight=weights)
+
+
+def fit(model: Any, estimator: Any, X: pd.DataFrame, y: Any, weights: Floats | None, threads: int) -> Any:
     """A fitted copy of one of the model's candidates."""
+    weighing = {} if weights is None else dict.fromkeys(_weight_parameters(estimator), weights)
     with without_autologging():
         if model != "forest":
-            return clone(estimator).fit(X, y)
+            return clone(estimator).fit(X, y, **weighing)
         # Threads grow the same trees, but would add up their predictions in any order.
-        return clone(estimator).set_params(n_jobs=threads).fit(X, y).set_params(n_jobs=None)
+        return clone(estimator).set_params(n_jobs=threads).fit(X, y, **weighing).set_params(n_jobs=None)
+
+
+def weight_notes(estimators: Mapping[str, Any]) -> list[str]:
+    """What to say of the estimators that cannot be fitted with weights."""
+    names = (name for name, estimator in estimators.items() if not _weight_parameters(estimator))
+    return [f"{name} takes no `sample_weight`, so only its scores are weighted." for name in names]
+
+
+def _weight_parameters(estimator: Any) -> list[str]:
+    """The arguments by which an estimator's `fit` takes weights. A pipeline has one for each step that does."""
+    if isinstance(estimator, Pipeline):
+        return [f"{name}__{each}" for name, step in estimator.steps for each in _weight_parameters(step)]
+    return ["sample_weight"] if has_fit_parameter(estimator, "sample_weight") else []
 
 
 def describe(model: Any) -> str:
@@ -56,7 +80,7 @@ def check_input(model: Any, X: pd.DataFrame) -> None:
     if not isinstance(model, str):
         return
     for name, dtype in X.dtypes.items():
-        if not pd.api.types.is_numeric_dtype(dtype):
+        if not (pd.api.types.is_numeric_dtype(dtype) or (model == "boosting" and dtype == "category")):
             raise UnsuitableError(f"{model} needs numbers, but '{name}' holds none. Encode it, or move it to `keep`.")
     if model not in _TAKE_NULLS and (gapped := X.isna().any()).any():
         count = int(X[name := gapped.idxmax()].isna().sum())

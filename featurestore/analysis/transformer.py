@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from featurestore.analysis.examples import Examples, as_features, fit_on, fitted_levels, raw_inputs, train_xy
+from featurestore.analysis.examples import (
+    Examples,
+    as_features,
+    fit_on,
+    fitted_levels,
+    raw_inputs,
+    source_positions,
+    train_xy,
+)
+from featurestore.analysis.folds import SetFolds, whole_set
 from featurestore.analysis.recipe import Recipe
 from featurestore.build.apply import RowReader, apply
 from featurestore.build.fitting import Fit
@@ -48,6 +57,22 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             examples = Examples.of(job, SetLayout(job.graph, self.recipe.key))
             return examples.xy(examples.split(split))
 
+    def weights(self, split: str | None = "train") -> pd.Series | None:
+        """The `sample_weight` of each row that `xy` gives, or None if the set has no `weight`."""
+        with self.recipe.job() as job:
+            examples = Examples.of(job, SetLayout(job.graph, self.recipe.key))
+            return (
+                examples.frame(examples.weight, examples.split(split)).squeeze("columns") if examples.weight else None
+            )
+
+    def cv(self, n: int = 5, *, seed: int = 0) -> SetFolds:
+        """A splitter into `n` folds that follows the set's groups or time, for `cv=` on the rows from `xy`.
+
+        Example: `GridSearchCV(model, grid, cv=features.cv(5)).fit(*features.xy())`
+        """
+        with self.recipe.job() as job:
+            return SetFolds(whole_set(job, self.recipe.key), n, seed)
+
     def fit(self, X: Any, y: Any = None) -> Self:
         with self.recipe.job(self.changes) as job:
             self._fit(job, X, y)
@@ -65,7 +90,7 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def fit_train(self, X: Any, y: Any) -> tuple[pd.DataFrame, Any]:
         """As `fit_transform`, with the steps that change train rows: `drop.outliers` and `resample`. Gives X and y."""
         with self.recipe.job(self.changes) as job:
-            return train_xy(self._fit(job, X, y, change_rows=True), y)
+            return train_xy(self._fit(job, X, y, change_rows=True), y)[:2]
 
     def transform(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
@@ -115,12 +140,11 @@ class SetTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         raw = raw_inputs(job, layout, drop_outliers=change_rows)
         if not len(rows := self._read(job, X, {id: each.column for id, each in raw.items()}, raw)):
             raise DataError("X has no rows to fit on.")
-        is_pandas = isinstance(X, pd.DataFrame)
-        if is_pandas and X.index.name == ROW and pd.api.types.is_integer_dtype(X.index):
-            rows = rows.attach(pa.table({ROW: X.index.to_numpy(np.int64)}))
+        if (positions := source_positions(X)) is not None:
+            rows = rows.attach(pa.table({ROW: positions}))
         fitted = fit_on(job, layout, rows, y, change_rows=change_rows)
         self.plan_, self.levels_ = fitted.plan, fitted_levels(fitted)
-        if is_pandas:
+        if isinstance(X, pd.DataFrame):
             self.feature_names_in_, self.n_features_in_ = X.columns.to_numpy(object), X.shape[1]
         return fitted
 

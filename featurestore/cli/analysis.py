@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 VIEWS = ("distributions", "transforms", "boxes", "qq", "missing", "classes", "correlation", "loadings")
 METHODS = (
     "mutual_info", "anova", "chi_square", "cramers_v", "point_biserial", "correlation", "logistic", "redundancy",
-    "forward", "backward",
+    "forward", "backward", "permutation",
 )  # fmt: skip
 MODELS = ("linear", "knn", "tree", "forest", "boosting")
 _PREVIEW_ROWS = 10
@@ -53,12 +53,15 @@ def profile(as_json: bool, **options: Any) -> None:
 @main.command()
 @click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
 @_choice("--method", METHODS, "How to score.")
+@_choice("--by", ("column", "raw"), "With raw, add the scores up by the raw column that each is made from.")
+@click.option("--model", type=click.Choice(MODELS), help="For permutation: boosting by default.")
+@click.option("--metric", help="For permutation: a scikit-learn scorer. The default is as for compare.")
 @plot_option
 @json_option
 def rank(as_json: bool, **options: Any) -> None:
     """Score each feature column on the train rows, best first.
 
-    A set's `select` takes the same methods.
+    A set's `select` takes the same methods, but for permutation.
 
     Example: featurestore rank fraud --method anova --plot rank.png
     """
@@ -72,10 +75,17 @@ def rank(as_json: bool, **options: Any) -> None:
     "-k", "--k", type=int, multiple=True, help="The neighbours of knn: 5 by default. Repeat it to try several."
 )
 @click.option("--folds", default=5, show_default=True, help="How many folds.")
+@click.option("--repeats", default=1, show_default=True, help="How many times to shuffle and score again.")
 @click.option("--shuffle/--no-shuffle", default=True, show_default=True, help="Folds by time are never shuffled.")
-@click.option("--metric", help="A scikit-learn scorer, such as roc_auc. By default accuracy, or r2 for a quantity.")
+@click.option(
+    "--metric",
+    multiple=True,
+    help="A scikit-learn scorer. Repeat it for several. By default roc_auc for two classes, balanced_accuracy for "
+    "more, and r2 for a quantity.",
+)
 @click.option("--sample", default=100_000, show_default=True, help="The most train rows to use from each set.")
 @seed_option
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="A .parquet or .csv file for the predictions.")
 @plot_option
 @json_option
 def compare(references: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -86,6 +96,8 @@ def compare(references: tuple[str, ...], as_json: bool, **options: Any) -> None:
     Example: featurestore compare fraud@1 fraud@2 --model forest --metric roc_auc
     """
     _show(open_store().compare(*references, **options), as_json, options, hide="folds")
+    if options["output"]:
+        say(f"Wrote the out-of-fold predictions to {options['output']}.")
 
 
 @main.command()

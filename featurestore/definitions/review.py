@@ -15,7 +15,6 @@ from featurestore.errors import DefinitionError, about
 from featurestore.expr.nodes import Column, Expr
 from featurestore.transforms.categories import OneHot, Ordinal
 from featurestore.transforms.parts import DateParts
-from featurestore.transforms.target import TargetEncode
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def _refuse_doubtful(binder: Binder, feature: Key) -> None:
     if isinstance(transform, OneHot | Ordinal):
         floats = (run.inputs.x for run in binder.runs(feature) if run.inputs.x.type == "float")
         for read in (binder.origin[id] for id in binder.upstream(floats)):
-            if read.kind == "feature" and isinstance(binder.graph.feature(read).transform, TargetEncode):
+            if read.kind == "feature" and binder.graph.feature(read).transform.uses_label:
                 raise DefinitionError(
                     f"'{read.name}' gives each fold of the train rows its own values, so every later row would be a "
                     f"category that {transform.name} has never seen. Use it as a number, or `bin` it first."

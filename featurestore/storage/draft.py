@@ -21,11 +21,14 @@ from sqlalchemy import URL, Connection, Table, create_engine, delete, func, inse
 
 from featurestore.definitions.version import Key, Kind
 from featurestore.errors import StoreError
+from featurestore.expr.plan import Step
 from featurestore.settings import Settings
 from featurestore.storage.backend import Backend
+from featurestore.storage.build import Build
 from featurestore.storage.erasures import Erasures
 from featurestore.storage.files import AREAS, Checksums, Fault, Files, StoredFile, scratch_folder, stamp
 from featurestore.storage.registry import Registry, tables
+from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
 
 Row = dict[str, Any]
@@ -48,6 +51,7 @@ class DraftBackend(Backend):
         self._last_event: Event | None = None
         self._parents_heads: dict[Name, Row] = {}
         self._parents_builds: set[str] = set()
+        self._known_steps: dict[str, Step] = {}
         self._following = threading.Lock()
         self.close: Callable[[], object] = lambda: None
 
@@ -72,6 +76,12 @@ class DraftBackend(Backend):
     @property
     def is_open(self) -> bool:
         return self.folder.is_dir()
+
+    def open(self, entry: BuildEntry) -> Build:
+        """One idea's plan is nearly that of the idea before, so what they share is parsed once."""
+        build = super().open(entry)
+        build.known_steps = self._known_steps
+        return build
 
     def checked_out(self, version: Key) -> str | None:
         return super().checked_out(version) or self.parent.checked_out(version)
@@ -212,7 +222,7 @@ class DraftFiles(Files):
     """New files stay in the draft's folder. One of the parent's is linked there at first use, so gc cannot take it."""
 
     def __init__(self, folder: Path, parent: Files) -> None:
-        super().__init__(folder)
+        super().__init__(folder, cache_limit=parent.cache_limit)
         self._parent = parent
         if parent.home.is_dir():
             self.cache, self.checksums = parent.cache, parent.checksums

@@ -4,12 +4,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.linear_model import LinearRegression
-from sklearn.model_selection import KFold, cross_val_score
+from sklearn.dummy import DummyRegressor
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.metrics import r2_score
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_predict, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
+from featurestore import FeatureStore
 from featurestore.analysis import models
 from featurestore.cli import analysis as commands
 from featurestore.errors import FeatureStoreError
+from featurestore.transforms.scaling import Standardize
 
 PIMA = ["preg", "plas", "pres", "skin", "insu", "mass", "pedi", "age"]
 PUBLISHED = {
@@ -42,7 +48,7 @@ def test_pimas_published_accuracies_are_reproduced(store, packaged, tmp_path):
     sets = {name: shared | {"features": [name]} for name in PUBLISHED}
     sets["dropped"] |= {"features": known, "drop": {"missing": True}}
     store.register({"sources": {"pima": {"path": "pima.csv"}}, "features": features, "training_sets": sets})
-    table = store.compare(*PUBLISHED, model="knn", k=range(1, 8), folds=3, shuffle=False).table
+    table = store.compare(*PUBLISHED, model="knn", k=range(1, 8), metric="accuracy", folds=3, shuffle=False).table
     assert table.groupby("set").score.max().round(4).to_dict() == {f"{name}@1": n for name, n in PUBLISHED.items()}
     assert table.rows[0] == 392
 
@@ -111,7 +117,8 @@ def test_outliers_are_scored_but_not_fitted_on(define, folds_seen):
         ("weak", {"model": "forrest"}, "Did you mean 'forest'"),
         ("weak", {"metric": "rocauc"}, "Did you mean 'roc_auc'"),
         ("weak", {"k": 3}, "only to the model knn"),
-        ("weak", {"model": "knn", "k": 500}, "knn, k=500 cannot be scored by accuracy on fold 1"),
+        ("weak", {"model": "knn", "k": 500}, "knn, k=500 cannot be scored by roc_auc on fold 1"),
+        ("weak", {"repeats": 2, "shuffle": False}, "each repeat would be the same"),
         ("weak", {"folds": 1}, "`folds` must be from 2"),
         ("weak", {"folds": 500}, "200 rows, too few for 500 folds"),
     ],
@@ -128,3 +135,102 @@ def test_the_metric_says_whether_whole_numbers_are_a_quantity(store, define, sig
     define(signal, features=["rows.strong"], label="stars")
     expected = cross_val_score(LinearRegression(), signal[["strong"]], signal.stars, cv=KFold(2)).mean()
     assert store.compare("t", metric="r2", folds=2, shuffle=False).table.score[0] == pytest.approx(expected)
+
+
+def test_differences_are_paired_over_repeats_and_have_the_corrected_error(store, define, signal, raw):
+    for columns in (["strong"], ["strong", "weak"]):
+        define(signal, features=raw(*columns), label="amount")
+    metrics = ["r2", "neg_mean_absolute_error"]
+    table = store.compare("t@1", "t@2", folds=4, repeats=2, metric=metrics).table.set_index(["set", "metric"])
+    folds = [fold for seed in (0, 1) for fold in KFold(4, shuffle=True, random_state=seed).split(signal)]
+    for metric in metrics:
+        before, after, guess = (
+            cross_val_score(model, signal[columns], signal.amount, cv=folds, scoring=metric)
+            for model, columns in [
+                (LinearRegression(), ["strong"]),
+                (LinearRegression(), ["strong", "weak"]),
+                (DummyRegressor(), ["weak"]),
+            ]
+        )
+        found, gains = table.loc["t@2", metric], after - before
+        expected = [after.mean(), gains.mean(), gains.std(ddof=1) * (1 / 8 + 1 / 3) ** 0.5, guess.mean()]
+        assert [found.score, found.difference, found.error, found.baseline] == pytest.approx(expected)
+    assert table.loc["t@1"].difference.isna().all()
+
+
+def test_sets_with_other_rows_are_not_paired(store, define, signal):
+    for where in (None, "count > 1"):
+        define(signal, features=["rows.weak"], label="amount", where=where)
+    found = store.compare("t@1", "t@2")
+    assert found.table.difference.isna().all() and "not scored on the same folds" in found.notes[-1]
+
+
+@pytest.mark.parametrize(("cuts", "metric", "chance"), [([2], "roc_auc", 1 / 2), ([3, 4], "balanced_accuracy", 1 / 3)])
+def test_the_default_metric_is_not_fooled_by_imbalance(store, define, signal, cuts, metric, chance):
+    define(signal.assign(y=np.digitize(signal.amount, cuts)), features=["rows.noise"], label="y")
+    (row,) = store.compare("t").arrow.to_pylist()
+    assert (row["metric"], row["baseline"]) == (metric, pytest.approx(chance)) and row["score"] < chance + 0.12
+
+
+def test_out_of_fold_predictions_are_scikit_learns(store, cli, define, signal):
+    define(signal, features=["rows.strong"], label="y", where="count > 1")
+    rows, folds = signal[signal["count"] > 1], StratifiedKFold(5, shuffle=True, random_state=0)
+    expected = cross_val_predict(LogisticRegression(), rows[["strong"]], rows.y, cv=folds, method="predict_proba")
+    found = store.compare("t").predictions.set_index("_row").sort_index()
+    assert found.label.equals(rows.y) and found.prediction.tolist() == expected.argmax(axis=1).tolist()
+    np.testing.assert_allclose(found.probability_1, expected[:, 1])
+    cli("compare", "t", "--metric", "f1", "--metric", "neg_log_loss", "--repeats", 2, "-o", "scored.csv")
+    assert pd.read_csv("scored.csv").groupby("repeat").size().to_dict() == {1: len(rows), 2: len(rows)}
+
+
+def test_weights_reach_the_features_the_model_and_the_scores(store, define, signal):
+    define(signal, {"z": {"transform": "standardize", "input": "rows.strong"}}, label="amount", weight="count")
+    X, y, weights, expected = signal[["strong"]].to_numpy(), signal.amount, signal["count"], []
+    for fit, scored in KFold(3).split(X):
+        z = StandardScaler().fit(X[fit], sample_weight=weights[fit]).transform(X)
+        model = Ridge(100).fit(z[fit], y[fit], sample_weight=weights[fit])
+        expected.append(r2_score(y[scored], model.predict(z[scored]), sample_weight=weights[scored]))
+    found = store.compare("t", model=make_pipeline("passthrough", Ridge(100)), folds=3, shuffle=False)
+    assert found.table.folds[0] == pytest.approx(expected)
+    assert "only its scores are weighted" in store.compare("t", model="knn").notes[-1]
+
+
+def test_a_copied_row_keeps_its_weight(store, define, signal):
+    class Spy(LogisticRegression):
+        def fit(self, X, y, sample_weight):
+            assert sample_weight.tolist() == (X.x + 1).tolist() and y.mean() == 0.5
+            return super().fit(X, y)
+
+    rows = signal.assign(x=signal["count"], w=signal["count"] + 1)
+    define(rows, features=["rows.x"], label="y", weight="w", resample="random_over", drop={"outliers": "weak"})
+    assert store.compare("t", model=Spy()).table.rows[0] == 200
+
+
+def test_one_more_feature_is_the_only_one_refitted(store, define, signal, monkeypatch):
+    scaled = {name: {"transform": "standardize", "input": f"rows.{name[2:]}"} for name in ("z_weak", "z_strong")}
+    for features in (["z_weak"], list(scaled)):
+        define(signal, scaled, features=features, label="amount")
+        store.build("t")
+    store.compare("t@1")
+    fits, fit = [], Standardize.fit
+    monkeypatch.setattr(Standardize, "fit", lambda self, results: fits.append(self.input) or fit(self, results))
+    store.compare("t@2")
+    assert fits == ["rows.strong"] * 5
+
+
+def test_what_is_remembered_of_other_sets_changes_no_score(store, define, signal):
+    features = {
+        "risk": {"transform": "target_encode", "input": "rows.colour"},
+        "z": {"transform": "standardize", "input": "rows.strong"},
+    }
+    changes = [{}, {"label": "weak"}, {"weight": "count"}, {"drop": {"outliers": "noise"}}, {"where": "count > 0"}]
+    changes += [{"split": {"method": "random", "test": 0, "seed": 1}}, {"select": {"method": "anova", "k": 1}}]
+    for rows, settings in [*((signal, each) for each in changes), (signal[::-1], {})]:
+        define(rows, features, **{"label": "amount"} | settings)
+        ours, afresh = (each.compare("t", model=Ridge(50), folds=2) for each in (store, FeatureStore(store.path)))
+        assert ours.arrow == afresh.arrow
+
+
+def test_boosting_takes_text_as_categories(store, define, signal):
+    define(signal.assign(y=signal.colour == "red"), features=["rows.colour"], label="y")
+    assert store.compare("t", model="boosting", folds=2).table.score[0] == 1

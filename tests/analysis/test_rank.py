@@ -118,7 +118,7 @@ def test_a_sample_is_stated_and_repeatable(store, define, signal, monkeypatch):
 
 def test_a_wrong_method_or_a_missing_label_is_refused(store, define, signal):
     define(signal, features=["rows.strong"])
-    assert get_args(RankMethod) == commands.METHODS
+    assert (*get_args(RankMethod), "permutation") == commands.METHODS
     with pytest.raises(FeatureStoreError, match="Did you mean 'anova'"):
         store.rank("t", "anove")
     with pytest.raises(FeatureStoreError, match="has no `label`"):
@@ -128,3 +128,43 @@ def test_a_wrong_method_or_a_missing_label_is_refused(store, define, signal):
 def test_an_identifier_is_not_taken_for_the_best_column(ranked, signal):
     table = ranked(signal.assign(id=[f"u{n}" for n in range(200)]), ["id", "weak"], "y", "mutual_info")
     assert list(table.index) == ["weak", "id"] and "identifier" in table.note["id"]
+
+
+def test_permutation_finds_what_a_model_loses_on_held_out_rows(store, cli, define, signal, raw):
+    define(signal.rename(columns={"weak": "weak [m]"}), features=raw("noise", "weak [m]", "strong"), label="amount")
+    table = store.rank("t", "permutation", model="linear").table
+    # Shuffling a column whose term has the variance v adds 2v to the squared error.
+    expected = [2 * np.var(term) / np.var(signal.amount) for term in (2 * signal.strong, signal.weak, 0)]
+    assert table.column.tolist() == ["strong", "weak [m]", "noise"]
+    assert table.score.tolist() == pytest.approx(expected, rel=0.25, abs=0.02)
+    assert "rows.strong" in cli("rank", "t", "--method", "permutation", "--by", "raw", "--plot", "r.svg").stdout
+
+
+@pytest.mark.parametrize("options", [{"method": "anova"}, {"method": "permutation", "model": "linear"}])
+def test_scores_are_added_up_by_raw_column(store, define, signal, options):
+    features = {
+        "is": {"transform": "one_hot", "input": "rows.colour", "drop_first": True},
+        "risk": {"transform": "target_encode", "input": "rows.count"},
+        "sum": {"transform": "formula", "expr": "rows.strong + rows.weak"},
+    }
+    define(signal, features, features=[*features, "rows.weak"], label="amount")
+    each, summed = (store.rank("t", by=by, **options).table.set_index("column").score for by in ("column", "raw"))
+    expected = {
+        "rows.colour": each["is_green"] + each["is_red"],
+        "rows.count": each["risk"],
+        "rows.strong": each["sum"] / 2,
+        "rows.weak": each["sum"] / 2 + each["weak"],
+    }
+    assert summed.to_dict() == pytest.approx(expected) and summed.is_monotonic_decreasing
+
+
+def test_history_counts_for_the_column_that_it_aggregates(store, define):
+    timed = {"key": "id", "time": "at"}
+    define(
+        "id,at,y\na,2026-01-05,1.5\nb,2026-01-05,2.5\nc,2026-01-05,2\n",
+        {"spent": {"transform": "aggregate", "input": "paid.amount", "agg": "sum", "window": "7d"}},
+        tables={"paid": "id,at,amount\na,2026-01-01,1\nb,2026-01-04,2\n"},
+        sources={"rows": timed, "paid": timed},
+        label="y",
+    )
+    assert store.rank("t", "correlation", by="raw").table.column.tolist() == ["paid.amount"]

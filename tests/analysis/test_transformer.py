@@ -123,3 +123,33 @@ def test_misuse_is_refused(store, define, signal, use, message):
     define(signal, ENCODED, label="y")
     with pytest.raises(FeatureStoreError, match=message):
         use(store.transformer("t"), pd.DataFrame(signal))
+
+
+def test_cv_keeps_a_group_on_one_side_so_noise_scores_as_noise(store, define):
+    random, patient = np.random.default_rng(0), np.arange(240) % 60
+    rows = {"patient": patient, "x": random.normal(size=60)[patient], "y": random.normal(size=60)[patient]}
+    define(rows, features=["rows.x"], label="y", split={"method": "random", "by": "patient"})
+    features = store.transformer("t")
+    (X, y), model = features.xy(), make_pipeline(features, KNeighborsRegressor(1))
+    assert cross_val_score(model, X, y, cv=3).mean() > 0.9 > 0 > cross_val_score(model, X, y, cv=features.cv(3)).mean()
+    some = X[::-2]
+    for fit, scored in copy.deepcopy(features.cv(3)).split(some):
+        assert set(some.index[fit] % 60).isdisjoint(some.index[scored] % 60) and len(fit) + len(scored) == len(some)
+    with pytest.raises(FeatureStoreError, match="Keep that index"):
+        features.cv(3).split(X.reset_index(drop=True))
+
+
+def test_cv_fits_on_the_past(store, define):
+    days = np.random.default_rng(0).permutation(9)
+    rows = {"x": days, "at": days.astype("datetime64[D]"), "y": days / 2}
+    define(rows, features=["rows.x"], label="y", sources={"rows": {"time": "at"}})
+    X, y = (features := store.transformer("t")).xy()
+    found = [[set(X.x.iloc[part]) for part in fold] for fold in features.cv(2).split(X, y)]
+    assert found == [[{0, 1, 2}, {3, 4, 5}], [set(range(6)), {6, 7, 8}]]
+
+
+def test_cv_stratifies_classes_and_weights_go_with_the_rows(store, define, signal):
+    define(signal, features=["rows.weak"], label="y", weight="count")
+    X, y = (features := store.transformer("t")).xy()
+    assert [y.iloc[scored].sum() for _, scored in features.cv(5).split(X, y)] == [10] * 5
+    assert features.weights().equals(signal["count"])
