@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
 
 from featurestore.deployment import loader
 from featurestore.deployment.bundle import Bundle, bundle_of, pack
@@ -79,7 +79,10 @@ def write_model(
         "signature": {part: json.dumps(specs) if specs else None for part, specs in signature.items()},
         "metadata": {**(metadata or {}), "featurestore": origin},
     }
-    (folder / "MLmodel").write_text(yaml.dump(model, Dumper=yaml.CSafeDumper), encoding="ascii")
+    yaml = YAML(typ="safe", pure=True)
+    # MLflow reads YAML 1.1, in which a bare `yes` or `1:30` is not text.
+    yaml.version, yaml.default_flow_style, yaml.allow_unicode = (1, 1), False, False
+    yaml.dump(model, folder / "MLmodel")
 
 
 def _write_code(folder: Path) -> None:
