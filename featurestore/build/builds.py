@@ -71,7 +71,7 @@ def _make(job: Job, version: Version, id: str) -> BuildResult | None:
     registry, materializer = job.backend.registry, Materializer(job, version.key, id)
     manifest, plan = materializer.run()
     file, at = job.staging.add_json("manifests", manifest.model_dump_json(indent=1)), manifest.created_at
-    entry = BuildEntry(id, version.key, version.number, file.model_dump(), manifest.rows, at, at)
+    entry = BuildEntry(id, version.key, version.number, file.model_dump(), manifest.rows, at)
     keys = [*(step.key for step in plan.steps if step.fitted), *(column.key for column in manifest.columns)]
     keys.append(materializer.series)
     details = {"set": version.key.name, "manifest": file.sha256}

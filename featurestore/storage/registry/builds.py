@@ -1,7 +1,7 @@
 """Which builds exist, what each holds that another could reuse, and which MLflow runs trained on them."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqlalchemy import ColumnElement, delete, insert, select, update
@@ -22,8 +22,7 @@ class BuildEntry:
     manifest: dict[str, Any]  # the path and size of its file
     rows: dict[str, int]
     created_at: str
-    used_at: str
-    mlflow_run: str | None = None
+    mlflow_run: str | None = field(default=None, kw_only=True)
 
 
 class Builds:
@@ -72,7 +71,7 @@ class Builds:
         version = select(versions.c.id).filter_by(**entry.set._asdict()).scalar_subquery()
         fields = {name: value for name, value in vars(entry).items() if name in builds.c}
         with self._database.writing() as connection:
-            connection.execute(insert(builds).values(version_id=version, **fields))
+            connection.execute(insert(builds).values(version_id=version, used_at=entry.created_at, **fields))
             connection.execute(insert(results), [{"key": key, "build_id": entry.id} for key in set(keys)])
 
     def delete(self, id: str) -> None:
@@ -97,7 +96,7 @@ class Builds:
         query = select(builds, versions.c.name, versions.c.hash, versions.c.number).join(versions).where(*conditions)
         return [
             BuildEntry(
-                r.id, Key("set", r.name, r.hash), r.number, r.manifest, r.rows, r.created_at, r.used_at, r.mlflow_run
+                r.id, Key("set", r.name, r.hash), r.number, r.manifest, r.rows, r.created_at, mlflow_run=r.mlflow_run
             )
             for r in self._database.rows(query.order_by(builds.c.created_at))
         ]
