@@ -11,6 +11,7 @@ import click
 from benchmarks import (
     calls,
     commands,
+    daily,
     exploring,
     ingest,
     page,
@@ -40,6 +41,8 @@ WORKLOADS = {
     "windows-text": partial(history.windows, skewed_text=True),
     "revised": history.revised,
     "two-hops": history.two_hops,
+    "daily": daily.daily,
+    "thirty-days": daily.thirty_days,
     "one-row": serving.one_row,
     "online": serving.online_read,
     "http": serving.http,

@@ -63,6 +63,8 @@ _MEASURES = {
     "seconds": ("Time", _duration),
     "peak_gb": ("Peak memory", "{:.2f} GB".format),
     "driver_gb": ("Driver's peak memory", "{:.2f} GB".format),
+    "store_gb": ("The store", "{:.2f} GB".format),
+    "data_gb": ("The source and one table", "{:.2f} GB".format),
     "runs": ("Runs", str),
 }
 

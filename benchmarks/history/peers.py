@@ -5,7 +5,7 @@ from datetime import timedelta
 from benchmarks.history.data import MAX_AGE_DAYS, VALUES, WINDOW_DAYS
 
 
-def _duckdb(data, work, query):
+def _duckdb(data, work, query, files=".parquet"):
     import duckdb
 
     def run():
@@ -13,7 +13,7 @@ def _duckdb(data, work, query):
         for name in ("rows", "events"):
             # Plain timestamps spare it the calendar arithmetic of a time zone.
             naive = 'make_timestamp(epoch_us("at")) AS t'
-            db.sql(f"CREATE VIEW {name} AS SELECT *, {naive} FROM '{data / name}.parquet'")
+            db.sql(f"CREATE VIEW {name} AS SELECT *, {naive} FROM '{data / name}{files}'")
         db.sql(f"COPY ({query}) TO '{work / 'out.parquet'}'")
 
     return run
@@ -38,8 +38,9 @@ def _range_join(events, on="true"):
     return f"SELECT id, {', '.join(map(columns, WINDOW_DAYS))} FROM rows r LEFT JOIN {events} e ON {join} GROUP BY id"
 
 
-def duckdb_windows(data, work):
-    return _duckdb(data, work, _range_join("events"))
+def duckdb_windows(data, work, files=".parquet"):
+    """`files` follows the name of each table in its path."""
+    return _duckdb(data, work, _range_join("events"), files)
 
 
 def duckdb_revised(data, work):

@@ -22,6 +22,7 @@ from featurestore.engine.frame import Frame, blank
 from featurestore.engine.history.keys import can_match
 from featurestore.engine.history.read import EventsOf, joins_among, no_match, refuse_other_key_types, with_formulas
 from featurestore.engine.local import (
+    EMPTY,
     TRAIN,
     LocalEngine,
     Splits,
@@ -30,7 +31,7 @@ from featurestore.engine.local import (
     resting_on_splits,
 )
 from featurestore.engine.rows import Rows
-from featurestore.engine.spark.joins import EMPTY, MATCHED, Join
+from featurestore.engine.spark.joins import MATCHED, Join
 from featurestore.engine.spark.partitions import (
     Partition,
     already_joined,

@@ -26,6 +26,7 @@ from featurestore.engine.history.read import (
     with_formulas,
 )
 from featurestore.engine.history.timing import newest, with_completeness
+from featurestore.engine.local import EMPTY
 from featurestore.engine.spark.partitions import Partition, in_row_order, numbered, partitions_of, way_back
 from featurestore.engine.spark.shuffle import Block, Received, route, task_of
 from featurestore.engine.spark.tasks import Task, Tasks, reply
@@ -35,8 +36,8 @@ from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, column
 from featurestore.expr.plan import ROW, upstream
 
-# Beside the answers: the rows that found nothing, for each id after this prefix, and whether their task matched a key.
-EMPTY, MATCHED = "#empty ", "#matched"
+# Beside the answers: the rows that found nothing, under `EMPTY`, and whether their task matched a key.
+MATCHED = "#matched"
 
 
 class Join:
