@@ -1,9 +1,11 @@
 """Opening a stored build, and storing a plan."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -12,7 +14,7 @@ from featurestore.errors import StoreError
 from featurestore.expr.estimators import Trusted
 from featurestore.expr.modules import with_folders
 from featurestore.expr.nodes import ParamTable
-from featurestore.expr.plan import Plan
+from featurestore.expr.plan import Plan, Step
 from featurestore.storage.files import Staging, StoredFile
 from featurestore.storage.manifest import FORMAT, Manifest
 
@@ -39,6 +41,8 @@ class Build:
         self.manifest_file = manifest_file
         self.locate = locate
         self.folders, self.trusted = folders, trusted
+        # By key, fitted steps that have been read from other plans. Reading this one's plan leaves its own there.
+        self.known_steps: dict[str, Step] = {}
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -55,16 +59,30 @@ class Build:
 
     @cached_property
     def plan(self) -> Plan:
-        return load_plan(self.manifest.plan, self.locate, self.folders, self.trusted)
+        plan = load_plan(self.manifest.plan, self.locate, self.folders, self.trusted, self.known_steps.copy())
+        self.known_steps.clear()
+        self.known_steps |= {step.key: step for step in plan.steps if step.fitted}
+        return plan
 
 
-def load_plan(file: StoredFile, locate: Locate, folders: Folders = tuple, trusted: Trusted = None) -> Plan:
+def load_plan(
+    file: StoredFile,
+    locate: Locate,
+    folders: Folders = tuple,
+    trusted: Trusted = None,
+    known: Mapping[str, Step] = MappingProxyType({}),
+) -> Plan:
+    """Steps that are `known` by their keys are not parsed again."""
     tables: dict[str, StoredTable] = {}
 
     def load(saved: dict[str, Any]) -> StoredTable:
         return tables.setdefault(saved["path"], StoredTable(StoredFile(**saved), locate))
 
-    return with_folders(Plan.from_json(json.loads(locate(file).read_bytes()), load), folders, trusted)
+    data = json.loads(locate(file).read_bytes())
+    unknown = [step for step in data["steps"] if step["key"] not in known]
+    plan = with_folders(Plan.from_json(data | {"steps": unknown}, load), folders, trusted)
+    parsed = iter(plan.steps)
+    return replace(plan, steps=tuple(known.get(step["key"]) or next(parsed) for step in data["steps"]))
 
 
 def save_plan(plan: Plan, staging: Staging) -> tuple[StoredFile, tuple[StoredFile, ...]]:
