@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from featurestore.display import Shown
 
-@dataclass(frozen=True)
-class Change:
+
+@dataclass(frozen=True, repr=False)
+class Change(Shown):
     """What registering did to one definition.
 
     `action` is `created`, `changed`, `inherited` (only its inputs changed), `restored` (an earlier version is current
@@ -24,8 +26,8 @@ class Change:
     settings: list[dict[str, Any]] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Registration:
+@dataclass(frozen=True, repr=False)
+class Registration(Shown):
     """What `register` did, or in a dry run would do."""
 
     changes: list[Change]
@@ -34,8 +36,8 @@ class Registration:
     models: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class BuildResult:
+@dataclass(frozen=True, repr=False)
+class BuildResult(Shown):
     """What `build` made, or found already made."""
 
     build: str
@@ -58,8 +60,8 @@ class BuildResult:
     untimed_sources: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Synced:
+@dataclass(frozen=True, repr=False)
+class Synced(Shown):
     """What `sync` logged, and where."""
 
     # Without its credentials.
@@ -72,7 +74,7 @@ class Synced:
     links: list[str]
 
 
-class Result(dict[str, Any]):
+class Result(Shown, dict[str, Any]):
     """A dict of JSON values, as `--json` prints it, whose entries are also typed attributes.
 
     `found.ok` is `found["ok"]`. A subclass declares its entries. As an attribute, one that does not apply is None.

@@ -15,12 +15,13 @@ from matplotlib.ticker import PercentFormatter
 from scipy import ndimage, special
 
 from featurestore.build.ranking.columns import codes, floats, is_number, plain
-from featurestore.expr.arrow import Floats
+from featurestore.expr.arrow import Floats, Ints
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000")
 BLUE, ORANGE, GREY = COLOURS[0], COLOURS[1], "#777777"
 _MOST_WRITTEN_CELLS = 16
+_RANKED_ROWS, _GROUPS = 5_000, 10
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -60,8 +61,44 @@ def short(value: object, most: int = 32) -> str:
 def first(figure: Figure, items: Sequence[Any], most: int, what: str = "columns") -> Sequence[Any]:
     """As many items as stay legible. The figure says if that is not all."""
     if len(items) > most:
-        figure.supxlabel(f"{figure.get_supxlabel()} The first {most} of {len(items):,} {what} are drawn.".strip())
+        _note(figure, f"The first {most} of {len(items):,} {what} are drawn.")
     return items[:most]
+
+
+def foremost(figure: Figure, sample: pa.Table, names: Sequence[str], label: str | None, most: int) -> Sequence[str]:
+    """As many columns as stay legible: the label, and then those that say most about it."""
+    if len(names) <= most or label is None:
+        return first(figure, names, most)
+    rows = sample.take(np.linspace(0, len(sample) - 1, min(len(sample), _RANKED_ROWS)).astype(int))
+    target = _groups(rows[label])
+
+    def information(name: str) -> float:
+        """Mutual information, less what chance would give so many groups."""
+        groups = _groups(rows[name])
+        cells = np.bincount(groups * (_GROUPS + 1) + target)
+        by_chance = (len(np.unique(groups)) - 1) * (len(np.unique(target)) - 1) / (2 * len(rows))
+        return _entropy(np.bincount(groups)) + _entropy(np.bincount(target)) - _entropy(cells) - by_chance
+
+    _note(figure, f"Of {len(names):,} columns, the {most} that say most about {short(label)} are drawn.")
+    return sorted(names, key=lambda name: -math.inf if name == label else -information(name))[:most]
+
+
+def _groups(values: pa.ChunkedArray) -> Ints:
+    """A few groups of rows: by quantile for numbers, and otherwise the commonest values and the rest."""
+    if is_number(values) and len(values.unique()) > _GROUPS:
+        x = floats(values)
+        edges = np.nanquantile(x, np.linspace(0, 1, _GROUPS + 1)[1:-1])
+        return np.where(np.isnan(x), _GROUPS, np.searchsorted(edges, x))
+    found = codes(values)
+    return np.asarray(np.argsort(np.argsort(-np.bincount(found)))[found].clip(max=_GROUPS))
+
+
+def _entropy(counts: Ints) -> float:
+    return float(special.entr(counts / counts.sum()).sum())
+
+
+def _note(figure: Figure, text: str) -> None:
+    figure.supxlabel(f"{figure.get_supxlabel()} {text}".strip())
 
 
 def panels(figure: Figure, count: int, across: int = 4) -> list[Axes]:
@@ -105,19 +142,20 @@ def heat_map(figure: Figure, values: Floats, rows: Sequence[str], columns: Seque
 Named = tuple[str, pa.ChunkedArray]
 _MOST_PANELS = 24
 _MOST_LINES = 40
-_MOST_CELLS = 60
+_MOST_CELLS = 40
 _MOST_CATEGORIES = 8
 _DENSITY_STEPS = 8  # in each bar
 
 
-def distributions(figure: Figure, sample: pa.Table, names: Sequence[str]) -> None:
-    shown = first(figure, names, _MOST_PANELS)
+def distributions(figure: Figure, sample: pa.Table, names: Sequence[str], label: str | None) -> None:
+    shown = foremost(figure, sample, names, label, _MOST_PANELS)
     for axes, name in zip(panels(figure, len(shown)), shown, strict=True):
-        _distribution(axes, name, sample[name], BLUE)
+        _distribution(axes, name, sample[name], ORANGE if name == label else BLUE)
 
 
-def transforms(figure: Figure, pairs: Sequence[tuple[Named, Named]]) -> None:
-    shown = first(figure, pairs, _MOST_PANELS // 2)
+def transforms(figure: Figure, sample: pa.Table, pairs: Sequence[tuple[Named, Named]], label: str | None) -> None:
+    by_name = {pair[1][0]: pair for pair in pairs}
+    shown = [by_name[name] for name in foremost(figure, sample, [*by_name], label, _MOST_PANELS // 2)]
     grid = panels(figure, 2 * len(shown), across=2 if len(shown) < 4 else 4)
     for left, right, (before, after) in zip(grid[::2], grid[1::2], shown, strict=True):
         _distribution(left, f"before: {short(before[0], 24)}", before[1], GREY)
@@ -184,8 +222,8 @@ def _text(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else short(value, 16)
 
 
-def boxes(figure: Figure, sample: pa.Table, names: Sequence[str], label: str | None) -> None:
-    shown = first(figure, names, _MOST_PANELS)
+def boxes(figure: Figure, sample: pa.Table, names: Sequence[str], label: str | None, has_classes: bool) -> None:
+    shown, label = foremost(figure, sample, names, label, _MOST_PANELS), label if has_classes else None
     classes = codes(sample[label]) if label else np.zeros(len(sample), np.int64)
     by_size = np.argsort(-np.bincount(classes), kind="stable").tolist()
     members = [classes == code for code in sorted(first(figure, by_size, _MOST_CATEGORIES, "classes"))]
@@ -204,9 +242,9 @@ def boxes(figure: Figure, sample: pa.Table, names: Sequence[str], label: str | N
         axes.locator_params(axis="x", nbins=4)
 
 
-def qq(figure: Figure, sample: pa.Table, names: Sequence[str]) -> None:
+def qq(figure: Figure, sample: pa.Table, names: Sequence[str], label: str | None) -> None:
     """The line joins the quartiles."""
-    shown = first(figure, names, _MOST_PANELS)
+    shown = foremost(figure, sample, names, label, _MOST_PANELS)
     for axes, name in zip(panels(figure, len(shown)), shown, strict=True):
         axes.set(title=short(name), xlabel="normal quantile")
         if len(x := np.sort(floats(sample[name].drop_null()))):
@@ -243,13 +281,17 @@ def classes(figure: Figure, rows: Sequence[Mapping[str, Any]], label: str) -> No
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 
-def correlation(figure: Figure, values: Floats, names: Sequence[str]) -> None:
-    shown = first(figure, names, _MOST_CELLS)
-    heat_map(figure, values[: len(shown), : len(shown)], shown, shown, "Pearson's r")
+def correlation(figure: Figure, sample: pa.Table, values: Floats, names: Sequence[str], label: str | None) -> None:
+    shown = foremost(figure, sample, names, label, _MOST_CELLS)
+    places = [names.index(name) for name in shown]
+    heat_map(figure, values[np.ix_(places, places)], shown, shown, "Pearson's r")
 
 
 def loadings(figure: Figure, components: Sequence[tuple[str, float, Mapping[str, float]]]) -> None:
     shown = first(figure, components, _MOST_PANELS // 2, "components")
-    inputs = first(figure, list(dict.fromkeys(name for *_, each in shown for name in each)), _MOST_CELLS, "inputs")
+    inputs: Sequence[str] = list(dict.fromkeys(name for *_, each in shown for name in each))
+    if len(inputs) > _MOST_CELLS:
+        heaviest = sorted(inputs, key=lambda name: -sum(share * each.get(name, 0) ** 2 for _, share, each in shown))
+        inputs = first(figure, heaviest, _MOST_CELLS, "inputs, by weight,")
     values = np.array([[each.get(name, np.nan) for *_, each in shown] for name in inputs])
     heat_map(figure, values, inputs, [f"{name} ({share:.0%})" for name, share, _ in shown], "loading")

@@ -123,7 +123,9 @@ class _Profile:
         return {"rows": self.stream.count, "duplicates": duplicates, "classes": self._class_sizes}
 
     def distributions(self) -> View:
-        return self._described(), lambda drawing, figure: drawing.distributions(figure, self.sample, self.names)
+        return self._described(), lambda drawing, figure: drawing.distributions(
+            figure, self.sample, self.names, self.label
+        )
 
     def transforms(self) -> View:
         if not self.data:
@@ -138,16 +140,18 @@ class _Profile:
             for pair in pairs
             for stage, (name, values) in zip(("before", "after"), pair, strict=True)
         ]
-        return table_of(rows), lambda drawing, figure: drawing.transforms(figure, pairs)
+        return table_of(rows), lambda drawing, figure: drawing.transforms(figure, self.sample, pairs, self.label)
 
     def boxes(self) -> View:
         by = self.label if self._class_sizes else None
         names = [name for name in self._numbers(shaped=True) if name != by] or self._numbers()
-        return self._described(), lambda drawing, figure: drawing.boxes(figure, self.sample, names, by)
+        return self._described(), lambda drawing, figure: drawing.boxes(
+            figure, self.sample, names, self.label, bool(by)
+        )
 
     def qq(self) -> View:
         names = self._numbers(shaped=True)
-        return self._described(), lambda drawing, figure: drawing.qq(figure, self.sample, names)
+        return self._described(), lambda drawing, figure: drawing.qq(figure, self.sample, names, self.label)
 
     def missing(self) -> View:
         table = self._described()
@@ -173,7 +177,7 @@ class _Profile:
         values = correlations(matrix(self.sample.select(names)))
         cells = [pa.array(each, mask=np.isnan(each)) for each in values]
         table = pa.table([names, *cells], names=["_column" if "column" in names else "column", *names])
-        return table, lambda drawing, figure: drawing.correlation(figure, values, names)
+        return table, lambda drawing, figure: drawing.correlation(figure, self.sample, values, names, self.label)
 
     def loadings(self) -> View:
         components = origins.fitted_loadings(self.data.stored.plan) if self.data else []

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from featurestore.display import MOST_COLUMNS, MOST_ROWS, table_html
 from featurestore.engine.tables import to_pandas
 from featurestore.errors import DataError, DefinitionError, suggest
 from featurestore.storage.backend import Backend
@@ -42,7 +46,17 @@ class Analysis:
     notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        return "\n".join([self.title, repr(self.table), *self.notes])
+        table = self.table.to_string(
+            max_rows=MOST_ROWS, max_cols=MOST_COLUMNS, max_colwidth=40, show_dimensions="truncate"
+        )
+        return "\n".join([self.title, table, *self.notes])
+
+    def _repr_html_(self) -> str:
+        """The figure, which holds the title and the notes, and then the head of the table."""
+        self._save(picture := io.BytesIO(), format="png", dpi=100)
+        source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+        table = table_html(self.arrow[:MOST_ROWS].to_pylist(), len(self.arrow))
+        return f'<div><img src="{source}" alt="{escape(self.title)}" style="max-width: 100%">{table}</div>'
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -56,15 +70,19 @@ class Analysis:
 
     def plot(self, path: FilePath) -> Path:
         """Save the figure as PNG, SVG or PDF, by the file's extension."""
-        from featurestore.analysis.drawing import style
-
-        target, figure = picture_path(path), self.figure()
+        target = picture_path(path)
         try:
-            with style(), quietly():  # of glyphs that the font lacks
-                figure.savefig(target, dpi=150)
+            self._save(target, dpi=150)
         except OSError as error:
             raise DataError(f"cannot write {target}: {error.strerror or error}.") from None
         return target
+
+    def _save(self, target: Path | io.BytesIO, **options: Any) -> None:
+        from featurestore.analysis.drawing import style
+
+        figure = self.figure()
+        with style(), quietly():  # of glyphs that the font lacks
+            figure.savefig(target, **options)
 
     def to_json(self) -> dict[str, Any]:
         about = {"analysis": self.name, "builds": self.builds, "settings": self.settings, "notes": self.notes}

@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from featurestore.display import MOST_COLUMNS, fields_html, table_html
 from featurestore.engine.model_frames import Levels, find_levels, for_models, model_names
 from featurestore.engine.streams import in_step
 from featurestore.engine.tables import to_pandas, write_file
-from featurestore.errors import NotFoundError, StoreError, listed, missing_package, suggest
+from featurestore.errors import NotFoundError, StoreError, counted, listed, missing_package, suggest
 from featurestore.expr.arrow import Mask, choose_rows, flags, whole
 from featurestore.expr.plan import ROW, SPLIT, SPLITS
 from featurestore.results import BuildResult
@@ -72,6 +73,14 @@ class TrainingData:
     def __repr__(self) -> str:
         sizes = ", ".join(f"{count:,} {split}" for split, count in self.rows.items())
         return f"<{self.stored.manifest.set}, build {self.build}: {len(self.features)} features; {sizes} rows>"
+
+    def _repr_html_(self) -> str:
+        """What the table holds, and its first rows with the label in front."""
+        about = {"build": self.build, "rows": self.rows, "label": self.labels, "features": self.features}
+        names = [*self.labels, *self.features]
+        head = next(self.batches(columns=names[:MOST_COLUMNS], size=5)).to_pylist()
+        title = f"{self.stored.manifest.set}: {counted(len(self.features), 'feature')}"
+        return fields_html(title, about) + table_html(head, sum(self.rows.values()), len(names))
 
     @property
     def build(self) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from featurestore.cli.app import completing, json_option, main, open_store, set_or_build
-from featurestore.cli.output import print_fields, print_heading, print_json, print_line, print_table, say
+from featurestore.cli.output import abridged, print_fields, print_heading, print_json, print_line, print_table, say
 from featurestore.errors import counted
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ def _show(
     else:
         table = analysis.arrow[:most].drop_columns([hide] if hide else [])
         print_heading(analysis.title)
-        print_table(table.column_names, zip(*(column.to_pylist() for column in table.columns), strict=True))
+        print_table(table.column_names, abridged([*zip(*(each.to_pylist() for each in table.columns), strict=True)]))
         if fields:
             print_line()
             print_fields(fields)

@@ -16,6 +16,7 @@ import click
 
 _GAP = "  "
 _NARROWEST = 20
+_MOST_LINES = 60
 # A time, a hash or a number.
 _WHOLE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?|\b[0-9a-f]{8,}\b|-?\d+([.,]\d+)*(e[+-]?\d+)?%?")
 # Control characters, and those that reorder text, could make a terminal show something other than what is there.
@@ -100,6 +101,14 @@ def print_fields(fields: Mapping[str, Any], indent: str = "") -> None:
     width = max(map(len, shown), default=0)
     for name, text in shown.items():
         print_line(f"{indent}{click.style(name.ljust(width), dim=True)}{_GAP}{text}")
+
+
+def abridged(rows: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
+    """The rows of a table with a line for each column of a set. Of very many, the first and the last: the label's."""
+    if len(rows) <= _MOST_LINES:
+        return rows
+    head, tail = rows[: _MOST_LINES - 10], rows[-5:]
+    return [*head, [f"… {len(rows) - len(head) - len(tail):,} more", *[None] * (len(rows[0]) - 1)], *tail]
 
 
 def print_table(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from featurestore.cli.output import (
+    abridged,
     cell,
     percent,
     print_fields,
@@ -105,7 +106,7 @@ def _print_build(found: Mapping[str, Any]) -> None:
     )
     print_section("Columns")
     columns = [column for column in found["columns"] if column["role"] != "bookkeeping"]
-    print_table(["name", "type", "role", "nulls"], [list(column.values()) for column in columns], "  ")
+    print_table(["name", "type", "role", "nulls"], abridged([list(column.values()) for column in columns]), "  ")
     for feature in found["features"]:
         if feature["parameters"]:
             print_section(f"{feature['name']}@{feature['version']} ({feature['transform']})")

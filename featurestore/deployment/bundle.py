@@ -100,7 +100,8 @@ def bundle_of(build: Build) -> Bundle:
 
     manifest = build.manifest
     reading: dict[str, dict[str, Any]] = {}
-    dates, flags = [], {}
+    flags: dict[str, tuple[str, str]] = {}
+    dates = []
     for id, raw in build.plan.raw.items():
         if raw.source_name == build.plan.source:
             recorded = manifest.sources[raw.source].snapshot.reading

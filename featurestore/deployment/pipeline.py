@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.deployment.bundle import Bundle
+from featurestore.display import fields_html
 from featurestore.engine.model_frames import for_models, model_names
 from featurestore.engine.tables import like
 from featurestore.errors import DataError, UnsuitableError, counted, listed
@@ -58,6 +59,10 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"<Pipeline of {self.bundle.index.set}, build {self.build}>"
+
+    def _repr_html_(self) -> str:
+        about = {"build": self.build, "inputs": self.inputs, "features": self.features}
+        return fields_html(f"Pipeline of {self.bundle.index.set}", about)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:

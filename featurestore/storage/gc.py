@@ -14,6 +14,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from featurestore.display import Shown
 from featurestore.errors import StoreError
 from featurestore.storage.backend import Backend
 from featurestore.storage.caches import size_of, surplus
@@ -42,8 +43,8 @@ class Garbage:
     size: int
 
 
-@dataclass(frozen=True)
-class Collected:
+@dataclass(frozen=True, repr=False)
+class Collected(Shown):
     """What was freed or, in a dry run, what would be."""
 
     dry_run: bool

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from featurestore.display import Shown
 from featurestore.errors import DefinitionError, NotFoundError, StoreError
 from featurestore.storage.backend import Backend, author, git_commit
 from featurestore.storage.registry import Registry
@@ -21,8 +22,8 @@ _ATTEMPTS = 3
 log = logging.getLogger("featurestore")
 
 
-@dataclass(frozen=True)
-class Promotion:
+@dataclass(frozen=True, repr=False)
+class Promotion(Shown):
     """What `promote` did: the `alias` of a `set` stood for the build `previous`, and now stands for `build`.
 
     `action` is `promoted`, `rolled back`, `removed` or `unchanged`.

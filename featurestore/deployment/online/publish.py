@@ -33,6 +33,7 @@ from featurestore.deployment.online.publications import Publications, new_id, se
 from featurestore.deployment.online.retrieval import AT, RowTime, check_servable
 from featurestore.deployment.online.stores import Batch, Head
 from featurestore.deployment.pipeline import Inputs
+from featurestore.display import Shown
 from featurestore.engine.frame import BATCH_ROWS, Frame
 from featurestore.errors import DataError, NotFoundError, StoreError, about
 from featurestore.expr import call, const
@@ -51,8 +52,8 @@ _RECORDS = pa.schema({"bucket": pa.int64(), "record": pa.large_binary()})
 log = logging.getLogger("featurestore")
 
 
-@dataclass(frozen=True)
-class Publication:
+@dataclass(frozen=True, repr=False)
+class Publication(Shown):
     """What `FeatureStore.publish` did: the `build` of a `set` is live in `store`, with history as of `at`.
 
     published = store.publish("fraud")

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, delete, insert, select, update
 
 from featurestore.definitions.version import Key
+from featurestore.display import Shown
 from featurestore.errors import NotFoundError, suggest
 from featurestore.storage.registry.aliases import Aliases, split_alias
 from featurestore.storage.registry.database import Database, chunks
@@ -102,8 +103,8 @@ class Builds:
         ]
 
 
-@dataclass(frozen=True)
-class LinkedRun:
+@dataclass(frozen=True, repr=False)
+class LinkedRun(Shown):
     """A link outlives its build, so that a model can still say what it was trained on."""
 
     build_id: str
