@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from featurestore.audit.tracking import is_model_uri
 from featurestore.audit.tracking.links import models_by_run, origin
-from featurestore.definitions.version import Key, Version
+from featurestore.definitions.version import Key, Link, Version
 from featurestore.errors import NotFoundError, StoreError, suggest
 from featurestore.names import fold
 from featurestore.results import Lineage
@@ -18,7 +18,8 @@ from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.versions import split_reference
 
 Direction = Literal["upstream", "downstream"]
-# Each has `id`, `kind`, `name` and `label`. The kinds are source, column, feature, set, build, run and model.
+# Each has `id`, `kind`, `name` and `label`. The kinds are source, column, feature, set, build, run and model,
+# and output for one column of a build's table.
 Node = dict[str, Any]
 # A version, one of its columns if it is a source, and what that is read for if it is not a plain input.
 Read = tuple[Key, str | None, str | None]
@@ -180,6 +181,8 @@ def _lineage(backend: Backend, reference: str, direction: Direction) -> Graph:
         graph = _GraphBuilder(backend, registry.versions.upstream([entry.set]), [entry]).graph
         return graph.walked([f"build:{entry.id}"], direction)
     name, dot, column = reference.removeprefix("column:").partition(".")
+    if dot and not reference.startswith(("column:", "source:")) and _names_table(backend, name):
+        return _of_output(backend, backend.find_build(name), column, direction)
     named = [registry.versions.find(name, "source" if dot else None)]
     if direction == "downstream" and _is_bare_name(name, named[0]):
         named = registry.versions.history(*named[0].key[:2])[::-1]
@@ -189,6 +192,28 @@ def _lineage(backend: Backend, reference: str, direction: Direction) -> Graph:
     else:
         made = _GraphBuilder(backend, registry.versions.upstream(keys), [])
     return made.graph.walked(made.columns_named(named, column) if dot else map(made.ids.__getitem__, keys), direction)
+
+
+def _names_table(backend: Backend, name: str) -> bool:
+    """Whether a name stands for a build or a set. A source of the same name comes first."""
+    if backend.registry.builds.get(name):
+        return True
+    kinds = {version.key.kind for version in backend.registry.versions.matching(name)}
+    return "set" in kinds and "source" not in kinds
+
+
+def _of_output(backend: Backend, entry: BuildEntry, name: str, direction: Direction) -> Graph:
+    """One column of a build's table. A feature of many columns keeps only the inputs that this one rests on."""
+    from featurestore.audit.outputs import column_inputs
+
+    made = _GraphBuilder(backend, backend.registry.versions.upstream([entry.set]), [entry])
+    name, origin, unread = column_inputs(backend.open(entry), name)
+    root = made.graph.add(f"output:{entry.id}.{name}", "output", name, name, build=entry.id)
+    made.graph.edges |= {(made.node_of(origin), root): None, (root, f"build:{entry.id}"): None}
+    for feature, links in unread.items():
+        for link in links:
+            made.graph.edges.pop((made.node_of(link), made.ids[feature]), None)
+    return made.graph.walked([root], direction)
 
 
 def _is_bare_name(reference: str, found: Version) -> bool:
@@ -219,6 +244,10 @@ class _GraphBuilder:
         for link in backend.registry.runs.all():
             if f"build:{link.build_id}" in self.graph.nodes:
                 self.graph.add_run(link.run_id, link.build_id)
+
+    def node_of(self, link: Link) -> str:
+        """The node of a feature, or of a source's column."""
+        return self._column(link.key, link.part) if link.part else self.ids[link.key]
 
     def columns_named(self, sources: Sequence[Version], name: str) -> list[str]:
         """The column's node in each version of a source that has it."""
@@ -481,6 +510,8 @@ def _note(node: Node) -> str:
     match node["kind"]:
         case "column":
             return f"column of {node['source']}"
+        case "output":
+            return f"column of build {node['build']}"
         case "feature":
             return str(node["transform"]) + (", leak allowed" if node["allow_leak"] else "")
         case "build":
