@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -17,6 +18,7 @@ from featurestore.expr.formula import ALIASES, FUNCTIONS
 from featurestore.transforms.catalogue import all_transforms
 
 FOLDER = Path(__file__).with_name("reference")
+KEYWORDS = FOLDER.parents[1] / "featurestore/definitions/keywords.pyi"
 _OTHER_ERRORS = [
     ("`file`", "The system could not read or write a file."),
     ("`usage`", "The command's arguments are wrong."),
@@ -171,10 +173,47 @@ def limits_page() -> list[str]:
     ]
 
 
+def keywords() -> str:
+    """A stub with the keyword arguments of `Source`, `TrainingSet` and, for each transform, `Feature`."""
+
+    def hint(annotation: Any) -> str:
+        """Settings take shorthands, so only choices and flags are narrower than Any."""
+        if get_origin(annotation) is Literal:
+            return f"Literal[{', '.join(map(json.dumps, get_args(annotation)))}]"
+        return "bool" if annotation is bool else "Any"
+
+    def method(*models: type[BaseModel], first: str = "", last: str = "") -> str:
+        fields = {field.alias or name: field for model in models for name, field in model.model_fields.items()}
+        own = (
+            f"{name}: {hint(each.annotation)}{'' if each.is_required() else ' = ...'}" for name, each in fields.items()
+        )
+        parameters = ", ".join(filter(None, ["self, name: str, /, *", first, *own, last]))
+        lines = textwrap.wrap(parameters.replace(": ", ":\0").replace(" = ", "\0=\0").replace('", ', '",\0'), 110)
+        return (
+            "    def __init__(\n"
+            + "".join(f"        {line}\n" for line in lines).replace("\0", " ")
+            + "    ) -> None: ..."
+        )
+
+    overloads = [
+        method(transform, feature.Guards, objects.About, first=f'transform: Literal["{name}"]')
+        for name, transform in all_transforms().items()
+        if transform.__module__.startswith("featurestore.")
+    ]
+    overloads.append(method(first="transform: Any", last="**settings: Any"))  # a plug-in's
+    parts = [
+        "# Written by `python -m docs.generate`.\n# fmt: off\n# ruff: noqa\nfrom typing import Any, Literal, overload",
+        f"class SourceKeywords:\n{method(source.Location, source.SourceSettings, objects.About)}",
+        f"class SetKeywords:\n{method(training_set.SetSettings, objects.About)}",
+        "class FeatureKeywords:\n" + "\n".join(f"    @overload\n{each}" for each in overloads),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
 def pages() -> dict[Path, str]:
     makers = {"commands": commands, "definitions": definitions, "transforms": transforms, "formulas": formulas}
     note = "<!-- Written by `python -m docs.generate`. -->"
-    return {
+    return {KEYWORDS: keywords()} | {
         FOLDER / f"{name}.md": "\n\n".join([note, *make()]) + "\n"
         for name, make in (makers | {"python": python, "limits": limits_page}).items()
     }

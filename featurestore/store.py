@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, cast,
 from featurestore.analysis.starter import Project, start
 from featurestore.audit.tracking import is_model_uri
 from featurestore.build.cluster import Spark
+from featurestore.display import Listing
 from featurestore.errors import DefinitionError, NotFoundError, StoreError
 from featurestore.results import (
     Archival,
@@ -102,18 +103,30 @@ class FeatureStore:
         self,
         folder: str | os.PathLike[str] = ".",
         *,
-        data: str | os.PathLike[str] | None = None,
+        data: Any = None,
         label: str | None = None,
+        model: Literal["linear", "trees"] = "linear",
         **reading: object,
     ) -> Project:
         """Write a starter project that runs offline into `folder`. It replaces nothing, and creates no store.
 
-        With `data` (a file, a folder or a glob), write definitions that turn its columns into numbers with no gaps.
-        `label` is the column to predict. Other keywords say how to read the data, such as `sheet="2024"`.
+        With `data` (a file, a folder, a glob or a frame), write definitions that turn its columns into numbers with no
+        gaps. A list or a dict gives several tables: the first holds the set's rows, and keys and times are proposed to
+        join the rest. `label` is the column to predict. With the `model` trees, nothing is scaled or imputed. Other
+        keywords say how to read the data, such as `sheet="2024"`.
 
         Example: `store.init("houses", data="houses.csv", label="price")`
         """
-        return start(Path(folder), None if data is None else Path(data), label, reading, self._opened.settings)
+        return start(Path(folder), data, label, model, reading, self._opened.settings)
+
+    def schema(self) -> dict[str, Any]:
+        """Get the JSON Schema of a definition file, with which an editor completes each transform's settings.
+
+        Example: `Path("features.schema.json").write_text(json.dumps(store.schema()))`
+        """
+        from featurestore.definitions.schema import definitions_schema
+
+        return definitions_schema()
 
     def register(
         self,
@@ -178,7 +191,7 @@ class FeatureStore:
         """
         from featurestore.audit.catalogue import listing
 
-        return listing(self._backend, kind, archived=archived)
+        return Listing(listing(self._backend, kind, archived=archived))
 
     def show(self, reference: Reference) -> VersionDetails | BuildDetails:
         """Describe one version or one build, with its fitted parameters.
@@ -296,11 +309,11 @@ class FeatureStore:
 
         reference = None if reference is None else _as_text(reference)
         if reference is None or not is_model_uri(reference):
-            return audit(self._backend, reference)
+            return Listing(audit(self._backend, reference))
         from featurestore.audit.tracking.links import origin
 
         found = origin(self._backend, reference)
-        return audit_run(self._backend, found.run_id, found.builds)
+        return Listing(audit_run(self._backend, found.run_id, found.builds))
 
     def diff(self, a: Reference, b: Reference) -> Diff:
         """Find what differs between `a` and `b`: two features, two sources, two sets or two builds.
@@ -421,8 +434,9 @@ class FeatureStore:
     def lineage(self, reference: Reference | None = None, *, downstream: bool = False, format: str = "json") -> Any:
         """Trace what something was made from or, with `downstream`, what was made from it.
 
-        `reference` is a version, `source.column`, a build, a run or a model. Without one, it is the whole store. The
-        `format` `json` gives `nodes` and `edges`; `tree`, `mermaid` and `dot` give text; `openlineage` gives a list of
+        `reference` is a version, `source.column`, a build, a run, a model, or one column of a set's table, as in
+        `churn.plan_is_plus`. Without one, it is the whole store. The `format`
+        `json` gives `nodes` and `edges`; `tree`, `mermaid` and `dot` give text; `openlineage` gives a list of
         the events of the builds concerned.
 
         Example: `store.lineage("payments.amount", downstream=True).nodes`

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from featurestore.cli.app import any_name, completing, json_option, main, open_store, set_or_build
-from featurestore.cli.output import percent, print_json, print_line, print_table, safe, say, sizes, when
+from featurestore.cli.output import abridged, percent, print_json, print_line, print_table, safe, say, sizes, when
 from featurestore.cli.views import print_changes, print_details
 from featurestore.errors import counted, listed
 
@@ -33,15 +33,27 @@ exact_option = click.option("--exact", is_flag=True, help="In CSV, do not escape
 def _pairs(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     pairs = [text.partition("=") for text in given]
     for name, equals, _ in pairs:
-        if not equals or name in ("self", "folder", "data", "label"):
+        if not equals or name in ("self", "folder", "data", "label", "model"):
             raise click.BadParameter(f"{name!r} is not a source's setting and its value, such as sheet=2024.")
     return {name: value for name, _, value in pairs}
 
 
 @main.command()
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False))
-@click.option("--from", "data", metavar="DATA", help="Propose definitions for this file, folder or glob.")
+@click.option(
+    "--from",
+    "data",
+    metavar="DATA",
+    multiple=True,
+    help="Propose definitions for this file, folder or glob. Repeat it for tables to join to the first.",
+)
 @click.option("--label", metavar="COLUMN", help="The column of DATA to predict.")
+@click.option(
+    "--model",
+    type=click.Choice(["linear", "trees"]),
+    default="linear",
+    help="What the features are for. For trees, nothing is scaled or imputed.",
+)
 @click.option(
     "--set",
     "reading",
@@ -51,21 +63,33 @@ def _pairs(_context: click.Context, _option: click.Parameter, given: tuple[str, 
     help="How to read DATA, such as sheet=2024 or nulls=?. Repeat it for more.",
 )
 @json_option
-def init(folder: str, data: str | None, label: str | None, reading: dict[str, str], as_json: bool) -> None:
+def init(folder: str, data: tuple[str, ...], reading: dict[str, Any], as_json: bool, **options: Any) -> None:
     """Write a starter project that runs offline, or propose definitions for your own data.
 
-    With --from, it imputes what has gaps, reshapes what is skewed, encodes categories and expands dates.
+    With --from, it fills and scales numbers, encodes categories and free text, and expands dates.
     Comments in features.yaml say what was found, and why any column was left out.
 
     Example: featurestore init --from houses.csv --label price
     """
-    project = open_store().init(folder, data=data, label=label, **reading)
+    project = open_store().init(folder, data=data or None, **options, **reading)
     if as_json:
         print_json({"files": project.files, "set": project.training_set})
     else:
         print_line("\n".join(safe(str(file)) for file in project.files))
     enter = "" if folder == "." else f"\n  cd {shlex.quote(folder)}"
     say(f"Next:{enter}\n  featurestore register features.yaml\n  featurestore fetch {project.training_set}")
+
+
+@main.command()
+@json_option
+def schema(as_json: bool) -> None:
+    """Print the JSON Schema of a definition file, with which an editor completes each transform's settings.
+
+    Then begin the file with the line: # yaml-language-server: $schema=features.schema.json
+
+    Example: featurestore schema > features.schema.json
+    """
+    print_json(open_store().schema())
 
 
 @main.command()
@@ -261,4 +285,4 @@ def _preview(rows: list[dict[str, object]]) -> None:
     else:
         rows = rows[: max((width - max(map(len, names))) // 16, 1)]
         headers = ["column", *(f"row {number}" for number in range(len(rows)))]
-        print_table(headers, [[name, *(row[name] for row in rows)] for name in names], keep_empty=True)
+        print_table(headers, abridged([[name, *(row[name] for row in rows)] for name in names]), keep_empty=True)

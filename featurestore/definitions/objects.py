@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, model_validator
 
@@ -13,6 +13,11 @@ from featurestore.definitions.validation import SettingError, StrictModel, dump,
 from featurestore.definitions.version import Head, Kind
 from featurestore.errors import about
 from featurestore.transforms.base import builtin
+
+if TYPE_CHECKING:
+    from featurestore.definitions.keywords import FeatureKeywords, SetKeywords, SourceKeywords
+else:  # those only tell editors and type checkers which settings there are
+    FeatureKeywords = SetKeywords = SourceKeywords = type("Keywords", (), {})
 
 
 class About(StrictModel):
@@ -57,7 +62,7 @@ class Definition:
         raise NotImplementedError
 
 
-class Source(Definition):
+class Source(SourceKeywords, Definition):
     """A table of raw data: `Source("payments", path="payments.csv", time="paid_at")`, or `data=frame`."""
 
     kind = "source"
@@ -73,7 +78,7 @@ class Source(Definition):
         return dump(parsed)
 
 
-class Feature(Definition):
+class Feature(FeatureKeywords, Definition):
     """A transform of columns or of other features: `Feature("z", transform="standardize", input="payments.amount")`."""
 
     kind = "feature"
@@ -82,7 +87,7 @@ class Feature(Definition):
         return FeatureSettings.parse(settings).dump()
 
 
-class TrainingSet(Definition):
+class TrainingSet(SetKeywords, Definition):
     """A table to train on: `TrainingSet("fraud", source="payments", label="is_fraud", features=["z"])`."""
 
     kind = "set"

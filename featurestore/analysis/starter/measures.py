@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from featurestore.build.job import start_job
 from featurestore.build.ranking.association import Contingency
@@ -24,6 +25,7 @@ from featurestore.expr import NUMERIC, Column, Type, call, column
 from featurestore.expr.arrow import Floats
 from featurestore.names import ColumnNames
 from featurestore.settings import Settings
+from featurestore.sources.columns import arrow_of, column_of, frame_columns
 from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.backend import Backend
 from featurestore.storage.manifest import Snapshot
@@ -35,7 +37,7 @@ HOW_TO_SET = "Give `init` a setting with `--set NAME=VALUE`."
 _SAMPLE_ROWS, _SAMPLE_VALUES = 20_000, 10_000_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measures:
     """One column. Every column's `sample` is of the same rows."""
 
@@ -60,6 +62,7 @@ class Measures:
 class MeasuredFile:
     """A file's columns, measured on the rows that have a label."""
 
+    file: str
     columns: list[Measures]
     label: Measures | None
     unlabelled: int
@@ -86,7 +89,23 @@ def measure_file(data: Path, label: str | None, options: ReadOptions, settings: 
                 label = _find_label(label, snapshot, data)
                 rows = _labelled(rows, label, columns[label])
             found = {each.name: each for each in _measure(rows, columns, snapshot.reading)}
-            return MeasuredFile([*found.values()], None if label is None else found[label], len(frame) - len(rows))
+            labels = None if label is None else found[label]
+            return MeasuredFile(data.name, [*found.values()], labels, len(frame) - len(rows))
+
+
+def as_parquet(frame: Any) -> bytes:
+    """A pandas, Polars or Arrow frame as a file, which definitions can name."""
+
+    def values(column: Any) -> Any:
+        if (held := arrow_of(column)) is not None:
+            return held
+        return column_of([None if type(cell) is float and cell != cell else cell for cell in column.tolist()])
+
+    if not (named := frame_columns(frame)):
+        raise DataError("the frame has no columns.")
+    table = pa.table([values(column) for _, column in named], [name for name, _ in named])
+    pq.write_table(table, content := pa.BufferOutputStream())
+    return bytes(content.getvalue())
 
 
 @contextmanager
@@ -150,17 +169,23 @@ FEW_CATEGORIES = 15
 # Fewer values than this show no pattern, and may all fall outside train.
 FEW_VALUES = 10
 _CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|code|zip|zipcode|postcode))$|[a-z](Id|ID|Code)$")
+_WORDS_OF_TEXT = 4
 _YEARS = range(1500, 2200)
+
+
+def is_code(column: Measures) -> bool:
+    """Whether its name says that it holds codes, as `shop_id` and `zip` do."""
+    return bool(_CODE_NAME.search(column.name))
 
 
 def is_category(column: Measures) -> bool:
     """Whether its values are names, even if they are written as numbers."""
-    return column.type in ("string", "bool") or (column.type == "int" and bool(_CODE_NAME.search(column.name)))
+    return column.type in ("string", "bool") or (column.type == "int" and is_code(column))
 
 
 def is_identifier(column: Measures) -> bool:
     if column.known <= FEW_VALUES:
-        return column.distinct == column.known and bool(_CODE_NAME.search(column.name))
+        return column.distinct == column.known and is_code(column)
     if is_category(column):
         return column.distinct >= 0.9 * column.known
     if column.type != "int" or column.distinct < column.known or (column.least in _YEARS and column.greatest in _YEARS):
@@ -174,7 +199,12 @@ def is_identifier(column: Measures) -> bool:
 def is_free_text(column: Measures) -> bool:
     if column.type != "string" or column.distinct <= FEW_CATEGORIES or column.distinct < column.known / 10:
         return False
-    return (pc.mean(pc.count_substring_regex(column.sample, r"\S+")).as_py() or 0) >= 5
+    return words(column) >= _WORDS_OF_TEXT
+
+
+def words(column: Measures) -> float:
+    """The mean number of words in a text, counted between spaces so that the parts of a code are one."""
+    return float(pc.mean(pc.count_substring_regex(column.sample, r"\S*\pL\pL\S*")).as_py() or 0)
 
 
 def is_misread(column: Measures) -> bool:
@@ -182,22 +212,6 @@ def is_misread(column: Measures) -> bool:
     return (
         bool(column.note) and column.distinct > FEW_CATEGORIES and not pc.all(pc.utf8_is_digit(column.sample)).as_py()
     )
-
-
-def numbers(column: Measures) -> Floats:
-    """The sample's values, without its gaps."""
-    return np.asarray(column.sample.drop_null().to_numpy(), np.float64)
-
-
-def skew(values: Floats) -> float:
-    line = np.sort(values)
-    if np.count_nonzero(line[1:] != line[:-1]) < FEW_VALUES:
-        return 0.0
-    line /= max(-line[0], line[-1])  # so that their cubes cannot overflow
-    line -= line[len(line) // 2]  # so that a large mean costs no digits
-    line -= line.mean()
-    squares = line * line
-    return float((squares * line).mean() / squares.mean() ** 1.5)
 
 
 def varying_parts(column: Measures) -> list[str]:
@@ -227,7 +241,9 @@ def nearly_equals(column: Measures, label: Measures) -> bool:
 
 
 def _rank_correlation(column: Measures, label: Measures) -> float:
-    pairs = numbers(column), np.asarray(label.sample.filter(column.sample.is_valid()).to_numpy(), np.float64)
+    pairs = [
+        np.asarray(each.sample.filter(column.sample.is_valid()).to_numpy(), np.float64) for each in (column, label)
+    ]
     if len(pairs[0]) < 2 * FEW_VALUES or any(each.min() == each.max() for each in pairs):
         return 0.0
     return float(np.corrcoef(_ranks(pairs[0]), _ranks(pairs[1]))[0, 1])

@@ -1,12 +1,11 @@
-"""The features to propose for each column, and their names."""
+"""The features to propose for a table's columns. Columns of one kind are treated together."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count
 from typing import Any
-
-import numpy as np
 
 from featurestore.analysis.starter.measures import (
     FEW_CATEGORIES,
@@ -17,73 +16,56 @@ from featurestore.analysis.starter.measures import (
     is_free_text,
     is_identifier,
     is_misread,
-    numbers,
-    skew,
     varying_parts,
+    words,
 )
+from featurestore.analysis.starter.relations import Table
 from featurestore.errors import counted
 from featurestore.expr import TEMPORAL
 from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC
-from featurestore.expr.values import as_json
 from featurestore.names import fold
+
+IDENTIFIER = "an identifier."
+# Shares of gaps from which they are worth a feature in a constant column, and from which they are all that is used.
+_NOTABLE_GAPS, _MOSTLY_GAPS = 0.05, 0.8
+# Past this, the squares in a variance could overflow.
+_HUGE = 1e100
+_MOST_ONE_HOT = 40
+_MOST_TERMS, _MOST_TOPICS, _ROWS_PER_TOPIC = 20_000, 100, 20
+# With more words than this in all, their pairs are too many to count.
+_WORDS_FOR_PAIRS = 2_000_000
+_CYCLES = ("month", "day_of_week", "hour")
+_FAMILIES = {"int": "number", "float": "number", "string": "string", "bool": "bool"}
+_WINDOW_DAYS = (1, 7, 30, 365)
 
 
 class Names:
-    """A feature is named `{stem}_{suffix}`, where the stem comes from its column and the suffix is one word."""
+    """Names that clash with nothing. A feature is `{source}_{suffix}`, where the suffix is one word."""
 
-    def __init__(self, file: str, columns: Sequence[str]) -> None:
-        folded = [*map(fold, columns)]
-        self.source = _first_free(_stem(file, "data"), lambda name: any(c.startswith(f"{name}.") for c in folded))
-        self.training_set = f"{self.source}_set"
+    def __init__(self, columns: Iterable[str]) -> None:
+        self._columns = [*map(fold, columns)]
         # A feature's outputs extend its name, so no other name may start with it.
-        self._taken = {self.source, self.training_set}
-        for name in (*folded, *map(_stem, columns)):
-            self._taken.update(accumulate(name.split("_"), "{}_{}".format))
+        self._taken = {start for name in self._columns for start in accumulate(name.split("_"), "{}_{}".format)}
+        self._sources: set[str] = set()
 
-    def column(self, name: str) -> str:
-        return f"{self.source}.{name}"
+    def source(self, file: str) -> str:
+        def is_taken(name: str) -> bool:
+            return name in self._sources or any(column.startswith(f"{name}.") for column in self._columns)
 
-    def feature(self, column: str, suffix: str) -> str:
-        self._taken.add(name := _first_free(f"{_stem(column)}_{suffix}", self._taken.__contains__))
+        stem = re.sub(r"[\W_]+", "_", file.casefold())[:60].strip("_") or "data"
+        self._sources.add(name := _first_free(stem, is_taken))
+        self._taken.update(accumulate(name.split("_"), "{}_{}".format))
         return name
 
-
-def _stem(text: str, otherwise: str = "column") -> str:
-    return re.sub(r"[\W_]+", "_", text.casefold())[:60].strip("_") or otherwise
+    def feature(self, source: str, suffix: str) -> str:
+        self._taken.add(name := _first_free(f"{source}_{suffix}", self._taken.__contains__))
+        return name
 
 
 def _first_free(name: str, is_taken: Callable[[str], bool]) -> str:
     if not is_taken(name):
         return name
     return next(numbered for number in count(2) if not is_taken(numbered := f"{name}{number}"))
-
-
-IDENTIFIER = "an identifier."
-_SKEWED = 1.0
-# Shares of gaps from which the gaps get a feature of their own, and from which they are all that is used.
-_NOTABLE_GAPS, _MOSTLY_GAPS = 0.05, 0.8
-# Past this, the squares in a variance could overflow.
-_HUGE = 1e100
-
-
-@dataclass
-class Treatment:
-    """The features of one column, what was found to call for them, and those that belong in the set."""
-
-    column: Measures
-    names: Names
-    findings: list[str] = field(default_factory=list)
-    features: dict[str, dict[str, Any]] = field(default_factory=dict)
-    outputs: list[str] = field(default_factory=list)
-
-    @property
-    def raw(self) -> str:
-        return self.names.column(self.column.name)
-
-    def add(self, suffix: str, transform: str, input: str, **settings: Any) -> str:
-        name = self.names.feature(self.column.name, suffix)
-        self.features[name] = {"transform": transform, "input": input, **settings}
-        return name
 
 
 def is_reserved(column: Measures) -> bool:
@@ -98,59 +80,11 @@ def objection(column: Measures) -> str | None:
         return f"unreadable as it is: {column.doubt}"
     if not column.known or not column.distinct:
         return "empty."
-    if column.type == "list":
-        return f"lists of over {MOST_ITEMS} different items." if column.distinct > MOST_ITEMS else None
-    if column.distinct == 1 and column.gaps < _NOTABLE_GAPS * column.rows:
+    if column.type != "list" and column.distinct == 1 and column.gaps < _NOTABLE_GAPS * column.rows:
         return "constant."
     if is_misread(column):
         return f"unreadable as it is: {column.note}"
-    if is_free_text(column):
-        return "free text. Draw features from it with extract, split_text or a formula."
-    return IDENTIFIER if is_identifier(column) else None
-
-
-def treatment_for(column: Measures, label: Measures | None, names: Names) -> Treatment:
-    treatment = Treatment(column, names)
-    if column.type == "list":
-        _encode_list(treatment)
-    elif column.distinct == 1 or (column.gaps > _MOSTLY_GAPS * column.rows and not is_category(column)):
-        treatment.findings.append("only whether it has a value is used")
-        _flag_gaps(treatment)
-    elif column.type == "bool" and not column.gaps:
-        treatment.findings.append("true or false")
-        treatment.outputs.append(treatment.add("flag", "count_true", treatment.raw))
-    elif is_category(column):
-        _encode_categories(treatment, label)
-    elif column.type in TEMPORAL:
-        _expand_dates(treatment)
-    else:
-        _scale_numbers(treatment)
-    if column.gaps:
-        treatment.findings.append(f"{column.gaps:,} missing ({_percent(column.gaps / column.rows)})")
-    return treatment
-
-
-def _encode_list(treatment: Treatment) -> None:
-    treatment.findings.append(f"lists of {counted(treatment.column.distinct, 'different item')}")
-    items = treatment.add("has", "multi_hot", treatment.raw)
-    if treatment.column.gaps:
-        items = treatment.add("filled", "impute", items, strategy="constant", value=0)
-    treatment.outputs.append(items)
-
-
-def _encode_categories(treatment: Treatment, label: Measures | None) -> None:
-    """Each of these encoders takes NULL for a category, so there is nothing to impute."""
-    count = treatment.column.distinct
-    if count <= FEW_CATEGORIES:
-        treatment.findings.append(f"{count} categories")
-        name = treatment.add("is", "one_hot", treatment.raw)
-    else:
-        treatment.findings.append(f"{count:,} categories, too many for a column each")
-        if label and (has_classes(label) or _is_amount(label)):
-            name = treatment.add("target", "target_encode", treatment.raw, **_target_settings(label))
-        else:
-            name = treatment.add("share", "count_encode", treatment.raw, normalize=True)
-    treatment.outputs.append(name)
+    return IDENTIFIER if column.type != "list" and not is_free_text(column) and is_identifier(column) else None
 
 
 def has_classes(label: Measures) -> bool:
@@ -158,75 +92,188 @@ def has_classes(label: Measures) -> bool:
     return label.distinct <= FEW_CATEGORIES if is_category(label) else label.type == "int" and label.distinct == 2
 
 
-def _is_amount(label: Measures) -> bool:
-    return label.type in ("int", "float") and not is_category(label) and _has_variance(label)
+def _is_amount(column: Measures) -> bool:
+    return column.type in ("int", "float") and not is_category(column) and max(-column.least, column.greatest) < _HUGE
 
 
-def _has_variance(column: Measures) -> bool:
-    return bool(max(-column.least, column.greatest) < _HUGE)
+@dataclass
+class Section:
+    """Some features that belong together, the comment above them, and what the set takes of them."""
+
+    comment: str
+    features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    outputs: list[str] = field(default_factory=list)
 
 
-def _target_settings(label: Measures) -> dict[str, bool]:
-    return {"classes": True} if label.type == "int" and is_category(label) and label.distinct > 2 else {}
+class Treatments:
+    """The `sections` of features for some of a table's columns.
 
+    For a linear model, every feature is a number on a small scale, and has no gaps even where the rows at hand have
+    none to fill. Trees need neither, so for them numbers stay as they are.
+    """
 
-def _expand_dates(treatment: Treatment) -> None:
-    column = treatment.column
-    treatment.findings.append(
-        f"{column.type}s from {column.least.isoformat()[:10]} to {column.greatest.isoformat()[:10]}"
-    )
-    treatment.outputs.append(
-        treatment.add("part", "date_parts", _filled(treatment, "mode"), parts=varying_parts(column))
-    )
-    if column.gaps:
-        _flag_gaps(treatment)
+    def __init__(
+        self, table: Table, columns: Sequence[Measures], label: Measures | None, names: Names, *, for_trees: bool
+    ) -> None:
+        self._table, self._label, self._names, self._for_trees = table, label, names, for_trees
+        self.sections: list[Section] = []
+        if table.join and table.join.repeats:
+            self._aggregate([column for column in columns if _is_amount(column)])
+            return
+        kinds = defaultdict(list)
+        for column in columns:
+            kinds[self._treatment_of(column)].append(column)
+        for treat in (self._numbers, self._flags, self._rank, self._categories, self._texts, self._times, self._lists):
+            if treat in kinds:
+                treat(kinds[treat])
+        filled = [*kinds[self._numbers], *kinds[self._flags], *kinds[self._rank], *kinds[self._times]]
+        if gapped := [*kinds[None], *(column for column in filled if column.gaps and not for_trees)]:
+            self._begin(f"Where the gaps are, in {counted(len(gapped), 'column')}.")
+            self._output(self._add("missing", "missing_flag", self._input(gapped)))
 
+    def _treatment_of(self, column: Measures) -> Callable[[list[Measures]], None] | None:
+        """None means that only its gaps are used."""
+        is_sparse = column.gaps > _MOSTLY_GAPS * column.rows
+        if column.type == "list":
+            return self._lists
+        if column.distinct == 1 or (is_sparse and column.known < FEW_VALUES):
+            return None
+        if is_free_text(column):
+            return self._texts
+        if is_category(column):
+            return self._categories
+        if is_sparse and not self._for_trees:
+            return None
+        if column.type in TEMPORAL:
+            return self._times
+        if not _is_amount(column):
+            return self._rank
+        is_flag = column.distinct == 2 and (column.least, column.greatest) == (0, 1)
+        return self._flags if is_flag and not self._for_trees else self._numbers
 
-def _scale_numbers(treatment: Treatment) -> None:
-    column = treatment.column
-    # A raw column loses the spaces around its name, and could then clash with another.
-    if column.distinct == 2 and (column.least, column.greatest) == (0, 1) and column.name == column.name.strip():
-        treatment.findings.append("0 or 1")
-        treatment.outputs.append(_filled(treatment, "mode"))
-    else:
-        treatment.findings.append(f"numbers from {_number(column.least)} to {_number(column.greatest)}")
-        treatment.outputs.append(_reshaped(treatment, _filled(treatment, "median")))
-    if column.gaps >= _NOTABLE_GAPS * column.rows:
-        _flag_gaps(treatment)
+    def _numbers(self, columns: list[Measures]) -> None:
+        about = f"{counted(len(columns), 'column')} of numbers"
+        if self._for_trees:
+            self._begin(f"{about}, unchanged but made floats, so that a column of whole numbers takes 34.5 later.")
+            self._output(self._add("value", "power", self._input(columns), exponent=1))
+            return
+        self._begin(f"{about}: filled, capped and scaled. Their ranks let a linear model bend, and even out any skew.")
+        self._scale(self._add("filled", "impute", self._input(columns), strategy="median"))
 
+    def _scale(self, filled: str) -> None:
+        self._output(self._add("z", "standardize", self._add("capped", "clip", filled, method="std", factor=4)))
+        self._output(self._add("rank", "quantile_scale", filled))
 
-def _reshaped(treatment: Treatment, values: str) -> str:
-    """A log where that evens the values out, since it is easy to read. Ranks even out anything."""
-    column, sample = treatment.column, numbers(treatment.column)
-    if abs(lean := skew(sample)) > _SKEWED:
-        treatment.findings.append(f"skewed ({lean:.1f})")
-        offset = {"offset": 1} if column.least == 0 else {}
-        if column.least >= 0 and abs(skew(np.log(sample + offset.get("offset", 0)))) <= _SKEWED:
-            return treatment.add("z", "standardize", treatment.add("log", "log", values, **offset))
-    elif _has_variance(column):
-        return treatment.add("z", "standardize", values)
-    return treatment.add("normal", "quantile_scale", values, output="normal")
+    def _flags(self, columns: list[Measures]) -> None:
+        self._begin(f"{counted(len(columns), 'column')} of 0 and 1.")
+        self._output(self._add("flag", "impute", self._input(columns), strategy="median"))
 
+    def _rank(self, columns: list[Measures]) -> None:
+        self._begin(f"{counted(len(columns), 'column')} of numbers too large to scale, by rank.")
+        filled = self._add("filled", "impute", self._input(columns), strategy="median")
+        self._output(self._add("rank", "quantile_scale", filled))
 
-def _filled(treatment: Treatment, strategy: str) -> str:
-    column = treatment.column
-    if not column.gaps:
-        return treatment.raw
-    last_resort = (
-        {"value": as_json(column.least) if column.type in TEMPORAL else 0} if column.known < FEW_VALUES else {}
-    )
-    return treatment.add("filled", "impute", treatment.raw, strategy=strategy, **last_resort)
+    def _categories(self, columns: list[Measures]) -> None:
+        self._begin(f"{counted(len(columns), 'column')} of categories.")
+        if self._for_trees:
+            self._output(self._add("code", "ordinal", self._input(columns)))
+        else:
+            most = {"max_categories": _MOST_ONE_HOT} if any(each.distinct > _MOST_ONE_HOT for each in columns) else {}
+            self._output(self._add("is", "one_hot", self._input(columns), **most))
+        if not (many := [column for column in columns if column.distinct > FEW_CATEGORIES]):
+            return
+        label, about = self._label, f"Those with over {FEW_CATEGORIES} categories also get"
+        has_mean = label is not None and (has_classes(label) or _is_amount(label))
+        if label and has_mean:
+            self._begin(f"{about} the mean label of each, learned from other rows.")
+            by_class = {"classes": True} if label.type == "int" and is_category(label) and label.distinct > 2 else {}
+            self._output(self._scaled("effect", self._add("target", "target_encode", self._input(many), **by_class)))
+        if self._for_trees or not has_mean:
+            self._begin(f"{about} the share of the rows that each has.")
+            self._output(self._add("share", "count_encode", self._input(many), normalize=True))
 
+    def _texts(self, columns: list[Measures]) -> None:
+        self._begin(f"{counted(len(columns), 'column')} of free text: what it is about, and how it is written.")
+        texts = self._input(columns)
+        topics = min(_MOST_TOPICS, max(min(column.known for column in columns) // _ROWS_PER_TOPIC, 2))
+        pairs = {"ngrams": 2} if all(words(each) * each.known <= _WORDS_FOR_PAIRS for each in columns) else {}
+        self._output(self._add("topic", "tfidf", texts, **pairs, max_terms=_MOST_TERMS, components=topics))
+        style = self._add("style", "text_stats", texts)
+        self._output(style if self._for_trees else self._add("manner", "quantile_scale", style))
 
-def _flag_gaps(treatment: Treatment) -> None:
-    treatment.outputs.append(treatment.add("missing", "missing_flag", treatment.raw))
+    def _times(self, columns: list[Measures]) -> None:
+        self._begin(f"{counted(len(columns), 'column')} of dates or times, by the parts that vary.")
+        by_parts = defaultdict(list)
+        for column in columns:
+            by_parts[tuple(varying_parts(column))].append(column)
+        for parts, alike in by_parts.items():
+            times = self._input(alike)
+            times = times if self._for_trees else self._add("dated", "impute", times, strategy="mode")
+            self._output(self._scaled("when", self._add("part", "date_parts", times, parts=[*parts])))
+            if not self._for_trees and (cycles := [part for part in parts if part in _CYCLES]):
+                self._output(self._add("in", "one_hot", self._add("cycle", "date_parts", times, parts=cycles)))
 
+    def _lists(self, columns: list[Measures]) -> None:
+        self._begin(f"{counted(len(columns), 'column')} of lists.")
+        most = {"max_categories": MOST_ITEMS} if any(column.distinct > MOST_ITEMS for column in columns) else {}
+        items = self._add("item", "multi_hot", self._input(columns), **most)
+        self._output(items if self._for_trees else self._add("has", "impute", items, strategy="constant", value=0))
 
-def _number(value: float) -> str:
-    if 1000 <= abs(value) < 10_000:  # it may be a year
-        return f"{value:.0f}"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    def _aggregate(self, amounts: list[Measures]) -> None:
+        """Sum up the several rows that the table has for each of the set's."""
+        table, join = self._table, self._table.join
+        assert join
+        by, found = self._by(), []
+        if time := table.time:
+            self._begin(f"The rows of {table.source} that came before each row's time.")
+            days = [each for each in _WINDOW_DAYS if each < (time.greatest - time.least).days]
+            windows = {"window": [f"{each}d" for each in days[-2:]]} if days else {}
+            found.append(self._add("recency", "aggregate", table.reference(join.key), agg="time_since_last", **by))
+        else:
+            self._begin(f"All the rows of {table.source}. It has no times, so check that none of them comes too late.")
+            windows = {}
+        found.append(self._add("count", "aggregate", table.reference(join.key), agg="count", **windows, **by))
+        if amounts:
+            found.append(self._add("of", "aggregate", self._choose(amounts), agg=["mean", "sum"], **windows, **by))
+        if self._for_trees:
+            self._output(*found)
+        else:
+            self._scale(self._add("filled", "impute", found, strategy="median", value=0))
 
+    def _begin(self, comment: str) -> None:
+        joined = f"From {self._table.source}: " if self._table.join and not self._table.join.repeats else ""
+        self.sections.append(Section(joined + comment))
 
-def _percent(share: float) -> str:
-    return "under 1%" if share < 0.01 else "over 99%" if share > 0.99 else f"{share:.0%}"
+    def _add(self, suffix: str, transform: str, input: Any, **settings: Any) -> str:
+        name = self._names.feature(self._table.source, suffix)
+        reads_feature = isinstance(input, str) and "." not in input
+        short = {"short_names": True} if reads_feature else {}
+        self.sections[-1].features[name] = {"transform": transform, "input": input, **settings, **short}
+        return name
+
+    def _output(self, *features: str) -> None:
+        self.sections[-1].outputs += features
+
+    def _scaled(self, suffix: str, feature: str) -> str:
+        return feature if self._for_trees else self._add(suffix, "standardize", feature)
+
+    def _by(self) -> dict[str, Any]:
+        join = self._table.join
+        return {"by": {join.key.name: join.row_key.name}} if join and join.key.name != join.row_key.name else {}
+
+    def _input(self, columns: list[Measures]) -> Any:
+        """What stands for some columns in the rows of the set."""
+        chosen = self._choose(columns)
+        return self._add("joined", "lookup", chosen, **self._by()) if self._table.join else chosen
+
+    def _choose(self, columns: list[Measures]) -> Any:
+        """A selector of the columns, if it is shorter than a list of them."""
+        table, names = self._table, {column.name for column in columns}
+        families = sorted({_FAMILIES[column.type] for column in columns if column.type in _FAMILIES})
+        types = {type for type, family in _FAMILIES.items() if family in families}
+        pickable = [each.name for each in table.columns if each.type in types and each not in (table.key, table.time)]
+        excepted = [name for name in pickable if name not in names]
+        if not names <= set(pickable) or len(excepted) + 2 >= len(names):
+            return [table.reference(column) for column in table.columns if column.name in names]
+        selector = {"source": table.source, "type": families if len(families) > 1 else families[0]}
+        return selector | ({"except": excepted} if excepted else {})

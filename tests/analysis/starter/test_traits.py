@@ -14,13 +14,6 @@ def measures(values):
     return Measures("x", "float", len(values), len(values), len(set(values)), pa.chunked_array([values]))
 
 
-def test_skew_is_scipys_at_any_scale():
-    values = np.random.default_rng(0).lognormal(size=500)
-    for each in (values, values * 1e200, values + 1e6):
-        assert traits.skew(each) == pytest.approx(stats.skew(values))
-    assert traits.skew(np.array([*range(9), 1000.0])) == 0 < traits.skew(np.array([*range(10), 1000.0]))
-
-
 def test_a_column_is_suspected_from_a_rank_correlation_of_98_percent():
     label, noise = np.random.default_rng(0).normal(size=(2, 500))
     columns = [np.exp(-label - size * noise).round(1) for size in (0.1, 0.15, 0.2, 0.3)]
