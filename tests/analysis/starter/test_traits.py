@@ -3,7 +3,6 @@ import sys
 
 import numpy as np
 import pyarrow as pa
-import pytest
 from scipy import stats
 
 from featurestore.analysis.starter import measures as traits
