@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.deployment.conftest import redis_server  # noqa: F401
 from tests.storage.servers import aws, bucket, postgres, postgres_server, s3_server, shared  # noqa: F401
 
 

@@ -4,11 +4,13 @@ An entry is the entity's own if some row looked it up before the erasure, and no
 e-mail address, and whatever a formula made of them, without knowing what any transform means.
 """
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +20,7 @@ import pyarrow.parquet as pq
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.errors import FeatureStoreError
 from featurestore.expr.arrow import Mask, conform, python_values
-from featurestore.expr.nodes import Call, Constant, Expr, Lookup, ParamTable, Vector, bottom_up
+from featurestore.expr.nodes import Call, Constant, Expr, Lookup, ParamTable, Vector, bottom_up, identity
 from featurestore.expr.plan import Plan, Step
 from featurestore.expr.terms import Analyzer
 from featurestore.expr.values import as_json
@@ -33,6 +35,7 @@ Evaluate = Callable[[Sequence[Expr]], pa.Table]
 _TESTS, _CHOICES = ("same", "list_contains"), ("coalesce", "case")
 # Transforms that can learn a value of a column which their expression does not read, such as a group's commonest.
 _COPYING = ("group", "impute")
+_BYTES = (pa.binary(), pa.large_binary())
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,8 @@ class PlanEraser:
         if own:
             self._remove_values(data, own)
         self._rename(step, data, [] if step.transform in _COPYING else own)
-        if any(isinstance(node, Vector) and node.table and node.method != "tfidf" for node in nodes):
-            self.not_reached.append(f"the fitted estimator of feature {step.name}, which cannot be edited")
+        if any(map(_is_estimator, nodes)):
+            self.not_reached.append(f"what the estimator of feature {step.name} has learned, which can be whole rows")
         return data
 
     def _own_values(self, step: Step, nodes: Sequence[Expr]) -> Iterator[Any]:
@@ -121,6 +124,11 @@ class PlanEraser:
             node.table: node for node in nodes if isinstance(node, Vector) and node.method == "tfidf"
         }.values():
             yield from self._own_terms(node)
+        texts = {arg for node in nodes if _is_estimator(node) for arg in node.args if arg.type == "string"}
+        if self._key.text and any(
+            self._key.text in self._vanished(each) for each in {identity(t): t for t in texts}.values()
+        ):
+            yield self._key.text
         if step.transform in _COPYING and self._key.text and self._key.text in learned:
             yield self._key.text
 
@@ -162,6 +170,8 @@ class PlanEraser:
                     self.changed |= {output.id for output in step.outputs} if node.type == "string" else set()
             elif node.method == "tfidf":
                 rows = _with_cells(rows, "term", {term: self._stand_in_for(term) for term in own})
+            elif own:
+                rows = _with_estimators_renaming(rows, own[0], self._stand_in_for(own[0]))
             if not rows.equals(table.rows):
                 found[table] = rows
         return found
@@ -252,6 +262,29 @@ def _leaves(data: Any) -> Iterator[Any]:
 def texts_in(data: Any) -> Iterator[str]:
     """The strings among the values of some JSON data."""
     return (each for each in _leaves(data) if isinstance(each, str))
+
+
+def _is_estimator(node: Expr) -> bool:
+    return isinstance(node, Vector) and node.method == "sklearn"
+
+
+def _with_estimators_renaming(table: pa.Table, old: str, new: str) -> pa.Table:
+    """A table of skops archives, in which one category is renamed. Their JSON holds each text as JSON in turn."""
+
+    def renamed(archive: bytes) -> bytes:
+        with ZipFile(io.BytesIO(archive)) as source, ZipFile(result := io.BytesIO(), "w") as target:
+            for member in source.infolist():
+                content = source.read(member)
+                if member.filename.endswith(".json"):
+                    content = content.replace(*(json.dumps(json.dumps(each)).encode() for each in (old, new)))
+                target.writestr(member, content)
+        return result.getvalue()
+
+    columns = [
+        pa.array([cell and renamed(cell) for cell in each.to_pylist()], each.type) if each.type in _BYTES else each
+        for each in table.columns
+    ]
+    return pa.table(columns, names=table.column_names)
 
 
 def _distinct(table: pa.Table) -> pa.Table:

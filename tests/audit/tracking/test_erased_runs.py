@@ -1,0 +1,54 @@
+import mlflow
+import pandas as pd
+import pytest
+
+from featurestore.errors import StoreError
+from tests.audit.traces import areas, traces
+
+KEY = "ann.zyxwv"
+ROWS = f"customer,x,y\n{KEY},1,0\n{KEY},2,1\nbob,3,0\ncy,6,1\n"
+SEEN = {"seen": {"transform": "count_encode", "input": "rows.customer"}}
+SETTINGS = {"sources": {"rows": {"key": "customer"}}, "label": "y"}
+
+
+def test_a_run_keeps_its_id_and_gets_the_rewritten_build(store, built, client, logged_runs):
+    deleted, build = built(ROWS + "di,7,0\n", SEEN, **SETTINGS), built(ROWS, SEEN, **SETTINGS)
+    store.gc(delete=deleted)
+    runs, run = {each.info.run_id for each in logged_runs()}, store.fetch(build).result.mlflow_run
+    mlflow.set_tracking_uri(store.tracking_uri)
+    with mlflow.start_run() as trained:
+        store.link(build)
+    held = traces(store.path, KEY)
+    assert "mlartifacts" in areas(store.path, KEY)
+
+    assert set(store.erase("rows", KEY, dry_run=True).mlflow_runs) == runs and traces(store.path, KEY) == held
+    done = store.erase("rows", KEY)
+
+    assert traces(store.path, KEY) == []
+    assert set(done.mlflow_runs) == runs == {each.info.run_id for each in logged_runs()}
+    assert f"run runs:/{trained.info.run_id} and its models, which were trained on build {build}" in done.not_reached
+    assert client.get_run(run).data.metrics["rows.train"] == 2
+    pipeline = mlflow.pyfunc.load_model(f"runs:/{run}/pipeline")
+    assert pipeline.predict(pd.DataFrame({"customer": [KEY, "bob"]}))["seen"].tolist() == [0, 1]
+    assert (store.sync().builds, store.erase("rows", KEY).mlflow_runs) == ({}, [])
+
+
+def test_a_run_that_has_the_key_as_a_param_is_replaced(store, built, logged_runs):
+    build = built(ROWS, {"who": {"transform": "impute", "input": "rows.customer", "strategy": "mode"}}, **SETTINGS)
+    (old,) = logged_runs()
+    assert "mlflow.db" in areas(store.path, KEY)
+    store.erase("rows", KEY)
+    (new,) = logged_runs()
+    assert traces(store.path, KEY) == []
+    assert store.fetch(build).result.mlflow_run == new.info.run_id != old.info.run_id
+
+
+def test_an_erasure_is_not_finished_while_mlflow_is_down(store, built, port, monkeypatch):
+    built(ROWS, SEEN, **SETTINGS)
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port.getsockname()[1]}")
+        with pytest.raises(StoreError, match="The erasure is not finished"):
+            store.erase("rows", KEY)
+    assert ["has not finished" in each["message"] for each in store.verify()["problems"]] == [True]
+    store.erase("rows", KEY)
+    assert store.verify()["problems"] == traces(store.path, KEY) == []
