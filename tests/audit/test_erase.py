@@ -239,6 +239,14 @@ def test_no_fit_keeps_the_key(store, built, feature):
     assert_verifies(store)
 
 
+def test_a_column_of_another_key_that_begins_alike_keeps_its_name(store, built):
+    build = built(
+        {"customer": ["ann", "ann.b", "mary_ann"]}, {"is": {"transform": "one_hot", "input": "rows.customer"}}, **PLAIN
+    )
+    store.erase("rows", "ann")
+    assert store.fetch(build).features == ["is_erased1", "is_ann.b", "is_mary_ann"]
+
+
 def test_a_key_of_several_columns(store, built, cli):
     rows = {"region": ["n", "s", "n"], "number": [7, 7, 8], "note": [ANN, "b", "c"]}
     build = built(rows, None, features=["rows.note"], sources={"rows": {"key": ["region", "number"]}})

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.errors import FeatureStoreError
 from featurestore.expr.arrow import Mask, conform, python_values
-from featurestore.expr.nodes import Call, Constant, Expr, Lookup, ParamTable, Vector, bottom_up, identity
+from featurestore.expr.nodes import Call, Constant, Element, Expr, Lookup, ParamTable, Vector, bottom_up, identity
 from featurestore.expr.plan import Plan, Step
 from featurestore.expr.terms import Analyzer
 from featurestore.expr.values import as_json
@@ -205,33 +205,43 @@ class PlanEraser:
                 if "defaults" in node:
                     node["defaults"] = [None if is_own(each) else each for each in node["defaults"]]
 
+        def listed(item: Any) -> Any:
+            """A category, or the name that an estimator gives its column."""
+            if is_own(item):
+                return self._stand_in_for(item)
+            return self._without_key(item) if step["transform"] == "sklearn" and isinstance(item, str) else item
+
         def without(params: Any) -> Any:
             if isinstance(params, dict):
                 return params if params.get("kind") == "table" else {k: without(v) for k, v in params.items()}
             if isinstance(params, list):
-                return [self._stand_in_for(each) if is_own(each) else each for each in params]
+                return list(map(listed, params))
             return None if is_own(params) else params
 
         step["params"] = without(step["params"])
 
     def _rename(self, step: Step, data: dict[str, Any], own: Sequence[Any]) -> None:
-        """Rename the columns that end in one of `own`, and those that are named after such a column in turn."""
-        for value in own:
-            self._stand_in_for(value)
-
-        def anew(text: str) -> str:
-            for old, new in sorted(self._stand_ins.items(), key=lambda pair: -len(pair[0])):
-                text = word(old).sub(new, text)
-            return text
-
-        inherits = any(read.id in self.renamed for output in step.outputs for read in output.expr.columns())
-        for output in step.outputs if own or inherits else ():
+        """Rename the columns that stand for one of `own`, and those that are named after such a column in turn."""
+        endings = tuple(f"{mark}{suffix(value)}" for value in own for mark in ":_")
+        for output in step.outputs:
+            constants = {
+                as_json(node.value) for node in output.expr.walk() if isinstance(node, Constant) and node.type != "list"
+            }
+            is_own = output.id.endswith(endings) if isinstance(output.expr, Element) else not constants.isdisjoint(own)
             feature, _, ending = output.id.partition(":")
-            if anew(ending) != ending:
-                self.renamed[output.id] = f"{feature}:{anew(ending)}"
-                self.renamed[output.name] = f"{step.name}_{anew(ending)}"
-        if inherits:  # a transform that ran on each of its inputs keeps its parameters by their names
-            data["params"] = {anew(name): each for name, each in data["params"].items()}
+            inherits = any(read.id in self.renamed for read in output.expr.columns())
+            if (is_own or inherits) and (new := self._without_key(ending)) != ending:
+                self.renamed |= {output.id: f"{feature}:{new}", output.name: f"{step.name}_{new}"}
+                # A transform that ran on each of its inputs keeps its parameters by their names.
+                data["params"] = {
+                    self._without_key(name) if inherits and ending.startswith(name) else name: each
+                    for name, each in data["params"].items()
+                }
+
+    def _without_key(self, text: str) -> str:
+        for old, new in sorted(self._stand_ins.items(), key=lambda pair: -len(pair[0])):
+            text = word(old).sub(new, text)
+        return text
 
     def _stand_in_for(self, value: Any) -> str:
         count = len(self._stand_ins)
