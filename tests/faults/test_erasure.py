@@ -80,7 +80,7 @@ def test_every_machine_and_every_server_loses_the_key(shared, postgres, bucket, 
         found = {"s3"} if any(holds(each.get()["Body"].read(), KEY) for each in bucket.objects.all()) else set()
         with redis.Redis.from_url(redis_server.url) as client:
             client.config_set("rdbcompression", "no")
-            found |= {"redis"} if any(holds(name + client.dump(name), KEY) for name in client.keys()) else set()
+            found |= {"redis"} if any(holds(name + client.dump(name), KEY) for name in client.scan_iter()) else set()
         with psycopg.connect(postgres, autocommit=True) as connection:
             connection.execute("CHECKPOINT")
             pages = "SELECT pg_read_binary_file(pg_relation_filepath(oid)) FROM pg_class WHERE oid >= 16384"
