@@ -33,6 +33,7 @@ from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import Column, ParamTable
 from featurestore.expr.plan import ROW, Plan, Step, map_tables
 from featurestore.storage.backend import Backend
+from featurestore.storage.erasures import Erasures
 
 _LABEL, _WEIGHT = "#label", "#weight"
 # The share of `memory_limit` that remembered folds may take.
@@ -80,8 +81,7 @@ class TrainRows:
         y = as_frame(pa.table({data.labels[0]: raw[_LABEL]})).squeeze("columns")
         weights = floats(raw[_WEIGHT]) if _WEIGHT in columns else None
         notes = sample_note(len(raw), int(train.sum()), f"{data.stored.manifest.set} is scored", seed)
-        memory = _MEMORIES.setdefault(backend, _Memory(backend.settings.memory_limit // _MEMORY_SHARE))
-        return cls(data, recipe, raw, raw[_LABEL], y, weights, folding, notes, memory)
+        return cls(data, recipe, raw, raw[_LABEL], y, weights, folding, notes, _memory_of(backend))
 
     @property
     def name(self) -> str:
@@ -148,7 +148,16 @@ class _Memory:
                 self._room += self._held.popitem(last=False)[1][1]
 
 
-_MEMORIES: WeakKeyDictionary[Backend, _Memory] = WeakKeyDictionary()
+# Each store's memory, with the number of erasures that there had been when it began.
+_MEMORIES: WeakKeyDictionary[Backend, tuple[int, _Memory]] = WeakKeyDictionary()
+
+
+def _memory_of(backend: Backend) -> _Memory:
+    """An erasure changes values without changing their keys, so all that was remembered before it is forgotten."""
+    erasures = len(Erasures(backend).events)
+    if backend not in _MEMORIES or _MEMORIES[backend][0] != erasures:
+        _MEMORIES[backend] = erasures, _Memory(backend.settings.memory_limit // _MEMORY_SHARE)
+    return _MEMORIES[backend][1]
 
 
 class _RememberedFold(Earlier):

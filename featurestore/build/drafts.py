@@ -26,8 +26,6 @@ def commit(draft: DraftBackend, references: Sequence[str], message: str) -> tupl
     """What was registered in the parent, and the ids of the builds that it gained."""
     if not references:
         raise DefinitionError('name what to commit, as in `draft.commit("churn")`.')
-    if draft.erasures_at_start.are_outdated():
-        raise DefinitionError("a key has been erased since this draft began, and it may hold it. Open a new draft.")
     draft.follow()
     parent, versions = draft.parent, draft.registry.versions
     keys = [versions.find(reference).key for reference in references]

@@ -43,11 +43,11 @@ class DraftBackend(Backend):
         self.parent = parent
         self.folder = folder
         self.is_shared = False
-        self.erasures_at_start = Erasures(parent)
         self.registry = Registry(replace(parent.settings, registry=_url(folder).render_as_string()))
         # The names that the draft has changed, and that someone has changed in the parent since.
         self.conflicts: set[Name] = set()
         # The parent as it was last seen.
+        self._erasures: Erasures | None = None
         self._last_event: Event | None = None
         self._parents_heads: dict[Name, Row] = {}
         self._parents_builds: set[str] = set()
@@ -61,13 +61,14 @@ class DraftBackend(Backend):
         stack = ExitStack()
         draft = cls(parent, stack.enter_context(scratch_folder(parent.settings.home)))
         draft.close = weakref.finalize(draft, _end, stack, draft.folder, parent.files, os.getpid())
+        draft._erasures = Erasures(parent)
         _create_registry(draft.folder)
         draft.follow()
         return draft
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process, such as a worker of a grid search, reads the same folder."""
-        return _reopen, (self.parent.settings, self.folder)
+        return _reopen, (self.parent if isinstance(self.parent, DraftBackend) else self.parent.settings, self.folder)
 
     @cached_property
     def files(self) -> Files:
@@ -97,9 +98,14 @@ class DraftBackend(Backend):
         """Take in whatever the parent has recorded since it was last seen."""
         if not self.is_open:
             raise StoreError("this draft has been closed. Open another with `store.draft()`.")
+        if isinstance(self.parent, DraftBackend):
+            self.parent.follow()
         with self._following:
             if self.parent.registry.events.last() == self._last_event:
                 return
+            if self._erasures and self._erasures.are_outdated():
+                self.close()
+                raise StoreError("a key has been erased since this draft began, and it may hold it. Open a new draft.")
             last_event, theirs = _read_whole(self.parent.registry)
             with self.registry.database.writing() as connection:
                 ids = _take_versions(connection, theirs)
@@ -203,8 +209,8 @@ def _create_registry(folder: Path) -> None:
     engine.dispose()
 
 
-def _reopen(settings: Settings, folder: Path) -> DraftBackend:
-    return DraftBackend(Backend(settings), folder)
+def _reopen(parent: DraftBackend | Settings, folder: Path) -> DraftBackend:
+    return DraftBackend(Backend(parent) if isinstance(parent, Settings) else parent, folder)
 
 
 def _end(stack: ExitStack, folder: Path, parent: Files, owner: int) -> None:

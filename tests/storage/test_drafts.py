@@ -2,6 +2,7 @@ import gc
 import json
 import pickle
 
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
@@ -10,6 +11,7 @@ from sklearn.pipeline import Pipeline
 
 from featurestore import Feature, FeatureStore, FeatureStoreError, Source, TrainingSet
 from featurestore.build.materialize import Materializer
+from featurestore.store import Draft
 
 ROWS = "x,y\n1,2\n2,4\n,6\n4,8\n5,10\n100,12\n"
 FILLED = Feature("filled", transform="impute", input="rows.x", description="With no gaps")
@@ -145,6 +147,31 @@ def test_ideas_that_read_a_replaced_version_must_be_registered_again(store):
     draft.register(idea(2, "u"))
     draft.commit("u")
     assert store.fetch("u").to_pandas().idea[2] == 8
+
+
+def test_a_draft_of_a_draft_commits_to_that_one(store):
+    before, outer = history(store), store.draft(idea(2, "u"))
+    inner = Draft(outer)
+    inner.register(idea(3, "u"))
+    tried = inner.build("u").build
+    assert pickle.loads(pickle.dumps(inner.transformer("u"))).xy()[1].sum() == 42
+    inner.commit("u")
+    inner.close()
+    assert outer.fetch(tried).to_pandas().idea[0] == 3 and history(store) == before
+
+
+@pytest.mark.slow
+def test_workers_in_other_processes_read_a_drafts_own_history(tmp_path):
+    rows = pd.DataFrame({"id": 1, "at": pd.date_range("2026-01-01", periods=9), "x": 1.0, "y": np.arange(9) / 2})
+    draft = FeatureStore(tmp_path / "new").draft(
+        Source("rows", data=rows, key="id", time="at"),
+        Feature("before", transform="aggregate", input="rows.x", agg="sum", window="30d"),
+        TrainingSet("t", source="rows", label="y", split="none", features=["before"]),
+    )
+    features = draft.transformer("t")
+    model = Pipeline([("features", features), ("model", LinearRegression())])
+    search = GridSearchCV(model, {"features__before__window": ["2d", "30d"]}, cv=features.cv(2), n_jobs=2)
+    assert search.fit(*features.xy()).best_params_ == {"features__before__window": "30d"}
 
 
 @pytest.mark.parametrize("verb", ["publish", "promote", "push", "log_model", "sync", "gc"])
