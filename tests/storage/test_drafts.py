@@ -174,6 +174,24 @@ def test_workers_in_other_processes_read_a_drafts_own_history(tmp_path):
     assert search.fit(*features.xy()).best_params_ == {"features__before__window": "30d"}
 
 
+def test_an_erasure_ends_a_draft_and_what_compare_remembers(tmp_path):
+    (tmp_path / "rows.csv").write_text("id,y\n" + "".join(f"{n},{n / 2}\n" for n in range(8)))
+    (tmp_path / "sizes.csv").write_text("id,size\n" + "".join(f"{n},{n}\n" for n in range(8)))
+    store = FeatureStore(tmp_path / "new")
+    store.register(
+        *(Source(name, path=f"{name}.csv", key="id") for name in ("rows", "sizes")),
+        Feature("filled", transform="impute", input="sizes.size", strategy="constant", value=0),
+        TrainingSet("t", source="rows", label="y", split="none", features=["filled"]),
+    )
+    build, draft = store.build("t").build, store.draft()
+    assert store.compare(build, folds=2).table.score[0] == pytest.approx(1) and draft.fetch(build).rows
+    store.erase("sizes", 7)
+    assert store.compare(build, folds=2).table.score[0] < 0.9
+    with pytest.raises(FeatureStoreError, match="a key has been erased since this draft began"):
+        draft.commit("t")
+    assert not list((store.path / "tmp").iterdir())
+
+
 @pytest.mark.parametrize("verb", ["publish", "promote", "push", "log_model", "sync", "gc"])
 def test_what_would_outlast_a_draft_is_refused(tmp_path, verb):
     with pytest.raises(FeatureStoreError, match=f"a draft cannot `{verb}`"):
