@@ -15,6 +15,9 @@ from featurestore.sources.parquet import Writer
 from featurestore.storage.erasures import ErasedKeys
 from featurestore.threads import ThreadBudget
 
+# The store's own column in a batch of pushed rows, which says no more than a position does.
+_ORDER = "#order"
+
 
 def are_erased(keys: ErasedKeys, columns: Sequence[pa.ChunkedArray]) -> Mask:
     """Which rows hold one of `keys`, given the key's columns. Each distinct key is hashed once."""
@@ -56,7 +59,11 @@ def write_blanked(path: Path, rows: Mask, target: Path, budget: ThreadBudget) ->
 def _blanked(table: pa.Table, rows: Mask) -> pa.Table:
     """The new table has none of the old one's metadata, in which pandas can keep values too."""
     positions = pa.array(np.arange(len(table)), mask=rows)
-    return pa.table([_plain(each).take(positions) for each in table.columns], names=table.column_names)
+    columns = [
+        each if name == _ORDER else _plain(each).take(positions)
+        for name, each in zip(table.column_names, table.columns, strict=True)
+    ]
+    return pa.table(columns, names=table.column_names)
 
 
 def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:

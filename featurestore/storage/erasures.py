@@ -1,8 +1,11 @@
 """What the store remembers of each erased key: a keyed hash, by which it knows the key if it comes again.
 
-An erasure is three kinds of event. `erasing` names the file that holds the hash, and from then on every new snapshot
-leaves the key out. A `rewritten` event redirects one build from its old manifest, and so from its old files, to new
-ones. `erased` says that the old files are gone, and tells other machines to drop their copies.
+An erasure is four kinds of event:
+
+- `erasing` names the file that holds the hash. From then on, every new snapshot leaves the key out.
+- `redirected` gives the files that take the place of some batches of pushed rows.
+- `rewritten` redirects one build from its old manifest, and so from its old files, to new ones.
+- `erased` says that the old files are gone, and tells other machines to drop their copies.
 """
 
 from __future__ import annotations
@@ -13,6 +16,8 @@ from contextlib import suppress
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
+from pydantic import field_serializer
+
 from featurestore.names import ColumnNames
 from featurestore.storage.backend import Backend, write_whole
 from featurestore.storage.files import Record, StoredFile
@@ -20,7 +25,7 @@ from featurestore.storage.files import Record, StoredFile
 if TYPE_CHECKING:
     from featurestore.storage.registry.events import Event
 
-BEGUN, REWRITTEN, FINISHED = "erasing", "rewritten", "erased"
+BEGUN, REDIRECTED, REWRITTEN, FINISHED = "erasing", "redirected", "rewritten", "erased"
 _HEEDED = "last-erasure"
 
 
@@ -32,6 +37,10 @@ class ErasedKeys(Record):
     digests: frozenset[str] = frozenset()
     # The key of the version of the source that is being read, which may have renamed `columns`.
     renamed: tuple[str, ...] = ()
+
+    @field_serializer("digests")
+    def _in_order(self, digests: frozenset[str]) -> list[str]:
+        return sorted(digests)
 
     def digest(self, key: Iterable[Any]) -> str:
         spelled = repr([spelling(part) for part in key]).encode(errors="backslashreplace")
@@ -67,6 +76,7 @@ class Erasures:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.events = backend.registry.events.of_action(BEGUN)
+        self._redirects = backend.registry.events.of_action(REDIRECTED) if self.events else []
 
     def of_source(self, name: str, key: Sequence[str] = ()) -> list[ErasedKeys]:
         """A source's erased keys, together as far as they share their columns. `key` is as for `ErasedKeys.under`."""
@@ -83,8 +93,16 @@ class Erasures:
         return ErasedKeys.model_validate_json(path.read_bytes())
 
     def are_outdated(self) -> bool:
-        """Whether another erasure has begun since."""
-        return len(self._backend.registry.events.of_action(BEGUN)) > len(self.events)
+        """Whether an erasure has since changed what a new snapshot would hold."""
+        now = Erasures(self._backend)
+        return (len(now.events), len(now._redirects)) != (len(self.events), len(self._redirects))
+
+
+def redirected(file: StoredFile, events: Iterable[Event]) -> StoredFile:
+    """The file that stands for a batch of pushed rows, after some `redirected` events."""
+    for event in events:
+        file = StoredFile(**event.details["files"][file.path]) if file.path in event.details["files"] else file
+    return file
 
 
 def unheeded(backend: Backend) -> Event | None:
