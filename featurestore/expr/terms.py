@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Unit = Literal["word", "char", "char_wb"]
 
+_MARKS = ".,;:!?\"'()"
 _WORD, _SPACES = re.compile(r"\w\w+"), re.compile(r"\s\s+")
 
 
@@ -60,7 +61,9 @@ class Analyzer:
         if self.unit == "char_wb" or (self.unit == "word" and self.longest == 1):
             lists = pc.ascii_split_whitespace(pieces)
             pieces, starts = lists.values, lists.offsets.to_numpy()
-        encoded, columns, ends = pieces.dictionary_encode(), array("i"), array("q", [0])
+        if self.unit == "word":  # so that `Soup,` and `soup` are one piece
+            pieces = pc.ascii_lower(pc.ascii_trim(pieces, _MARKS))
+        encoded, columns, ends = pieces.dictionary_encode(), array("i"), array("i", [0])
         for piece in encoded.dictionary.to_pylist():
             columns.extend(number(self.terms(piece)))
             ends.append(len(columns))
