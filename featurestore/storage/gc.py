@@ -18,6 +18,7 @@ from featurestore.display import Shown
 from featurestore.errors import StoreError
 from featurestore.storage.backend import Backend
 from featurestore.storage.caches import size_of, surplus
+from featurestore.storage.erasures import REDIRECTED, redirected
 from featurestore.storage.files import AREAS, MARKS, Files, StoredFile, abandoned, is_stored_name, remove_scratch
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry.builds import BuildEntry
@@ -196,7 +197,9 @@ class Needs:
         for entry in registry.builds.all():
             if entry.id not in self._ignored and entry.manifest["path"] not in self._read:
                 self._add_build(entry)
-        self._add(*(StoredFile(**event.details["part"]["file"]) for event in registry.events.of_action("pushed")))
+        pushed = [StoredFile(**event.details["part"]["file"]) for event in registry.events.of_action("pushed")]
+        redirects = registry.events.of_action(REDIRECTED)
+        self._add(*(redirected(file, redirects) for file in pushed))
         # A frame's snapshot is its only copy, and an archived source can be restored.
         for head in registry.versions.heads("source"):
             if "snapshot" in head.location:
