@@ -50,7 +50,7 @@ class _Table:
     def add_written(self, group: Group) -> int:
         return self.add_group((file for _, file in group.pieces), (piece for piece, _ in group.pieces))
 
-    def add(self, slot: "_Slot", group: int, stored_as: str, nulls: int) -> None:
+    def add(self, slot: "_Slot", group: int, stored_as: str, nulls: int, flag: int | None = None) -> None:
         self.columns[slot.name] = BuildColumn(
             name=slot.name,
             type=slot.column.type,
@@ -60,6 +60,7 @@ class _Table:
             group=group,
             stored_as=stored_as,
             nulls=nulls,
+            flag=flag,
         )
 
 
@@ -137,7 +138,7 @@ class Materializer:
                     numbers[group] = self._table.add_group(
                         manifest.groups[held.group], manifest.pieces.get(held.group, ())
                     )
-                self._table.add(slot, numbers[group], held.stored_as, held.nulls)
+                self._table.add(slot, numbers[group], held.stored_as, held.nulls, held.flag)
                 self._gaps |= {id: manifest.gaps[id] for id in binder.upstream([slot.column]) if id in manifest.gaps}
                 self.columns_reused += slot.role != "bookkeeping"
         return [slot for slot in slots if slot.key not in found]
@@ -168,11 +169,12 @@ class Materializer:
 
     def _add_groups(self, groups: Sequence[Group], slots: Sequence[_Slot], plan: Plan) -> None:
         """Put the slots in the table, with the counts of their groups' pieces added up."""
-        definitions, places = self._fitted.binder.definitions, dict[str, tuple[int, str, int]]()
+        definitions, places = self._fitted.binder.definitions, dict[str, tuple[int, str, int, int | None]]()
         for group in groups:
             number, pieces = self._table.add_written(group), [piece for piece, _ in group.pieces]
             for name, each in group.columns.items():
-                places.setdefault(each.id, (number, name, sum(piece.nulls.get(name, 0) for piece in pieces)))
+                nulls = sum(piece.nulls.get(name, 0) for piece in pieces)
+                places.setdefault(each.id, (number, name, nulls, group.flags.get(each.id)))
             for id in upstream(group.columns.values(), definitions):
                 if isinstance(definitions.get(id), History):
                     count = sum(piece.found_nothing.get(id, 0) for piece in pieces)

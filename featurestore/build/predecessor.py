@@ -1,7 +1,7 @@
 """What a set's last build holds that is still right on today's data, so that a build costs what changed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, reduce
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 from featurestore.build.dataset import read_columns
 from featurestore.build.derived import frame_of
 from featurestore.build.job import Job
-from featurestore.build.writer import Group, StoredPiece, digest_of, piece_limit
+from featurestore.build.writer import Group, StoredPiece, digest_of, piece_limit, place_of_flag
 from featurestore.definitions.version import Key
 from featurestore.engine.changes import Changes, Shared, shared_mask, shared_rows
 from featurestore.engine.frame import Frame
@@ -63,12 +63,11 @@ class Predecessor:
         """The answers of a join that still hold, if the table has all its columns and they fit in memory."""
         columns = [column(id, node.type) for id, node in nodes.items()]
         fits = 8 * len(nodes) * len(local) <= local.resources.memory_limit // 16
-        if not fits or len(self._unchanged(columns, local)) < len(nodes):
+        flagged = [each for each in self._unchanged(columns, local) if self._columns[each.id].flag is not None]
+        if not fits or len(flagged) < len(nodes):
             return None
-        held = [self._columns[id].model_copy(update={"name": id}) for id in nodes]
-        held += [each.model_copy(update={"name": EMPTY + each.id, "stored_as": EMPTY + each.id}) for each in held]
         try:
-            positions, table = self._read([self._columns[ROW]])[0].to_numpy(), self._read(held)
+            positions, table = self._read([self._columns[ROW]])[0].to_numpy(), self._read_history(nodes)
         except StoreError:
             return None
         today = np.full(self._manifest.source_rows, -1)
@@ -96,7 +95,8 @@ class Predecessor:
         shared = [each for at, each in enumerate(pieces) if all(holds[name][at] for name in kept)]
         shared = self._worth_sharing(shared, local)
         joins = joins_among(upstream(kept.values(), local.definitions), local.definitions)
-        return Group(kept, shared if all(_finds_events(nodes, shared) for nodes in joins) else [])
+        flags = {each.id: flag for each in kept.values() if (flag := self._columns[each.id].flag) is not None}
+        return Group(kept, shared if all(_finds_events(nodes, shared) for nodes in joins) else [], flags)
 
     def _pieces(self, group: int) -> list[StoredPiece]:
         return list(map(StoredPiece, self._manifest.pieces[group], self._manifest.groups[group]))
@@ -155,6 +155,15 @@ class Predecessor:
                     self._affected |= self._changes.affected(nodes, local, is_old)
                 except (DataError, StoreError):  # if it is today's data that is at fault, the join will say so
                     self._affected |= dict.fromkeys(nodes, is_old)
+
+    def _read_history(self, ids: Iterable[str]) -> pa.Table:
+        """Some columns of history by id, and their `EMPTY` flags."""
+        held = [self._columns[id].model_copy(update={"name": id}) for id in ids]
+        places = {each.id: place_of_flag(each.flag) for each in held if each.flag is not None}
+        packed = [each.model_copy(update={"name": EMPTY + each.id, "stored_as": places[each.id][0]}) for each in held]
+        table = self._read([*held, *packed])
+        empty = {EMPTY + id: table[EMPTY + id].to_numpy() & bit > 0 for id, (_, bit) in places.items()}
+        return pa.table({id: table[id] for id in places} | empty)
 
     def _read(self, columns: Sequence[BuildColumn]) -> pa.Table:
         return read_columns(self._manifest.groups, columns, self._build.locate, self._job.resources.threads)

@@ -16,10 +16,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from featurestore.engine.frame import PART_ROWS, Part, gaps_between
 from featurestore.engine.local import EMPTY, OUT, LocalEngine, Splits
-from featurestore.expr.arrow import Mask
+from featurestore.expr.arrow import Mask, flags, whole
 from featurestore.expr.history import History
 from featurestore.expr.nodes import DRAW, Column
 from featurestore.expr.plan import LABEL_ID, ROW, SPLIT, SPLITS, upstream
@@ -46,6 +47,9 @@ class Group:
 
     columns: Mapping[str, Column]
     pieces: list[StoredPiece] = field(default_factory=list)
+    # By the id of each column of history, the number of its flag. It is set in the rows that found nothing, so that a
+    # later build can take the column up without the join.
+    flags: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -59,13 +63,13 @@ class Written:
 
     @classmethod
     def joined(cls, partitions: Sequence[Self]) -> Self:
-        whole, *rest = partitions
+        first, *rest = partitions
         for partition in rest:
-            whole.found_nothing.update(partition.found_nothing)
-            for group, more in zip([whole.splits, *whole.groups], [partition.splits, *partition.groups], strict=True):
+            first.found_nothing.update(partition.found_nothing)
+            for group, more in zip([first.splits, *first.groups], [partition.splits, *partition.groups], strict=True):
                 if group and more:
                     group.pieces += more.pieces
-        return whole
+        return first
 
 
 def write_rows(
@@ -88,7 +92,7 @@ def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
     batches = iter(batches)
     first, path = next(batches), staging.new_path()
     # Numbers gain little from a dictionary or from compression, and both take several times longer than the writing.
-    whole = [
+    integers = [
         field.name for field in first.schema if pa.types.is_integer(field.type) or pa.types.is_temporal(field.type)
     ]
     text = [field.name for field in first.schema if not pa.types.is_primitive(field.type)]
@@ -97,7 +101,7 @@ def write_parquet(batches: Iterable[pa.Table], staging: Staging) -> StoredFile:
         first.schema,
         use_dictionary=text,
         compression=dict.fromkeys(text, "snappy"),
-        column_encoding=dict.fromkeys(whole, "DELTA_BINARY_PACKED"),
+        column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
         write_batch_size=_ROWS_PER_PAGE,
         max_rows_per_page=_ROWS_PER_PAGE,
         write_statistics=False,
@@ -121,6 +125,11 @@ def digest_of(values: Splits | Mask) -> str:
     return hashlib.sha256((np.packbits(values) if values.dtype == bool else values).data).hexdigest()[:32]
 
 
+def place_of_flag(number: int) -> tuple[str, np.uint8]:
+    """The stored column that holds a flag, and its bit there. Parquet is many times slower to write booleans."""
+    return f"#flags {number // 8}", np.uint8(1 << number % 8)
+
+
 def _grouped(columns: Mapping[str, Column], local: LocalEngine) -> list[Group]:
     together = sharing_vectors(columns, local.rows(columns.values()).definitions)
     grouped = set(chain(*together))
@@ -128,7 +137,12 @@ def _grouped(columns: Mapping[str, Column], local: LocalEngine) -> list[Group]:
     # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
     width = max(_COLUMNS_PER_GROUP, len(names) // 32)
     some = [*together, *(names[start : start + width] for start in range(0, len(names), width))]
-    return [Group({name: columns[name] for name in group}) for group in some]
+
+    def group_of(names: Sequence[str]) -> Group:
+        joined = (columns[name].id for name in names if isinstance(local.definitions.get(columns[name].id), History))
+        return Group({name: columns[name] for name in names}, flags={id: at for at, id in enumerate(joined)})
+
+    return list(map(group_of, some))
 
 
 class _Task(NamedTuple):
@@ -174,7 +188,7 @@ class _Writer:
             engine, tasks = self._all_rows() if gaps is None else self._rows_in(gaps, columns)
             engine.rows(columns)  # even with no rows, since a join refuses faulty events
             mask = self.members if gaps is None else None
-            writers = {number: _GroupWriter(groups[number].columns, engine, mask, self._staging) for number in numbers}
+            writers = {number: _GroupWriter(groups[number], engine, mask, self._staging) for number in numbers}
             work += [(number, writer, task) for number, writer in writers.items() for task in tasks]
         total, finished = sum(piece.rows for *_, task in work for piece in task.planned), list[int]()
 
@@ -228,13 +242,11 @@ def _with_pieces(group: Group, more: Iterable[StoredPiece]) -> Group:
 
 
 class _GroupWriter:
-    """Computes a group's columns and, beside them, where each column behind them is NULL or found nothing.
+    """Computes a group's columns and, beside them, where each column behind them is NULL or found nothing."""
 
-    A column of history is stored with its `EMPTY` flags, so that a later build can take it up without the join.
-    """
-
-    def __init__(self, columns: Mapping[str, Column], local: LocalEngine, mask: Mask | None, staging: Staging) -> None:
-        self._names, self._staging, definitions = list(columns), staging, local.definitions
+    def __init__(self, group: Group, local: LocalEngine, mask: Mask | None, staging: Staging) -> None:
+        columns, definitions = group.columns, local.definitions
+        self._names, self._flags, self._staging = list(columns), group.flags, staging
         behind = upstream(columns.values(), definitions)
         computed = {id: definitions[id] for id in behind if id in definitions and id != LABEL_ID}
         self._joins = [id for id, expr in computed.items() if isinstance(expr, History)]
@@ -257,11 +269,10 @@ class _GroupWriter:
 
     def _write(self, piece: Piece, batches: Iterable[pa.Table], report: Callable[[int], None]) -> StoredPiece:
         nulls, introduced, found_nothing = Counter[str](), Counter[str](), Counter[str]()
-        flags = [EMPTY + id for id in self._joins if id in self._stored]
 
         def counted(batch: pa.Table) -> pa.Table:
             report(batch.num_rows)
-            stored = batch.select([*(f".{name}" for name in self._names), *flags]).rename_columns(self._names + flags)
+            stored = pa.table({name: batch[f".{name}"] for name in self._names} | self._packed_flags(batch))
             nulls.update({name: stored[name].null_count for name in self._names})
             introduced.update({id: self._introduced(batch, id, inputs) for id, inputs in self._inputs.items()})
             found_nothing.update({id: _count_true(batch[EMPTY + id]) for id in self._joins})
@@ -270,6 +281,13 @@ class _GroupWriter:
         file = write_parquet(map(counted, batches), self._staging)
         counts = {"nulls": dict(+nulls), "introduced": dict(+introduced), "found_nothing": dict(+found_nothing)}
         return StoredPiece(piece.model_copy(update=counts), file)
+
+    def _packed_flags(self, batch: pa.Table) -> dict[str, NDArray[np.uint8]]:
+        packed: dict[str, NDArray[np.uint8]] = defaultdict(lambda: np.zeros(batch.num_rows, np.uint8))
+        for id, number in self._flags.items():
+            name, bit = place_of_flag(number)
+            packed[name] |= flags(whole(batch[EMPTY + id])) * bit
+        return packed
 
     def _introduced(self, batch: pa.Table, id: str, inputs: Sequence[str]) -> int:
         """The NULLs of a column that came from inputs that were not NULL."""
@@ -283,8 +301,8 @@ class _GroupWriter:
         return _count_true(nulls) and _count_true(reduce(pc.and_not, map(is_null, inputs), nulls))
 
 
-def _count_true(flags: pa.ChunkedArray) -> int:
-    return sum(chunk.true_count for chunk in flags.chunks)
+def _count_true(values: pa.ChunkedArray) -> int:
+    return sum(chunk.true_count for chunk in values.chunks)
 
 
 def _cut(batches: Iterator[pa.Table], sizes: Iterable[int]) -> Iterator[Iterator[pa.Table]]:

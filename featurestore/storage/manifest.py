@@ -121,6 +121,8 @@ class BuildColumn(Record):
     group: int
     stored_as: str
     nulls: int
+    # For history, the number of the flag that its files hold for each row that found nothing.
+    flag: int | None = None
 
 
 class Piece(Record):
