@@ -20,6 +20,7 @@ from benchmarks import (
     shapes,
     small_files,
     survey,
+    text,
     tracking,
 )
 from benchmarks.harness import Options
@@ -43,6 +44,8 @@ WORKLOADS = {
     "two-hops": history.two_hops,
     "daily": daily.daily,
     "thirty-days": daily.thirty_days,
+    "text": text.text,
+    "text-row": text.text_row,
     "one-row": serving.one_row,
     "online": serving.online_read,
     "http": serving.http,

@@ -64,6 +64,8 @@ TARGETS = [
     Target("Two hops", "two-hops", 3, 8, WARM),
     Target("Two hops, empty store", "two-hops", 1, 2, COLD),
     Target("Daily", "daily", 15, 40),
+    Target("Text", "text", 1, 2),
+    Target("Text, one row", "text-row", 20, 50),
     Target("One row", "one-row", 1_000, 3_000),
     Target("Online read", "online", 2, 5),
     Target("HTTP", "http", 2),
