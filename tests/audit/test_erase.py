@@ -177,6 +177,36 @@ def test_rows_that_only_refer_to_the_entity_stay(store, built):
     assert_verifies(store)
 
 
+def test_a_row_whose_label_came_from_the_erased_entity_goes(store, built):
+    shops = {"shop": [1, 2, 3], "closed": [1, 0, 1]}
+    sources = {"rows": {"key": "customer"}, "shops": {"key": "shop"}}
+    rows = {"customer": [5, 6, 7], "shop": [1, 2, 3], "x": [4, 5, 6]}
+    build = built(rows, None, tables={"shops": shops}, sources=sources, features=["rows.x"], label="shops.closed")
+    store.erase("shops", 1)
+    assert table(store, build)[["x", "closed"]].to_numpy().tolist() == [[5, 0], [6, 1]]
+    assert_verifies(store)
+
+
+def test_a_build_can_lose_all_its_rows(store, built):
+    build = built({"customer": [ANN, ANN], "amount": [1.0, 2.0]}, {"usual": FEATURES["usual"]}, **PLAIN)
+    store.erase("rows", ANN)
+    assert (len(store.fetch(build).to_arrow()), traces(store.path, ANN)) == (0, [])
+    assert store.transform(build, pd.DataFrame({"customer": ["bob"]}))["usual"].tolist() == [1.5]
+    assert_verifies(store)
+
+
+def test_an_erased_build_can_be_explained_compared_and_reported(store, built, tmp_path):
+    old = built(payments(), FEATURES, **SET)
+    store.erase("rows", ANN)
+    new = store.build("t").build
+    for build in (old, new):
+        explained = json.dumps(store.explain(build, "spent", row=1))
+        assert "cy@example.org" in explained and ANN not in explained
+    assert store.diff(old, new) and store.drift(old, new)
+    store.report(tmp_path / "report.html")
+    assert ANN not in (tmp_path / "report.html").read_text()
+
+
 def test_a_file_shared_with_a_build_that_never_read_the_source(store, built):
     tables = {"people": {"customer": [1, 2], "email": [ANN, "bob"]}}
     settings = {"tables": tables, "sources": {"rows": {"key": "customer"}, "people": {"key": "customer"}}}

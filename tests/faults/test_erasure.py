@@ -1,7 +1,13 @@
 """`erase` when it is killed, and on a store that several machines share."""
 
+import io
+import os
 import shutil
 import signal
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -10,6 +16,7 @@ import redis
 from featurestore import FeatureStore
 from tests.audit.traces import areas, holds, traces
 from tests.faults.test_interruptions import STEPS, spread
+from tests.storage.test_released_store import RELEASED
 
 pytestmark = pytest.mark.slow
 
@@ -40,8 +47,8 @@ def prepare(store, folder):
 
 
 def check_erased(store, builds):
-    assert [store.fetch(build).to_arrow().to_pydict() for build in builds] == [BOB, BOB]
-    online = store.online("fraud")
+    assert [store.fetch(build).to_arrow().to_pydict() for build in builds] == [BOB] * len(builds)
+    online = store.online("fraud", max_staleness="1h")
     assert [online.get({"customer": who}).features for who in (KEY, "bob")] == [
         {"seen": 0, "spent": 0},
         {"seen": 2, "spent": 8},
@@ -97,3 +104,19 @@ def test_every_machine_and_every_server_loses_the_key(shared, postgres, bucket, 
     check_erased(other, builds)
     other.build("fraud")
     assert servers_that_hold_it() == set()
+
+
+def test_a_store_that_the_first_release_wrote(store, tmp_path):
+    command = ["git", "archive", RELEASED, "featurestore", "migrations"]
+    if (archive := subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)).returncode:
+        pytest.skip("needs a clone with its history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(tmp_path / "release", filter="data")
+    (tmp_path / "features.yaml").write_text(DEFINITIONS)
+    (tmp_path / "payments.csv").write_text(PAYMENTS)
+    make = "s = featurestore.FeatureStore(); s.register('features.yaml'); s.build('fraud'); s.publish('fraud')"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "release")}
+    subprocess.run([sys.executable, "-c", f"import featurestore; {make}"], env=environment, check=True)
+    assert "online" in areas(store.path, KEY)
+    store.erase("payments", KEY)
+    check_erased(store, [row["build"] for row in store.list("builds")])

@@ -19,7 +19,7 @@ from featurestore.build.job import Job
 from featurestore.build.replay import Replay
 from featurestore.build.writer import write_parquet
 from featurestore.definitions.version import Key as VersionKey
-from featurestore.engine.local import EMPTY, OUT
+from featurestore.engine.local import EMPTY, OUT, Splits
 from featurestore.engine.streams import differing
 from featurestore.errors import FeatureStoreError
 from featurestore.expr.arrow import Mask, conform
@@ -175,12 +175,10 @@ class BuildEraser:
         job = self._job
         return Replay(Job(job.backend, job.staging, job.resources), self._build)
 
-    def _replay(self, manifest: Manifest, splits: Any = None) -> Replay:
+    def _replay(self, manifest: Manifest, splits: Splits | None = None) -> Replay:
         """The build as `manifest` describes it, with its rows divided as before unless `splits` are given."""
-        job, build = (
-            self._job,
-            Build(self._build.manifest_file, self._job.staging.path, self._build.folders, self._build.trusted),
-        )
+        job, old = self._job, self._build
+        build = Build(old.manifest_file, job.staging.path, old.folders, old.trusted)
         build.manifest = manifest
         replay = Replay(Job(job.backend, job.staging, job.resources), build)
         replay.splits = self._before.splits if splits is None else splits
@@ -197,9 +195,7 @@ class BuildEraser:
                 leaving |= are_erased(self._snapshots.hashed, before.local.collect(keys).columns)
         stale, members = self._reading_other_rows(), (before.splits != OUT) & ~leaving
         for label in before.plan.label.values():
-            if not stale.isdisjoint(upstream([label], before.definitions)) and (
-                values := self._try(after, label, members)
-            ):
+            if values := self._recomputed(after, label, members, stale):
                 leaving[members] |= values.is_null().to_numpy()
         return leaving
 
@@ -222,14 +218,12 @@ class BuildEraser:
         raw, own = replay.plan.raw, self._snapshots.keys_of(replay.layout.source)
         is_erased_source = replay.layout.source in self._held
         for id, node in self._joins.items():
-            by_name = {
-                raw[key.id].name: row for key, row in zip(node.keys, node.row_keys, strict=True) if key.id in raw
-            }
             if not self._is_erased(node):
                 continue
-            keys = [
-                by_name[name] for name in self._snapshots.keys_of(replay.job.source(node.source)).columns_among(by_name)
-            ]
+            pairs = zip(node.keys, node.row_keys, strict=True)
+            by_name = {raw[key.id].name: of_row for key, of_row in pairs if key.id in raw}
+            erased = self._snapshots.keys_of(replay.job.source(node.source))
+            keys = [by_name[name] for name in erased.columns_among(by_name)]
             if not keys or any(key.id not in raw or key.id in replay.definitions for key in keys):
                 continue
             names = [raw[key.id].name for key in keys]
@@ -249,7 +243,10 @@ class BuildEraser:
             if id not in self._by_entity or node.outcome or sum(map(self._is_erased, node.hops())) > 1
         }
 
-    def _try(self, replay: Replay, column: Column, rows: Mask) -> pa.ChunkedArray | None:
+    def _recomputed(self, replay: Replay, column: Column, rows: Mask, stale: set[str]) -> pa.ChunkedArray | None:
+        """A column's values in some rows, if it reads one of the `stale` ids and can be computed."""
+        if stale.isdisjoint(upstream([column], replay.definitions)):
+            return None
         try:
             return replay.local.collect([column], rows)[0]
         except FeatureStoreError as error:
@@ -273,11 +270,8 @@ class BuildEraser:
             held = [pair for pair in zip(old.columns, manifest.columns, strict=True) if pair[0].group == group]
             fresh = {}
             for was, now in held:
-                each = Column(now.type, (), now.id)
-                if not stale.isdisjoint(upstream([each], final.definitions)) and (
-                    got := self._try(final, each, members)
-                ):
-                    fresh[was.stored_as] = got.take(ranks)
+                if values := self._recomputed(final, Column(now.type, (), now.id), members, stale):
+                    fresh[was.stored_as] = values.take(ranks)
             stored_as = {was.stored_as: was.stored_as if was.id == now.id else now.name for was, now in held}
             new, nulls, differ = self._rewrite(files, stored_as, kept, fresh, is_real[kept])
             groups.append(new)

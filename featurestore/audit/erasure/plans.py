@@ -280,13 +280,14 @@ def _is_estimator(node: Expr) -> bool:
 
 def _with_estimators_renaming(table: pa.Table, old: str, new: str) -> pa.Table:
     """A table of skops archives, in which one category is renamed. Their JSON holds each text as JSON in turn."""
+    before, after = (json.dumps(json.dumps(each)).encode() for each in (old, new))
 
     def renamed(archive: bytes) -> bytes:
         with ZipFile(io.BytesIO(archive)) as source, ZipFile(result := io.BytesIO(), "w") as target:
             for member in source.infolist():
                 content = source.read(member)
                 if member.filename.endswith(".json"):
-                    content = content.replace(*(json.dumps(json.dumps(each)).encode() for each in (old, new)))
+                    content = content.replace(before, after)
                 target.writestr(member, content)
         return result.getvalue()
 

@@ -30,6 +30,8 @@ def erase_online(
                 continue
             head = store.head()
             live = publications.event(publication=publications.live_id(head))
+            if (last := publications.event()) and "place" not in last.details:  # the first release's, which has no head
+                live = last
         if not live or (begun.sequence and live.sequence > begun.sequence and not head.pending):
             continue
         cleaned.append(f"the publication of '{name}' in {store}")
