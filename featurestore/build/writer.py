@@ -127,7 +127,7 @@ def digest_of(values: Splits | Mask) -> str:
 
 def place_of_flag(number: int) -> tuple[str, np.uint8]:
     """The stored column that holds a flag, and its bit there. Parquet is many times slower to write booleans."""
-    return f"#flags {number // 8}", np.uint8(1 << number % 8)
+    return f"{EMPTY}{number // 8}", np.uint8(1 << number % 8)
 
 
 def _grouped(columns: Mapping[str, Column], local: LocalEngine) -> list[Group]:
