@@ -83,7 +83,8 @@ def _table(lines: Sequence[str]) -> str:
 
 def _cell(tag: str, value: Any) -> str:
     side = "right" if type(value) in (int, float) else "left"
-    return f'<{tag} style="text-align: {side}">{"" if _is_empty(value) else text_html(brief(value))}</{tag}>'
+    text = "" if _is_empty(value) else text_html(brief(value))
+    return f'<{tag} style="text-align: {side}; white-space: nowrap">{text}</{tag}>'
 
 
 def _some(texts: Iterable[str], count: int) -> str:

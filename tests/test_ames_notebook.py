@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from sklearn.metrics import r2_score
+from sklearn.metrics import mean_absolute_error
 
 from featurestore import FeatureStore
 
@@ -20,6 +20,7 @@ def test_the_notebook_is_short_and_holds_no_outputs():
 def test_the_notebook_keeps_one_idea_of_twenty_and_writes_a_good_submission(tmp_path):
     import nbclient
     import nbformat
+    from lightgbm import LGBMRegressor
 
     from examples.ames.data import write
 
@@ -27,7 +28,10 @@ def test_the_notebook_keeps_one_idea_of_twenty_and_writes_a_good_submission(tmp_
     nbclient.execute(notebook := nbformat.read(NOTEBOOK, 4), cwd=str(tmp_path))
     nbformat.write(notebook, tmp_path / "ames.ipynb")
     answers, submission = (pd.read_csv(tmp_path / name) for name in ("answers.csv", "submission.csv"))
-    assert submission.PID.equals(answers.PID) and r2_score(answers.price, submission.price) > 0.87
+    train, test = (pd.read_csv(tmp_path / name).select_dtypes("number") for name in ("train.csv", "test.csv"))
+    by_hand = LGBMRegressor(n_jobs=1, verbose=-1).fit(train[test.columns], train.price).predict(test)
+    assert submission.PID.equals(answers.PID)
+    assert mean_absolute_error(answers.price, submission.price) < mean_absolute_error(answers.price, by_hand)
     store = FeatureStore(tmp_path / ".featurestore")
     (idea,) = [event.name for event in store.audit() if event.kind == "feature" and "_x_" in event.name]
     assert {each.set for each in store.list("builds")} == {"train_set", f"with_{idea}"}

@@ -46,7 +46,20 @@ def test_users_text_stays_text_in_every_result(store, define):
     telling += [store.lineage("t"), store.explain("t", "f", 0)]
     others = [registration, data.result, store.audit(), store.verify(), store.diff("t", "t"), store.gc(dry_run=True)]
     for result in [*telling, *others, store.promote("t", "prod"), store.init("starter")]:
-        assert Page(result).tags <= {"div", "p", "b", "small", "span", "table", "tr", "th", "td", "img"}
+        assert Page(result).tags <= {
+            "div",
+            "p",
+            "b",
+            "small",
+            "span",
+            "table",
+            "tr",
+            "th",
+            "td",
+            "img",
+            "details",
+            "summary",
+        }
         assert len(repr(result)) < 1500
     assert all(MARKUP in Page(result).text for result in telling)
     assert "img" in Page(store.rank("t")).tags

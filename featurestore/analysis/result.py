@@ -52,11 +52,12 @@ class Analysis:
         return "\n".join([self.title, table, *self.notes])
 
     def _repr_html_(self) -> str:
-        """The figure, which holds the title and the notes, and then the head of the table."""
+        """The figure, which holds the title and the notes, and the head of the table, folded away."""
         self._save(picture := io.BytesIO(), format="png", dpi=100)
         source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
         table = table_html(self.arrow[:MOST_ROWS].to_pylist(), len(self.arrow))
-        return f'<div><img src="{source}" alt="{escape(self.title)}" style="max-width: 100%">{table}</div>'
+        image = f'<img src="{source}" alt="{escape(self.title)}" style="max-width: 100%">'
+        return f"<div>{image}<details><summary>table</summary>{table}</details></div>"
 
     @cached_property
     def table(self) -> pd.DataFrame:

@@ -31,6 +31,8 @@ _NOTABLE_GAPS, _MOSTLY_GAPS = 0.05, 0.8
 # Past this, the squares in a variance could overflow.
 _HUGE = 1e100
 _MOST_ONE_HOT = 40
+# Boosting can tell so many codes apart. Below that, a mean label adds little but the noise of its folds.
+_TREE_BINS = 255
 _MOST_TERMS, _MOST_TOPICS, _ROWS_PER_TOPIC = 20_000, 100, 20
 # With more words than this in all, their pairs are too many to count.
 _WORDS_FOR_PAIRS = 2_000_000
@@ -180,17 +182,20 @@ class Treatments:
         else:
             most = {"max_categories": _MOST_ONE_HOT} if any(each.distinct > _MOST_ONE_HOT for each in columns) else {}
             self._output(self._add("is", "one_hot", self._input(columns), **most))
-        if not (many := [column for column in columns if column.distinct > FEW_CATEGORIES]):
-            return
-        label, about = self._label, f"Those with over {FEW_CATEGORIES} categories also get"
-        has_mean = label is not None and (has_classes(label) or _is_amount(label))
-        if label and has_mean:
-            self._begin(f"{about} the mean label of each, learned from other rows.")
-            by_class = {"classes": True} if label.type == "int" and is_category(label) and label.distinct > 2 else {}
-            self._output(self._scaled("effect", self._add("target", "target_encode", self._input(many), **by_class)))
-        if self._for_trees or not has_mean:
-            self._begin(f"{about} the share of the rows that each has.")
+        many = [column for column in columns if column.distinct > FEW_CATEGORIES]
+        has_mean = self._label is not None and (has_classes(self._label) or _is_amount(self._label))
+        if many and (self._for_trees or not has_mean):
+            self._begin(f"Those with over {FEW_CATEGORIES} categories also get the share of the rows that each has.")
             self._output(self._add("share", "count_encode", self._input(many), normalize=True))
+        if has_mean:
+            self._mean_label(columns, _TREE_BINS if self._for_trees else FEW_CATEGORIES)
+
+    def _mean_label(self, columns: list[Measures], over: int) -> None:
+        if not (label := self._label) or not (many := [column for column in columns if column.distinct > over]):
+            return
+        self._begin(f"Those with over {over} categories also get the mean label of each, learned from other rows.")
+        by_class = {"classes": True} if label.type == "int" and is_category(label) and label.distinct > 2 else {}
+        self._output(self._scaled("effect", self._add("target", "target_encode", self._input(many), **by_class)))
 
     def _texts(self, columns: list[Measures]) -> None:
         self._begin(f"{counted(len(columns), 'column')} of free text: what it is about, and how it is written.")

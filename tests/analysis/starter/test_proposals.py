@@ -312,7 +312,7 @@ def test_any_table_builds_as_proposed(data, rows, labelled, model):
     try:
         Proposed(columns, names[0] if labelled else None, model)
     except DataError as error:
-        assert "can be made a feature" in str(error) or "has no values" in str(error)
+        assert any(why in str(error) for why in ("can be made a feature", "has no values", "nothing to learn"))
 
 
 @pytest.mark.slow
