@@ -110,6 +110,16 @@ def test_a_dry_run_lists_the_same_and_changes_nothing(store, built):
     assert vars(would) | {"dry_run": False} == vars(store.erase("rows", ANN))
 
 
+def test_a_build_that_never_had_the_key_is_left_alone(store, built):
+    build = built(payments("eve"), FEATURES, **SET)
+    before = store.fetch(build).stored.manifest_file
+    done = store.erase("rows", ANN)
+    assert (done.rows, done.builds, done.snapshots, store.fetch(build).stored.manifest_file) == (0, [], {}, before)
+    assert store.fetch(built(payments(), FEATURES, **SET)).result.row_changes == {"erased": -10}
+    checked = store.verify()
+    assert checked["problems"] == checked["not_checked"] == traces(store.path, ANN) == []
+
+
 def test_the_log_records_the_act_and_erasing_again_changes_nothing(store, built):
     build = built(payments(), FEATURES, **SET)
     store.erase("rows", ANN, message="Request 2041")

@@ -17,9 +17,9 @@ from featurestore.audit.erasure.plans import Key, PlanEraser, replaced, texts_in
 from featurestore.build.dataset import read_columns
 from featurestore.build.job import Job
 from featurestore.build.replay import Replay
-from featurestore.build.writer import write_parquet
+from featurestore.build.writer import place_of_flag, write_parquet
 from featurestore.definitions.version import Key as VersionKey
-from featurestore.engine.local import EMPTY, OUT, Splits
+from featurestore.engine.local import OUT, Splits
 from featurestore.engine.streams import differing
 from featurestore.errors import FeatureStoreError
 from featurestore.expr.arrow import Mask, conform
@@ -278,7 +278,7 @@ class BuildEraser:
             recomputed += [now.name for was, now in held if was.stored_as in differ]
             for was, now in held:
                 name = stored_as[was.stored_as]
-                columns[now.name] = now.model_copy(update={"stored_as": name, "nulls": nulls[name]})
+                columns[now.name] = now.model_copy(update={"stored_as": name, "nulls": nulls[name], "flag": None})
         sizes = Counter(places[SPLIT].filter(kept).cast(pa.string()).to_pylist())
         gone = len(kept) - int(kept.sum())
         changes = {
@@ -340,7 +340,8 @@ class BuildEraser:
 
 def _others(schema: pa.Schema, own: Collection[str]) -> list[str]:
     """A file's other columns of values. The flags that say where history found nothing are no one's data."""
-    return [name for name in schema.names if name not in own and not name.startswith(EMPTY)]
+    flags = {place_of_flag(number)[0] for number in range(len(schema))}
+    return [name for name in schema.names if name not in own and name not in flags]
 
 
 def _values(replay: Replay, exprs: Sequence[Expr], rows: Mask) -> pa.Table:
