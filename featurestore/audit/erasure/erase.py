@@ -26,7 +26,16 @@ from featurestore.expr.nodes import Type
 from featurestore.expr.values import as_type, local_times, plain
 from featurestore.names import fold
 from featurestore.storage.backend import Backend, author, git_commit
-from featurestore.storage.erasures import BEGUN, FINISHED, REWRITTEN, ErasedKeys, Erasures, note_heeded, spelling
+from featurestore.storage.erasures import (
+    BEGUN,
+    FINISHED,
+    REWRITTEN,
+    ErasedKeys,
+    Erasures,
+    note_heeded,
+    spelling,
+    unheeded,
+)
 from featurestore.storage.files import AREAS, CollectedError, abandoned, remove_scratch
 from featurestore.storage.gc import Needs, collect
 from featurestore.storage.manifest import Snapshot
@@ -217,7 +226,12 @@ class _Work:
     def finish(self) -> None:
         self._registry.database.vacuum()
         details = {"erasure": self._number, "rows": self._done.rows, "builds": len(self._done.builds)}
-        self._registry.events.append([self._event(FINISHED, details)])
+        with self._registry.transaction():
+            is_clean = not unheeded(self._backend)  # of other machines' erasures
+            self._registry.events.append([self._event(FINISHED, details)])
+            finished = self._registry.events.of_action(FINISHED)[-1]
+        if is_clean:
+            note_heeded(self._backend, finished)
 
     def beyond_reach(self) -> Iterator[str]:
         """What can hold the entity's data, and is not the store's to change."""
