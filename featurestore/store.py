@@ -770,7 +770,7 @@ class Draft(FeatureStore):
     """
 
     publish, promote, log_model, link = map(_refused, ("publish", "promote", "log_model", "link"))
-    push, pull, sync, gc, erase, draft = map(_refused, ("push", "pull", "sync", "gc", "erase", "draft"))
+    push, sync, gc, erase = map(_refused, ("push", "sync", "gc", "erase"))
 
     def __init__(self, parent: FeatureStore) -> None:
         from featurestore.storage.draft import DraftBackend

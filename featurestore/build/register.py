@@ -10,7 +10,7 @@ from featurestore.build.absent_data import StandIns, note_snapshots
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.build.merging import Bases, Merge, where
 from featurestore.definitions.changes import differences, setting_changes
-from featurestore.definitions.linker import Draft, Linker, Name, dependents
+from featurestore.definitions.linker import Linker, Name, Proposed, dependents
 from featurestore.definitions.loading import Definitions, load
 from featurestore.definitions.objects import Definition, Recorded, Source
 from featurestore.definitions.version import Head, Key, Version, reads_files
@@ -102,7 +102,7 @@ class _Proposal:
         self._job, self._heads, self._given, self._retiring = job, merge.heads, given, retiring
         self._current = {name: head.version.key for name, head in merge.heads.items() if not head.archived}
         self._locations = {name: _location(each, job.backend.settings.home) for name, each in given.items()}
-        # What comes from another registry, such as a draft's, was not written in this folder, and has no base here.
+        # What comes from another registry, such as a written's, was not written in this folder, and has no base here.
         self._written = {name: each for name, each in given.items() if not isinstance(each, Recorded)}
         self._behind = merge.behind(self._written, self._locations, force=force)
         self._taken = {name: each for name, each in given.items() if name not in self._behind}
@@ -138,13 +138,13 @@ class _Proposal:
         # A function's next version would be made from this folder's module, which may lack the colleague's edit.
         frozen = {name for name in self._behind if reads_files(heads[name].settings)}
         inheriting = sorted(dependents(job.graph, current, taken) - taken.keys() - self._retiring - frozen)
-        drafts = {name: Draft(definition.settings, definition.subject) for name, definition in taken.items()}
+        proposed = {name: Proposed(definition.settings, definition.subject) for name, definition in taken.items()}
         for name in inheriting:
-            drafts[name] = Draft(heads[name].settings, f"{name[0]} '{name[1]}', which depends on this change")
+            proposed[name] = Proposed(heads[name].settings, f"{name[0]} '{name[1]}', which depends on this change")
         try:
-            linked = Linker(job.graph, current, drafts, self._pinned, snapshot_of).link()
+            linked = Linker(job.graph, current, proposed, self._pinned, snapshot_of).link()
         except FeatureStoreError as error:
-            for kind, failed in (name for name in inheriting if str(error).startswith(drafts[name].subject)):
+            for kind, failed in (name for name in inheriting if str(error).startswith(proposed[name].subject)):
                 reference = f"{kind}:{failed}" if sum(name[1] == failed for name in heads) > 1 else failed
                 error.args = (f"{error} If it is no longer wanted, add `--archive {reference}`.",)
             raise

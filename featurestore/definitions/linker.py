@@ -99,7 +99,7 @@ Name = tuple[Kind, str]
 
 
 @dataclass(frozen=True)
-class Draft:
+class Proposed:
     """A definition that is to be given a version. `subject` names it in messages."""
 
     settings: dict[str, Any]
@@ -122,7 +122,7 @@ def dependents(graph: Graph, current: Mapping[Name, Key], names: Iterable[Name])
 
 
 class Linker:
-    """Links `drafts` against each other and the `current` versions, all of which `graph` holds.
+    """Links `proposed` against each other and the `current` versions, all of which `graph` holds.
 
     `pinned` finds the version of a feature that a number or a hash stands for, and adds it to the graph.
     """
@@ -131,40 +131,40 @@ class Linker:
         self,
         graph: Graph,
         current: Mapping[Name, Key],
-        drafts: Mapping[Name, Draft],
+        proposed: Mapping[Name, Proposed],
         pinned: Callable[[str, str], Key],
         snapshot_of: Callable[[Key], Schema],
     ) -> None:
         self._graph = graph
         self._current = current
-        self._drafts = dict(drafts)
+        self._proposed = dict(proposed)
         self._pinned = pinned
         self._binder = Binder(graph, snapshot_of)
-        self._sources = {name for kind, name in (*current, *drafts) if kind == "source"}
-        self._features = {name for kind, name in (*current, *drafts) if kind == "feature"}
+        self._sources = {name for kind, name in (*current, *proposed) if kind == "source"}
+        self._features = {name for kind, name in (*current, *proposed) if kind == "feature"}
         self._namespace = Namespace(self._sources, self._features)
         self._linked: dict[Name, Key] = {}
         self._parsed: dict[str, FeatureSettings] = {}
         self._depths: dict[Key, int] = {}
 
     def link(self) -> dict[Name, Key]:
-        """The version of each draft, inputs first. New ones are added to the graph."""
+        """The version of each proposed definition, inputs first. New ones are added to the graph."""
         self._refuse_takeovers()
         for kind in KINDS:
-            names = [name for of_kind, name in self._drafts if of_kind == kind]
+            names = [name for of_kind, name in self._proposed if of_kind == kind]
             link = {"source": self._link_source, "feature": self._link_feature, "set": self._link_set}[kind]
             if kind == "source":
-                names.sort(key=lambda name: "keys_of" in self._drafts["source", name].settings)
+                names.sort(key=lambda name: "keys_of" in self._proposed["source", name].settings)
             for name in self._in_order(names) if kind == "feature" else names:
-                draft = self._drafts[kind, name]
-                with about(draft.subject):
-                    self._linked[kind, name] = link(name, draft.settings)
+                written = self._proposed[kind, name]
+                with about(written.subject):
+                    self._linked[kind, name] = link(name, written.settings)
         return self._linked
 
     def _refuse_takeovers(self) -> None:
         """A new feature must not change what a registered reference to one column of another means."""
         for name, key in self._current.items():
-            for text, link in self._graph[key].links.items() if name not in self._drafts else ():
+            for text, link in self._graph[key].links.items() if name not in self._proposed else ():
                 if (
                     link.key.kind == "feature"
                     and link.part
@@ -186,8 +186,8 @@ class Linker:
 
     def _source_of_grid(self, name: str) -> Key:
         self._require_source(name, "`keys_of`: ")
-        draft = self._drafts.get(("source", name))
-        if "keys_of" in (draft or self._graph[self._key("source", name)]).settings:
+        written = self._proposed.get(("source", name))
+        if "keys_of" in (written or self._graph[self._key("source", name)]).settings:
             raise DefinitionError(f"`keys_of`: '{name}' is itself a grid. Name the source that holds the events.")
         return self._key("source", name)
 
@@ -195,13 +195,13 @@ class Linker:
         if name not in self._sources:
             raise DefinitionError(f"{setting}there is no source '{name}'.{suggest(name, self._sources)}")
 
-    def _parse_feature(self, name: str, draft: Draft) -> None:
+    def _parse_feature(self, name: str, written: Proposed) -> None:
         """Read a feature's settings, with the columns that its selectors pick in their place."""
         folder = self._graph.folders.get(name)
-        parsed = FeatureSettings.parse(draft.settings, folder)
+        parsed = FeatureSettings.parse(written.settings, folder)
         if (expanded := self._expand(parsed.choices)) != list(parsed.choices):
-            parsed = FeatureSettings.parse(draft.settings | {"input": expanded}, folder)
-            self._drafts["feature", name] = Draft(parsed.dump(), draft.subject)
+            parsed = FeatureSettings.parse(written.settings | {"input": expanded}, folder)
+            self._proposed["feature", name] = Proposed(parsed.dump(), written.subject)
         self._parsed[name] = parsed
 
     def _expand(self, choices: Sequence[str | Selector], skipped: Collection[tuple[str, str]] = ()) -> list[str]:
@@ -279,7 +279,7 @@ class Linker:
     def _is_column_of_a_set(self, name: str) -> bool:
         """A feature does not know its rows, so every source that gives a set its rows is asked."""
         sets = {each: self._graph[key].settings for each, key in self._current.items() if key.kind == "set"}
-        sets |= {each: draft.settings for each, draft in self._drafts.items() if each[0] == "set"}
+        sets |= {each: written.settings for each, written in self._proposed.items() if each[0] == "set"}
         sources = self._sources & {settings.get("source") for settings in sets.values()}
         return any(name in self._columns_of(source) for source in sources)
 
@@ -371,7 +371,7 @@ class Linker:
         if (
             reference.pin
             and ("feature", reference.name) not in self._current
-            and ("feature", reference.name) in self._drafts
+            and ("feature", reference.name) in self._proposed
         ):
             raise DefinitionError(f"'{text}' pins a version that this store lacks. Register '{reference.name}' first.")
         key = self._pinned(reference.name, reference.pin) if reference.pin else self._key("feature", reference.name)
@@ -387,28 +387,28 @@ class Linker:
         return self._depths[key]
 
     def _in_order(self, names: list[str]) -> Iterator[str]:
-        """The drafted features, each after the drafts that it reads. Each must be linked before the next is taken."""
+        """The proposed features, each after those that it reads. Each must be linked before the next is taken."""
         for name in names:
-            draft = self._drafts["feature", name]
-            with about(draft.subject):
-                self._parse_feature(name, draft)
+            written = self._proposed["feature", name]
+            with about(written.subject):
+                self._parse_feature(name, written)
         for first in names:
             chain = {} if ("feature", first) in self._linked else {first: None}
             while chain:
                 name = next(reversed(chain))
-                with about(self._drafts["feature", name].subject):
+                with about(self._proposed["feature", name].subject):
                     needed = self._next_needed(name)
                 if needed is None:
                     yield chain.popitem()[0]
                 elif needed in chain:
                     cycle = [*[*chain][[*chain].index(needed) :], needed]
-                    subject = self._drafts["feature", needed].subject
+                    subject = self._proposed["feature", needed].subject
                     raise DefinitionError(f"{subject} reads itself: {' -> '.join(cycle)}.")
                 else:
                     chain[needed] = None
 
     def _next_needed(self, name: str) -> str | None:
-        """A draft that must be linked before this one. What `where` and `by` name depends on what `input` reads."""
+        """A feature that must be linked before this one. What `where` and `by` name depends on what `input` reads."""
         parsed = self._parsed[name]
         references = self._references(parsed)
         for text, reference in references.items():
@@ -422,5 +422,5 @@ class Linker:
 
     def _first_unlinked(self, references: Iterable[Reference]) -> str | None:
         names = (each.name for each in references if not each.is_column and not each.pin)
-        drafted = (name for name in names if ("feature", name) in self._drafts)
-        return next((name for name in drafted if ("feature", name) not in self._linked), None)
+        waiting = (name for name in names if ("feature", name) in self._proposed)
+        return next((name for name in waiting if ("feature", name) not in self._linked), None)

@@ -11,7 +11,6 @@ from sklearn.pipeline import Pipeline
 
 from featurestore import Feature, FeatureStore, FeatureStoreError, Source, TrainingSet
 from featurestore.build.materialize import Materializer
-from featurestore.store import Draft
 
 ROWS = "x,y\n1,2\n2,4\n,6\n4,8\n5,10\n100,12\n"
 FILLED = Feature("filled", transform="impute", input="rows.x", description="With no gaps")
@@ -151,7 +150,7 @@ def test_ideas_that_read_a_replaced_version_must_be_registered_again(store):
 
 def test_a_draft_of_a_draft_commits_to_that_one(store):
     before, outer = history(store), store.draft(idea(2, "u"))
-    inner = Draft(outer)
+    inner = outer.draft()
     inner.register(idea(3, "u"))
     tried = inner.build("u").build
     assert pickle.loads(pickle.dumps(inner.transformer("u"))).xy()[1].sum() == 42
