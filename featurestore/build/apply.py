@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from featurestore.build.dataset import train_levels
 from featurestore.build.job import Job, start_job, surviving_gc, undefined
 from featurestore.build.new_events import NewEvents, event_inputs
-from featurestore.build.surprises import Surprises
+from featurestore.build.surprises import watched
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import EventsOf, SortCache
 from featurestore.engine.local import LocalEngine, Splits
@@ -109,11 +109,9 @@ def transform(
         RowReader.of_build(build, label=label, independent=independent),
     )
     with applying(backend, build, reader, given, independent=independent) as local:
-        outputs, surprises = reader.outputs(local.frame), Surprises(build, levels := train_levels(build))
-        rows = local.rows((computed := surprises.inputs | outputs).values())
-        batches = surprises.watch(rows.batches(rows.program(computed)), list(outputs))
+        batches = watched(build, levels := train_levels(build), local, reader.outputs(local.frame))
         if target:
-            return write_file(batches, target, rows.resources.budget, exact=exact)
+            return write_file(batches, target, local.resources.budget, exact=exact)
         return for_models(like(given, pa.concat_tables(batches)), model_names(build.plan.features), levels)
 
 
