@@ -45,7 +45,7 @@ class Recipe:
     """A transform's settings. In them, `<kind>` stands for a column or an earlier feature of that kind.
 
     `gives` is the kind of its one column, if later features may read it. `only` names the paths that must refuse it:
-    all that take one row at a time for "batch", and the online store for "offline". A "label" is not a feature.
+    all that take one row at a time for "batch". A "label" is not a feature.
     """
 
     transform: str
@@ -113,7 +113,7 @@ RECIPES = [
     recipe("lookup", "exact", input=VALUE, max_age=OneOf(None, "6d")),
     recipe("lookup", "text", input="events.kind", where=OneOf(None, "value > 0"), max_age=OneOf(None, "9d")),
     recipe("lookup", input=OneOf("events.time", "events.day", "events.tags")),
-    recipe("lookup", "exact", only="offline", input=VALUE, offset="2d"),
+    recipe("lookup", "exact", input=VALUE, offset="2d"),
     recipe("lookup", "exact", input="orders.total", max_age=OneOf(None, "9d")),
     recipe("aggregate", input=VALUE, agg=STATISTICS, window=["4d", "20d"]),
     recipe("aggregate", "number", input=VALUE, agg="quantile", q=OneOf(0, 0.3), window=WINDOW),
@@ -125,11 +125,13 @@ RECIPES = [
     recipe("aggregate", "number", input="rows.x", agg="mean", window="10d"),
     recipe("aggregate", "number", input="orders.total", agg=OneOf("sum", "max", "count"), window=WINDOW),
     recipe("aggregate", "number", input=VALUE, agg="sum", where="people > 1000"),
-    recipe("aggregate", "number", only="offline", input=VALUE, agg="sum", by={"city": "shouted"}),
-    recipe("aggregate", "number", only="offline", input=VALUE, agg="sum", window="9d", offset="3d"),
-    recipe("aggregate", "number", only="offline", input=VALUE, agg=OneOf("count", "mean"), half_life="5d"),
-    recipe("aggregate", "number", only="offline", input=VALUE, agg="time_since_first"),
-    recipe("aggregate", "number", only="offline", input="nightly.value", agg="sum", window=WINDOW),
+    recipe("aggregate", "number", input=VALUE, agg="sum", by={"city": "shouted"}),
+    recipe("aggregate", "number", input=VALUE, agg="sum", window="9d", offset="3d"),
+    recipe("aggregate", "number", input=VALUE, agg=OneOf("count", "mean"), half_life="5d"),
+    recipe("aggregate", "number", input=VALUE, agg="time_since_first"),
+    recipe("aggregate", "number", input="nightly.value", agg="sum", window=WINDOW),
+    recipe("aggregate", input="orders.total", agg=STATISTICS, window="9d", offset=OneOf(None, "2d")),
+    recipe("aggregate", "number", input="orders.total", agg="mean", half_life="5d", where="total <> 0"),
     recipe("outcome", only="label", input="nightly.value", agg="any", within="3d", settle="2d"),
     recipe("tfidf", input=TEXT, analyzer="char_wb", ngrams=OneOf(1, [2, 3]), max_terms=6),
     recipe("tfidf", input="rows.city", components=2),
@@ -158,7 +160,7 @@ SOURCES = {
     "rows": {"key": "id", "time": "seen"},
     "events": {"key": "id", "time": "time", "available": "known"},
     "nightly": {"key": "id", "time": "time", "refresh": "1d", "delay": "2h"},
-    "orders": {"key": "id", "time": "time", "available": "known", "id": "order", "deleted": "void"},
+    "orders": {"key": "id", "time": "time", "available": "known", "id": "order", "deleted": "void", "refresh": "live"},
     "cities": {"key": "city"},
 }
 # Values that a caller might send, whether or not they suit the column. An exact column's values are not computed in
@@ -198,7 +200,7 @@ def draw_definitions(seed):
     everywhere = [each for each in RECIPES if not each.only]
     chosen = RECIPES[seed % SHARES :: SHARES] + draw.sample(everywhere, 5)
     draw.shuffle(chosen)
-    features, limited = {}, {"batch": [], "offline": [], "label": [], None: []}
+    features, limited = {}, {"batch": [], "label": [], None: []}
     for number, each in enumerate(chosen):
         settings = {name: drawn for name, value in each.settings.items() if (drawn := fill_in(value)) is not None}
         features[name := f"f{number}_{each.transform}"] = {"transform": each.transform, **settings}
@@ -389,7 +391,12 @@ def check_transformer(store, data):
 
 
 def check_online(store, rows, expected):
+    """The live source's last rows are taken out of its file, and pushed."""
+    orders = pq.read_table("orders.parquet")
+    pq.write_table(orders[:150], "orders.parquet")
     store.publish("every", PUBLISHED)
+    store.push("orders", orders[150:])
+    pq.write_table(orders, "orders.parquet")
     online = store.online("every")
     assert_same("online", online.get_many(rows.to_pylist()).features, expected)
     client = TestClient(create_app(online), base_url="http://localhost")
@@ -402,11 +409,12 @@ def check_awkward_values(paths, transformer, online, row, seed):
     """Spoil one field of a row at a time. History is given as it was, so a key is spoilt only where it is looked up."""
     cases = [(name, value) for name, values in AWKWARD.items() for value in values if name in online.inputs]
     has_history = paths.pipeline.needs.history
+    history = [name for name in online.retriever.history if name in row]
     for name, value in random.Random(seed).sample(cases, min(len(cases), 6)):
         frame = pd.DataFrame([row | {name: value}])
         runs = {
             "the transformer": lambda frame=frame: transformer.transform(frame),
-            "online": lambda frame=frame: online.get_many(frame.to_dict("records")).features,
+            "online": lambda frame=frame: online.get_many(frame.drop(columns=history).to_dict("records")).features,
         }
         keys = {key.id.rpartition(".")[2] for node in has_history.values() for key in node.row_keys}
         expected = outcome_of(paths.transform, frame)
@@ -437,12 +445,6 @@ def test_every_path_gives_the_same_values_or_the_same_refusal(store, monkeypatch
     online = check_online(store, new, expected)
     check_awkward_values(paths, transformer, online, given.to_pylist()[-1], seed)
 
-    if "offline" in sets:
-        offline = Paths(store, "offline", monkeypatch)
-        offline.check(source, offline.data.to_arrow(columns=offline.data.features))
-        for refuses in (store.publish, store.online):
-            with pytest.raises(UnsuitableError, match="cannot be served online"):
-                refuses("offline")
     if "batch" in sets:
         data = store.fetch("batch")
         assert_same("transform", store.transform("batch", source), data.to_arrow(columns=data.features))

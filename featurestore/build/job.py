@@ -13,6 +13,7 @@ import duckdb
 from featurestore.build.checks import failures
 from featurestore.build.derived import Grid, as_known_at, frame_of
 from featurestore.build.drops import leave_out_positions
+from featurestore.build.pushed import PushedPart, pushed_parts, with_pushed, without_pushed
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.graph import Graph
 from featurestore.definitions.layout import SetLayout
@@ -88,7 +89,10 @@ class Job:
         self.locations: dict[str, dict[str, Any]] = {}
         # Set an entry to make the job read that snapshot, rather than today's data.
         self.snapshots: dict[Key, Snapshot] = {}
+        # By source name, the pushed rows that it reads. By default, they are those that the store holds.
+        self.pushed: dict[str, list[PushedPart]] = {}
         self._ingests: dict[str, Ingest] = {}
+        self._taken: dict[Key, Snapshot] = {}
         self._checked: set[Key] = set()
         self._opened: dict[tuple[Key, str], Frame] = {}
         self._reviews: dict[Key, Review] = {}
@@ -128,12 +132,23 @@ class Job:
     def snapshot_of(self, source: Key) -> Snapshot:
         if source not in self.snapshots:
             self.backend.progress(f"Reading {source.name}", 0, 0)
-            self.snapshots[source] = self._grid(source) if self.graph.inputs(source) else self._take(source)
+            self.snapshots[source] = self._grid(source) if self.graph.inputs(source) else self._with_pushed(source)
             if (as_of := self.graph.as_of) and self.graph.source(source).time:
                 whole, binder = self.snapshots[source], Binder(self.graph, self.snapshot_of)
                 cut = partial(as_known_at, as_of, source, binder, whole, self.staging)
                 self.snapshots[source] = self._remembered([source.hash, whole.id, as_of.isoformat()], cut)
         return self.snapshots[source]
+
+    def files_of(self, source: Key) -> Snapshot:
+        """A snapshot of today's files, query or frame, with no pushed rows."""
+        if source not in self._taken:
+            self._taken[source] = self._take(source)
+        return self._taken[source]
+
+    def pushed_to(self, name: str) -> list[PushedPart]:
+        if name not in self.pushed:
+            self.pushed[name] = pushed_parts(self.backend.registry, name)
+        return self.pushed[name]
 
     def frame_of(self, source: Key) -> Frame:
         """A source's rows, with each column under its id in a plan."""
@@ -222,10 +237,17 @@ class Job:
         return [self.frame_of(version) for version in versions]
 
     def _failures(self, source: Key) -> list[str]:
-        snapshot, checks = self.snapshot_of(source), self.graph.source(source).checks
+        """Pushed rows were checked as they arrived, and a file that repeats one must not fail `unique`."""
+        snapshot, checks = without_pushed(self.snapshot_of(source)), self.graph.source(source).checks
         memo_key, failed = content_hash(["checks", source.hash, snapshot.id]), list[str]()
         if checks and not self.backend.registry.ingests.get(memo_key):
-            binder, rows = Binder(self.graph, self.snapshot_of), self.open([source], {})
+            binder, frame = Binder(self.graph, self.snapshot_of), frame_of(source, snapshot, self.staging)
+            cluster = self.cluster if self._distribute else None
+            rows = (
+                cluster.open(self, [frame], {}) if cluster else LocalEngine(frame, {}, self.events_of, self.resources)
+            )
+            if snapshot.erased:
+                leave_out_positions(blank_rows(frame).nonzero()[0], rows)
             for name, each in checks.items():
                 values = binder.source_column(source, name)
                 failed += failures(f"{source.name}.{name}", values, each, rows, binder.zone(source))
@@ -234,6 +256,14 @@ class Job:
         if not failed:
             self._checked.add(source)
         return failed
+
+    def _with_pushed(self, source: Key) -> Snapshot:
+        files, settings = self.files_of(source), self.graph.source(source)
+        if not settings.time or not (parts := self.pushed_to(source.name)):
+            return files
+        inputs = [source.hash, files.id, *(part.file.path for part in parts)]
+        with about(f"source '{source.name}'"):
+            return self._remembered(inputs, partial(with_pushed, files, parts, settings, self.staging, self.resources))
 
     def _grid(self, source: Key) -> Snapshot:
         (events,) = self.graph.inputs(source)

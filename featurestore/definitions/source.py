@@ -26,6 +26,16 @@ class Checks(StrictModel):
     max_missing: float | None = Field(None, ge=0, le=1, description="The largest share of rows that may be missing.")
 
 
+class SourceChecks(Checks):
+    """Conditions on one column of a source."""
+
+    fresher_than: Length | None = Field(
+        None,
+        description="On the `time` column: `publish`, and a live request, are refused if the newest row is older. "
+        "Builds ignore it.",
+    )
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
@@ -67,7 +77,7 @@ class SourceSettings(ReadOptions):
     key: Names = Field((), description="The column or columns that identify an entity, such as a customer.")
     time: str | None = Field(None, description="The column that says when each row happened.")
     available: str | None = Field(None, description="The column that says when each row became known.")
-    checks: dict[str, Checks] = Field({}, description="Checks on the source's rows, by column.")
+    checks: dict[str, SourceChecks] = Field({}, description="Checks on the source's rows, by column.")
 
     id: Names = Field(
         (),
@@ -81,7 +91,8 @@ class SourceSettings(ReadOptions):
 
     refresh: Refresh | None = Field(
         None,
-        description="How often the source is brought up to date: `live`, or a length that divides a day, such as `1d`.",
+        description="How often the source is brought up to date: `live`, which needs an `id` and takes pushed rows, "
+        "or a length that divides a day, such as `1d`.",
     )
     delay: Duration | None = Field(None, description="How long the source lags behind the clock, such as `2h`.")
     known: Literal["start", "end"] | None = Field(
@@ -107,6 +118,11 @@ class SourceSettings(ReadOptions):
             raise ValueError("`available` needs a `time`. If they are the same, name the column for both")
         if not self.time and (given := self._given(_NEED_A_TIME)):
             raise ValueError(f"`{given[0]}` needs a `time`. Name the column that says when each row happened")
+        if self.refresh == "live" and not self.id:
+            raise ValueError("`refresh: live` needs an `id`, so that a row which is pushed twice counts once")
+        for name, checks in self.checks.items():
+            if checks.fresher_than and fold(name) != fold(self.time or ""):
+                raise ValueError(f"`fresher_than` is a check of the source's `time` column, which '{name}' is not")
         if self.deleted and not self.id:
             raise ValueError("`deleted` needs an `id`, to say which event a row removes")
         if self.deleted and not self.available:
@@ -134,6 +150,11 @@ class SourceSettings(ReadOptions):
     def _given(self, settings: Iterable[str]) -> list[str]:
         """Those of `settings` that are not at their defaults."""
         return [name for name in settings if getattr(self, name) != type(self).model_fields[name].default]
+
+    @property
+    def fresher_than(self) -> str | None:
+        """The user's own limit on the age of the newest row."""
+        return next((checks.fresher_than for checks in self.checks.values() if checks.fresher_than), None)
 
     def read_options(self) -> ReadOptions:
         options = {name: getattr(self, name) for name in ReadOptions.model_fields}

@@ -2,13 +2,15 @@ import shutil
 import socket
 import subprocess
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from starlette.testclient import TestClient
 
 from featurestore import FeatureStore
 from featurestore.deployment.online.server import create_app
+
+NOW = datetime.now(UTC).replace(microsecond=0)
 
 
 def free_port():
@@ -91,7 +93,10 @@ def each_store(request, store, monkeypatch):
 
 @pytest.fixture
 def shop(store, define):
-    """Builds the set `t`. Customer a paid 10 on January 1 and 5 on January 8, and has been gold since January 2."""
+    """Builds the set `t`. Customer a paid 10 on January 1 and 5 on January 8, and has been gold since January 2.
+
+    Its sources have no `refresh`, and are never too old to publish.
+    """
 
     def build(window="7d", paid=5.0, **more):
         def day(number):
@@ -112,13 +117,46 @@ def shop(store, define):
             },
             sources={
                 "rows": {"key": "customer", "time": "seen"},
-                "payments": {"key": "customer", "time": "time"},
+                "payments": {"key": "customer", "time": "time", "checks": {"time": {"fresher_than": "100000d"}}},
                 "tiers": {"key": "customer", "time": "time"},
             },
         )
         return store.build("t").build
 
     return build
+
+
+@pytest.fixture
+def cards(store, define):
+    """Builds the set `t` on the live source `payments`, in which card a paid 10 and then 5, an hour apart.
+
+    The last was half an hour before `NOW`. Keywords change the source's settings, and None removes one.
+    """
+
+    def build(window="1d", **settings):
+        times = [f"{NOW - timedelta(minutes=minutes):%F %T}" for minutes in (90, 30)]
+        rows = [f"{id},a,{at},{at},{paid},false" for id, at, paid in zip((1, 2), times, ("10.0", "5.0"), strict=True)]
+        live = {"key": "card", "time": "at", "available": "known", "id": "id", "deleted": "void", "refresh": "live"}
+        define(
+            {"card": ["a"], "seen": [NOW]},
+            {"spend": {"transform": "aggregate", "input": "payments.paid", "agg": "sum", "window": window}},
+            tables={"payments": "\n".join(["id,card,at,known,paid,void", *rows, ""])},
+            sources={
+                "rows": {"key": "card", "time": "seen"},
+                "payments": {name: value for name, value in (live | settings).items() if value},
+            },
+        )
+        return store.build("t").build
+
+    return build
+
+
+def payment(id, paid, minutes_ago=1, **more):
+    return {"id": id, "card": "a", "at": NOW - timedelta(minutes=minutes_ago), "paid": paid, **more}
+
+
+def spend(online, at=None):
+    return online.get({"card": "a"}, at).features["spend"]
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ ASKED = {"row": A, "at": "2024-01-10"}
 def api(shop, store, client):
     shop()
     store.publish("t", "2024-01-10")
-    return client(store.online("t"))
+    return client(store.online("t", "7d"))
 
 
 def test_a_row_or_a_batch_gets_its_features_with_the_build_and_time(api, store):

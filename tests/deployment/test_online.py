@@ -28,7 +28,7 @@ def test_an_answer_has_the_published_history_and_says_where_it_is_from(shop, eac
 def test_max_age_and_time_since_last_follow_the_requests_time(shop, each_store):
     shop()
     each_store.publish("t", AT)
-    online = each_store.online("t")
+    online = each_store.online("t", "7d")
     on_the_limit = online.get(A, at="2024-01-12").features
     assert (on_the_limit["tier"], on_the_limit["idle"]) == ("gold", 4 * 86_400)
     past_it = online.get(A | {"SEEN": "2024-01-12T00:00:00.5"}, at=AT).features
@@ -38,7 +38,7 @@ def test_max_age_and_time_since_last_follow_the_requests_time(shop, each_store):
 def test_the_time_is_now_unless_it_is_given(shop, store):
     shop(year={"transform": "date_parts", "input": "rows.seen", "parts": ["year"]})
     store.publish("t")
-    before, features, after = datetime.now(UTC), store.online("t").get(A).features, datetime.now(UTC)
+    before, features, after = datetime.now(UTC), store.online("t", "1h").get(A).features, datetime.now(UTC)
     assert before <= datetime(2024, 1, 8, tzinfo=UTC) + timedelta(seconds=features["idle"]) <= after
     assert features["year_year"] in (before.year, after.year)
 
@@ -52,8 +52,8 @@ def test_rows_that_are_timed_by_dates_stand_at_midnight_as_in_training(store, de
     )
     store.build("t")
     assert store.publish("t", "2024-01-03T09:00").at == datetime(2024, 1, 3, tzinfo=UTC)
-    assert store.online("t").get({"id": 1}, at="2024-01-04T23:00").features == {"tier": "gold"}
-    answer = store.online("t").get_many([{"id": 1, "day": "2024-01-04"}, {"id": 1, "day": "2024-01-05"}])
+    assert store.online("t", "2d").get({"id": 1}, at="2024-01-04T23:00").features == {"tier": "gold"}
+    answer = store.online("t", "2d").get_many([{"id": 1, "day": "2024-01-04"}, {"id": 1, "day": "2024-01-05"}])
     assert answer.features == [{"tier": "gold"}, {"tier": None}]
 
 
@@ -80,13 +80,15 @@ def test_ages_equal_a_builds_at_later_times_while_nothing_new_has_happened(shop,
     # Events are at midnight, so these times land on every boundary.
     rows = [row | {"seen": AT + timedelta(hours=hours)} for row in (A, B) for hours in range(24 * 5)]
     expected = each_store.transform("t", pa.Table.from_pylist(rows)).to_pylist()
-    assert each_store.online("t").get_many(rows).features == expected
+    assert each_store.online("t", "7d").get_many(rows).features == expected
 
 
 def test_a_request_before_the_publication_or_long_after_it_is_refused(shop, store):
     shop()
     store.publish("t", AT)
-    online = store.online("t")
+    with pytest.raises(StoreError, match=r"'payments' has no `refresh`.*`refresh: live`.*`max_staleness`"):
+        store.online("t").get(A, at=AT + timedelta(microseconds=1))
+    online = store.online("t", "7d")
     with pytest.raises(DataError, match="holds that row's future"):
         online.get(A, at=AT - timedelta(microseconds=1))
     with pytest.raises(DataError, match="row 1: field 'seen' has no value"):
@@ -136,7 +138,7 @@ def test_readers_never_see_a_mixture_while_publishers_race(shop, each_store):
     shop()
     spent = {datetime(2024, 1, 7, tzinfo=UTC): [10.0, 0.0], AT: [5.0, 5.0]}
     each_store.publish("t", AT)
-    online, done = each_store.online("t"), threading.Event()
+    online, done = each_store.online("t", "7d"), threading.Event()
 
     def read():
         seen = set()
@@ -156,7 +158,8 @@ def test_readers_never_see_a_mixture_while_publishers_race(shop, each_store):
 
 
 def test_many_keys_are_published_in_several_batches(store, define, monkeypatch):
-    monkeypatch.setattr("featurestore.deployment.online.publish._VALUES_PER_BATCH", 7)
+    monkeypatch.setattr("featurestore.deployment.online.tables._VALUES_PER_BATCH", 7)
+    monkeypatch.setattr("featurestore.deployment.online.publish._MOST_BUCKETS_PER_BATCH", 7)
     monkeypatch.setattr("featurestore.engine.frame.BATCH_ROWS", 30)
     other = {"id": [f"k{number}" for number in range(100)], "value": list(range(100))}
     define({"id": ["k1"]}, features=["other.value"], tables={"other": other}, sources={"other": {"key": "id"}})
@@ -208,7 +211,7 @@ def test_redis_keeps_one_hash_and_its_password_is_never_shown(shop, store, redis
 
 @pytest.mark.slow
 def test_a_publication_that_redis_partly_lost_is_not_swapped_in(shop, store, redis_server, monkeypatch):
-    monkeypatch.setattr("featurestore.deployment.online.publish._VALUES_PER_BATCH", 1)
+    monkeypatch.setattr("featurestore.deployment.online.publish._MOST_BUCKETS_PER_BATCH", 1)
 
     def restart(doing, done, total):
         if doing == "Publishing" and done < total:

@@ -62,7 +62,7 @@ def test_an_older_publication_needs_force(shop, each_store):
         each_store.publish("t", "2024-01-07")
     assert each_store.online("t").get(A, AT).features["spend"] == 5.0
     each_store.publish("t", "2024-01-07", force=True)
-    assert each_store.online("t").get(A, AT).features["spend"] == 10.0
+    assert each_store.online("t", "7d").get(A, AT).features["spend"] == 10.0
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, StoreError])
@@ -175,7 +175,7 @@ def test_no_file_that_a_reader_holds_is_renamed_over_or_must_be_deleted(shop, st
     """Windows allows neither."""
     shop()
     store.publish("t", "2024-01-07")
-    reader, (held,) = store.online("t"), store.path.glob("online/t/*.sqlite")
+    reader, (held,) = store.online("t", "7d"), store.path.glob("online/t/*.sqlite")
 
     def guarded(name, path_of):
         def run(*args, real=getattr(Path, name), **options):  # noqa: B008

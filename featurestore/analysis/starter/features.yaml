@@ -9,6 +9,9 @@ sources:
     path: data/payments.csv
     key: customer_id
     time: paid_at
+    available: recorded_at        # a pushed row that leaves it out gets its arrival time
+    id: payment_id
+    refresh: live                 # it takes pushed rows, and its windows slide online
 
 features:
   age_filled: {transform: impute, input: reviews.age, strategy: median}

@@ -21,7 +21,7 @@ _SCHEMAS: dict[Type, Json] = {
 _REFUSALS = {
     "413": f"More than {limits.REQUEST_BYTES:,} bytes or {limits.REQUEST_ROWS:,} rows.",
     "422": "A field is missing or wrong, or the time is before the publication's.",
-    "503": "The online store is out of reach, or its publication is too old.",
+    "503": "The online store is out of reach, its publication is stale, or a live source is silent.",
 }
 
 
@@ -41,11 +41,17 @@ def describe(served: Retriever, *, secured: bool) -> Json:
         "responses": {"200": {"description": "It would."}, "503": refusals["503"]},
     }
     metrics = {"summary": "Metrics for Prometheus", "responses": {"200": {"description": "The metrics, as text."}}}
+    push = {
+        "summary": "Add rows to a live source, all or none",
+        "requestBody": {"required": True, **_json("Push")},
+        "responses": {"200": {"description": "The rows are safe.", **_json("Pushed")}, **refusals},
+    }
+    paths = {"/features": {"post": features}, **{f"/push/{name}": {"post": push} for name in served.live_sources}}
     schemes = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}} if secured else {}
     return {
         "openapi": "3.1.0",
         "info": {"title": f"Features of {served.pipeline.bundle.index.set}", "version": served.build},
-        "paths": {"/features": {"post": features}, "/health": {"get": health}, "/metrics": {"get": metrics}},
+        "paths": paths | {"/health": {"get": health}, "/metrics": {"get": metrics}},
         "components": {"schemas": _schemas(served), **schemes},
         "security": [{"token": []}] if secured else [],
     }
@@ -53,12 +59,16 @@ def describe(served: Retriever, *, secured: bool) -> Json:
 
 def _schemas(served: Retriever) -> Json:
     times = {
-        time.name: _SCHEMAS[time.type] | {"description": "The row's time. Default: `at`."} for time in served.times
+        time.name: _SCHEMAS[time.type] | {"description": "The row's time. Default: `at`."}
+        for time in served.request.times
     }
+    ids = _nullable({each.name: each.type for each in served.request.ids})
+    history = _nullable({name: each.type for name, each in served.history.items()})
     request = {
         "row": _named("Row"),
         "rows": {"type": "array", "items": _named("Row"), "maxItems": limits.REQUEST_ROWS},
         "at": _SCHEMAS["timestamp"] | {"description": "The request's time. Default: now."},
+        "override": _object({}, history) | {"description": "History values to use in place of the online store's."},
     }
     answer = {
         "features": {"oneOf": [_named("Features"), {"type": "array", "items": _named("Features")}]},
@@ -67,10 +77,12 @@ def _schemas(served: Retriever) -> Json:
     }
     return {
         "Request": {"type": "object", "properties": request, "oneOf": [{"required": ["row"]}, {"required": ["rows"]}]},
-        "Row": _object(_nullable(served.fields.types), times),
+        "Row": _object(_nullable(served.fields.types), times | ids),
         "Answer": _object(answer),
         "Features": _object(_nullable(served.pipeline.features)),
-        "Error": _object({"error": _SCHEMAS["string"]}, {"field": _SCHEMAS["string"]}),
+        "Error": _object({"error": _SCHEMAS["string"]}, {"field": _SCHEMAS["string"], "row": _SCHEMAS["int"]}),
+        "Push": _object({"rows": {"type": "array", "items": {"type": "object"}, "maxItems": limits.REQUEST_ROWS}}),
+        "Pushed": _object({"source": _SCHEMAS["string"], "rows": _SCHEMAS["int"], "new": _SCHEMAS["int"]}),
     }
 
 

@@ -13,36 +13,57 @@ and the log agree, and the next publisher tidies up. Readers ask the registry on
 import secrets
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing, nullcontext
+from types import ModuleType
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
+from featurestore.build.pushed import pushed_parts
+from featurestore.deployment.online.feeds import EmbeddedFeed, Feed
 from featurestore.deployment.online.layout import HEADER, Buckets, Header
 from featurestore.deployment.online.stores import EmbeddedStore, Head, OnlineStore
-from featurestore.errors import StoreError, about
+from featurestore.errors import StoreError, about, missing_package
 from featurestore.settings import Settings
 from featurestore.storage.backend import Backend
+from featurestore.storage.registry.aliases import split_alias
 from featurestore.storage.registry.events import Event
 from featurestore.storage.registry.tables import events
 
 _BUCKETS_PER_READ = 1_000
+_ATTEMPTS = 3
+_SET = events.c.details["set"].as_string()
+
+
+class RacedError(Exception):
+    """Another publisher, or a promotion, got there first. The work can be done again."""
 
 
 def open_store(settings: Settings, set_name: str) -> OnlineStore:
     """The online store that the setting `online` names."""
     if settings.online in (None, "embedded"):
         return EmbeddedStore(settings.home / "online" / set_name)
+    store: OnlineStore = _redis(settings).RedisStore(settings.online, set_name)
+    return store
+
+
+def open_feed(settings: Settings, source_name: str) -> Feed:
+    """A source's feed, in the online store that the setting `online` names."""
+    if settings.online in (None, "embedded"):
+        return EmbeddedFeed(settings.home / "online", source_name)
+    feed: Feed = _redis(settings).RedisFeed(settings.online, source_name)
+    return feed
+
+
+def _redis(settings: Settings) -> ModuleType:
     if not settings.online or not settings.online.startswith(("redis://", "rediss://", "unix://")):
         raise StoreError("setting 'online' is neither `embedded` nor a URL such as redis://host:6379/0.")
     try:
-        from featurestore.deployment.online.redis import RedisStore
+        from featurestore.deployment.online import redis
     except ModuleNotFoundError:
-        raise StoreError(
-            "setting 'online' names Redis, whose client is not installed. Run `pip install redis`."
-        ) from None
-    return RedisStore(settings.online, set_name)
+        raise missing_package("Redis, which the setting 'online' names,", "redis") from None
+    return redis
 
 
 def new_id() -> str:
@@ -51,7 +72,9 @@ def new_id() -> str:
 
 
 def set_named(backend: Backend, reference: str) -> str:
-    """The name of the set that a build's id, a version or a name belongs to."""
+    """The name of the set that a build's id, a version, an alias or a name belongs to."""
+    if named := split_alias(reference):
+        return backend.registry.versions.find(named[0], "set").key.name
     entry = backend.registry.builds.get(reference)
     return entry.set.name if entry else backend.registry.versions.find(reference, "set").key.name
 
@@ -118,25 +141,70 @@ class Publications:
                 id = head.live
             if not id:
                 return Current(head, None)
+            if otherwise and (otherwise.head, otherwise.id) == (head, id):
+                return otherwise
             if (found := self.store.read(head, id, [HEADER])) is not None or self.store.head() == head:
                 with about(f"'{self.name}' in {self.store}"):
                     return Current(head, Header.unpack(id, found[0] if found else None))
+
+    def propose(self, id: str, segments: tuple[str, ...], written: Collection[str]) -> None:
+        """Make a publication the pending one, under the registry's write lock. Its segments are shared or `written`."""
+        # The last publisher takes its third step without that lock, and a promotion restamps the head without it.
+        for _ in range(_ATTEMPTS):
+            if not {*segments} <= {*(head := self.store.head()).segments, *written}:
+                break
+            if self.store.move_head(head, Head(self.live_id(head), id, head.stamp, self._and_live(head, segments))):
+                return
+        raise RacedError
+
+    def _and_live(self, head: Head, segments: tuple[str, ...]) -> tuple[str, ...]:
+        """Some segments, after those that the live publication reads. A publisher that died may have left others."""
+        live = (id := self.live_id(head)) and self.event(publication=id)
+        kept = live.details.get("segments", ()) if live else head.segments
+        return tuple(dict.fromkeys((*(each for each in head.segments if each in kept), *segments)))
+
+    def settle(self, id: str, segments: tuple[str, ...]) -> None:
+        """Make the pending publication the head's live one, unless a later publisher has."""
+        for _ in range(_ATTEMPTS):
+            if (head := self.store.head()).pending != id or self.store.move_head(
+                head, Head(id, "", head.stamp, segments)
+            ):
+                return
+
+    def restamp(self) -> None:
+        """Make every reader look again at what it serves. If the head moves meanwhile, that does as well."""
+        head = self.store.head()
+        self.store.move_head(head, head._replace(stamp=secrets.token_hex(3)))
+
+    def trim(self, feeds: Mapping[str, Feed]) -> None:
+        """Free the entries of some sources' feeds that are in the store, and that no set's readers still follow."""
+        registry, place = self._backend.registry, events.c.details["place"].as_string()
+        last = select(func.max(events.c.sequence)).filter_by(action="published").where(place == self.place)
+        query = select(events.c.details).where(events.c.sequence.in_(last.group_by(_SET)))
+        with registry.transaction() if feeds else nullcontext():
+            for name, feed in feeds.items():
+                id, moved = feed.state().id, pushed_parts(registry, name)
+                cursors = (row.details.get("feeds", {}).get(name) for row in registry.database.rows(query))
+                followed = [through for its_feed, through in filter(None, cursors) if its_feed == id]
+                feed.trim(min([max((part.through for part in moved if part.feed == id), default=0), *followed]))
 
     def check(self) -> None:
         """Read every bucket of the live publication, and refuse one that is damaged or has no audit event."""
         head, header = self.current()
         if not header:
             return
-        buckets = Buckets(header.id)
         with about(f"'{self.name}' in {self.store}"):
             if not self.event(publication=header.id):
                 raise StoreError("the publication is not in this store's audit log.")
-            for start in range(0, header.buckets, _BUCKETS_PER_READ):
-                numbers = range(start, min(start + _BUCKETS_PER_READ, header.buckets))
-                if (found := self.store.read(head, header.id, numbers)) is None:
-                    return  # it has just been replaced
-                for number, bucket in zip(numbers, found, strict=True):
-                    buckets.verified(number, bucket)
+            for id, count in {header.id: header.buckets, **{each.id: each.buckets for each in header.segments}}.items():
+                for start in range(0, count, _BUCKETS_PER_READ):
+                    numbers = range(start, min(start + _BUCKETS_PER_READ, count))
+                    is_segment = id != header.id
+                    found = self.store.read_segment(id, numbers) if is_segment else self.store.read(head, id, numbers)
+                    if found is None or (is_segment and self.store.head() != head):
+                        return  # it has just been replaced
+                    for number, bucket in zip(numbers, found, strict=True):
+                        Buckets(id).verified(number, bucket)
 
 
 def damaged_publications(backend: Backend, set_name: str | None = None) -> Iterator[tuple[str, str]]:

@@ -1,53 +1,60 @@
-"""Writing a set's history, as of one moment, to the online store."""
+"""Writing the history of a set's live and aliased builds, as of one moment, to the online store."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+import secrets
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from itertools import chain, islice
+from typing import NamedTuple
+from zlib import crc32
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
-from pydantic_core import to_json
 
-from featurestore.build.apply import apply, history
+from featurestore.build.apply import history
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.deployment.bundle import bundle_of
+from featurestore.deployment.online.feeds import Feed
+from featurestore.deployment.online.joins import bounds_of
 from featurestore.deployment.online.layout import (
     HEADER,
+    MICROSECOND,
     Buckets,
+    Cursor,
+    Extent,
     Header,
-    buckets_of,
-    needs_event_time,
-    record_key,
+    Segment,
+    Silence,
+    microseconds,
     shown,
-    time_slot,
 )
-from featurestore.deployment.online.publications import Publications, new_id, set_named
-from featurestore.deployment.online.retrieval import AT, RowTime, check_servable
+from featurestore.deployment.online.publications import Publications, RacedError, new_id, open_feed, set_named
+from featurestore.deployment.online.push import live_version, move_into_store, prepare_feed
+from featurestore.deployment.online.retrieval import AT, RowTime, missing_history
+from featurestore.deployment.online.silence import Pulse, measure, watches
 from featurestore.deployment.online.stores import Batch, Head
+from featurestore.deployment.online.tables import Join, Records, States, Values, distinct_joins, plan_joins
 from featurestore.deployment.pipeline import Inputs
 from featurestore.display import Shown
-from featurestore.engine.frame import BATCH_ROWS, Frame
-from featurestore.errors import DataError, NotFoundError, StoreError, about
-from featurestore.expr import call, const
-from featurestore.expr.arrow import ARROW_TYPES, python_values
-from featurestore.expr.history import History
-from featurestore.expr.nodes import Column, Expr, column
-from featurestore.expr.plan import Output, Plan
+from featurestore.durations import microseconds as length_of
+from featurestore.errors import DataError, NotFoundError, StoreError, UnsuitableError, about
+from featurestore.expr.plan import Plan
+from featurestore.expr.values import EPOCH
+from featurestore.hashing import content_hash
 from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.promotion import Prepare
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
 
-_AT = column(AT.id, AT.type)
-_VALUES_PER_BATCH = 200_000  # as Python objects
-_RECORDS = pa.schema({"bucket": pa.int64(), "record": pa.large_binary()})
+_RECORDS = pa.schema({"hash": pa.int64(), "record": pa.large_binary()})
+_BYTES_PER_BATCH, _MOST_BUCKETS_PER_BATCH = 2**23, 50_000
+_ATTEMPTS = 4
+# A new segment takes in the one before unless that is this many times as large. So there are few, and a state is seldom
+# written again.
+_GROWTH, _MOST_SEGMENTS = 4, 8
 
 log = logging.getLogger("featurestore")
 
@@ -65,42 +72,353 @@ class Publication(Shown):
     version: int
     build: str
     at: datetime
-    # The keys that have any history, over all of the set's joins.
+    # The keys whose history was written, over all of the set's joins. Of a live source, only those with new rows are.
     keys: int
     store: str
     # The set's newest build, if it is newer than the live one.
     newer: str | None = None
+    # The pushed rows that were moved into the store.
+    pushed: int = 0
 
 
-@surviving_gc
+class _Served(NamedTuple):
+    """A build that a publication serves."""
+
+    entry: BuildEntry
+    plan: Plan
+    inputs: Inputs
+    joins: list[Join]
+
+
 def publish(backend: Backend, reference: str, at: datetime | str | None, *, force: bool = False) -> Publication:
-    """Publish a build or, for a set's bare name, the one that is live. `force` replaces any publication."""
-    given, name = _past_time(at), set_named(backend, reference)
-    with (
-        closing(Publications(backend, name)) as publications,
-        start_job(backend) as job,
-        FileLock(backend.settings.home / "online" / f"{name}.lock"),
-    ):
-        moment, head = given or datetime.now(UTC), publications.store.head()
-        kept = publications.live_build(head) if reference == name else None
-        entry = _still_stored(backend, kept) if kept else backend.find_build(reference)
-        if not force:
-            _check_replaceable(publications, head, moment)
-        job.load([entry.set])
-        build = backend.open(entry)
-        inputs = Inputs(bundle_of(build))
-        with about(f"publishing {build.manifest.set}"):
-            check_servable(inputs)
-            as_of = RowTime(inputs).as_in_training(moment)
-            tables = [_Table(job, build.plan, slots, as_of) for slots in _slots_by_table(inputs.history)]
-        keys, defaults = sum(table.size for table in tables), [table.defaults() for table in tables]
-        header = Header(id=new_id(), build=entry.id, at=moment, buckets=keys + 1, tables=defaults)
-        done = Publication(name, entry.version, entry.id, as_of, keys, str(publications.store), _newer(backend, entry))
-        event = _event(job, publications, entry, header, done)
-        _go_live(job, publications, header, _batches(job, header, tables), event, kept=kept, force=force)
+    """Publish a build or, for a set's bare name, the one that is live. `force` replaces any publication, whole."""
+    moment, name = _past_time(at), set_named(backend, reference)
+    done = _until_unraced(backend, name, lambda publisher: publisher.publish(reference, moment), force=force)
     if done.newer:
         log.info("Build %s is newer. To make it live, run `featurestore publish %s`.", done.newer, done.newer)
     return done
+
+
+def publish_again(backend: Backend, name: str, at: str) -> None:
+    """Replace a set's publication whole, after an erasure. That must go through even if it leaves a source silent."""
+
+    def work(publisher: _Publisher) -> Publication:
+        publisher.refuses_silence = False
+        return publisher.publish(name, _past_time(at))
+
+    _until_unraced(backend, name, work, force=True)
+
+
+@contextmanager
+def moving_alias(backend: Backend) -> Iterator[Prepare]:
+    """Gives a promotion the step that puts its build's history online. Afterwards, readers are told to look again."""
+    with ExitStack() as stack:
+        opened: dict[str, Publications] = {}
+
+        def prepare(entry: BuildEntry) -> Callable[[], bool]:
+            if (name := entry.set.name) not in opened:
+                opened[name] = stack.enter_context(closing(Publications(backend, name)))
+            publications = opened[name]
+
+            def is_ready() -> bool:
+                if not publications.event(place=publications.place) or not (header := publications.current().header):
+                    return True
+                return not missing_history(Inputs(bundle_of(backend.open(entry))), header)
+
+            if not is_ready():
+                _until_unraced(backend, name, lambda publisher: publisher.add(entry))
+            return is_ready
+
+        yield prepare
+        for publications in opened.values():
+            with suppress(StoreError):  # readers also ask the registry, a little later
+                publications.restamp()
+
+
+@surviving_gc
+def _until_unraced(
+    backend: Backend, name: str, work: Callable[["_Publisher"], Publication], *, force: bool = False
+) -> Publication:
+    for _ in range(_ATTEMPTS):
+        with ExitStack() as stack, suppress(RacedError):
+            publications = stack.enter_context(closing(Publications(backend, name)))
+            job = stack.enter_context(start_job(backend))
+            stack.enter_context(FileLock(backend.settings.home / "online" / f"{name}.lock"))
+            return work(_Publisher(job, publications, stack, force=force))
+    raise StoreError(f"the publication of '{name}' in {publications.store} kept changing meanwhile. Publish again.")
+
+
+class _Publisher:
+    """One attempt at a publication. It raises RacedError if what it was based on has changed by the time it commits."""
+
+    def __init__(self, job: Job, publications: Publications, stack: ExitStack, *, force: bool) -> None:
+        self._job, self._backend, self._stack, self._force = job, job.backend, stack, force
+        self._publications, self._store = publications, publications.store
+        self._head = publications.store.head()
+        self._aliases = self._backend.registry.aliases.of_set(publications.name)
+        self._feeds: dict[str, Feed] = {}
+        self.refuses_silence = True
+        # The ids of the publication and the segment that it has begun to write.
+        self._written: list[str] = []
+        self._old: Header | None = None
+        with suppress(StoreError):  # one that is damaged is replaced
+            self._old = publications.current().header
+
+    def publish(self, reference: str, at: datetime | None) -> Publication:
+        kept = self._publications.live_build(self._head) if reference == self._publications.name else None
+        entry = _still_stored(self._backend, kept) if kept else self._backend.find_build(reference)
+        return self._publish([entry], at or datetime.now(UTC), kept)
+
+    def add(self, entry: BuildEntry) -> Publication:
+        """Publish again, as of the same time, with the history of one more build."""
+        if not self._old:
+            raise RacedError
+        return self._publish([_still_stored(self._backend, self._old.build), entry], self._old.at, self._old.build)
+
+    def _publish(self, entries: Sequence[BuildEntry], at: datetime, kept: str | None) -> Publication:
+        if not self._force:
+            self._check_replaceable(self._head, at)
+        builds = self._builds(entries, microseconds(at))
+        joins = distinct_joins([join for build in builds for join in build.joins])
+        entry, row_time = builds[0].entry, RowTime(builds[0].inputs)
+        try:
+            with about(f"publishing {entry.set.name}@{entry.version}"):
+                cursors, pushed = self._move_pushed_rows(joins)
+                silences = self._refuse_dead_feeds(builds, microseconds(at))
+                header, keys = self._write(entry, at, joins, cursors, silences)
+            as_of = EPOCH + row_time.as_in_training(microseconds(at)) * MICROSECOND
+            newer = _newer(self._backend, entry)
+            done = Publication(entry.set.name, entry.version, entry.id, as_of, keys, str(self._store), newer, pushed)
+            self._go_live(header, self._event(entry, header, done), kept)
+        except BaseException:
+            # Once the head names it, a commit that seemed to fail may have succeeded.
+            with suppress(StoreError):
+                for id in set(self._written) - self._store.head().ids:
+                    self._store.discard(id)
+            raise
+        with suppress(StoreError):  # the next publication trims them
+            self._publications.trim(self._feeds)
+        return done
+
+    def _builds(self, entries: Sequence[BuildEntry], at: int) -> list[_Served]:
+        """The builds that were asked for, and then the aliased ones, but for any that can never be served."""
+        asked = {entry.id: entry for entry in entries}
+        aliased = filter(None, map(self._backend.registry.builds.get, sorted({*self._aliases.values()} - {*asked})))
+        builds = []
+        for entry in (*asked.values(), *aliased):
+            self._job.load([entry.set])
+            build = self._backend.open(entry)
+            try:
+                inputs = Inputs(bundle_of(build))
+                with about(f"publishing {build.manifest.set}"):
+                    builds.append(_Served(entry, build.plan, inputs, plan_joins(self._job, build.plan, inputs, at)))
+            except UnsuitableError as error:
+                if entry.id in asked:
+                    raise
+                log.warning("Build %s has an alias, and is not served: %s", entry.id, error)
+        return builds
+
+    def _move_pushed_rows(self, joins: Sequence[Join]) -> tuple[dict[str, Cursor], int]:
+        """Move into the store the rows that were pushed to any source of the builds. The job then reads them."""
+        job, cursors, moved = self._job, {}, 0
+        followed = {join.source: job.source(join.node.source) for join in joins if join.refresh == "live"}
+        for name in sorted({key.name for key in job.graph if key.kind == "source"}):
+            if source := live_version(job, name) or followed.get(name):
+                feed = self._feeds[name] = self._stack.enter_context(closing(open_feed(self._backend.settings, name)))
+                if name in followed:
+                    prepare_feed(job, source, feed)
+                cursor, rows = move_into_store(job, source, feed)
+                cursors |= {name: cursor} if name in followed else {}
+                moved += rows
+        return cursors, moved
+
+    def _refuse_dead_feeds(self, builds: Sequence[_Served], at: int) -> dict[str, Silence]:
+        """Refuse a source that is silent at the newest moment that is published. Gives what readers need to go on."""
+        found = {}
+        for build in builds:
+            for watch in watches(build.inputs.history.values()):
+                source, now = self._job.source(watch.node.source), RowTime(build.inputs).as_in_training(at)
+                periodic = (j for j in build.joins if j.node.source == source.short and j.refresh == "periodic")
+                as_of = bounds_of(watch.node)(next((join.periods[-2] for join in periodic), now))[2]
+                settings, (events, _) = self._job.graph.source(source), history(self._job, build.plan)(source.short)
+                limit = length_of(settings.fresher_than) if settings.fresher_than else None
+                if silence := measure(watch, events, as_of, limit):
+                    if self.refuses_silence:
+                        Pulse(source.name, silence).check(as_of)
+                    found |= {watch.name: silence} if settings.refresh == "live" else {}
+        return found
+
+    def _write(
+        self,
+        live: BuildEntry,
+        at: datetime,
+        joins: Sequence[Join],
+        cursors: dict[str, Cursor],
+        silences: dict[str, Silence],
+    ) -> tuple[Header, int]:
+        """Write the records, which nobody reads yet. Gives their header, and how many keys they have."""
+        job, values, number = self._job, [], 0
+        for join in joins:
+            if not join.needs_events:
+                values.append(Values(job, join, number))
+                number += len(join.periods) - 1
+        states = [States(job, join, place) for place, join in enumerate(join for join in joins if join.needs_events)]
+        hops = (hop for each in states for node in each.join.nodes.values() for hop in [*node.hops()][1:])
+        inner = sorted({job.snapshot_of(job.source(hop.source)).id for hop in hops})
+        recipe = content_hash([inner, [[[*each.table.slots.items()], each.table.refresh] for each in states]])
+        segments = self._segments(states, self._reusable(states, recipe, at)) if states else []
+        records = _Records(job, chain.from_iterable(each.records() for each in values))
+        header = Header(
+            id=new_id(),
+            build=live.id,
+            aliases=self._aliases,
+            at=at,
+            buckets=records.buckets,
+            tables=[each.table for each in values],
+            events=[each.table for each in states],
+            segments=segments,
+            recipe=recipe,
+            cursors=cursors,
+            silences=silences,
+        )
+        keys = sum(each.keys for each in values) + sum(each.keys for each in segments if each.id in self._written)
+        self._store_records(header.id, records, [(HEADER, header.pack())])
+        return header, keys
+
+    def _reusable(self, tables: Sequence[States], recipe: str, at: datetime) -> list[Segment]:
+        """The segments of the last publication, if the sources have only grown since."""
+        if self._force or not (old := self._old) or old.recipe != recipe or at < old.at:
+            return []
+        extents = old.segments[-1].files
+        has_grown = all(all(map(Extent.begins, extents[each.join.node.source], each.files)) for each in tables)
+        is_whole = all(self._store.read_segment(each.id, [0])[0] for each in old.segments)
+        return list(old.segments) if has_grown and is_whole else []
+
+    def _segments(self, tables: Sequence[States], kept: list[Segment]) -> list[Segment]:
+        """Write a segment with whatever those that are `kept` lack, unless that is nothing."""
+        sources = {each.join.node.source: each for each in tables}
+        files = {source: (Extent.of(each.files[0]), Extent.of(each.files[1])) for source, each in sources.items()}
+        if kept and kept[-1].files == files:
+            return kept
+
+        def rows_after(segments: Sequence[Segment]) -> int:
+            if not segments:
+                return sum(self._job.snapshot_of(self._job.source(source)).rows for source in sources)
+            return sum(len(each.added_since(segments[-1].files[source])) for source, each in sources.items())
+
+        number, rows = kept[-1].number + 1 if kept else 0, rows_after(kept)
+        while kept and (kept[-1].rows < _GROWTH * rows or len(kept) >= _MOST_SEGMENTS):
+            rows += kept.pop().rows
+        since = kept[-1].files if kept else {}
+        records = _Records(self._job, chain.from_iterable(t.records(since.get(t.join.node.source)) for t in tables))
+        id = secrets.token_hex(5)
+        self._store_records(id, records)
+        return [
+            *kept,
+            Segment(id=id, number=number, buckets=records.buckets, rows=rows, keys=records.count, files=files),
+        ]
+
+    def _store_records(self, id: str, records: "_Records", *first: Batch) -> None:
+        self._written.append(id)
+        with closing(records.batches(id)) as batches:
+            self._store.write(id, chain(first, batches))
+
+    def _go_live(self, header: Header, event: Event, kept: str | None) -> None:
+        """Take the last two steps that `publications.py` describes. `kept` is the live build, if no other was named."""
+        publications, registry = self._publications, self._backend.registry
+        segments = tuple(each.id for each in header.segments)
+        with self._job.committing():
+            # gc, promotions and other publishers take this lock too, so what holds now holds at the commit.
+            head = self._store.head()
+            _still_stored(self._backend, header.build)
+            if not self._force:
+                self._check_replaceable(head, header.at)
+            feeds = ((self._feeds[name].state(), cursor) for name, cursor in header.cursors.items())
+            if (
+                (kept and kept != publications.live_build(head))
+                or registry.aliases.of_set(publications.name) != self._aliases
+                or any(state.id != cursor.feed or state.trimmed > cursor.through for state, cursor in feeds)
+            ):
+                raise RacedError
+            publications.propose(header.id, segments, written=self._written)
+            registry.events.append([event])
+        with suppress(StoreError):  # it is live already
+            publications.settle(header.id, segments)
+
+    def _check_replaceable(self, head: Head, moment: datetime) -> None:
+        """Refuse to replace a later publication, or one that another store made."""
+        publications = self._publications
+        if not (id := publications.live_id(head)):
+            return
+        subject = f"the publication of '{publications.name}' in {publications.store}"
+        if not (live := publications.event(publication=id)):
+            raise StoreError(
+                f"{subject} is not in this store's audit log, so another store may be serving it. "
+                "Give each store a Redis database of its own or, to replace it, add --force."
+            )
+        if moment < datetime.fromisoformat(live.details["as_of"]):
+            raise DataError(
+                f"{subject} is as of {live.details['as_of']}, which is later than {shown(moment)}. "
+                "To replace it with older values, add --force."
+            )
+
+    def _event(self, entry: BuildEntry, header: Header, done: Publication) -> Event:
+        cursors: Mapping[str, object] = {name: [each.feed, each.through] for name, each in header.cursors.items()}
+        return Event(
+            author=author(),
+            action="published",
+            kind="build",
+            name=entry.id,
+            version=entry.version,
+            hash=entry.set.hash,
+            git_commit=git_commit(),
+            details={
+                "set": done.set,
+                "as_of": shown(done.at),
+                "keys": done.keys,
+                "store": done.store,
+                "place": self._publications.place,
+                "publication": header.id,
+                "snapshots": {source.short: snapshot.id for source, snapshot in self._job.snapshots.items()},
+                **({"feeds": cursors, "segments": [each.id for each in header.segments]} if header.segments else {}),
+            },
+        )
+
+
+class _Records:
+    """Records, which wait on disk until they are sorted into as many buckets."""
+
+    def __init__(self, job: Job, records: Records) -> None:
+        self._job, self._path, self.count, size = job, job.staging.new_path(), 0, 0
+        with pq.ParquetWriter(self._path, _RECORDS, use_dictionary=False, write_statistics=False) as writer:
+            for keys, contents in records:
+                if keys:
+                    writer.write_table(table := pa.table([[*map(crc32, keys)], contents], _RECORDS))
+                    self.count, size = self.count + len(keys), size + table.nbytes
+        self.buckets = self.count + 1
+        self._batch_size = min(_BYTES_PER_BATCH * self.buckets // (size + 1) + 1, _MOST_BUCKETS_PER_BATCH)
+
+    def batches(self, id: str) -> Generator[Batch, None, None]:
+        """Every bucket of the publication or segment `id` in order, empty ones included."""
+        with closing(self._packed(Buckets(id))) as buckets:
+            while batch := list(islice(buckets, self._batch_size)):
+                yield batch
+                self._job.progress("Publishing", batch[-1][0] + 1, self.buckets)
+
+    def _packed(self, buckets: Buckets) -> Generator[tuple[int, bytes], None, None]:
+        number, held = 0, list[bytes]()
+        with self._job.resources.new_cursor() as cursor:
+            batches = pq.ParquetFile(self._path).iter_batches(self._batch_size)
+            cursor.register("records", pa.RecordBatchReader.from_batches(_RECORDS, batches))
+            in_order = cursor.sql(f"SELECT hash % {self.buckets} AS bucket, record FROM records ORDER BY bucket")
+            for batch in in_order.to_arrow_reader(self._batch_size):
+                for bucket, record in zip(batch[0].to_numpy().tolist(), batch[1].to_pylist(), strict=True):
+                    while number < bucket:
+                        yield number, buckets.pack(number, held)
+                        number, held = number + 1, []
+                    held.append(record)
+        for last in range(number, self.buckets):
+            yield last, buckets.pack(last, held if last == number else [])
 
 
 def _past_time(at: datetime | str | None) -> datetime | None:
@@ -122,199 +440,3 @@ def _still_stored(backend: Backend, build: str) -> BuildEntry:
 def _newer(backend: Backend, live: BuildEntry) -> str | None:
     newest = [entry for entry in backend.registry.builds.all() if entry.set.name == live.set.name][-1]
     return None if newest.id == live.id else newest.id
-
-
-def _check_replaceable(publications: Publications, head: Head, moment: datetime) -> None:
-    """Refuse to replace a later publication, or one that another store made."""
-    if not (id := publications.live_id(head)):
-        return
-    subject = f"the publication of '{publications.name}' in {publications.store}"
-    if not (live := publications.event(publication=id)):
-        raise StoreError(
-            f"{subject} is not in this store's audit log, so another store may be serving it. "
-            "Give each store a Redis database of its own or, to replace it, add --force."
-        )
-    if moment < datetime.fromisoformat(live.details["as_of"]):
-        raise DataError(
-            f"{subject} is as of {live.details['as_of']}, which is later than {shown(moment)}. "
-            "To replace it with older values, add --force."
-        )
-
-
-def _event(job: Job, publications: Publications, entry: BuildEntry, header: Header, done: Publication) -> Event:
-    return Event(
-        author=author(),
-        action="published",
-        kind="build",
-        name=entry.id,
-        version=entry.version,
-        hash=entry.set.hash,
-        git_commit=git_commit(),
-        details={
-            "set": done.set,
-            "as_of": shown(done.at),
-            "keys": done.keys,
-            "store": done.store,
-            "place": publications.place,
-            "publication": header.id,
-            "snapshots": {source.short: snapshot.id for source, snapshot in job.snapshots.items()},
-        },
-    )
-
-
-def _go_live(
-    job: Job,
-    publications: Publications,
-    header: Header,
-    batches: Generator[Batch, None, None],
-    event: Event,
-    *,
-    kept: str | None,
-    force: bool,
-) -> None:
-    """Take the three steps that `publications.py` describes. `kept` is the live build, if no other was named."""
-    store = publications.store
-    raced = StoreError(f"the publication of '{publications.name}' in {store} changed meanwhile. Publish again.")
-    try:
-        with closing(batches):
-            store.write(header.id, batches)
-        with job.committing():
-            # gc and other machines' publishers take this lock too, so what holds now holds at the commit.
-            head = store.head()
-            _still_stored(job.backend, header.build)
-            if not force:
-                _check_replaceable(publications, head, header.at)
-            if kept and kept != publications.live_build(head):
-                raise raced
-            prepared = Head(publications.live_id(head), header.id)
-            # The last publisher takes its third step without the lock, which changes nothing but the head's form.
-            if not (store.move_head(head, prepared) or store.move_head(Head(prepared.live), prepared)):
-                raise raced
-            job.backend.registry.events.append([event])
-    except BaseException:
-        # Once the head names it, a commit that seemed to fail may have succeeded.
-        with suppress(StoreError):
-            if header.id not in store.head():
-                store.discard(header.id)
-        raise
-    with suppress(StoreError):  # it is live already
-        store.move_head(prepared, Head(header.id))
-
-
-def _batches(job: Job, header: Header, tables: Sequence["_Table"]) -> Generator[Batch, None, None]:
-    """The header, and then every bucket in order."""
-    yield [(HEADER, header.pack())]
-    path = job.staging.new_path()
-    with pq.ParquetWriter(path, _RECORDS, use_dictionary=False, write_statistics=False) as writer:
-        for number, table in enumerate(tables):
-            for keys, records in table.records(number):
-                writer.write_table(pa.table([buckets_of(keys, header.buckets), records], _RECORDS))
-    size = min((table.batch_size for table in tables), default=1)
-    with closing(_packed(job, header, path, size)) as buckets:
-        while batch := list(islice(buckets, size)):
-            yield batch
-            job.progress("Publishing", batch[-1][0] + 1, header.buckets)
-
-
-def _packed(job: Job, header: Header, records: Path, batch_size: int) -> Generator[tuple[int, bytes], None, None]:
-    """Sort a file of records into their buckets, empty ones included."""
-    pack, number, held = Buckets(header.id).pack, 0, list[bytes]()
-    with job.resources.new_cursor() as cursor:
-        cursor.register(
-            "records", pa.RecordBatchReader.from_batches(_RECORDS, pq.ParquetFile(records).iter_batches(batch_size))
-        )
-        for batch in cursor.sql("SELECT * FROM records ORDER BY bucket").to_arrow_reader(batch_size):
-            for bucket, record in zip(batch["bucket"].to_numpy().tolist(), batch["record"].to_pylist(), strict=True):
-                while number < bucket:
-                    yield number, pack(number, held)
-                    number, held = number + 1, []
-                held.append(record)
-    for last in range(number, header.buckets):
-        yield last, pack(last, held if last == number else [])
-
-
-def _slots_by_table(nodes: Mapping[str, History]) -> list[dict[str, History]]:
-    """For each table, what its slots hold, as history of rows that have the source's own keys and one time."""
-    tables: dict[object, dict[str, History]] = defaultdict(dict)
-    for id, node in nodes.items():
-        node = replace(node, args=(*node.keys, _AT) if node.time else node.keys)
-        slots = tables[node.source, tuple(key.id for key in node.keys)]
-        if node.agg != "time_since_last":
-            slots[id] = node
-        if needs_event_time(node):
-            slots[time_slot(id)] = _time_behind(node)
-    return list(tables.values())
-
-
-def _time_behind(node: History) -> History:
-    """The time of the row that a lookup finds, or of the last event that has a value."""
-    assert node.time
-    time: Expr = call("cast", node.time, to="timestamp")
-    if node.agg == "lookup":
-        return replace(node, type=time.type, value=time)
-    counted = call("case", call("is_null", node.value), const(None, time.type), time)
-    return replace(node, type=time.type, value=counted, agg="last")
-
-
-class _Table:
-    """The `slots` of every key in one source at one moment, computed as a build would. Large results wait on disk."""
-
-    def __init__(self, job: Job, plan: Plan, slots: Mapping[str, History], at: datetime) -> None:
-        self._slots = slots
-        node = next(iter(slots.values()))
-        outputs = tuple(Output(id, id, expr) for id, expr in slots.items())
-        plan = replace(plan, steps=(replace(plan.steps[0], outputs=outputs),))
-        events, _ = history(job, plan)(node.source)
-        local = apply(job, plan, _every_key(job, events, node.keys, at))
-        self._keys, self._rows = node.keys, local.rows(output.column for output in outputs).frame
-        self._has_record = ~np.logical_and.reduce([local.found_nothing[id] for id in slots])
-        self.size = int(self._has_record.sum())
-        self.batch_size = max(_VALUES_PER_BATCH // len(slots), 1)
-
-    def defaults(self) -> dict[str, Any]:
-        """Each slot's value for a key that the source has never seen."""
-        _, first = next(self._rows.scan(list(self._slots)))
-        return dict(zip(self._slots, next(self._python(first[:1])), strict=True))
-
-    def records(self, number: int) -> Iterator[tuple[list[bytes], list[bytes]]]:
-        """Batches of keys and of their records, as the table `number`. A key that found nothing has no record."""
-        for start, scanned in self._rows.scan([*dict.fromkeys(key.id for key in self._keys), *self._slots]):
-            chosen = scanned.filter(self._has_record[start : start + len(scanned)])
-            for at in range(0, len(chosen), self.batch_size):
-                batch = chosen.slice(at, self.batch_size)
-                parts = zip(*(python_values(batch[key.id], key.type) for key in self._keys), strict=True)
-                keys = [record_key(number, key) for key in parts]
-                yield keys, [key + to_json(slots) for key, slots in zip(keys, self._python(batch), strict=True)]
-
-    def _python(self, values: pa.Table) -> Iterator[tuple[Any, ...]]:
-        columns = [
-            values[name].cast(pa.int64()).to_pylist() if node.type == "timestamp" else values[name].to_pylist()
-            for name, node in self._slots.items()
-        ]
-        return zip(*columns, strict=True)
-
-
-def _every_key(job: Job, events: Frame, keys: tuple[Column, ...], at: datetime) -> Frame:
-    """A row whose key is NULL, which matches nothing, then a row for each key."""
-    types = {key.id: key.type for key in keys}
-    schema = pa.schema({f"k{number}": ARROW_TYPES[type] for number, type in enumerate(types.values())})
-    batches = (
-        batch
-        for _, table in events.scan(list(types))
-        for batch in table.rename_columns(schema.names).cast(schema).drop_null().to_batches()
-    )
-    path, moment = job.staging.new_path(), pa.scalar(at, ARROW_TYPES[_AT.type])
-    with (
-        job.resources.new_cursor() as cursor,
-        pq.ParquetWriter(path, schema.append(pa.field("at", moment.type))) as writer,
-    ):
-
-        def write(table: pa.Table) -> None:
-            writer.write_table(table.cast(schema).append_column("at", [pa.repeat(moment, len(table))]))
-
-        write(pa.Table.from_pylist([{}], schema))
-        cursor.register("events", pa.RecordBatchReader.from_batches(schema, batches))
-        for batch in cursor.sql("SELECT DISTINCT * FROM events").to_arrow_reader(BATCH_ROWS):
-            write(pa.table(batch))
-    stored = {id: (name, type) for name, (id, type) in zip(schema.names, types.items(), strict=True)}
-    return Frame.of_files([path], stored | {_AT.id: ("at", _AT.type)})

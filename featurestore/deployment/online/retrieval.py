@@ -1,53 +1,35 @@
-"""Turning a request's rows into keys, and their records into features. Nothing here does any I/O."""
+"""Answering requests for one build from one publication: reading the rows, checking their times, and joining them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
-from datetime import UTC, date, datetime, timedelta, tzinfo
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, date, datetime
+from typing import Any
 from zoneinfo import ZoneInfo
 
+from featurestore.deployment.online.feeds import Feed
+from featurestore.deployment.online.joins import OVERRIDE, TIME, Values, plan_stages, run_stages, table_of
 from featurestore.deployment.online.layout import (
     MICROSECOND,
-    Buckets,
     Header,
-    buckets_of,
+    StaleError,
+    Table,
     microseconds,
-    needs_event_time,
-    record_key,
     shown,
-    time_slot,
+    shown_length,
 )
+from featurestore.deployment.online.live import Events, MovedError, Timelines
+from featurestore.deployment.online.stores import Head, OnlineStore
 from featurestore.deployment.pipeline import Inputs, Pipeline
-from featurestore.errors import FeatureStoreError, StoreError, UnsuitableError
-from featurestore.expr.history import History
+from featurestore.errors import FeatureStoreError, StoreError, suggest
+from featurestore.expr.arrow import HIGHEST, LOWEST
+from featurestore.expr.plan import upstream
 from featurestore.expr.values import EPOCH
 from featurestore.names import fold
 from featurestore.sources.fields import Field, FieldError, Fields, names_of
 
 AT = Field("at", "#at", "timestamp")
-_TIME = "#time"
-# The parts of a History, and of its clock, that records can answer for. Any other must be left at its default.
-_SERVED = {"nth", "id", "deleted", "derived", "clock", "zone", "row_zone", "calendar"}
-_SETTING_OF = {"known_at_end": "known: end"}
-
-# Gives a history value, from a record's slots and the request's time in microseconds.
-_Reader = Callable[[list[Any], int], Any]
-
-
-class StaleError(StoreError):
-    """The publication is too old for the request."""
-
-
-class Query(NamedTuple):
-    """Rows that have been read, the keys of their records, and the buckets in which to look for those.
-
-    A `refusal` waits until the store has confirmed the publication, since a newer one might accept the rows.
-    """
-
-    rows: list[dict[str, Any]]
-    keys: list[bytes]
-    buckets: list[int]
-    refusal: FeatureStoreError | None = None
+# Callers may send any names, so only so many are remembered as meaning nothing.
+_MOST_IGNORED_NAMES = 10_000
 
 
 class RowTime:
@@ -55,182 +37,217 @@ class RowTime:
 
     def __init__(self, inputs: Inputs) -> None:
         # One field for each version of the rows' source.
-        ids = {node.row_time.id for node in inputs.history.values() if node.row_time}
-        self.fields = [inputs.field(id) for id in sorted(ids)]
-        daily = (each for each in self.fields if inputs.holds_dates(each.id))
-        zones = (UTC if each.type == "date" else ZoneInfo(each.rule.timezone) for each in daily)
-        self._daily_in: tzinfo | None = next(zones, None)
+        zones = {node.row_time.id: node.clock.row_zone for node in inputs.history.values() if node.row_time}
+        self.fields = [inputs.field(id) for id in sorted(zones)]
+        self._daily_in = next((ZoneInfo(zone) for id, zone in zones.items() if inputs.holds_dates(id)), None)
 
-    def as_in_training(self, moment: datetime) -> datetime:
+    def as_in_training(self, moment: int) -> int:
         """Rows that are timed by a date stand at their zone's midnight, and see none of that day's events."""
-        if not (zone := self._daily_in):
-            return moment
-        return datetime.combine(moment.astimezone(zone).date(), datetime.min.time(), zone).astimezone(UTC)
+        return self.of(self.value(moment, "date")) if self._daily_in else moment
+
+    def of(self, value: date) -> int:
+        """The moment of a row that has this time or date."""
+        if not isinstance(value, datetime):
+            value = datetime.combine(value, datetime.min.time(), self._daily_in or UTC)
+        return microseconds(value)
+
+    def value(self, moment: int, type: str) -> date:
+        """The time or the date of a row that stands at this moment."""
+        value = EPOCH + moment * MICROSECOND
+        return value.astimezone(self._daily_in or UTC).date() if type == "date" else value
 
 
-def check_servable(inputs: Inputs) -> None:
-    """Refuse history that the online store would not give exactly as a build does."""
-    for id, node in inputs.history.items():
-        if reason := next(_obstacles(node, inputs), None):
-            raise UnsuitableError(
-                f"'{inputs.name_of(id)}' cannot be served online, since it uses {reason}. "
-                "Use `transform`, or give its value to a pipeline."
-            )
+class RequestFields:
+    """What a request's row has. It must give the `required` fields, and may give its `times` and its event's `ids`."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        nodes, self.row_time = inputs.history.values(), RowTime(inputs)
+        keys = [id for node in nodes for key in node.row_keys for id in upstream([key], inputs.definitions)]
+        # The ids of the row's own columns that keys and features are computed from.
+        self.computed_from = [
+            id
+            for id in dict.fromkeys([*keys, *(raw.id for raw in inputs.raw)])
+            if id not in inputs.definitions and id not in inputs.history
+        ]
+        self.times = self.row_time.fields
+        self.required = [inputs.field(id) for id in self.computed_from if all(id != each.id for each in self.times)]
+        ids = dict.fromkeys(read.id for node in nodes for read in node.row_id if read.id not in self.computed_from)
+        self.ids = [inputs.field(id) for id in ids if all(id != each.id for each in self.times)]
+
+    @property
+    def all(self) -> list[Field]:
+        return [*self.required, *self.times, *self.ids]
 
 
-def _obstacles(node: History, inputs: Inputs) -> Iterator[str]:
-    for settings in (node, node.clock):
-        for each in fields(settings):
-            if each.name not in _SERVED and each.default not in (MISSING, getattr(settings, each.name)):
-                yield f"`{_SETTING_OF.get(each.name, each.name)}`"
-    if node.agg == "time_since_first":
-        yield "`time_since_first`"
-    if node.row_id:
-        yield "history of the rows' own source, which has an `id`"
-    if any(key.id in node.derived for key in node.keys) or not all(inputs.is_raw(key.id) for key in node.row_keys):
-        yield "a feature as a key in `by`"
-    if node.clock.calendar and needs_event_time(node):
-        yield "an age in calendar days, under a `timezone`"
-
-
-@dataclass
-class _Join:
-    """The history values that one record holds."""
-
-    table: int
-    key: tuple[str, ...]  # the ids of the row's columns
-    defaults: list[Any]
-    readers: list[tuple[str, _Reader]] = field(default_factory=list)
+def missing_history(inputs: Inputs, header: Header | None) -> str | None:
+    """The name of a history value that a build reads and the publication lacks, if there is one."""
+    lacking = (id for id, node in inputs.history.items() if not (header and table_of(id, node, header)))
+    return next(map(inputs.name_of, lacking), None)
 
 
 class Retriever:
-    """Serves one build from one publication. `max_staleness` is in microseconds, by default the shortest window."""
+    """Serves one build from one publication, while the store's head is `head`. Threads may share it.
 
-    def __init__(self, pipeline: Pipeline, header: Header | None, max_staleness: int | None) -> None:
+    `max_staleness` is in microseconds. `timelines` are those that the publication before has left.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        header: Header | None,
+        store: OnlineStore,
+        feed_of: Callable[[str], Feed],
+        max_staleness: int | None,
+        timelines: Timelines | None = None,
+    ) -> None:
         self.pipeline, self.build, self.name = pipeline, pipeline.build, pipeline.bundle.index.set.name
+        self.head, self.id, self._store = Head(), header.id if header else "", store
         inputs = pipeline.needs
-        self._row_time = RowTime(inputs)
-        # A row may leave these out.
-        self.times = self._row_time.fields
-        self.at = self._row_time.as_in_training(header.at.astimezone(UTC)) if header else None
-        self._buckets, self._size = (Buckets(header.id), header.buckets) if header else (Buckets(""), 0)
-        self._joins = self._plan_joins(inputs.history, header.tables if header else [])
-        windows = [node.window for node in inputs.history.values() if node.window and node.agg != "lookup"]
-        limit = min(windows, default=None) if max_staleness is None else max_staleness
-        self.max_staleness = None if limit is None or not inputs.history else limit * MICROSECOND
-        ids = dict.fromkeys([*(id for join in self._joins for id in join.key), *(raw.id for raw in inputs.raw)])
-        self.fields = Fields(inputs.field(id) for id in ids if all(id != each.id for each in self.times))
-        self._own_names = frozenset(self.fields.types)
-
-    def query(self, rows: Sequence[Mapping[str, Any]], at: Any, *, numbered: bool) -> Query:
-        """Read `rows`, whose time by default is `at` or else now. With `numbered`, a refusal says which row it is."""
-        read: list[dict[str, Any]] = []
-        keys = []
-        try:
-            moment = self.now() if at is None else self._given_time(AT, at)
-            for row in rows:
-                read.append(values := self._read(row, moment))
-                for join in self._joins:
-                    keys.append(record_key(join.table, [values[id] for id in join.key]))
-        except FieldError as error:
-            where = f"row {len(read)}: " if numbered and error.field != AT.name else ""
-            return Query([], [], [], FieldError(f"{where}{error}", error.field))
-        except StaleError as error:
-            return Query([], [], [], error)
-        return Query(read, keys, buckets_of(keys, self._size))
-
-    def features(self, query: Query, found: list[bytes | None]) -> list[dict[str, Any]]:
-        """The features of each row, given the query's buckets."""
-        if query.refusal:
-            raise query.refusal
-        records, compute = map(self._buckets.find, query.keys, query.buckets, found), self.pipeline.compute
-        for values in query.rows:
-            for join in self._joins:
-                slots = next(records) or join.defaults
-                for id, read in join.readers:
-                    values[id] = read(slots, values[_TIME])
-        return [compute(values) for values in query.rows]
-
-    def now(self) -> datetime:
-        """The time of a request that gives none. The publisher's clock may be a little ahead of this one."""
-        now = self._row_time.as_in_training(datetime.now(UTC))
-        return max(now, self.at) if self.at else now
-
-    def check_fresh(self, moment: datetime) -> None:
-        """Refuse a request at `moment` if the publication is too old for it."""
-        if self.at and self.max_staleness is not None and moment - self.at > self.max_staleness:
-            raise StaleError(
-                f"the publication of '{self.name}' is as of {shown(self.at)}, which at {shown(moment)} is more than "
-                f"{_length(self.max_staleness)} old. Run `featurestore publish {self.name}`, or raise `max_staleness`."
+        if lacking := missing_history(inputs, header):
+            raise StoreError(
+                f"the publication of '{self.name}' lacks '{lacking}', which build {self.build} reads. "
+                f"Run `featurestore publish {self.build}`, or promote that build to an alias."
             )
+        self.request = request = RequestFields(inputs)
+        self.fields, self._row_time = Fields(request.required), request.row_time
+        self._computed_times = [each for each in request.times if each.id in request.computed_from]
+        self._plain_names = set(self.fields.types)
+        self.history = {inputs.name_of(id): inputs.field(id) for id in inputs.history}
+        self._history_names = {fold(name): each for name, each in self.history.items()}
 
-    def _read(self, row: Mapping[str, Any], moment: datetime) -> dict[str, Any]:
-        values, default = self.fields.read(row), moment
-        for each in self.times:
-            moment = default if (name := self._spelling(row, each.name)) is None else self._given_time(each, row[name])
-            values[each.id] = moment if each.type == "timestamp" else moment.date()
-        self.check_fresh(moment)
-        values[_TIME] = microseconds(moment)
+        self._at = self._row_time.as_in_training(microseconds(header.at)) if header else LOWEST
+        self.at = EPOCH + self._at * MICROSECOND if header else None
+        tables = (table_of(id, node, header) for id, node in inputs.history.items()) if header else ()
+        self._tables: list[Table] = list({id(table): table for table in tables if table}.values())
+        self.live_sources = sorted({table.source for table in self._tables if table.refresh == "live"})
+        self._max_staleness = max_staleness if inputs.history else None
+        lag = 0 if max_staleness is None and self._never_refreshed() else self._max_staleness
+        self._first = max((table.periods[0] for table in self._tables), default=LOWEST)
+        self._stop = min([HIGHEST if lag is None else self._at + lag + 1, *(each.periods[-1] for each in self._tables)])
+
+        self.events = None
+        if header and any(table in header.events for table in self._tables):
+            self.events = Events(self.build, pipeline.bundle.plan, header, store, feed_of, self.read, timelines)
+            self.events.watch(inputs.history)
+        self.stages = plan_stages({**inputs.definitions, **inputs.history}, header, self.events)
+
+    @property
+    def needs_one_read(self) -> bool:
+        """Whether all that a request needs is one list of the publication's buckets."""
+        return len(self.stages) == 1 and not self.events
+
+    def read(self, buckets: Sequence[int]) -> list[bytes | None]:
+        if (found := self._store.read(self.head, self.id, buckets)) is None:
+            raise MovedError
+        return found
+
+    def rows(self, rows: Sequence[Mapping[str, Any]], at: Any, override: Any, *, numbered: bool) -> list[Values]:
+        """Read `rows`, whose time by default is `at` or else now. With `numbered`, a refusal says which row it is."""
+        moment = self.now() if at is None else self._row_time.as_in_training(self._given_time(AT, at))
+        given, read = None if override is None else self._overridden(override), list[Values]()
+        try:
+            for row in rows:
+                values = self.fields.read(row)
+                values[TIME] = moment
+                if given:
+                    values[OVERRIDE] = given
+                if self.request.ids or not (type(row) is dict and row.keys() <= self._plain_names):
+                    self._read_optional(row, values)
+                if not self._first <= values[TIME] < self._stop:
+                    raise self._refusal(values[TIME], AT if values[TIME] == moment else self.request.times[0])
+                for each in self._computed_times:
+                    values[each.id] = self._row_time.value(values[TIME], each.type)
+                read.append(values)
+        except FieldError as error:
+            raise FieldError(f"row {len(read)}: {error}" if numbered else str(error), error.field) from None
+        return read
+
+    def join(self, rows: list[Values]) -> None:
+        """Give the rows their history. Raises MovedError if the publication is no longer the one to serve."""
+        if self.events:
+            self.events.catch_up([values[TIME] for values in rows])
+        run_stages(self.stages, rows, self.read)
+
+    def now(self) -> int:
+        """The time of a request that gives none. The publisher's clock may be a little ahead of this one."""
+        return max(self._row_time.as_in_training(time.time_ns() // 1_000), self._at)
+
+    def check_health(self) -> None:
+        """Refuse if a request would be refused now, whatever its rows."""
+        self.read([])
+        if not self._first <= (now := self.now()) < self._stop:
+            raise self._refusal(now)
+        if self.events:
+            self.events.catch_up([now])
+
+    def _read_optional(self, row: Mapping[str, Any], values: Values) -> None:
+        """Read the row's time, its id and its `override`, and refuse a field that is named after history."""
+        values |= dict.fromkeys(each.id for each in self.request.ids)
+        for name in names_of(row):
+            if name in self._plain_names:
+                continue
+            folded = fold(name)
+            if timed := [each for each in self.request.times if fold(each.name) == folded]:
+                values[TIME] = self._given_time(timed[0], row[name])
+            if ids := [each for each in self.request.ids if fold(each.name) == folded]:
+                values |= {each.id: each.read(row[name]) for each in ids}
+            if timed or ids:
+                continue
+            if name == "override":
+                values[OVERRIDE] = values.get(OVERRIDE, {}) | self._overridden({} if row[name] is None else row[name])
+            elif folded in self._history_names and folded not in map(fold, self.fields.types):
+                raise FieldError(
+                    f"field '{name}' is history, which comes from the online store. Leave it out or, to use this "
+                    "value in its place, give it under `override`.",
+                    name,
+                )
+            elif len(self._plain_names) < _MOST_IGNORED_NAMES:
+                self._plain_names = self._plain_names | {name}
+
+    def _overridden(self, given: Any) -> Values:
+        if not isinstance(given, Mapping):
+            raise FieldError("`override` must map the names of history values to values.", "override")
+        values = {}
+        for name, value in given.items():
+            if not (field := self.history.get(name) or self._history_names.get(fold(str(name)))):
+                hint = suggest(wrong := str(name)[:60], self.history)
+                raise FieldError(f"`override` names '{wrong}', which is not history of this set.{hint}", "override")
+            values[field.id] = field.read(value)
         return values
 
-    def _spelling(self, row: Mapping[str, Any], name: str) -> str | None:
-        if name in row:
-            return name
-        if type(row) is dict and row.keys() <= self._own_names:
-            return None
-        return next((own for own in names_of(row) if fold(own) == fold(name) and own not in self._own_names), None)
-
-    def _given_time(self, time: Field, given: Any) -> datetime:
-        if (value := time.read(given)) is None:
-            raise FieldError(f"field '{time.name}' has no value. Give a time, or leave it out to mean now.", time.name)
-        moment = EPOCH + microseconds(value) * MICROSECOND
-        if time is AT:
-            moment = self._row_time.as_in_training(moment)
-        if self.at and self.times and moment < self.at:
+    def _given_time(self, field: Field, given: Any) -> int:
+        if (value := field.read(given)) is None:
             raise FieldError(
-                f"field '{time.name}' is {shown(moment)}, but the publication is as of {shown(self.at)}, so it holds "
-                "that row's future. Give a later time, or use `transform`, which reads history at any time.",
-                time.name,
+                f"field '{field.name}' has no value. Give a time, or leave it out to mean now.", field.name
             )
-        return moment
+        return self._row_time.of(value)
 
-    def _plan_joins(self, history: Mapping[str, History], tables: list[dict[str, Any]]) -> list[_Join]:
-        joins: dict[object, _Join] = {}
-        for id, node in history.items():
-            slot = time_slot(id) if needs_event_time(node) else id
-            if (table := next((number for number, slots in enumerate(tables) if slot in slots), None)) is None:
-                raise StoreError(
-                    f"the publication of '{self.name}' lacks '{self.pipeline.needs.name_of(id)}', which build "
-                    f"{self.build} reads. Run `featurestore publish {self.build}`."
+    def _never_refreshed(self) -> str | None:
+        return next((table.source for table in self._tables if table.refresh == "never"), None)
+
+    def _refusal(self, moment: int, given_in: Field = AT) -> FeatureStoreError:
+        """Why the publication cannot answer for a row at this time."""
+        subject = f"the publication of '{self.name}' is as of {shown(self._at)}"
+        publish = f"Run `featurestore publish {self.name}`"
+        for table in self._tables:
+            if table.refresh == "periodic" and not table.periods[0] <= moment < table.periods[-1]:
+                return StaleError(
+                    f"{subject}, and holds source '{table.source}' for requests from {shown(table.periods[0])} until "
+                    f"{shown(table.periods[-1])}, so it is stale for {shown(moment)}. {publish} after each refresh."
                 )
-            key = tuple(each.id for each in node.row_keys)
-            join = joins.setdefault((table, key), _Join(table, key, list(tables[table].values())))
-            join.readers.append((id, _reader(id, node, list(tables[table]))))
-        return list(joins.values())
-
-
-def _reader(id: str, node: History, slots: list[str]) -> _Reader:
-    if not needs_event_time(node):
-        return _stored(slots.index(id), node)
-    when, window = slots.index(time_slot(id)), node.window
-    value: _Reader = (
-        _stored(slots.index(id), node) if node.agg == "lookup" else lambda record, now: (now - record[when]) / 1e6
-    )
-
-    def read(record: list[Any], now: int) -> Any:
-        expired = record[when] is None or (window is not None and record[when] < now - window)
-        return None if expired else value(record, now)
-
-    return read
-
-
-def _stored(position: int, node: History) -> _Reader:
-    if node.type == "timestamp":
-        return lambda record, _: None if record[position] is None else EPOCH + record[position] * MICROSECOND
-    if node.type == "date":
-        return lambda record, _: record[position] and date.fromisoformat(record[position])
-    return lambda record, _: record[position]
-
-
-def _length(span: timedelta) -> str:
-    return str(span).removesuffix(", 0:00:00")
+        if moment < self._first:
+            return FieldError(
+                f"field '{given_in.name}' is {shown(moment)}, but {subject}, so it holds that row's future. "
+                "Give a later time, or use `transform`, which reads history at any time.",
+                given_in.name,
+            )
+        if self._max_staleness is not None:
+            return StaleError(
+                f"{subject}, which at {shown(moment)} is more than {shown_length(self._max_staleness)} old. "
+                f"{publish}, or raise `max_staleness`."
+            )
+        return StaleError(
+            f"{subject}, and source '{self._never_refreshed()}' has no `refresh`, so at {shown(moment)} its values "
+            "are older than training saw. Say how the source is kept, with `refresh: live` or such as `refresh: 1d` "
+            "and a `delay`, or accept the lag with `max_staleness`."
+        )

@@ -35,10 +35,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from featurestore import limits
+from featurestore.deployment.online.layout import StaleError
 from featurestore.deployment.online.openapi import describe
-from featurestore.deployment.online.reader import OnlineFeatures, open_online
-from featurestore.deployment.online.retrieval import StaleError
-from featurestore.errors import DataError, FeatureStoreError, StoreError
+from featurestore.deployment.online.push import RowError, TooLargeError
+from featurestore.deployment.online.reader import OnlineFeatures
+from featurestore.errors import DataError, FeatureStoreError, NotFoundError, StoreError
 from featurestore.sources.fields import FieldError
 from featurestore.storage.backend import Backend
 
@@ -47,7 +48,7 @@ logger = logging.getLogger("featurestore")
 TOKEN_VARIABLE = "FEATURESTORE_TOKEN"
 # Probes have no token. They learn the status, and nothing more.
 _OPEN = "/health"
-_SHAPE = 'Send {"row": {...}} or {"rows": [...]}, and "at" if the time is not now.'
+_SHAPE = 'Send {"row": {...}} or {"rows": [...]}.'
 _LATENCY_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 # How long a server that is told to stop waits for the requests that it has begun.
 _DRAIN_SECONDS = 10
@@ -60,15 +61,17 @@ def serve(
     port: int,
     max_staleness: str | None,
     ready: Callable[[str], None] | None,
+    *,
+    log: bool = False,
 ) -> None:
     """Answer requests for the features of `reference` until interrupted. `ready` is told the URL."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
     if not token and not is_loopback(host):
         raise StoreError(
-            f"serving on '{host}' would let other machines read features. Set {TOKEN_VARIABLE} to a secret that "
-            "callers must send, or serve on 127.0.0.1."
+            f"serving on '{host}' would let other machines read features and push rows. Set {TOKEN_VARIABLE} to a "
+            "secret that callers must send, or serve on 127.0.0.1."
         )
-    with open_online(backend, reference, max_staleness) as online, _listen(host, port) as listener:
+    with OnlineFeatures(backend, reference, max_staleness, log=log) as online, _listen(host, port) as listener:
         config = _Config(
             create_app(online, token),
             http=_Connection,
@@ -81,7 +84,7 @@ def serve(
         served = online.retriever
         logger.info("Serving %s, build %s, at %s. See %s/docs.", served.name, served.build, url, url)
         try:
-            served.check_fresh(served.now())
+            online.check_health()
         except StaleError as error:
             logger.warning("%s", error)
         if ready:
@@ -130,10 +133,6 @@ class _Connection(HttpToolsProtocol):
             self.transport.abort()
 
 
-class _TooLarge(DataError):
-    """The request is past a limit."""
-
-
 def create_app(online: OnlineFeatures, token: str | None = None) -> ASGIApp:
     """The API for `online`. A request is answered on the event loop, by the same code as a call in process."""
     api = _Api(online)
@@ -142,6 +141,7 @@ def create_app(online: OnlineFeatures, token: str | None = None) -> ASGIApp:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         await online.store.close_async()
+        online.close()  # here, since after SIGTERM nothing further out is run
 
     # The page's scripts come from this server, and it sends the description to no validator.
     app = FastAPIOffline(
@@ -152,6 +152,7 @@ def create_app(online: OnlineFeatures, token: str | None = None) -> ASGIApp:
     )
     app.openapi = lambda: describe(online.retriever, secured=bool(token))  # type: ignore[method-assign]
     app.add_route("/features", api.features, ["POST"])
+    app.add_route("/push/{source}", api.push, ["POST"])
     app.add_route("/health", api.health)
     app.add_route("/metrics", api.metrics)
     app.add_route("/", lambda _: RedirectResponse("docs"))
@@ -163,7 +164,7 @@ def create_app(online: OnlineFeatures, token: str | None = None) -> ASGIApp:
             return
         if scope.get("path") in (app.openapi_url, "/metrics"):  # these describe the publication of the moment
             with suppress(FeatureStoreError):
-                await online.current()
+                await asyncio.to_thread(online.current)
         await app(scope, receive, send)
 
     return Guard(route, token)
@@ -176,8 +177,8 @@ class _Api:
     async def features(self, request: Request) -> Response:
         started = time.perf_counter()
         try:
-            rows, at = _parse(await _body(request))
-            response = _json((await self._online.get_async(rows, at))._asdict())
+            rows, options = _parse(await _body(request), ("at", "override"))
+            response = _json((await self._online.get_async(rows, **options))._asdict())
             self._metrics.rows.inc(len(rows) if isinstance(rows, list) else 1)
         except FeatureStoreError as error:
             response = _refusal(error)
@@ -186,11 +187,26 @@ class _Api:
         self._metrics.observe(response.status_code, time.perf_counter() - started)
         return response
 
+    async def push(self, request: Request) -> Response:
+        # A page of any site can make a browser post to localhost, but the browser says where the page is from.
+        if (origin := request.headers.get("origin")) and origin.partition("://")[2] != request.headers.get("host"):
+            return _json({"error": "a page of another site cannot push rows."}, 403)
+        try:
+            rows, _ = _parse(await _body(request), ())
+            pushed = await asyncio.to_thread(self._online.push, request.path_params["source"], rows)
+            self._metrics.pushed.labels(pushed.source).inc(pushed.new)
+            return _json(pushed)
+        except NotFoundError as error:
+            return _json({"error": str(error)}, 404)
+        except FeatureStoreError as error:
+            return _refusal(error)
+        except ClientDisconnect:
+            return Response(status_code=499)
+
     async def health(self, request: Request) -> Response:
         details: dict[str, Any]
         try:
-            served = await self._online.current()
-            served.check_fresh(served.now())
+            served = await asyncio.to_thread(self._online.check_health)
             status, details = 200, {"set": served.name, "build": served.build, "published_at": served.at}
         except FeatureStoreError as error:
             status, details = 503, {"error": str(error)}
@@ -211,18 +227,20 @@ async def _body(request: Request) -> bytearray:
                 break
         else:
             return body
-    raise _TooLarge(f"the body is larger than the limit of {limits.REQUEST_BYTES:,} bytes. Send fewer rows at a time.")
+    raise TooLargeError(
+        f"the body is larger than the limit of {limits.REQUEST_BYTES:,} bytes. Send fewer rows at a time."
+    )
 
 
-def _parse(body: bytearray) -> tuple[Any, Any]:
-    """A body's row or list of rows, and its time."""
+def _parse(body: bytearray, optional: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
+    """A body's row or list of rows, and those of its `optional` entries that it has."""
     try:
         asked = from_json(body)
     except ValueError as error:
         raise DataError(f"the body is not JSON: {error}. {_SHAPE}") from None
     if not isinstance(asked, dict):
         raise DataError(f"the body is not a JSON object. {_SHAPE}")
-    at = asked.pop("at", None)
+    options = {name: asked.pop(name) for name in optional if name in asked}
     if unknown := asked.keys() - {"row", "rows"}:
         raise FieldError(f"the body cannot hold '{(name := min(unknown)[:60])}'. {_SHAPE}", name)
     if len(asked) != 1:
@@ -231,14 +249,14 @@ def _parse(body: bytearray) -> tuple[Any, Any]:
     if not isinstance(rows, dict if name == "row" else list):
         raise FieldError(f"'{name}' is not {'an object' if name == 'row' else 'a list'}. {_SHAPE}", name)
     if name == "rows" and len(rows) > limits.REQUEST_ROWS:
-        raise _TooLarge(f"the batch has {len(rows):,} rows, and the limit is {limits.REQUEST_ROWS:,}. Split it.")
-    return rows, at
+        raise TooLargeError(f"the batch has {len(rows):,} rows, and the limit is {limits.REQUEST_ROWS:,}. Split it.")
+    return rows, options
 
 
 def _refusal(error: FeatureStoreError) -> Response:
-    status = 413 if isinstance(error, _TooLarge) else 422 if isinstance(error, DataError) else 503
+    status = 413 if isinstance(error, TooLargeError) else 422 if isinstance(error, DataError) else 503
     named = {"field": error.field} if isinstance(error, FieldError) and error.field else {}
-    return _json({"error": str(error), **named}, status)
+    return _json({"error": str(error), **named, **({"row": error.row} if isinstance(error, RowError) else {})}, status)
 
 
 def _json(value: Any, status: int = 200) -> Response:
@@ -305,6 +323,7 @@ class Metrics(Collector):
         requests = Counter("featurestore_requests", "Requests for features.", ["status"], registry=registry)
         self._requests = cache(requests.labels)
         self.rows = Counter("featurestore_rows", "Rows answered.", registry=registry)
+        self.pushed = Counter("featurestore_pushed_rows", "New rows that were pushed.", ["source"], registry=registry)
         self._seconds = Histogram(
             "featurestore_request_seconds", "Time taken to answer.", buckets=_LATENCY_BUCKETS, registry=registry
         )

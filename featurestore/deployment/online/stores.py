@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -23,18 +23,27 @@ class Head(NamedTuple):
 
     live: str = ""
     pending: str = ""
+    # It changes when an alias moves, which makes readers look again.
+    stamp: str = ""
+    # The segments that the two publications read.
+    segments: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        live, _, pending = text.partition("+")
-        return cls(live, pending)
+        live, pending, stamp, segments, *_ = *text.split("+"), "", "", ""
+        return cls(live, pending, stamp, tuple(filter(None, segments.split(","))))
 
     def __str__(self) -> str:
-        return f"{self.live}+{self.pending}"
+        return f"{self.live}+{self.pending}+{self.stamp}+{','.join(self.segments)}"
+
+    @property
+    def ids(self) -> set[str]:
+        """The publications and segments that it names."""
+        return {self.live, self.pending, *self.segments} - {""}
 
 
 class OnlineStore(ABC):
-    """One set's publications, which never change, and the head that says which to serve.
+    """One set's publications and segments, which never change, and the head that says which to serve.
 
     Its `str` says where it is, without credentials. Threads may share it.
     """
@@ -44,15 +53,15 @@ class OnlineStore(ABC):
 
     @abstractmethod
     def write(self, id: str, batches: Iterable[Batch]) -> None:
-        """Store a publication. Nobody reads it until the head names it."""
+        """Store a publication or a segment. Nobody reads it until the head names it."""
 
     @abstractmethod
     def discard(self, id: str) -> None:
-        """Free a publication, whole or partial, that the head has never named."""
+        """Free a publication or a segment, whole or partial, that the head has never named."""
 
     @abstractmethod
     def move_head(self, old: Head, new: Head) -> bool:
-        """In one step, replace the head if it is still `old`. The publications that it stops naming are freed."""
+        """In one step, replace the head if it is still `old`. Whatever it stops naming is freed."""
 
     @abstractmethod
     def read(self, head: Head, id: str, buckets: Sequence[int]) -> Found:
@@ -63,6 +72,10 @@ class OnlineStore(ABC):
         return self.read(head, id, buckets)
 
     @abstractmethod
+    def read_segment(self, id: str, buckets: Sequence[int]) -> list[bytes | None]:
+        """Some buckets of a segment. They may be None once it has been freed."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     async def close_async(self) -> None:
@@ -70,7 +83,7 @@ class OnlineStore(ABC):
 
 
 class EmbeddedStore(OnlineStore):
-    """A folder with a SQLite file for each publication. Publishers take turns, and readers take no locks.
+    """A folder with a SQLite file for each publication and segment. Publishers take turns, and readers take no locks.
 
     The head is the name of an empty file. So checking it costs one system call, and moving it renames a file that
     nobody opens, which Windows allows too.
@@ -79,8 +92,10 @@ class EmbeddedStore(OnlineStore):
     def __init__(self, folder: Path) -> None:
         self._folder, self._prefix = folder, f"{folder}{os.sep}"
         self._lock = threading.Lock()
-        self._connection: sqlite3.Connection | None = None
-        self._opened = ""
+        self._connections: dict[str, sqlite3.Connection] = {}
+        self._written: set[str] = set()
+        # The head of the last read, and the path of its file.
+        self._seen = Head(), str(self._marker(Head()))
 
     def __str__(self) -> str:
         return "the embedded store"
@@ -98,7 +113,8 @@ class EmbeddedStore(OnlineStore):
     def write(self, id: str, batches: Iterable[Batch]) -> None:
         with self._writing():
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._sweep(self.head())
+            self._sweep(self.head().ids | self._written)
+            self._written.add(id)
             with closing(sqlite3.connect(self._file(id))) as connection:
                 connection.execute("PRAGMA journal_mode = OFF")
                 connection.execute("CREATE TABLE buckets (number INTEGER PRIMARY KEY, content BLOB)")
@@ -111,38 +127,63 @@ class EmbeddedStore(OnlineStore):
             self._file(id).unlink(missing_ok=True)
 
     def move_head(self, old: Head, new: Head) -> bool:
-        if self.head() != old:
-            return False
         with self._writing():
-            self._marker(old).touch()
-            self._marker(old).rename(self._marker(new))
-        self._sweep(new)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if not (markers := {Head.parse(path.stem): path for path in self._folder.glob("*.head")}):
+                (markers := {Head(): self._marker(Head())})[Head()].touch()
+            if max(markers) != old:
+                return False
+            try:
+                markers.pop(old).rename(self._marker(new))
+            except FileNotFoundError:
+                return False
+            for path in {*markers.values()} - {self._marker(new)}:
+                path.unlink(missing_ok=True)
+        if new.ids != old.ids:  # so this is a publisher, and no other is writing
+            self._sweep(new.ids)
+            with suppress(OSError):  # where the first release kept the set
+                self._folder.with_name(f"{self._folder.name}.sqlite").unlink()
         return True
 
     def read(self, head: Head, id: str, buckets: Sequence[int]) -> Found:
-        if not os.access(f"{self._prefix}{head.live}+{head.pending}.head", os.F_OK) and self.head() != head:
+        seen, marker = self._seen
+        if head is not seen:
+            self._close_all_but(head.ids)
+            _, marker = self._seen = head, str(self._marker(head))
+        if not os.access(marker, os.F_OK) and self.head() != head:
             return None
         try:
-            with self._lock:
-                rows = [self._open(id).execute(_SELECT, (number,)).fetchone() for number in buckets]
+            return self._select(id, buckets)
         except sqlite3.Error as error:
             if self.head() != head:
                 return None
             raise StoreError(f"cannot read {self._file(id)}: {error}. Publish the set again.") from None
-        return [row and row[0] for row in rows]
+
+    def read_segment(self, id: str, buckets: Sequence[int]) -> list[bytes | None]:
+        try:
+            return self._select(id, buckets)
+        except sqlite3.Error:
+            return [None] * len(buckets)
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+        self._close_all_but(())
+
+    def _select(self, id: str, buckets: Sequence[int]) -> list[bytes | None]:
+        with self._lock:
+            rows = [self._open(id).execute(_SELECT, (number,)).fetchone() for number in buckets]
+        return [row and row[0] for row in rows]
 
     def _open(self, id: str) -> sqlite3.Connection:
-        if not self._connection or id != self._opened:
-            self.close()
+        if not (connection := self._connections.get(id)):
             uri = f"{self._file(id).as_uri()}?mode=ro&immutable=1"
-            self._connection, self._opened = sqlite3.connect(uri, uri=True, check_same_thread=False), id
-            self._connection.execute("PRAGMA cache_size = -64000")
-        return self._connection
+            connection = self._connections[id] = sqlite3.connect(uri, uri=True, check_same_thread=False)
+            connection.execute("PRAGMA cache_size = -64000")
+        return connection
+
+    def _close_all_but(self, ids: Collection[str]) -> None:
+        with self._lock:
+            for id in self._connections.keys() - ids:
+                self._connections.pop(id).close()
 
     def _file(self, id: str) -> Path:
         return self._folder / f"{id}.sqlite"
@@ -150,13 +191,12 @@ class EmbeddedStore(OnlineStore):
     def _marker(self, head: Head) -> Path:
         return self._folder / f"{head}.head"
 
-    def _sweep(self, head: Head) -> None:
-        """Delete what the head does not name. Windows keeps a file that a reader has open, until a later sweep."""
-        first_release = self._folder.with_name(f"{self._folder.name}.sqlite")
-        found = {*self._folder.glob("*.sqlite"), *self._folder.glob("*.head"), *([first_release] if head.live else [])}
-        for path in found - {self._marker(head), *map(self._file, head)}:
-            with suppress(OSError):
-                path.unlink()
+    def _sweep(self, kept: Collection[str]) -> None:
+        """Delete the files of all other ids. Windows keeps a file that a reader has open, until a later sweep."""
+        for path in self._folder.glob("*.sqlite"):
+            if path.stem not in kept:
+                with suppress(OSError):
+                    path.unlink()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
