@@ -82,7 +82,7 @@ def definitions() -> list[str]:
         "Any definition": [objects.About],
         "Sources": [source.SourceSettings, source.Location],
         "Features": [feature.Guards],
-        "Checks": [source.Checks],
+        "Checks": [source.SourceChecks],
         "Training sets": [training_set.SetSettings],
         "Selectors": [selectors.Selector],
         "`split`": [training_set.Split],

@@ -5,10 +5,10 @@ from __future__ import annotations
 import builtins
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, cast, overload
 
@@ -49,8 +49,11 @@ if TYPE_CHECKING:
     from featurestore.audit.erasure.erase import Erasure
     from featurestore.build.dataset import TrainingData
     from featurestore.definitions.loading import Definitions
+    from featurestore.deployment.online.kafka import Consumed
     from featurestore.deployment.online.publish import Publication
+    from featurestore.deployment.online.push import Pushed, Pushers
     from featurestore.deployment.online.reader import OnlineFeatures
+    from featurestore.deployment.online.skew import Skew
     from featurestore.deployment.pipeline import Pipeline
     from featurestore.storage.gc import Collected
     from featurestore.storage.promotion import Promotion
@@ -152,6 +155,7 @@ class FeatureStore:
         """
         from featurestore.build.register import register
 
+        vars(self).pop("_pushers", None)  # they know the sources as they were
         retiring = [archive] if isinstance(archive, str) else [*archive]
         done = register(self._backend, definitions, message, retiring, dry_run=dry_run, force=force)
         if not dry_run:
@@ -632,21 +636,24 @@ class FeatureStore:
 
         Example: `store.promote(store.build("churn").build, "prod")`
         """
-        from featurestore.storage.promotion import nothing_to_prepare, promote, remove_alias, roll_back
+        from featurestore.deployment.online.publish import moving_alias
+        from featurestore.storage.promotion import promote, remove_alias, roll_back
 
         if (alias is not None) + back + remove != 1:
             raise DefinitionError("`promote` takes exactly one of an alias (--as prod), --back and --remove.")
         if remove:
             return remove_alias(self._backend, _as_text(reference), message)
-        if alias is None:
-            return roll_back(self._backend, _as_text(reference), message, nothing_to_prepare)
-        return promote(self._backend, self._find(reference), alias, message, nothing_to_prepare)
+        with moving_alias(self._backend) as prepare:
+            if alias is None:
+                return roll_back(self._backend, _as_text(reference), message, prepare)
+            return promote(self._backend, self._find(reference), alias, message, prepare)
 
     def publish(self, reference: Reference, at: datetime | str | None = None, *, force: bool = False) -> Publication:
-        """Write every key's `lookup` and `aggregate` values, as of `at` or now, to the online store.
+        """Write the history of a set's live and aliased builds, as of `at` or now, to the online store.
 
-        They come from today's data, and replace the set's last publication in one step. A set's name means the build
-        that is live: a newer one goes live only when it is named. Replacing a later publication needs `force`.
+        It comes from today's data, and replaces the set's last publication in one step. Pushed rows are first moved
+        into the store. A set's name means the build that is live: a newer one goes live only when it is named.
+        `force` replaces a later publication, and writes everything afresh.
 
         Example: `store.publish("churn", at="2026-11-01T06:00")`
         """
@@ -654,17 +661,49 @@ class FeatureStore:
 
         return publish(self._backend, self._resolve(reference), at, force=force)
 
-    def online(self, reference: Reference, max_staleness: str | None = None) -> OnlineFeatures:
+    def push(self, source: str, rows: Any) -> Pushed:
+        """Add `rows` to a `source` that has `refresh: live`. They are a dict, a list of them, a frame or a file.
+
+        They are taken whole or refused, and the next request sees them. Pushing them again changes nothing.
+        Builds see them after the next `publish`.
+
+        Example: `store.push("payments", {"payment_id": 90001, "customer_id": 7, "paid_at": now, "amount": 25.0})`
+        """
+        return self._pushers.push(source, rows)
+
+    def consume(
+        self,
+        source: str,
+        brokers: str,
+        topic: str,
+        *,
+        group: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        idle: float | None = None,
+    ) -> Consumed:
+        """Push to a live `source` each message of a Kafka `topic` at `brokers`, which is one row as JSON.
+
+        It runs in the consumer `group` until interrupted or, with `idle`, until nothing has come for so many seconds.
+        `config` has more of librdkafka's settings. A bad message is set aside and counted.
+
+        Example: `store.consume("payments", "localhost:9092", "payments", idle=5)`
+        """
+        from featurestore.deployment.online.kafka import consume
+
+        return consume(self._backend, source, brokers, topic, group, config or {}, idle)
+
+    def online(self, reference: Reference, max_staleness: str | None = None, *, log: bool = False) -> OnlineFeatures:
         """Get a reader that computes features from keys and raw fields, with history from the online store.
 
-        A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build. A
-        publication older than `max_staleness`, by default the set's shortest window, is refused.
+        A set's name follows the live build, and an alias follows its promotions. A version, a build or a model's URI
+        keeps to its own build. `max_staleness` is the greatest age of a publication to accept, and must be given for a
+        timed source that has no `refresh`. With `log`, every answer is kept for `skew`.
 
         Example: `store.online("churn").get({"customer_id": 7, "age": 41})`
         """
-        from featurestore.deployment.online.reader import open_online
+        from featurestore.deployment.online.reader import OnlineFeatures
 
-        return open_online(self._backend, self._resolve(reference), max_staleness)
+        return OnlineFeatures(self._backend, self._resolve(reference), max_staleness, log=log)
 
     def serve(
         self,
@@ -673,18 +712,37 @@ class FeatureStore:
         port: int = 8000,
         *,
         max_staleness: str | None = None,
+        log: bool = False,
         ready: Callable[[str], None] | None = None,
     ) -> None:
         """Answer for `online` over HTTP, at `host` and `port`, until interrupted.
 
-        `ready` is called with the URL once the port is open. Callers must send the token in `FEATURESTORE_TOKEN`.
-        Without one, only a loopback address can be served.
+        `max_staleness` and `log` are as for `online`. `ready` is called with the URL once the port is open. Callers
+        must send the token in `FEATURESTORE_TOKEN`. Without one, only a loopback address can be served.
 
-        Example: `store.serve("churn", port=8000, max_staleness="6h")`
+        Example: `store.serve("churn@prod", port=8000, log=True)`
         """
         from featurestore.deployment.online.server import serve
 
-        serve(self._backend, self._resolve(reference), host, port, max_staleness, ready)
+        serve(self._backend, self._resolve(reference), host, port, max_staleness, ready, log=log)
+
+    def skew(self, reference: Reference, *, threshold: float = 0, since: datetime | str | None = None) -> Skew:
+        """Work out a set's logged requests again, as a build would, and count the answers that differ.
+
+        It is `ok` if no feature differs in more than the share `threshold` of them. `since` leaves out requests that
+        were answered earlier. A build or an alias takes only that build's.
+
+        Example: `store.skew("churn", threshold=0.001).ok`
+        """
+        from featurestore.deployment.online.skew import skew
+
+        return skew(self._backend, self._resolve(reference), threshold, since)
+
+    @cached_property
+    def _pushers(self) -> Pushers:
+        from featurestore.deployment.online.push import Pushers
+
+        return Pushers(self._backend)
 
     # Upkeep
 

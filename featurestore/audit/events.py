@@ -88,6 +88,8 @@ def _about(registry: Registry, reference: str) -> list[Event]:
     found = [(_key(event), event) for event in registry.events.about({key.name for key in keys})]
     # A publication is a build's event, but it changes what its set's name gives online.
     found += [(("set", event.details["set"], event.hash), event) for event in registry.events.of_action("published")]
+    # So do pushed rows, for a source.
+    found += [(("source", *key[1:]), event) for key, event in found if event.kind == "feed"]
     events = (event for key, event in found if (key in keys if exact else key[:2] in names))
     return sorted(events, key=lambda event: event.sequence)
 

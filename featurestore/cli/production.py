@@ -1,8 +1,10 @@
-"""Running a store in production: `promote`, `publish`, `serve` and `gc`."""
+"""Running a store in production: `promote`, `publish`, `push`, `serve`, `skew` and `gc`."""
 
+import signal
+import sys
 from collections import defaultdict
 from gc import freeze
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -34,12 +36,12 @@ def promote(reference: str, alias: str | None, back: bool, remove: bool, message
 @main.command()
 @click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
 @click.option("--at", metavar="TIME", help="An ISO time, in UTC unless it names an offset. By default, now.")
-@click.option("--force", is_flag=True, help="Replace a later publication, or another store's.")
+@click.option("--force", is_flag=True, help="Replace a later publication or another store's, and write all afresh.")
 @json_option
 def publish(reference: str, at: str | None, force: bool, as_json: bool) -> None:
-    """Write every key's lookups and aggregates to the online store.
+    """Write the history of a set's live and aliased builds to the online store.
 
-    They replace the set's last publication in one step, and running servers pick them up.
+    It replaces the set's last publication in one step, and running servers pick it up. Pushed rows move into the store.
     A set's name means the build that is live. To make a newer one live, give its id.
 
     Example: featurestore publish fraud --at 2026-11-01T06:00
@@ -48,7 +50,54 @@ def publish(reference: str, at: str | None, force: bool, as_json: bool) -> None:
     summary = (
         f"Published {done.set}@{done.version} (build {done.build}) as of {when(done.at.isoformat())} UTC: "
         f"{counted(done.keys, 'key')} in {done.store}."
-    )
+    ) + (f" Moved {counted(done.pushed, 'pushed row')} into the store." if done.pushed else "")
+    print_json(done) if as_json else print_line(safe(summary))
+
+
+@main.command()
+@click.argument("source", shell_complete=completing("sources"))
+@click.argument("file", required=False)
+@click.option("--kafka", "brokers", metavar="BROKERS", help="Consume a topic from these brokers, such as host:9092.")
+@click.option("--topic", metavar="NAME", help="The topic, whose messages are rows as JSON.")
+@click.option("--group", metavar="NAME", help="The consumer group. By default, featurestore-SOURCE.")
+@click.option("--kafka-config", type=click.File(), help="More of librdkafka's settings, as lines of name=value.")
+@click.option(
+    "--idle", type=click.FloatRange(0), metavar="SECONDS", help="Stop once the topic has been quiet this long."
+)
+@json_option
+def push(
+    source: str,
+    file: str | None,
+    brokers: str | None,
+    topic: str | None,
+    group: str | None,
+    kafka_config: TextIO | None,
+    idle: float | None,
+    as_json: bool,
+) -> None:
+    """Add rows to a live source, from a file, from JSON Lines on stdin (-), or from Kafka.
+
+    A file is taken whole or not at all, and the next request sees it. Pushing a row again changes nothing.
+
+    Example: featurestore push payments new_payments.csv
+    """
+    from featurestore.deployment.online.push import read_lines
+
+    if file and not any((brokers, topic, group, kafka_config, idle)):
+        done: Any = open_store().push(source, read_lines(sys.stdin.buffer) if file == "-" else file)
+        rejected = ""
+    elif brokers and topic and not file:
+        lines = (line.partition("=") for line in kafka_config or () if line.strip() and not line.startswith("#"))
+        config = {name.strip(): value.strip() for name, _, value in lines}
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it leaves the group at once
+        try:
+            done = open_store().consume(source, brokers, topic, group=group, config=config, idle=idle)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+        rejected = f" Set aside {counted(done.rejected, 'message')} in {done.rejected_in}." if done.rejected else ""
+    else:
+        raise click.UsageError("Give either a FILE, or --kafka and --topic.")
+    summary = f"Pushed {counted(done.rows, 'row')} to {done.source}, {done.new:,} of them new.{rejected}"
     print_json(done) if as_json else print_line(safe(summary))
 
 
@@ -59,22 +108,55 @@ def publish(reference: str, at: str | None, force: bool, as_json: bool) -> None:
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option(
-    "--max-staleness", metavar="DURATION", help="Refuse an older publication. By default, the set's shortest window."
+    "--max-staleness",
+    metavar="DURATION",
+    help="Accept a publication up to this old. A source with no `refresh` needs it.",
 )
+@click.option("--log", is_flag=True, help="Keep every answer, for `skew`.")
 @json_option
-def serve(reference: str, host: str, port: int, max_staleness: str | None, as_json: bool) -> None:
+def serve(reference: str, host: str, port: int, max_staleness: str | None, log: bool, as_json: bool) -> None:
     """Serve a set's features over HTTP, and print the address.
 
-    A set's name follows whichever build is published. A version, a build or a model's URI keeps to its own build.
+    A set's name follows the live build, and an alias follows its promotions. Any other reference keeps to its build.
 
-    Example: featurestore serve fraud --port 8000 --max-staleness 6h
+    Example: featurestore serve fraud@prod --port 8000 --log
     """
 
     def ready(url: str) -> None:
         freeze()  # or a full collection, searching all that was loaded, would stall a request
         print_json({"url": url}) if as_json else print_line(safe(url))
 
-    open_store().serve(reference, host, port, max_staleness=max_staleness, ready=ready)
+    open_store().serve(reference, host, port, max_staleness=max_staleness, log=log, ready=ready)
+
+
+@main.command()
+@click.argument("reference", metavar="SET_OR_BUILD", shell_complete=set_or_build)
+@click.option(
+    "--threshold", type=click.FloatRange(0, 1), default=0, help="The share that may differ. By default, none."
+)
+@click.option("--since", metavar="TIME", help="Leave out the requests that were answered before this ISO time.")
+@json_option
+def skew(reference: str, threshold: float, since: str | None, as_json: bool) -> None:
+    """Work out the logged requests again, as a build would. Exit 1 if too many answers differ.
+
+    Example: featurestore skew fraud --threshold 0.001
+    """
+    found = open_store().skew(reference, threshold=threshold, since=since)
+    differing = {name: each for name, each in found.features.items() if each.differing}
+    if as_json:
+        print_json(found)
+    elif differing:
+        shares = [[name, each.differing, each.rows, f"{each.share:.2%}"] for name, each in differing.items()]
+        print_table(["feature", "differing", "of", "share"], shares)
+        examples = [
+            [name, one.online, one.offline, one.row] for name, each in differing.items() for one in each.examples
+        ]
+        print_line()
+        print_table(["feature", "online", "offline", "request"], examples)
+    else:
+        print_line(f"Every feature of {counted(found.rows, 'logged row')} equals what a build gives.")
+    if not found.ok:
+        sys.exit(1)
 
 
 @main.command()

@@ -36,10 +36,6 @@ class Promotion(Shown):
     previous: str | None
 
 
-def nothing_to_prepare(entry: BuildEntry) -> Callable[[], bool]:
-    return lambda: True
-
-
 def promote(backend: Backend, entry: BuildEntry, alias: str, message: str, prepare: Prepare) -> Promotion:
     """Point one of its set's aliases at a build."""
     check_alias(alias)
