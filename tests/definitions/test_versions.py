@@ -3,6 +3,7 @@ import shutil
 import subprocess
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from featurestore import Feature, FeatureStore, FeatureStoreError, Source, TrainingSet
@@ -87,7 +88,7 @@ def test_a_pinned_feature_reads_the_source_as_its_own_version_did(store, fetch):
     as_text = {"code": {"transform": "formula", "expr": "rows.x || '!'"}}
     table = fetch(ROWS, as_text, sources={"rows": {"types": {"x": "string"}}}, features=["code@1", "rows.x"])
     assert (table["code"], table["x"]) == ([3, 7], ["2", "6"])
-    assert store.transform("t", pd.DataFrame({"x": [9]})).to_dict("list") == {"code": [10], "x": ["9"]}
+    assert store.transform("t", pa.table({"x": [9]})).to_pydict() == {"code": [10], "x": ["9"]}
 
 
 @pytest.mark.parametrize(
