@@ -50,7 +50,7 @@ def check_recovery(command, store):
         store.register("features.yaml")
         assert [event["version"] for event in store.audit()] == [1] * 7
     elif command == "publish":
-        assert store.online("large").get({"id": 1, "x": 1, "city": "a"}).features["spent"] == 40
+        assert store.online("large", "1h").get({"id": 1, "x": 1, "city": "a"}).features["spent"] == 40
         store.publish("large")
     elif command == "build":
         assert table(store, "large") == LARGE

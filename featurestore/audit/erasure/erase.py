@@ -1,6 +1,6 @@
 """The steps of `erase`, in an order that lets a run which was cut short be repeated.
 
-1. Record the key's hash, and rewrite frames. From here on no job can commit the key.
+1. Record the key's hash, and rewrite frames and pushed rows. From here on no job can commit the key.
 2. Rewrite each build, in a commit of its own.
 3. Delete the old files, and clean the caches, the online store and MLflow.
 4. Record that it is finished, which other machines take as the sign to clean up too.
@@ -20,7 +20,7 @@ from featurestore.audit.tracking.links import models_of
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.definitions.version import Head, Version
 from featurestore.definitions.version import Key as VersionKey
-from featurestore.deployment.online.erased import erase_online
+from featurestore.deployment.online.erased import erase_logs, erase_online, erase_pushed
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, counted, listed
 from featurestore.expr.nodes import Type
 from featurestore.expr.values import as_type, local_times, plain
@@ -67,7 +67,7 @@ class Erasure:
     builds: list[ErasedBuild] = field(default_factory=list)
     # The path of each file of a snapshot that was rewritten, and of the file that takes its place.
     snapshots: dict[str, str] = field(default_factory=dict)
-    # What was cleaned of the online store and of request logs.
+    # The pushed rows, request logs and publications that were cleaned.
     online: list[str] = field(default_factory=list)
     mlflow_runs: list[str] = field(default_factory=list)
     # What may still hold the entity's data, and is for you to see to.
@@ -81,12 +81,15 @@ def erase(backend: Backend, source: str, key: object, message: str, *, dry_run: 
     with start_job(backend) as job:
         work = _Work(job, version, key, message, done)
         work.begin()
+        done.online = erase_pushed(backend, done.source, [work.hashed], dry_run=dry_run)
         for number, entry in enumerate(entries := work.builds()):
             backend.progress("Erasing from builds", number, len(entries))
             work.rewrite(entry)
     if not dry_run:
         _delete_old_files(backend, work.sources)
-    done.online = erase_online(backend, {key.name for key in work.sets}, work.begun, dry_run=dry_run)
+    names = {key.name for key in work.sets}
+    done.online += erase_logs(backend, done.source, names, [work.hashed], dry_run=dry_run)
+    done.online += erase_online(backend, done.source, names, dry_run=dry_run)
     changing = {each.build for each in done.builds} if dry_run else None
     done.mlflow_runs, unreached_runs = erase_from_runs(backend, work.sets, [work.hashed], changing=changing)
     done.not_reached = list(dict.fromkeys([*done.not_reached, *unreached_runs, *work.beyond_reach()]))
@@ -104,10 +107,14 @@ def catch_up(backend: Backend, finished: Event) -> None:
             if path.relative_to(files.home).as_posix() not in needs.paths:
                 path.unlink(missing_ok=True)
     _clear_caches(backend)
-    for name, begun in {event.name: event for event in erasures.events}.items():
-        _, sets = _readers_of(backend, name)
-        erase_from_runs(backend, sets, erasures.of_source(name), only_here=True)
-        erase_online(backend, {key.name for key in sets}, begun, only_here=True)
+    for name, last in {event.name: event for event in backend.registry.events.of_action(FINISHED)}.items():
+        (sources, sets), keys = _readers_of(backend, name), erasures.of_source(name)
+        erase_from_runs(backend, sets, keys, only_here=True)
+        erase_logs(backend, name, names := {key.name for key in sets}, keys)
+        if backend.settings.online in (None, "embedded"):  # a shared online store has been cleaned already
+            if erase_pushed(backend, name, keys):
+                _delete_old_files(backend, sources)
+            erase_online(backend, name, names, before=last)
     note_heeded(backend, finished)
 
 
@@ -175,6 +182,7 @@ class _Work:
         new, needed = head, []
         if "snapshot" in head.location:
             frame, _ = self._snapshots.run(head.version.key, Snapshot.model_validate(head.location["snapshot"]))
+            frame = frame.model_copy(update={"erased": True})  # even if only the rows pushed after it have the key
             new = replace(head, location=head.location | {"snapshot": frame.model_dump(mode="json")})
             needed = frame.stored_files()
         self._note_snapshots()
@@ -187,11 +195,6 @@ class _Work:
                 raise CollectedError(f"source '{self._done.source}' changed meanwhile. Run the command again.")
             versions.save([new])
             self._registry.events.append([event])
-
-    @property
-    def begun(self) -> Event:
-        """The event that began this erasure. In a dry run, it may have no place in the log."""
-        return next(iter(self._registry.events.of_action(BEGUN)[self._number - 1 :]), self._event(BEGUN, {}))
 
     def builds(self) -> list[BuildEntry]:
         """Those that read the source, and those that may share a file with one that does."""
