@@ -82,6 +82,7 @@ def write_model(
     yaml = YAML(typ="safe", pure=True)
     # MLflow reads YAML 1.1, in which a bare `yes` or `1:30` is not text.
     yaml.version, yaml.default_flow_style, yaml.allow_unicode = (1, 1), False, False
+    yaml.width = 2**31  # a line that is folded just after a backslash would be read back with a space there
     yaml.dump(model, folder / "MLmodel")
 
 
