@@ -77,9 +77,10 @@ def publish(data, work):
     store, definitions = open_store(work), history.definitions(data, "lookup", "earlier_rows")
     for feature in definitions["features"].values():
         del feature["max_age"]  # Feast's online store does not apply one
+    definitions["sources"]["events"] |= {"refresh": "1d", "delay": "0d"}
     store.register(definitions)
     store.build("history")
-    return lambda: store.publish("history", _PUBLISHED)
+    return lambda: store.publish("history")
 
 
 def materialize(data, work):
@@ -107,18 +108,19 @@ def read_feast(data, work):
 def http_ours(data, work):
     command = [sys.executable, "-m", "featurestore", "--store", work / "store", "serve", "history", "--port"]
     bodies = [{"row": {"key": key}} for key in _KEYS]
-    return lambda: _load(command, work, "/features", bodies, lambda answer: answer["features"])
+    return lambda: drive_server(command, work, "/features", bodies, lambda answer: answer["features"])
+
+
+def feast_features(answer):
+    pairs = zip(answer["metadata"]["feature_names"], answer["results"], strict=True)
+    return {name: result["values"][0] for name, result in pairs}
 
 
 def http_feast(data, work):
-    def features(answer):
-        pairs = zip(answer["metadata"]["feature_names"], answer["results"], strict=True)
-        return {name: result["values"][0] for name, result in pairs}
-
     command = [Path(sys.executable).with_name("feast"), "serve", "--host", "127.0.0.1", "--no-access-log"]
     command += ["--max-requests", "0", "--port"]  # by default it restarts its worker, and drops the connections
     bodies = [{"features": [f"events:{name}" for name in history.VALUES], "entities": {"key": [key]}} for key in _KEYS]
-    return lambda: _load(command, work, "/get-online-features", bodies, features)
+    return lambda: drive_server(command, work, "/get-online-features", bodies, feast_features)
 
 
 def online_read(options, ours=read_ours, theirs=read_feast):
@@ -133,7 +135,7 @@ def http(options):
     return online_read(options, http_ours, http_feast)
 
 
-def _load(command, work, path, bodies, keep):
+def drive_server(command, work, path, bodies, keep):
     """Start a server on loopback, and keep each connection busy for a few seconds."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
