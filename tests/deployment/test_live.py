@@ -282,3 +282,12 @@ def test_history_that_could_not_be_exact_is_not_published(events, store, setting
 def test_settings_of_live_sources_must_fit_together(define, settings, reason):
     with pytest.raises(DefinitionError, match=reason):
         define("k,time\na,2024-01-01\n", features=["rows.k"], sources={"rows": {"time": "time", **settings}})
+
+
+def test_an_id_may_be_the_key_and_the_time(store, define):
+    source = {"key": "k", "time": "at", "id": ["k", "at"], "refresh": "live"}
+    define("k,at,v\na,2024-01-01 10:00,1\n", {"total": aggregate("rows.v", "sum")}, sources={"rows": source})
+    store.build("t")
+    store.publish("t")
+    assert store.push("rows", [{"k": "a", "at": f"2024-01-01 {hour}:00", "v": 1} for hour in (10, 11)]).new == 1
+    assert store.online("t").get({"k": "a"}).features == {"total": 2}

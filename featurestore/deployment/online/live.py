@@ -310,7 +310,8 @@ def _statistic(node: History, columns: list[int]) -> _Statistic:
     work = _lookup(node, columns) if node.agg == "lookup" else _aggregate(node, columns[0])
     zero = {"int": 0, "float": 0.0, "bool": False}
     if_empty = zero[node.type] if node.agg in ("count", "count_distinct", "sum", "any") else None
-    finish = {"int": _if_fits, "float": _if_finite, "list": copy}.get(node.type) or decoder(node.type)
+    finishes: dict[str, Callable[[Any], Any]] = {"int": _if_fits, "float": _if_finite, "list": copy}
+    finish = finishes.get(node.type) or decoder(node.type)
 
     def statistic(window: Window, time: int, limits: tuple[int, int, int]) -> Any:
         if not window.count:

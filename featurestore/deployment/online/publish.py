@@ -220,7 +220,7 @@ class _Publisher:
 
     def _move_pushed_rows(self, joins: Sequence[Join]) -> tuple[dict[str, Cursor], int]:
         """Move into the store the rows that were pushed to any source of the builds. The job then reads them."""
-        job, cursors, moved = self._job, {}, 0
+        job, cursors, moved = self._job, dict[str, Cursor](), 0
         followed = {join.source: job.source(join.node.source) for join in joins if join.refresh == "live"}
         for name in sorted({key.name for key in job.graph if key.kind == "source"}):
             if source := live_version(job, name) or followed.get(name):
@@ -234,7 +234,7 @@ class _Publisher:
 
     def _refuse_dead_feeds(self, builds: Sequence[_Served], at: int) -> dict[str, Silence]:
         """Refuse a source that is silent at the newest moment that is published. Gives what readers need to go on."""
-        found = {}
+        found: dict[str, Silence] = {}
         for build in builds:
             for watch in watches(build.inputs.history.values()):
                 source, now = self._job.source(watch.node.source), RowTime(build.inputs).as_in_training(at)

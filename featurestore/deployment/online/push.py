@@ -448,7 +448,12 @@ def prepare_feed(job: Job, source: Key, feed: Feed) -> Layout:
 
     while True:
         old = _layout_of(feed)
-        known = {"source": source.short, "settings": dump(settings), "columns": snapshot.columns, "reading": reading}
+        known: dict[str, Any] = {
+            "source": source.short,
+            "settings": dump(settings),
+            "columns": snapshot.columns,
+            "reading": reading,
+        }
         known["erased"] = job.erasures.of_source(source.name, settings.key)
         if (
             old
@@ -491,7 +496,10 @@ def _index(job: Job, feed: Feed, layout: Layout, schema: _Schema, rows: Frame) -
             columns = {name: encoded(batch[name]) for name in schema.types}
             known = [0 if moment is None else moment for moment in schema.known(columns)]
             states = list(map(_STATE.pack, known, schema.digests(columns)))
-            named = [schema.names(columns), *(schema.unique_names(name, columns) for name in schema.unique)]
+            named: list[Sequence[bytes | None]] = [
+                schema.names(columns),
+                *(schema.unique_names(name, columns) for name in schema.unique),
+            ]
             pairs = [(name, state) for names in named for name, state in zip(names, states, strict=True) if name]
             feed.hold(layout.generation, pairs)
             nulls = {name: count + batch[name].null_count for name, count in nulls.items()}

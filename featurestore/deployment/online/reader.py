@@ -141,7 +141,8 @@ class OnlineFeatures:
                     answer = self._computed(served, values)
             except _REFUSALS:
                 pass
-        answer = answer or await asyncio.to_thread(self._confirmed, self._answer, asked, at, override, many)
+        if answer is None:
+            answer = await asyncio.to_thread(lambda: self._confirmed(self._answer, asked, at, override, many))
         return answer if many else answer._replace(features=answer.features[0])
 
     def push(self, source: str, rows: Any) -> Pushed:
@@ -152,11 +153,11 @@ class OnlineFeatures:
 
     def current(self) -> Retriever:
         """The build and the publication that a request would get now."""
-        return self._confirmed(lambda served: (served.read([]), served)[1])
+        return self._confirmed(Retriever.confirmed)
 
     def check_health(self) -> Retriever:
         """As `current`, but it refuses if the publication is stale or a live source is silent."""
-        return self._confirmed(lambda served: (served.check_health(), served)[1])
+        return self._confirmed(Retriever.healthy)
 
     def _answer(self, served: Retriever, rows: Sequence[Row], at: Time, override: Row | None, numbered: bool) -> Answer:
         served.join(values := served.rows(rows, at, override, numbered=numbered))
@@ -232,6 +233,3 @@ class OnlineFeatures:
         if source not in self._feeds:
             self._feeds[source] = open_feed(self._backend.settings, source)
         return self._feeds[source]
-
-
-open_online = OnlineFeatures

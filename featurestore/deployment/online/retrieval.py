@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime
-from typing import Any
+from typing import Any, Self
 from zoneinfo import ZoneInfo
 
 from featurestore.deployment.online.feeds import Feed
@@ -110,7 +110,8 @@ class Retriever:
             )
         self.request = request = RequestFields(inputs)
         self.fields, self._row_time = Fields(request.required), request.row_time
-        self._computed_times = [each for each in request.times if each.id in request.computed_from]
+        read = {*request.computed_from, *(each.id for node in inputs.history.values() for each in node.row_id)}
+        self._computed_times = [each for each in request.times if each.id in read]
         self._plain_names = set(self.fields.types)
         self.history = {inputs.name_of(id): inputs.field(id) for id in inputs.history}
         self._history_names = {fold(name): each for name, each in self.history.items()}
@@ -172,13 +173,18 @@ class Retriever:
         """The time of a request that gives none. The publisher's clock may be a little ahead of this one."""
         return max(self._row_time.as_in_training(time.time_ns() // 1_000), self._at)
 
-    def check_health(self) -> None:
-        """Refuse if a request would be refused now, whatever its rows."""
+    def confirmed(self) -> Self:
+        """This retriever, unless its publication is no longer the one to serve."""
         self.read([])
+        return self
+
+    def healthy(self) -> Self:
+        """This retriever, unless a request would be refused now, whatever its rows."""
         if not self._first <= (now := self.now()) < self._stop:
             raise self._refusal(now)
         if self.events:
             self.events.catch_up([now])
+        return self.confirmed()
 
     def _read_optional(self, row: Mapping[str, Any], values: Values) -> None:
         """Read the row's time, its id and its `override`, and refuse a field that is named after history."""

@@ -137,6 +137,6 @@ def _batches(local: LocalEngine, plan: Plan, counts: Expr) -> Iterator[pa.Table]
 
 def _are_equal(left: pa.ChunkedArray, right: pa.ChunkedArray) -> Mask:
     if pa.types.is_floating(left.type):
-        return np.isclose(left.to_numpy(), right.to_numpy(), _TOLERANCE, _TOLERANCE, equal_nan=True)
+        return np.asarray(np.isclose(left.to_numpy(), right.to_numpy(), _TOLERANCE, _TOLERANCE, equal_nan=True))
     both_null = pc.and_(left.is_null(), right.is_null())
     return flags(whole(pc.or_kleene(both_null, pc.equal(comparable(whole(left)), comparable(whole(right))))))
