@@ -57,10 +57,25 @@ def check_erased(store, builds):
     assert traces(store.path, KEY) == []
 
 
-def test_an_erase_that_is_killed_at_any_step_can_be_run_again(store, together, tmp_path):
-    builds, saved, home = prepare(store, tmp_path), tmp_path / "saved", store.path
+def prepare_live(store, folder):
+    """As `prepare`, but two of the rows are pushed. One has moved into the store, and the other is in the feed."""
+    (folder / "features.yaml").write_text(
+        DEFINITIONS.replace("time: at", "time: at, id: [customer, amount], refresh: live")
+    )
+    (folder / "payments.csv").write_text(PAYMENTS)
+    store.register("features.yaml")
+    build = store.build("fraud").build
+    store.push("payments", {"customer": KEY, "at": "2024-01-17", "amount": 5})
+    store.publish("fraud")
+    store.push("payments", {"customer": KEY, "at": "2024-01-18", "amount": 6})
+    return [build]
+
+
+@pytest.mark.parametrize("preparation", [prepare, prepare_live])
+def test_an_erase_that_is_killed_at_any_step_can_be_run_again(preparation, store, together, tmp_path):
+    builds, saved, home = preparation(store, tmp_path), tmp_path / "saved", store.path
     assert areas(home, KEY) >= {"snapshots", "columns", "parameters", "cache", "online", "registry.db"}
-    home.rename(saved)
+    shutil.copytree(home, saved)
 
     def run(**strike):
         shutil.rmtree(home, ignore_errors=True)

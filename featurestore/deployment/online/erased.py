@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -23,6 +22,7 @@ from featurestore.deployment.online.publish import publish_again
 from featurestore.deployment.online.push import index_names, live_version, move_into_store, prepare_feed, stage_pushed
 from featurestore.deployment.online.request_log import FEATURE, HISTORY, log_files, log_folder
 from featurestore.errors import FeatureStoreError, StoreError, counted
+from featurestore.expr.arrow import Mask
 from featurestore.sources.erased import are_erased, erased_rows, write_blanked
 from featurestore.storage.backend import Backend, author, git_commit, write_whole
 from featurestore.storage.erasures import REDIRECTED, ErasedKeys
@@ -62,14 +62,22 @@ def erase_pushed(backend: Backend, name: str, keys: Sequence[ErasedKeys], *, dry
     return [f"{counted(count, 'row')} pushed to '{name}'"] if count else []
 
 
-def _redirect(job: Job, source: Key, found: Sequence[tuple[PushedPart, np.ndarray]]) -> None:
+def _redirect(job: Job, source: Key, found: Sequence[tuple[PushedPart, Mask]]) -> None:
     """Record that blanked files take the place of some batches' own."""
     staging, files = job.staging, {}
     for part, rows in found:
         sha256 = write_blanked(staging.path(part.file), rows, path := staging.new_path(), job.resources.budget)
         files[part.file.path] = staging.add("snapshots", path, sha256).model_dump()
-    about = {"kind": KIND, "name": source.name, "version": job.graph[source].number, "hash": source.hash}
-    event = Event(author=author(), action=REDIRECTED, git_commit=git_commit(), details={"files": files}, **about)
+    event = Event(
+        author=author(),
+        action=REDIRECTED,
+        kind=KIND,
+        name=source.name,
+        version=job.graph[source].number,
+        hash=source.hash,
+        git_commit=git_commit(),
+        details={"files": files},
+    )
     with job.committing():
         if not files.keys() <= {part.file.path for part in pushed_parts(job.backend.registry, source.name)}:
             raise CollectedError(f"another erasure has changed the rows pushed to '{source.name}'. Run it again.")
