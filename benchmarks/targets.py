@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.common import OURS
 from benchmarks.history.workloads import COLD, WARM
+from benchmarks.live import BUSY
 from benchmarks.spark.workloads import PEER
 from benchmarks.table.workloads import EDIT
 
@@ -69,6 +70,13 @@ TARGETS = [
     Target("One row", "one-row", 1_000, 3_000),
     Target("Online read", "online", 2, 5),
     Target("HTTP", "http", 2),
+    Target("Live read", "live-read", 1, 2),
+    Target("Live read over HTTP", "live-http", 1, 2),
+    Target("Busy key", "busy-key", 1 / 3, 1 / 1.5, BUSY, (OURS,)),
+    Target("Push, one row", "push-1", 2, 5),
+    Target("Push, 1,000 rows", "push-1000", 2, 5),
+    Target("Push to Redis, one row", "push-1-redis", 2, 5),
+    Target("Push to Redis, 1,000 rows", "push-1000-redis", 2, 5),
     Target("--help", "start-up", 10, 20, "featurestore --help"),
     Target("list features", "start-up", 4, 8, "featurestore list features"),
     Target("Fetch", "fetch", 1 / 1.2, 1),
