@@ -76,7 +76,9 @@ def feast_python() -> str:
     """Feast pins older releases of pandas and DuckDB, so it gets an environment of its own."""
     if not (CACHE / "feast" / "bin" / "feast").exists():
         subprocess.run([sys.executable, "-m", "venv", CACHE / "feast"], check=True)
-        subprocess.run([CACHE / "feast" / "bin" / "pip", "install", "--quiet", "feast[duckdb,redis]~=0.69.0"], check=True)
+        subprocess.run(
+            [CACHE / "feast" / "bin" / "pip", "install", "--quiet", "feast[duckdb,redis]~=0.69.0"], check=True
+        )
     return str(CACHE / "feast" / "bin" / "python")
 
 
