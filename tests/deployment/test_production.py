@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -85,6 +86,11 @@ def test_an_alias_of_a_set_with_no_history_needs_no_publication(store, built):
     assert online.get({"x": 1}).features == {"z": 0.5}
     store.promote(second, "prod")
     assert online.get({"x": 1}).features == {"z": 0.25}
+    store.promote("t@prod", remove=True)
+    time.sleep(0.5)
+    for _ in range(2):
+        with pytest.raises(NotFoundError, match="prod"):
+            online.get({"x": 1})
 
 
 @pytest.mark.parametrize(

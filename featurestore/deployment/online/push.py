@@ -63,6 +63,8 @@ Columns = dict[str, list[Any]]
 # What the index holds of one state: when it is available, and a digest of its other values.
 _STATE = struct.Struct("<q8s")
 _ROWS_PER_BATCH = 20_000
+# Up to so many rows of a frame are read more quickly one value at a time.
+_FEW_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -292,10 +294,12 @@ class _Pusher:
         given, count = columns_of(frame)
         _check_rows(count)
         names = ColumnNames(given, "the frame")
-        columns = {
-            name: encoded(field.read_column(given[names.find(name)])) if name in names else [None] * count
-            for name, field in self._fields.items()
-        }
+        columns: Columns = {name: [None] * count for name in self._fields}
+        for name, field in self._fields.items():
+            if name in names and count <= _FEW_ROWS:
+                columns[name] = encoded_values(field.read_values(given[names.find(name)]), field.type)
+            elif name in names:
+                columns[name] = encoded(field.read_column(given[names.find(name)]))
         for name in self._fields:
             for row in range(count) if name in self._required and name not in names else ():
                 self._refuse_missing(columns, row, name, names)

@@ -187,7 +187,11 @@ class OnlineFeatures:
     def _reload(self, old: _Loaded) -> None:
         with self._loading:
             if self._loaded is old:
-                self._loaded = self._load(old)
+                try:
+                    self._loaded = self._load(old)
+                except NotFoundError:  # such as an alias that has been removed. Every request must find that out.
+                    old.recheck = 0
+                    raise
 
     def _load(self, old: _Loaded | None) -> _Loaded:
         current = self._publications.current(otherwise=old.current if old else None)
