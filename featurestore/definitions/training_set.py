@@ -159,8 +159,8 @@ class SetSettings(StrictModel):
 
     source: str = Field(description="The source whose rows are the rows of the set.")
     choices: Annotated[Choices, AfterValidator(_no_repeats)] = Field(
+        (),
         alias="features",
-        min_length=1,
         description="Features, pinned features (`name@2`), raw columns (`source.column`) and selectors, in order.",
     )
     label: str | None = Field(None, description="What the model is to predict.")
@@ -189,6 +189,12 @@ class SetSettings(StrictModel):
                 raise ValueError(
                     f"{method} makes up rows, which would have no `weight`. Use random_over or random_under"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _has_columns(self) -> Self:
+        if not self.choices and not self.label:
+            raise ValueError("it has no `features`. List some or, for `discover` to find them, give it a `label`")
         return self
 
     @property
