@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from mlflow.models.model import ModelInfo
 
     from featurestore.analysis.compare import Comparison
+    from featurestore.analysis.discovery.discover import Discovery
     from featurestore.analysis.result import Analysis, FilePath
     from featurestore.analysis.transformer import SetTransformer
     from featurestore.audit.erasure.erase import Erasure
@@ -540,6 +541,38 @@ class FeatureStore:
         ]
         done = published(backend, plot, lambda: compare(backend, [*map(self.fetch, names)], scoring, output))
         return cast("Comparison", done)
+
+    def discover(
+        self,
+        training_set: str,
+        output: FilePath | None = None,
+        *,
+        budget: str | float = "10m",
+        max: int = 50,
+        sample: int = 50_000,
+        seed: int = 0,
+        known: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        untimed: bool = False,
+        plot: FilePath | None = None,
+    ) -> Discovery:
+        """Search for features that help to predict a `training_set`'s label, and write them to the YAML file `output`.
+
+        It proposes at most `max` columns, and a set `NAME_plus` that adds them, but registers nothing. The search ends
+        after `budget`, a duration or seconds, and uses at most `sample` train rows, chosen by `seed`. It reads no
+        source or column in `exclude`. If rows are `available` after their time, `known` names their columns that are
+        known in time. `untimed` lets timed rows aggregate sources with no `time`. `plot` is a file for the figure.
+
+        Example: `store.discover("churn", "found.yaml", budget="2m").features`
+        """
+        from featurestore.analysis.discovery.discover import Options, discover
+        from featurestore.analysis.result import published
+
+        self._check_output(output)
+        known, exclude = ([names] if isinstance(names, str) else [*names] for names in (known, exclude))
+        backend, options = self._backend, Options(budget, max, sample, seed, known, exclude, untimed)
+        done = published(backend, plot, lambda: discover(backend, self.fetch(training_set), options, output))
+        return cast("Discovery", done)
 
     def embed(
         self,

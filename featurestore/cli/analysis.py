@@ -124,6 +124,42 @@ def embed(as_json: bool, **options: Any) -> None:
         say(f"Wrote {counted(len(analysis.arrow), 'row')} to {options['output']}.")
 
 
+@main.command()
+@click.argument("training_set", metavar="SET", shell_complete=set_or_build)
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="A .yaml file for the definitions.")
+@click.option("--budget", default="10m", show_default=True, help="How long to search, such as 90s.")
+@click.option("--max", default=50, show_default=True, help="The most columns to propose.")
+@click.option("--sample", default=50_000, show_default=True, help="The most train rows to use.")
+@click.option("--known", multiple=True, help="A column that is known at the row's time, though the row arrives later.")
+@click.option("--exclude", multiple=True, help="A source, or a source.column, to make no feature of.")
+@click.option("--untimed", is_flag=True, help="Let timed rows aggregate sources that have no time.")
+@seed_option
+@plot_option
+@json_option
+def discover(as_json: bool, **options: Any) -> None:
+    """Search for features that help to predict a set's label.
+
+    They are written as ordinary definitions, with a set SET_plus that adds them. Nothing is registered.
+
+    Example: featurestore discover fraud -o found.yaml --budget 2m
+    """
+    found = open_store().discover(**options)
+    if as_json:
+        print_json(found.to_json() | {"definitions": found.definitions})
+        return
+    print_heading(found.title)
+    if kept := found.arrow[: len(found.features)].select(["feature", "gain", "score"]).to_pylist():
+        print_table(list(kept[0]), (row.values() for row in kept))
+    for note in found.notes:
+        say(note)
+    if options["plot"]:
+        say(f"Drew {options['plot']}.")
+    if kept and options["output"]:
+        say(f"Wrote {options['output']}. Read it, register it, and fetch {found.training_set}.")
+    elif kept:
+        say("To write their definitions, add -o found.yaml.")
+
+
 def _show(
     analysis: Analysis,
     as_json: bool,
