@@ -65,6 +65,8 @@ _MEASURES = {
     "driver_gb": ("Driver's peak memory", "{:.2f} GB".format),
     "store_gb": ("The store", "{:.2f} GB".format),
     "data_gb": ("The source and one table", "{:.2f} GB".format),
+    "columns": ("Columns", "{:.0f}".format),
+    "auc": ("Test AUC", "{:.3f}".format),
     "runs": ("Runs", str),
 }
 

@@ -67,6 +67,7 @@ TARGETS = [
     Target("Daily", "daily", 15, 40),
     Target("Text", "text", 1, 2),
     Target("Text, one row", "text-row", 20, 50),
+    Target("Discover", "discover", 2, 5, peers=("getML FastProp",)),
     Target("One row", "one-row", 1_000, 3_000),
     Target("Online read", "online", 2, 5),
     Target("HTTP", "http", 2),
