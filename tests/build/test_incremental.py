@@ -340,6 +340,18 @@ def test_a_correction_changes_nothing_for_rows_that_came_before_it(store, lake, 
     assert joined == [0]
 
 
+def test_an_event_that_loses_its_looked_up_key_leaves_the_rows_that_counted_it(store, tmp_path):
+    lake = Lake(tmp_path, 0, days=0)
+    lake.add_product()  # products 1 and 3 are now of one category
+    lake.write("events", lake.events(2, 0, 0) | {"product": [1, 3], "amount": [1.0, 10.0]})
+    lake.write("rows", lake.rows(1, 1, 1) | {"product": [1]})
+    lake.write("prices", {"product": [1], "at": times([0]), "price": [1.0]})
+    store.register(lake.definitions({name: HOPS[name] for name in ("category", "by_category")}))
+    assert store.fetch("t").to_arrow()["by_category"].to_pylist() == [11]
+    lake.paths("products")[1].unlink()
+    assert store.fetch("t").to_arrow()["by_category"].to_pylist() == [1]
+
+
 def test_a_fit_on_history_reads_the_stored_column_and_joins_only_the_new_rows(store, lake, joined, tmp_path):
     features = {name: FITTED[name] for name in ("spend", "spend_z")}
     store.register(definitions := lake.definitions(features, split={"method": "random", "test": 0.2}))
