@@ -83,7 +83,8 @@ def test_nothing_is_lost_and_the_size_follows_the_data(shared, bucket, redis_ser
 
     def check_served(online, days):
         customer = chooser.randrange(CUSTOMERS)
-        assert online.get({"customer": customer}).features in [payments.features(customer, day) for day in days]
+        answer = online.get({"customer": customer}, at=str(FIRST_DAY + timedelta(days[-1])))
+        assert answer.features in [payments.features(customer, day) for day in days]
 
     for day in range(1, DAYS + 1):
         store, midnight = machines[day // 2 % 2], FIRST_DAY + timedelta(day)
@@ -101,14 +102,14 @@ def test_nothing_is_lost_and_the_size_follows_the_data(shared, bucket, redis_ser
         run(store, f"gc --keep-last {KEPT}")
         store.gc(keep_last=KEPT)
         if day == 1:
-            online = machines[1].online("fraud")
+            online = machines[1].online("fraud", max_staleness="2d")
         check_served(online, [day])
-        if day % 20 == 0:
+        if day % (DAYS // 3) == 0:
             sizes[day] = {
                 "data": payments.size,
                 "bucket": sum(each.size for each in bucket.objects.all()),
                 "folder": size_of(store.path),
-                "redis": sum(client.memory_usage(name) for name in client.keys()),
+                "redis": sum(client.memory_usage(name) for name in client.scan_iter()),
             }
     client.close()
     print(kills, sizes)
@@ -121,6 +122,6 @@ def test_nothing_is_lost_and_the_size_follows_the_data(shared, bucket, redis_ser
     checked = newcomer.verify()
     assert checked["problems"] == checked["not_checked"] == []
     for size in sizes.values():
-        assert size["bucket"] < 3 * size["data"] and size["folder"] < 8 * size["data"]
-    assert sizes[60]["bucket"] / sizes[60]["data"] < 1.2 * sizes[20]["bucket"] / sizes[20]["data"]
-    assert sizes[60]["redis"] < 1.5 * sizes[20]["redis"]
+        assert size["bucket"] < 2 * size["data"] and size["folder"] < 5 * size["data"]
+    assert sizes[DAYS]["bucket"] / sizes[DAYS]["data"] < 1.2 * sizes[DAYS // 3]["bucket"] / sizes[DAYS // 3]["data"]
+    assert sizes[DAYS]["redis"] < 1.5 * sizes[DAYS // 3]["redis"]
