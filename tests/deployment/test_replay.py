@@ -94,7 +94,6 @@ def test_every_answer_of_a_replayed_month_equals_the_builds(each_store, serve, c
     states, draw = states_of_flights(tmp_path), random.Random(0)
     states[states.known_at <= START].to_parquet("before.parquet", index=False)
     source = {"path": "before.parquet", "time": "departs_at", "available": "known_at", "id": "id", "deleted": "void"}
-    # Flights are announced ahead, so the gap that a night leaves is over before it is heard of.
     source |= {"refresh": "live", "checks": {"departs_at": {"fresher_than": "1d"}}}
     each_store.register(
         {
