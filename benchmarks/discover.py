@@ -7,6 +7,7 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -148,6 +149,8 @@ def ours(data: Path, work: Path) -> Callable[[], Any]:
 def fastprop(data: Path, work: Path) -> Callable[[], Any]:
     import getml
 
+    if getml.communication.is_monitor_alive():
+        raise RuntimeError("a getML engine is already running. Stop it, since the benchmark needs one of its own.")
     getml.engine.launch(
         launch_browser=False,
         allow_push_notifications=False,
@@ -174,8 +177,6 @@ def fastprop(data: Path, work: Path) -> Callable[[], Any]:
         pd.DataFrame(pipeline.transform(population, [purchases])).rename(columns=str).to_parquet(work / "out.parquet")
 
     def run() -> dict[str, float]:
-        import time
-
         try:
             start = time.perf_counter()
             features()

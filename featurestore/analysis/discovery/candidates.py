@@ -72,12 +72,12 @@ class Candidates:
             return [column]
         if field.type in TEMPORAL:
             zone = self._reach.job.graph.source(field.source).timezone
-            parts = ["day_of_week", "month", *["hour"] * (field.type == "timestamp")]
+            parts = {"weekday": "day_of_week", "month": "month"} | ({"hour": "hour"} if field.type != "date" else {})
             settings = {"transform": "date_parts", "input": column.name, "timezone": None if zone == "UTC" else zone}
-            stem, words = f"{column.stem}_calendar", f"of {column.words}"
+            stem, words = column.stem, column.words
             return [
-                namer.feature(stem, f"the {part.replace('_', ' ')} {words}", [column], **settings, parts=[part])
-                for part in parts
+                namer.feature(f"{stem}_{name}", f"the {name} of {words}", [column], **settings, parts=[part])
+                for name, part in parts.items()
             ]
         if not field.is_category or (field in self._reach.values and field not in self._reach.groups):
             return []
@@ -102,7 +102,7 @@ class Candidates:
         series = Series(
             stem="_".join([source, *(() if is_key else ("by", *by.values()))]),
             value=value.stem or value.name,
-            events=f"{'earlier ' * is_own}{source} with the same {' and '.join(by.values())}",
+            events=f"{'earlier rows of ' * is_own}{source} with the same {' and '.join(by.values())}",
             settings=settings,
             reads=(value, *(each.candidate for each in events.by.values())),
             windows=events.windows,
@@ -204,7 +204,9 @@ class Candidates:
             found += [aggregate(series, agg, half_life=each) for each in nearby]
         for short, long in zip(windows, windows[3:], strict=False):
             stem = f"{short.name}_over_{long.settings['window']}"
-            found.append(self._ratio(stem, f"{short.words}, over that of {long.settings['window']}", short, long))
+            found.append(
+                self._ratio(stem, f"{short.words}, divided by that over {long.settings['window']}", short, long)
+            )
         return found
 
     def _ratio(self, stem: str, words: str, a: Candidate, b: Candidate) -> Candidate:

@@ -42,7 +42,7 @@ _MOST_CLASSES = 50
 _FOLDS = 3
 _ROUNDS = 3
 # A round ends when the model has turned down this many candidates in a row.
-_PATIENCE = 4
+_PATIENCE = 7
 # How many candidates each round computes at most, and how many of them share a pass.
 _PER_ROUND, _PER_PASS = 1_000, 250
 # What a row costs: the ranks and bins of every candidate, and one pass's values.
@@ -175,9 +175,8 @@ class _Run:
                     raise DataError(self._nothing_to_search())
                 # The first round leaves room for what the later ones make of its finds.
                 self._choose(search, self._options.max if number > 1 else (self._options.max + 1) // 2)
-                if (number > 1 and len(search.steps) == kept) or search.columns == self._options.max:
-                    break
-                if self._is_late():
+                is_stuck = number > 1 and len(search.steps) == kept
+                if is_stuck or search.columns == self._options.max or self._is_late():
                     break
         if self._is_late():
             self.notes.append("The search stopped at its budget, with the best so far.")

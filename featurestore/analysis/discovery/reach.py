@@ -174,7 +174,8 @@ class Reach:
     def own_events(self, by: Sequence[Field]) -> Iterator[Events]:
         """The earlier rows of the set's own source that agree with a row in some fields."""
         if self.time:
-            fields = [each for each in self._columns(self.own) if each not in by and each.is_number]
+            keys = {each.candidate for each in self._matchable if each.is_key}
+            fields = [each for each in self._columns(self.own) if each.is_number and each.candidate not in keys]
             yield from self._events(self.own, {each.candidate.stem: each for each in by}, fields, list(by))
 
     def _find(self, reference: str, sources: Sequence[Key]) -> tuple[str, str | None]:
@@ -284,7 +285,7 @@ class Reach:
     def _lookup(self, field: Field, by: dict[str, Field] | None = None) -> Field:
         source, reads = field.source.name, [each.candidate for each in (by or {}).values()]
         words = f"the {'latest ' * bool(self.job.graph.source(field.source).time)}{field.column} in {source}"
-        matching = by and {name: each.candidate.stem for name, each in by.items()}
+        matching = {name: each.candidate.stem for name, each in by.items()} if by else None
         settings = {"transform": "lookup", "input": field.candidate.name, "by": matching}
         return replace(field, candidate=self.namer.feature(f"{source}_{field.column}", words, reads, **settings))
 
