@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from datetime import date, datetime
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,8 @@ from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.streams import in_step
 from featurestore.errors import DataError, DefinitionError
-from featurestore.expr.arrow import ARROW_TYPES, Mask
+from featurestore.expr import call
+from featurestore.expr.arrow import ARROW_TYPES, Ints, Mask
 from featurestore.expr.nodes import Column, Expr, column
 from featurestore.expr.values import as_type, local_times
 from featurestore.hashing import content_hash
@@ -77,8 +79,8 @@ def as_known_at(moment: datetime, source: Key, binder: Binder, snapshot: Snapsho
 class Grid:
     """The rows of a source with `keys_of`: each key at each step, while the key has events.
 
-    Every key is first paired with every step. The history kernel then says which pairs have an event behind them, so a
-    grid obeys the same rules about lateness and revisions as the features on it.
+    Every key is first paired with each step after it became known. Under `active` or revisions, the history kernel
+    then says which pairs have an event behind them, so a grid obeys the same rules as the features on it.
     """
 
     def __init__(
@@ -101,16 +103,17 @@ class Grid:
 
     def snapshot(self, memo: Memo) -> Snapshot:
         """The grid. Its rows are in order of time, so it usually shares the files of the last one in `memo`."""
-        keys = self._keys()
+        keys, first_known = self._keys()
         steps = self._steps(len(keys))
-        self._pairs = self._stored(
-            self._every_pair(keys, steps), schema := keys.schema.append(pa.field(GRID_TIME, steps.type)), {}
-        )
-        pieces = in_step(
-            self._every_pair(keys, steps), self._has_events(frame_of(self._key, self._pairs, self._staging))
-        )
-        rows = self._stored((pairs.filter(flags[0]) for pairs, flags in pieces), schema, memo)
-        self._staging.discard({part.file for part in self._pairs.files} - {part.file for part in rows.files})
+        schema = keys.schema.append(pa.field(GRID_TIME, steps.type))
+        pairs = partial(self._known_pairs, keys, first_known, steps)
+        if self._settings.active or self._binder.graph.source(self._events).id:
+            self._pairs = self._stored(pairs(), schema, {})
+            pieces = in_step(pairs(), self._has_events(frame_of(self._key, self._pairs, self._staging)))
+            rows = self._stored((each.filter(flags[0]) for each, flags in pieces), schema, memo)
+            self._staging.discard({part.file for part in self._pairs.files} - {part.file for part in rows.files})
+        else:
+            rows = self._stored(pairs(), schema, memo)
         origin = {"origin": f"grid of {self._events.name}"}
         return rows.model_copy(update={"files": tuple(part.model_copy(update=origin) for part in rows.files)})
 
@@ -122,20 +125,23 @@ class Grid:
             )
         return found
 
-    def _keys(self) -> pa.Table:
-        """The distinct keys in order, but for those with a NULL part, which match nothing."""
-        self._source_column("time")
+    def _keys(self) -> tuple[pa.Table, Ints]:
+        """The distinct keys in order, and when each was first known. One with a NULL part matches nothing."""
+        known_by, at_end = self._source_column("available"), self._binder.graph.source(self._events).known == "end"
         if GRID_TIME in map(fold, self._settings.key):
             raise DefinitionError(f"a grid calls its time '{GRID_TIME}', so no column of its key can have that name.")
         columns = {name: self._binder.source_column(self._events, name) for name in self._settings.key}
         rows = Rows(self._events_of(self._events.short)[0], {}, self._resources)
+        names, columns = list(columns), columns | {GRID_TIME: known_by}
         schema = pa.schema({name: ARROW_TYPES[each.type] for name, each in columns.items()})
-        found = [
-            batch.cast(schema).drop_null().group_by(schema.names).aggregate([])
-            for batch in rows.batches(rows.program(columns))
-        ]
-        distinct = pa.concat_tables(found).group_by(schema.names).aggregate([])
-        return distinct.select(schema.names).sort_by([(name, "ascending") for name in schema.names])
+
+        def earliest(events: pa.Table) -> pa.Table:
+            found = events.drop_null().group_by(names).aggregate([(GRID_TIME, "min")])
+            return found.rename_columns([*names, GRID_TIME])
+
+        found = [earliest(batch.cast(schema)) for batch in rows.batches(rows.program(columns))]
+        keys = earliest(pa.concat_tables(found)).sort_by([(name, "ascending") for name in names])
+        return keys.select(names), known_from(keys[GRID_TIME], self._settings.timezone, at_end=at_end)
 
     def _steps(self, keys: int) -> pa.Array:
         """The times of the steps. They are dates if `start` is one, and the steps are whole days."""
@@ -160,28 +166,20 @@ class Grid:
             steps = pa.array(start + np.arange(count) * every, _TIMESTAMP)
         return steps.filter(instants(pa.chunked_array([steps]), zone) <= end)
 
-    def _every_pair(self, keys: pa.Table, steps: pa.Array) -> Iterator[pa.Table]:
+    def _known_pairs(self, keys: pa.Table, first_known: Ints, steps: pa.Array) -> Iterator[pa.Table]:
+        times = instants(pa.chunked_array([steps]), self._settings.timezone)
         for start in range(0, total := len(keys) * len(steps), BATCH_ROWS):
             step, key = np.divmod(np.arange(start, min(start + BATCH_ROWS, total)), len(keys))
-            yield keys.take(key).append_column(GRID_TIME, steps.take(step))
+            is_known = first_known[key] < times[step]
+            yield keys.take(key[is_known]).append_column(GRID_TIME, steps.take(step[is_known]))
 
     def _has_events(self, pairs: Frame) -> Iterator[pa.Table]:
-        """For each pair, whether an event was known before it and, with `active`, one is recent."""
-        at = time_column(self._binder, self._key)
-        assert at
-        nodes = {"first": self._aggregate(self._source_column("available"), agg="min")}
-        if active := self._settings.active:
-            nodes["recent"] = self._aggregate(self._source_column("time"), agg="count", window=active)
-        columns = {"at": at} | {name: column(name, node.type) for name, node in nodes.items()}
-        rows, zone = (
-            LocalEngine(pairs, nodes, self._events_of, self._resources).rows(columns.values()),
-            self._settings.timezone,
-        )
-        for batch in rows.batches(rows.program(columns)):
-            is_known = batch["first"].is_valid().to_numpy() & (
-                instants(batch["first"], zone) < instants(batch["at"], zone)
-            )
-            yield pa.table({"": is_known & (batch["recent"].to_numpy() > 0) if active else is_known})
+        """For each pair, whether an earlier event stands at its time and, with `active`, is recent."""
+        window = {"window": self._settings.active} if self._settings.active else {}
+        node = self._aggregate(self._source_column("time"), agg="count", **window)
+        count = column("count", node.type)
+        rows = LocalEngine(pairs, {count.id: node}, self._events_of, self._resources).rows([count])
+        return rows.batches(rows.program({"": call("gt", count, 0)}))
 
     def _aggregate(self, value: Column, **settings: str) -> Expr:
         """History of the events for the pairs, planned as a user's `aggregate` would be."""

@@ -356,7 +356,7 @@ def _type(name: str, facts: Facts) -> Type:
             return type
     if "list" in seen:
         raise _Doubt(f"holds both lists and other values. Write each as a list, or set `types: {{{name}: list}}`.")
-    if seen and "padded" not in seen and "long" not in seen:
+    if _times(seen, *seen) and "padded" not in seen and "long" not in seen:
         for noun, types in (("number", _NUMBERS), ("date", TEMPORAL)):
             if 2 * _times(seen, *types) >= _times(seen, *seen):
                 stray = next(each for fact, each in seen.items() if fact not in types)

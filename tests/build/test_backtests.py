@@ -141,7 +141,7 @@ def test_a_whole_problem_agrees_with_a_reference(tmp_path_factory, drawn, active
         for at in range(0, newest + 1, 7)
         for key in "abc"
         for past, future in [(events(key, at, 0, at), events(key, at + 9, at, at + 7))]
-        if any(each[3] < at for each in past) and (not active or events(key, at, at - active, at))
+        if any(each[1] == key and each[3] < at for each in known) and events(key, at, at - active if active else 0, at)
         if at + 9 <= until and not at < 21 < at + 9
     ]
     if not any(row[2] == "train" for row in expected):
@@ -180,3 +180,25 @@ def test_folds_of_an_untimed_set_score_each_train_row_once_as_compare_does(store
     assert sorted(row for fold in folds for row in fold.to_arrow("test", ["_row"])[0].to_pylist()) == train
     scores = [LinearRegression().fit(*fold.xy("train")).score(*fold.xy("test")) for fold in folds]
     assert store.compare("t", model=LinearRegression(), folds=3).arrow["folds"][0].as_py() == pytest.approx(scores)
+
+
+@pytest.mark.parametrize(
+    ("events", "source", "days"),
+    [
+        pytest.param("1,a,2023-12-20,2023-12-20,9\n1,a,2023-12-20,2024-01-08,5", {"id": "id"}, [0, 7], id="revised"),
+        pytest.param("1,a,2024-02-01,2024-01-03,9", {}, [7], id="known before it happens"),
+        pytest.param("1,a,2023-12-31,2023-12-31,9", {"known": "end"}, [7], id="known as the step begins"),
+    ],
+)
+def test_a_key_enters_a_grid_after_it_is_first_known(store, sales, events, source, days):
+    sales.write_text(f"id,k,t,loaded,v\n{events}\n")
+    store.register(project(sales, {"end": "2024-01-08"}, source, split="none"))
+    assert rows_of(store.fetch("t"), "at") == [(day(number),) for number in days]
+
+
+@pytest.mark.parametrize("grid", [{}, {"active": "7d"}])
+def test_a_backtest_from_before_the_grid_has_rows_says_so(store, sales, grid):
+    store.register(project(sales, grid))
+    for moment in ("2023-01-01", "2024-01-04"):
+        with pytest.raises(DataError, match="'steps' has no rows"):
+            store.build("t", as_of=moment)
