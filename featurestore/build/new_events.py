@@ -51,9 +51,13 @@ class NewEvents:
 
     def seen_by(self, expr: Expr) -> Expr:
         """`expr`, reading the new rows too if it is history of their source and they hold all that it reads."""
-        if not isinstance(expr, History) or expr.outcome:
+        return expr if isinstance(expr, History) and expr.outcome else self._redirected(expr)
+
+    def _redirected(self, expr: Expr) -> Expr:
+        """An outcome comes here only as history of earlier rows, whose windows the new rows may fall in."""
+        if not isinstance(expr, History):
             return expr
-        expr = replace(expr, derived={id: self.seen_by(each) for id, each in expr.derived.items()})
+        expr = replace(expr, derived={id: self._redirected(each) for id, each in expr.derived.items()})
         optional = {each.id for each in (expr.deleted, expr.valid_to) if each}
         reads = {read.id for read in expr.stored_columns()} - optional
         reads_label = bool(reads & self._label - {each.id for each in (*expr.keys, expr.time) if each})
@@ -109,11 +113,12 @@ def _are_new(join: History, rows: pa.Table, events: Frame) -> Mask:
 def _read_as_history(plan: Plan) -> set[str]:
     """The ids of the columns of the rows' own source that its history reads."""
     joins = [output.expr for _, output in plan.outputs.values() if isinstance(output.expr, History)]
-    return {read.id for join in joins for hop in join.hops() if _is_own(plan, hop) for read in hop.stored_columns()}
+    hops = [hop for join in joins if not join.outcome for hop in join.hops()]
+    return {read.id for hop in hops if _is_own(plan, hop) for read in hop.stored_columns()}
 
 
 def _is_own(plan: Plan, join: History) -> bool:
-    return bool(join.time and not join.outcome and join.source.partition("@")[0] == plan.source)
+    return bool(join.time and join.source.partition("@")[0] == plan.source)
 
 
 def _label_inputs(plan: Plan) -> set[str]:

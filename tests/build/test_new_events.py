@@ -56,3 +56,14 @@ def test_a_column_that_history_does_not_read_may_be_wider_in_new_rows(store, bui
     features = {"v_sum": SUMS["v_sum"], "half": {"transform": "formula", "expr": "rows.w / 2"}}
     built(ROWS, features, sources={"rows": OWN})
     assert store.transform("t", new(w=2.5)).to_dict("list") == {"v_sum": [1, 3, 23], "half": [1.25] * 3}
+
+
+def test_new_rows_make_up_the_outcomes_that_later_ones_have_as_history(store, built):
+    features = {
+        "next": {"transform": "outcome", "input": "rows.v", "agg": "sum", "within": "3d"},
+        "past": {"transform": "aggregate", "input": "next", "over": "rows", "agg": "sum"},
+    }
+    built(ROWS, features, sources={"rows": OWN}, label="next", features=["past"])
+    rows = pd.DataFrame({"k": "a", "t": ["2024-01-06", "2024-01-07", "2024-01-20"], "v": [10, 20, 40]})
+    # The outcome of the 5th is 10 + 20, and that of the 6th is 20.
+    assert store.transform("t", rows)["past"].tolist() == [0, 0, 50]
