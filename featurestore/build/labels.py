@@ -1,6 +1,7 @@
 """The steps of a fit that a label's timing calls for: which rows have a label yet, and which would give it away."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -14,13 +15,14 @@ from featurestore.build import drops
 from featurestore.build.fitting import Fit
 from featurestore.definitions.joins import settled_value, time_column
 from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.leaks import Hops
 from featurestore.definitions.review import Review
 from featurestore.definitions.steps import Steps
 from featurestore.durations import microseconds
 from featurestore.engine.history.revisions import are_first, refuse_null_ids, states_of
 from featurestore.engine.history.timing import complete_until, instants, label_known, label_window_end
 from featurestore.engine.keys import first_of_each, group_numbers
-from featurestore.engine.local import OUT, TRAIN, VALIDATION, LocalEngine, Splits
+from featurestore.engine.local import OUT, TRAIN, VALIDATION, LocalEngine, Splits, nameless
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DataError, LeakError, counted
 from featurestore.expr import call, const
@@ -109,8 +111,14 @@ def refuse_label_leaks(state: Fit) -> Fit:
                 f"the label of {counted(count, 'row')} is `available` by the row's own time, so a lookup of it "
                 "would find the row itself. Use `aggregate` with `agg: last`."
             )
-    for feature, lookup, outcome in state.review.suspects.lookups_beside_outcomes:
-        if count := _count_found_in_window(state, lookup, outcome):
+    for feature, lookup in state.review.suspects.lookups_of_counterparts:
+        if count := _count_found_at_row_time(state, (lookup,), lookup):
+            raise LeakError(
+                f"in {counted(count, 'row')}, '{feature}' finds an event at exactly the row's time, which under "
+                f"`acts_as` is the row itself, with its label '{label}'. Use `aggregate` with `agg: last`."
+            )
+    for feature, lookups, outcome in state.review.suspects.lookups_beside_outcomes:
+        if count := _count_found_at_row_time(state, lookups, outcome):
             raise LeakError(
                 f"in {counted(count, 'row')}, '{feature}' finds an event at exactly the row's time, which the label "
                 f"'{label}' counts. Use `aggregate` with `agg: last`, which ends where the label begins."
@@ -210,24 +218,43 @@ def _overlaps_another_split(node: History, local: LocalEngine) -> pa.Array:
     return pa.array(found)
 
 
-def _count_found_in_window(state: Fit, lookup: History, outcome: History) -> int:
-    """The rows for which `lookup` finds an event that `outcome` counts."""
-    assert lookup.time
-    when: Expr = lookup.time
-    if lookup.source == outcome.source:
-        is_counted = call("not", call("is_null", outcome.value))
-        is_counted = call("and", is_counted, outcome.where) if outcome.where else is_counted
-        when = call("case", is_counted, when, const(None, when.type))
-        lookup = replace(lookup, derived={**lookup.derived, **outcome.derived})
-    with state.defining(replace(lookup, type=when.type, value=when)) as found:
-        reads = [found, *outcome.args]
-        return sum(state.engine_for(reads).each(partial(_count_at_row_time, found, outcome), reads))
+def _count_found_at_row_time(state: Fit, lookups: Hops, other: History) -> int:
+    """The rows for which the last of `lookups` finds an event at the row's own time, and one that `other` reads."""
+    *outer, last = lookups
+    assert last.time
+    when: Expr = last.time
+    keys = []
+    if last.source == other.source:
+        is_read = call("not", call("is_null", other.value))
+        is_read = call("and", is_read, other.where) if other.where else is_read
+        when = call("case", is_read, when, const(None, when.type))
+        last = replace(last, derived={**last.derived, **other.derived})
+        # A lookup `by` something else can find another key's event.
+        keys = [(key, own) for key, own in zip(other.keys, other.row_keys, strict=True) if key.type == own.type]
+    with ExitStack() as stack:
+
+        def found(value: Expr) -> Column:
+            return stack.enter_context(state.defining(_reading((*outer, last), value)))
+
+        time, same_keys = found(when), [call("eq", found(key), own) for key, own in keys]
+        reads = [time, *same_keys, *other.args]
+        return sum(state.engine_for(reads).each(partial(_count_at_row_time, time, same_keys, other), reads))
 
 
-def _count_at_row_time(found: Column, outcome: History, local: LocalEngine) -> int:
-    event = instants(values := local.collect([found])[0], outcome.clock.zone)
-    row = instants(_row_times(outcome, local), outcome.clock.row_zone)
-    return int(np.count_nonzero((event >= row) & values.is_valid().to_numpy() & (local.splits != OUT)))
+def _reading(lookups: Hops, value: Expr) -> History:
+    """The first of `lookups`, changed to give `value` of the event that the last finds."""
+    first, rest = replace(lookups[0], type=value.type), lookups[1:]
+    if not rest:
+        return replace(first, value=value)
+    inner = nameless(value.type)
+    return replace(first, value=inner, derived={**first.derived, inner.id: _reading(rest, value)})
+
+
+def _count_at_row_time(found: Column, same_keys: Sequence[Expr], other: History, local: LocalEngine) -> int:
+    event = instants(values := local.collect([found])[0], other.clock.zone)
+    row = instants(_row_times(other, local), other.clock.row_zone)
+    is_found = (event >= row) & values.is_valid().to_numpy() & (local.splits != OUT)
+    return int(np.count_nonzero(np.logical_and.reduce([is_found, *map(local.holds, same_keys)])))
 
 
 def _count_unmatched(join: Column, local: LocalEngine) -> int:

@@ -1,6 +1,6 @@
 """The rules that keep the label and the future out of the features."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from math import inf
 
@@ -15,7 +15,9 @@ _ACCEPT = "To accept the leak, set `allow_leak: true` on a feature."
 _USE_OUTCOME = "For a label about what happens after the row's time, use `outcome`."
 
 # Raw columns by what they hold, whichever source or version reads them, each with its name for messages.
-Places = dict[Hashable, str]
+Places = dict[tuple[str, str], str]
+# A join of the set's rows, and then joins that are each worked out for the events of the one before.
+Hops = tuple[History, ...]
 
 
 @dataclass
@@ -53,8 +55,10 @@ class Suspects:
 
     # Lookups of the label, which leak if a row's label is available at the row's own time.
     own_label_lookups: list[History] = field(default_factory=list)
-    # A feature, its lookup, and an outcome of the same source. It leaks if it finds an event that the outcome counts.
-    lookups_beside_outcomes: list[tuple[str, History, History]] = field(default_factory=list)
+    # A feature, its lookups that lead to an outcome's source, and the outcome. It leaks if it finds what that counts.
+    lookups_beside_outcomes: list[tuple[str, Hops, History]] = field(default_factory=list)
+    # A feature and its lookup of the label's column in the source that the set `acts_as`. It leaks if it finds the row.
+    lookups_of_counterparts: list[tuple[str, History]] = field(default_factory=list)
     # A feature, a source with no time that it joins, and the label's own join to that. It leaks if that misses a row.
     joins_beside_label: list[tuple[str, str, Column]] = field(default_factory=list)
 
@@ -65,10 +69,11 @@ def refuse_leaks(binder: Binder, layout: SetLayout, label: LabelParts) -> Suspec
     for name, column in layout.columns(binder, settings.features):
         rules.inspect(name, column)
     drops = (settings.drop.missing, settings.drop.outliers and settings.drop.outliers.columns)
-    for reference in (*layout.row_references, *(name for names in drops if isinstance(names, tuple) for name in names)):
+    dropped_by = [name for names in drops if isinstance(names, tuple) for name in names]
+    for reference in (*layout.row_references, *dropped_by, *filter(None, [settings.weight])):
         for id in binder.upstream(column for _, column in layout.columns(binder, [reference])):
             if isinstance(join := binder.definitions.get(id), History) and join.outcome:
-                raise LeakError(f"{_tells_the_future(binder.origin[id])}, so it cannot choose or split the rows.")
+                raise LeakError(f"{_tells_the_future(binder.origin[id])}, so it cannot choose, split or weigh rows.")
     return rules.suspects
 
 
@@ -83,8 +88,9 @@ class _Rules:
         self._seen: set[str] = set()
         self._outcomes = [join for _, join in label.outcomes]
         # What an outcome is compared with, such as today's price, is known at the row's time, and so is no secret.
+        # But under the set's `settle`, the label's own columns are those of a later state.
         self._joins = [] if self._outcomes else label.joins
-        self._made_from = self._places([] if self._outcomes else label.columns)
+        self._made_from = self._places([] if self._outcomes and not layout.settings.settle else label.columns)
         for _, join in self._joins:
             self._made_from |= self._values(join)
         self.suspects = Suspects()
@@ -101,8 +107,7 @@ class _Rules:
             if isinstance(expr, History):
                 if expr.outcome:
                     raise LeakError(f"{_tells_the_future(key)}, but '{feature}' is among the `features`. {_ACCEPT}")
-                for hop in expr.hops():
-                    self._inspect_history(feature, hop, is_inner=hop is not expr)
+                self._inspect_history(feature, (expr,))
                 pending += expr.row_keys
             elif expr:
                 if key.kind == "feature":  # and not a column that `acts_as` makes the row's own
@@ -112,9 +117,10 @@ class _Rules:
             elif shared := self._among(self._made_from, self._places([read])):
                 raise self._leak(feature, shared, "To encode a category by the label, use `target_encode`.")
 
-    def _inspect_history(self, feature: str, join: History, *, is_inner: bool) -> None:
+    def _inspect_history(self, feature: str, hops: Hops) -> None:
+        join, is_inner = hops[-1], len(hops) > 1
         for outcome in self._outcomes:
-            self._inspect_beside_outcome(feature, join, outcome, is_inner=is_inner)
+            self._inspect_beside_outcome(feature, hops, outcome)
         windows = [label for _, label in self._joins if label.agg != "lookup" and self._share_rows(join, label)]
         if any(is_inner or _can_overlap(join, label) for label in windows):
             raise LeakError(
@@ -129,21 +135,39 @@ class _Rules:
         shared = self._among(self._made_from, self._places([*_value_parts(join), *join.keys]))
         if shared and not windows:
             self._inspect_earlier_labels(feature, join, shared, is_inner=is_inner)
+        if not is_inner and self._can_find_counterpart(join):
+            self.suspects.lookups_of_counterparts.append((feature, join))
+        for inner in join.derived.values():
+            if isinstance(inner, History):
+                self._inspect_history(feature, (*hops, inner))
 
-    def _inspect_beside_outcome(self, feature: str, join: History, outcome: History, *, is_inner: bool) -> None:
+    def _can_find_counterpart(self, join: History) -> bool:
+        """Whether a lookup reads the label's column in the source that the set `acts_as`, which may hold the row."""
+        binder = self._binder
+        if join.agg != "lookup" or not join.time or join.row_id or binder.source_of(join).name != binder.acts_as:
+            return False
+        own = binder.contents(self._layout.source)
+        return any((own, name) in self._made_from for _, name in self._places(_value_parts(join)))
+
+    def _inspect_beside_outcome(self, feature: str, hops: Hops, outcome: History) -> None:
         assert outcome.outcome
-        if join.outcomes_read and not self._keeps_splits_apart(join, is_inner=is_inner):
+        join = hops[-1]
+        if join.outcomes_read and not self._keeps_splits_apart(join, is_inner=len(hops) > 1):
             raise LeakError(
                 f"'{feature}' reads the outcomes of earlier rows. Under this split, test labels would reach train "
                 f"rows. Split by time, or `by` its key. {_ACCEPT}"
             )
-        if (
-            join.agg == "lookup"
-            and not is_inner
-            and not outcome.outcome.strictly_later
-            and self._share_rows(join, outcome)
-        ):
-            self.suspects.lookups_beside_outcomes += [(feature, join, outcome)] if join.time else []
+        if not self._share_rows(join, outcome):
+            return
+        if not join.time and join.agg != "lookup":
+            untimed, timed = (self._binder.source_of(each).name for each in (join, outcome))
+            raise LeakError(
+                f"'{feature}' aggregates '{untimed}', which holds the rows of '{timed}' with no `time`, and so those "
+                f"that the label '{self._layout.settings.label}' counts. Aggregate '{timed}' instead. {_ACCEPT}"
+            )
+        # An aggregate on the way would end before the row's time, and so would all that its events see.
+        if join.time and not outcome.outcome.strictly_later and all(hop.agg == "lookup" for hop in hops):
+            self.suspects.lookups_beside_outcomes.append((feature, hops, outcome))
 
     def _inspect_earlier_labels(self, feature: str, join: History, shared: list[str], *, is_inner: bool) -> None:
         source = self._binder.source_of(join)

@@ -198,3 +198,50 @@ def test_another_settle_shares_no_label_with_an_earlier_build(fetch):
 def test_settle_needs_states_to_read(define):
     with pytest.raises(DefinitionError, match="needs an `id` and an `available`"):
         define(ROWS, sources={"rows": {"time": "t"}}, features=["rows.k"], label="n", settle="1d")
+
+
+def test_an_outcome_cannot_weigh_the_rows(define):
+    with pytest.raises(LeakError, match="'y' is an outcome"):
+        define(ROWS, {"y": NEXT_WEEK}, **WEEKLY, weight="y")
+
+
+def test_an_outcomes_events_cannot_be_aggregated_under_another_name_with_no_time(define):
+    features = {"y": NEXT_WEEK, "ever": {"transform": "aggregate", "input": "all_sales.v", "agg": "sum"}}
+    tables, sources = SALES | {"all_sales": SALES["sales"]}, TIMED | {"all_sales": {"key": "k"}}
+    with pytest.raises(LeakError, match="Aggregate 'sales' instead"):
+        define(ROWS, features, tables=tables, sources=sources, label="y", features=["ever"])
+
+
+def test_a_lookup_through_another_may_not_find_what_the_label_counts(fetch):
+    features = {
+        "y": NEXT_WEEK,
+        "last_sale": {"transform": "lookup", "input": "sales.v"},
+        "at_visit": {"transform": "lookup", "input": "last_sale", "over": "visits"},
+    }
+    settings = {"sources": TIMED | {"visits": TIMED["sales"]}, "label": "y", "features": ["at_visit"]}
+    rows = "k,t,n\na,2024-03-12,1\n"
+    assert fetch(rows, features, tables=SALES | {"visits": "k,t\na,2024-03-11\n"}, **settings)["at_visit"] == [1]
+    with pytest.raises(LeakError, match="in 1 row, 'at_visit' finds an event"):
+        fetch(rows, features, tables=SALES | {"visits": "k,t\na,2024-03-12\n"}, **settings)
+
+
+def test_a_lookup_may_find_another_keys_event_at_the_rows_time(fetch):
+    features = {"y": NEXT_WEEK, "friends": {"transform": "lookup", "input": "sales.v", "by": {"k": "friend"}}}
+    table = fetch("k,friend,t\nb,a,2024-03-12\n", features, **WEEKLY | {"features": ["friends"]})
+    assert (table["friends"], table["y"]) == ([2], [0])
+
+
+def test_under_settle_a_column_that_an_outcome_is_compared_with_is_no_feature(define):
+    rows = "id,k,t,loaded,n\n1,a,2024-03-01,2024-03-01,1\n1,a,2024-03-01,2024-03-03,5\n"
+    features = {"next": NEXT_WEEK, "y": {"transform": "formula", "expr": "next > rows.n"}}
+    sources = TIMED | {"rows": {"time": "t", "id": "id", "available": "loaded"}}
+    with pytest.raises(LeakError, match=r"reads rows\.n"):
+        define(rows, features, **WEEKLY | {"sources": sources}, settle="7d")
+
+
+def test_under_acts_as_a_lookup_may_not_find_the_rows_own_label(fetch):
+    features = {"before": {"transform": "lookup", "input": "sales.v"}}
+    settings = WEEKLY | {"label": "v", "features": ["before"], "acts_as": "sales"}
+    assert fetch("k,t,v\na,2024-03-05,7\na,2024-03-13,8\n", features, **settings)["before"] == [1, 2]
+    with pytest.raises(LeakError, match="in 1 row, 'before' finds an event"):
+        fetch("k,t,v\na,2024-03-05,7\na,2024-03-12,2\n", features, **settings)
