@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime
-from typing import Any, Self
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from featurestore.deployment.online.feeds import Feed
@@ -173,12 +173,12 @@ class Retriever:
         """The time of a request that gives none. The publisher's clock may be a little ahead of this one."""
         return max(self._row_time.as_in_training(time.time_ns() // 1_000), self._at)
 
-    def confirmed(self) -> Self:
+    def confirmed(self) -> "Retriever":
         """This retriever, unless its publication is no longer the one to serve."""
         self.read([])
         return self
 
-    def healthy(self) -> Self:
+    def healthy(self) -> "Retriever":
         """This retriever, unless a request would be refused now, whatever its rows."""
         if not self._first <= (now := self.now()) < self._stop:
             raise self._refusal(now)
