@@ -240,8 +240,8 @@ def test_a_topic_is_pushed_and_its_offsets_wait_for_the_rows(cards, store, cli, 
     for message in [*good[:7], "{oops", *good[7:], json.dumps(payment(9, "much"), default=str), good[0], None]:
         producer.produce("paid", message)
     producer.flush()
-    Path("kafka.conf").write_text("# quick to rebalance\nsession.timeout.ms = 2000\nheartbeat.interval.ms=200\n")
-    command = ["push", "payments", "--kafka", f"{broker.host}:{broker.port}", "--topic", "paid", "--idle", 1]
+    Path("kafka.conf").write_text("# quick to rebalance\nsession.timeout.ms = 6000\nheartbeat.interval.ms=200\n")
+    command = ["push", "payments", "--kafka", f"{broker.host}:{broker.port}", "--topic", "paid", "--idle", 2]
     command += ["--kafka-config", "kafka.conf", "--json"]
 
     def full(*_):
