@@ -18,7 +18,7 @@ class SourceKeywords:
 
 class SetKeywords:
     def __init__(
-        self, name: str, /, *, source: Any, features: Any, label: Any = ..., weight: Any = ..., keep: Any = ...,
+        self, name: str, /, *, source: Any, features: Any = ..., label: Any = ..., weight: Any = ..., keep: Any = ...,
         where: Any = ..., split: Any = ..., acts_as: Any = ..., settle: Any = ..., drop: Any = ..., select: Any = ...,
         resample: Any = ..., description: Any = ..., owner: Any = ..., tags: Any = ...
     ) -> None: ...
