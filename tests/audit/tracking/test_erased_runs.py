@@ -1,9 +1,13 @@
+import subprocess
+import sys
+
 import mlflow
 import pandas as pd
 import pytest
 
 from featurestore.errors import StoreError
 from tests.audit.traces import areas, traces
+from tests.audit.tracking.test_outages import stop, wait_for
 
 KEY = "ann.zyxwv"
 ROWS = f"customer,x,y\n{KEY},1,0\n{KEY},2,1\nbob,3,0\ncy,6,1\n"
@@ -52,3 +56,25 @@ def test_an_erasure_is_not_finished_while_mlflow_is_down(store, built, port, mon
     assert ["has not finished" in each["message"] for each in store.verify()["problems"]] == [True]
     store.erase("rows", KEY)
     assert store.verify()["problems"] == traces(store.path, KEY) == []
+
+
+@pytest.mark.slow
+def test_a_server_loses_the_artifacts_that_held_the_key(store, built, port, monkeypatch, tmp_path, empty_database):
+    number = port.getsockname()[1]
+    port.close()
+    (folder := tmp_path / "server").mkdir()
+    (folder / "server.db").write_bytes(empty_database.read_bytes())
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "60")
+    options = ["--backend-store-uri", "sqlite:///server.db", "--port", str(number), "--workers", "1"]
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-m", "mlflow", "server", *options], cwd=folder, **silent) as server:
+        try:
+            wait_for(f"http://127.0.0.1:{number}/health", server)
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{number}")
+            run = store.fetch(built(ROWS, SEEN, **SETTINGS)).result.mlflow_run
+            assert traces(folder, KEY)
+            assert store.erase("rows", KEY).mlflow_runs == [run]
+            assert traces(folder, KEY) == [] and list(folder.rglob("MLmodel"))
+        finally:
+            stop(server)
