@@ -30,7 +30,7 @@ from featurestore.expr.modules import code_of
 from featurestore.expr.nodes import Invoke, ParamTable
 from featurestore.settings import Settings
 from featurestore.storage.backend import Progress
-from featurestore.storage.files import Area, Files, Staging, StoredFile
+from featurestore.storage.files import Area, Files, Kept, Staging, StoredFile
 from featurestore.threads import ThreadBudget
 from featurestore.transforms.fitting import quietly
 
@@ -53,9 +53,9 @@ class _TaskStaging(Staging):
 
     def __init__(self, home: Path, folder: Path) -> None:
         super().__init__(Files(home), folder, ThreadBudget(1))  # the driver syncs them
-        self.added: list[tuple[Area, Path, str]] = []
+        self.added: list[tuple[Area | Kept, Path, str]] = []
 
-    def add(self, area: Area, path: Path, sha256: str | None = None) -> StoredFile:
+    def add(self, area: Area | Kept, path: Path, sha256: str | None = None) -> StoredFile:
         file = super().add(area, path, sha256)
         self.added.append((area, path, file.sha256))
         return file
