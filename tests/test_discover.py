@@ -157,3 +157,10 @@ def test_the_search_is_logged_to_the_run_of_the_build(store, define):
     tracked.discover("t", max=1)
     logged = MlflowClient(tracked.tracking_uri).list_artifacts(tracked.build("t").mlflow_run, "analyses")
     assert [each.path for each in logged] == ["analyses/discover"]
+
+
+def test_a_set_with_no_features_can_be_audited_like_any_other(define, cli):
+    define(table(), label="debt", split="random")
+    for command in ("build t", "show t", "list sets", "lineage t", "verify t", "diff t t", "report -o page.html"):
+        cli(*command.split())
+    assert json.loads(cli("list", "features", "--json").stdout) == []

@@ -54,8 +54,8 @@ def _summarize(registry: Registry, head: Head, builds: int) -> Result:
     if version.key.kind == "feature":
         own = {"transform": settings["transform"], "inputs": [name for name in version.links if name[0] != "#"]}
         return FeatureSummary(named | own, allow_leak=settings.get("allow_leak", False), **about)
-    is_plain = all(isinstance(each, str) for each in settings["features"])  # or else a selector is a mapping
-    features = (settings if is_plain else version.settings)["features"]
+    is_plain = all(isinstance(each, str) for each in settings.get("features", ()))  # a selector is a mapping
+    features = (settings if is_plain else version.settings).get("features", [])
     own = {"source": settings["source"], "label": settings.get("label"), "features": features}
     return SetSummary(named | own | about, builds=builds, aliases=registry.aliases.of_set(version.key.name))
 

@@ -332,7 +332,7 @@ def _roles_in_set(version: Version) -> dict[str, str | None]:
     return {
         **dict.fromkeys(version.links, "rows"),
         **dict.fromkeys(settings.get("keep", ()), "keep"),
-        **dict.fromkeys(settings["features"]),
+        **dict.fromkeys(settings.get("features", ())),
         settings.get("label", ""): "label",
     }
 
