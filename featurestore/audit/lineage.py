@@ -112,7 +112,7 @@ def _trace(backend: Backend, reference: str | None = None, *, downstream: bool =
 def _with_table_versions(backend: Backend, graph: Graph) -> Graph:
     """Say which version of each Delta or Iceberg table a build read. Only an upstream graph has few builds to open."""
     for id in graph.names("build") if graph.direction == "upstream" else ():
-        with suppress(StoreError):  # the rest of the lineage needs no files
+        with suppress(StoreError, NotFoundError):  # the rest of the lineage needs no files, nor the build itself
             reads = backend.open(backend.find_build(id)).manifest.sources.values()
             if tables := {read.source.name: version for read in reads if (version := read.snapshot.table_version)}:
                 versions = ", ".join(f"{name} at {version}" for name, version in tables.items())

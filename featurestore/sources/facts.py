@@ -79,6 +79,8 @@ def type_facts(type: pa.DataType, times: int) -> Facts:
         found or ("numbers" if holds_number_lists(type) else "odd"),
         *([f"typed:{found}"] if found != "string" else []),
     ]
+    if found == "list" and type.value_type != pa.null():  # lists that are all empty suit items of any type
+        facts.append("items:text")
     if type in (pa.float16(), pa.float32()):
         facts.append(f"bits:{type.bit_width}")
     return dict.fromkeys(

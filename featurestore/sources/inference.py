@@ -20,6 +20,7 @@ Facts add up over batches and files, so an unchanged file is never read twice. A
     code            two capital letters, like the marker NA
     categories:[..] the order of an ordered category, as JSON
     numbers         lists of numbers
+    items:text      lists that hold text
     odd             values that no type can hold
     unsaved         a formula whose result the workbook does not hold
 """
@@ -285,7 +286,7 @@ def _decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], habits: _Ha
                 result.orders[name] = order
         except _Doubt as doubt:
             result.doubts[name], rule = f"column '{name}' {doubt}", _text_rule(facts, given[name])
-            if "numbers" in facts and facts.keys() <= {"numbers", "typed:None"}:
+            if "numbers" in facts and facts.keys() <= {"numbers", "typed:None", "list", "typed:list"}:
                 rule = _NUMBER_LISTS
         result.rules[name] = rule
         if rule.type == "string" and name not in result.doubts and not given[name].type and (why := _why_text(facts)):

@@ -207,4 +207,6 @@ def _as_python_gives(values: pa.Array) -> pa.Array:
         values = pc.if_else(missing, None, values)
     if values.null_count == len(values):
         return pa.nulls(len(values))
+    if pa.types.is_list(values.type) and values.flatten().null_count == len(values.flatten()):  # no item shows a type
+        return pa.array(values.to_pylist(), pa.list_(pa.null()))
     return trimmed(simplified(values))

@@ -421,7 +421,7 @@ def test_a_draft_from_before_an_erasure_cannot_be_committed(store, define):
     with store.draft() as draft:
         draft.build("t")
         store.erase("rows", ANN)
-        with pytest.raises(DefinitionError, match="erased since this draft began"):
+        with pytest.raises(StoreError, match="erased since this draft began"):
             draft.commit("t")
 
 
