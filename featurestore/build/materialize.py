@@ -82,7 +82,7 @@ class Materializer:
         self._id = id
         self._layout = SetLayout(job.graph, key)
         self._keys = job.graph.closure([key])
-        self._libraries = {name: _version(name) for name in (*_LIBRARIES, *(["pyspark"] if job.cluster else []))}
+        self._libraries = {name: _version(name) for name in _LIBRARIES}
         # Builds that agree in this may share the values of some rows. A backtest is nobody's predecessor but another's.
         code = [job.backend.settings.engine, REVISION, self._libraries]
         self.series = content_hash(["series", key.name, self._layout.source, code, bool(job.graph.as_of)])
@@ -235,7 +235,7 @@ class Materializer:
             pieces=self._table.pieces,
             columns=tuple(self._table.columns[slot.name] for slot in slots),
             gaps=self._gaps,
-            libraries=self._libraries,
+            libraries=self._libraries | ({"pyspark": _version("pyspark")} if job.cluster else {}),
         )
 
 
