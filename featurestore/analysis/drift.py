@@ -166,7 +166,12 @@ def _since(side: _Side, mask: Mask, since: datetime | str) -> _Side:
 def _new_rows(replay: Replay, train: _Side, given: Any, since: datetime | str | None) -> Iterator[_Side]:
     """New rows through the build's plan. They get a job of their own, since their history comes from today's data."""
     watched = {name: each for name, each in train.columns.items() if each.role != "label"}
-    required = {name: each.column for name, each in watched.items()}
+    raw = replay.plan.for_new_rows.raw  # in which a column of whole numbers may take fractions
+
+    def as_new(columns: Mapping[str, Column]) -> dict[str, Column]:
+        return {name: raw[each.id].column if each.id in raw else each for name, each in columns.items()}
+
+    required = as_new({name: each.column for name, each in watched.items()})
     reader = replace(RowReader.of_build(replay.build), required=required, keep={})
     if since is not None and (time := Timeline(replay).column):
         reader = replace(reader, required=required | {time.id: time.column}, raw={time.id: time, **reader.raw})
@@ -176,7 +181,7 @@ def _new_rows(replay: Replay, train: _Side, given: Any, since: datetime | str | 
 
         def read(columns: Mapping[str, Column], chosen: Mask) -> Iterator[pa.Table]:
             rows = local.rows(columns.values(), None if chosen.all() else chosen)
-            return rows.batches(rows.program(columns))
+            return rows.batches(rows.program(as_new(columns)))
 
         file = str(given) if isinstance(given, str | os.PathLike) else None
         side = _Side({"file": file, "rows": "new", "count": len(local)}, watched, read, np.ones(len(local), bool))

@@ -138,7 +138,7 @@ def check_event_columns(binder: Binder, source: Key) -> None:
 
 def refuse_expiry(binder: Binder, source: Key, name: str) -> None:
     """Refuse to let a feature read the column that a source names in `valid_to`."""
-    if fold(name) == fold(binder.graph.source(source).valid_to or ""):
+    if (valid_to := binder.graph.source(source).valid_to) and fold(name) == fold(valid_to):
         raise LeakError(
             f"{source.name}.{name} is the source's `valid_to`, which tells when a value will change, so no feature "
             "may read it. A `lookup` already finds nothing once it has passed."

@@ -142,3 +142,11 @@ def test_an_encoding_of_common_categories_shows_a_shift_among_those_past_the_twe
     common = np.argsort(-np.bincount(codes))[:40]
     later = codes[(codes >= 100) | np.isin(codes, common)]
     assert store.drift(build, pa.table({"c": later.astype(str)}))["drifted"] == ["risk"]
+
+
+@pytest.mark.parametrize("distinct", [3, 100])
+def test_whole_numbers_behind_a_scaler_are_compared_with_later_fractions(store, built, distinct):
+    x = np.arange(600) % distinct
+    build = built({"x": x}, {"z": {"transform": "standardize", "input": "rows.x"}})
+    assert store.drift(build, pa.table({"x": x})).ok
+    assert not store.drift(build, pa.table({"x": x + distinct + 0.5})).ok

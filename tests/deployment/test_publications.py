@@ -132,7 +132,6 @@ import os, signal
 from featurestore import FeatureStore
 from featurestore.storage.files import Staging
 from featurestore.storage.registry.events import Events
-from tests.storage.servers import postgres, postgres_server  # noqa: F401
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 if {call!r} != "write":
