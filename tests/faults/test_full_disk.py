@@ -34,7 +34,9 @@ REGISTER = "store.register('features.yaml')"
 )
 def test_a_full_disk_is_one_of_our_errors_and_leaves_nothing(work, rows, reason, tmp_path):
     write_project(tmp_path)
-    (tmp_path / "rows.csv").write_text("id,at,x,city\n" + "".join(f"{n},2024-01-10,{n},a\n" for n in range(rows)))
+    (tmp_path / "rows.csv").write_text(
+        "id,at,x,city\n" + "".join(f"{n},2024-01-10,{n**3 % 99_991},a\n" for n in range(rows))
+    )
     before = set(tmp_path.iterdir())
     done = subprocess.run([sys.executable, "-c", SCRIPT.format(work=work)], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -109,7 +109,8 @@ def _is_lightgbm(model: Any) -> bool:
 
 def _save(model: Any, folder: Path, flavor: ModuleType | None, options: Mapping[str, Any]) -> None:
     defaults: dict[str, Any] = {}
-    if (flavor := flavor or mlflow.sklearn) is mlflow.sklearn:
+    # By name, since `mlflow.sklearn` is a stand-in until its first use, and the module itself afterwards.
+    if (flavor := flavor or mlflow.sklearn).__name__ == "mlflow.sklearn":
         if not hasattr(model, "fit"):
             raise UnsuitableError(
                 f"a {type(model).__name__} is not a scikit-learn model. Name its `flavor`, such as mlflow.xgboost."
@@ -121,7 +122,7 @@ def _save(model: Any, folder: Path, flavor: ModuleType | None, options: Mapping[
             defaults["pip_requirements"] = mlflow.sklearn.get_default_pip_requirements(include_skops=True)
     where = {"path": str(folder), **defaults, **options}
     try:
-        if flavor is mlflow.pyfunc:
+        if flavor.__name__ == "mlflow.pyfunc":
             flavor.save_model(python_model=model, **where)
         else:
             flavor.save_model(model, **where)
