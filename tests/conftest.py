@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("FEATURESTORE_AUTHOR", "tester")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.chdir(tmp_path)
+    yield
+    if mlflow := sys.modules.get("mlflow"):
+        mlflow.set_tracking_uri(None)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def empty_database(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
         store = FeatureStore(tmp_path_factory.mktemp("template"))
-        assert store.tracking_uri.endswith("mlflow.db")
+        assert store.tracking_uri.endswith(str(store.path / "mlflow.db"))
     return store.path / "mlflow.db"
 
 
