@@ -21,9 +21,9 @@ from featurestore.errors import DataError, UnsuitableError, counted, listed
 from featurestore.expr import call
 from featurestore.expr.batch import BatchProgram, output_type
 from featurestore.expr.history import History
-from featurestore.expr.nodes import Call, Column, Expr, Fill, Invoke, SharedWork, Type, bottom_up, column
+from featurestore.expr.nodes import Call, Column, Expr, Fill, Invoke, Type, bottom_up, column
 from featurestore.expr.plan import Plan, upstream
-from featurestore.expr.scalar import RowProgram
+from featurestore.expr.scalar import RowProgram, Run
 from featurestore.names import ColumnNames, fold
 from featurestore.sources.fields import Field, Fields, columns_of, names_of
 from featurestore.sources.values import Rule
@@ -53,8 +53,6 @@ class Pipeline:
         self.bundle = bundle
         self._plan, self.needs = bundle.plan, Inputs(bundle)
         self._forward = Program(self.needs.fields, self._plan.features, self.needs.definitions)
-        # The features, from values by id that have already been checked.
-        self.compute = self._forward.compute
         self._backward = lru_cache(maxsize=16)(self._plan_backward)
 
     def __repr__(self) -> str:
@@ -87,6 +85,11 @@ class Pipeline:
     def features(self) -> dict[str, Type]:
         """The columns that it computes, in order, with their types."""
         return {name: column.type for name, column in self._plan.features.items()}
+
+    @property
+    def compute(self) -> Run:
+        """Gives the features, from values by id that have already been checked."""
+        return self._forward.rows.run
 
     def transform_row(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The features of one `row`, which maps each of `inputs` to its value."""
@@ -234,16 +237,21 @@ class Program:
 
     def __init__(self, fields: Iterable[Field], outputs: Mapping[str, Expr], definitions: Mapping[str, Expr]) -> None:
         self.fields = Fields(fields)
-        self.compute = RowProgram(outputs, definitions).run
+        self.rows = RowProgram(outputs, definitions)
         self._outputs, self._definitions = outputs, definitions
-        graph = SharedWork(outputs, definitions)
+        graph = self.rows.graph
         self._schema = pa.schema({name: output_type(node) for name, node in graph.outputs.items()})
         # A user's pandas function, or an estimator, takes as long for one row as for many.
         is_slow = (isinstance(node, Invoke) or getattr(node, "method", None) == "sklearn" for node in graph.nodes)
         self._few_rows = 1 if any(is_slow) else _FEW_ROWS
 
     def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        return self.compute(self.fields.read(row))
+        if type(row) is dict:
+            try:
+                return self._read_and_run(row)
+            except KeyError:  # a field is missing, or is spelled another way
+                pass
+        return self._read_and_run({name: row[given] for name, given in self.fields.find(names_of(row)).items()})
 
     def frame(self, frame: Any) -> Any:
         return like(frame, self.table(*columns_of(frame)))
@@ -255,7 +263,7 @@ class Program:
 
     def _row_by_row(self, given: Mapping[Field, Any], rows: int) -> pa.Table:
         values = {field.id: field.read_values(column) for field, column in given.items()}
-        results = [self.compute({id: column[row] for id, column in values.items()}) for row in range(rows)]
+        results = [self.rows.run({id: column[row] for id, column in values.items()}) for row in range(rows)]
         return pa.Table.from_pylist(results, self._schema)
 
     def _in_batches(self, given: Mapping[Field, Any], rows: int) -> pa.Table:
@@ -264,6 +272,10 @@ class Program:
             cursor.execute("SET enable_progress_bar = false")
             starts = range(0, rows, _BATCH_ROWS)
             return pa.concat_tables([self._batch.run(table.slice(start, _BATCH_ROWS), cursor) for start in starts])
+
+    @cached_property
+    def _read_and_run(self) -> Run:
+        return self.rows.reading({field.id: (field.name, field.read) for field in self.fields.all})
 
     @cached_property
     def _batch(self) -> BatchProgram:

@@ -1,41 +1,32 @@
 """Running expressions on one row of Python values.
 
-The graph becomes one straight-line function, which saves a call or two at every node. Its source is made only of the
-fixed templates here and numbered names: whatever comes from a plan reaches it as a value, never as text.
+The graph becomes one straight-line function, which saves a call or two at every node. Its source is made only of fixed
+templates, those here and the operations' own, and of numbered names. Whatever comes from a plan reaches it as a value,
+never as text.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from copy import copy
-from functools import cache, partial
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
-from featurestore.expr.nodes import (
-    Call,
-    Column,
-    Constant,
-    Element,
-    Expr,
-    Invoke,
-    Lookup,
-    ParamTable,
-    SharedWork,
-    Type,
-    Vector,
-)
+from featurestore.expr.nodes import Call, Column, Constant, Element, Expr, Invoke, Lookup, SharedWork, Type, Vector
 from featurestore.expr.ops import OPS
 from featurestore.expr.ops.base import Function, PerCall
 from featurestore.expr.values import INT_MAX, INT_MIN
 from featurestore.expr.vectors import vectorizer
 
+Run = Callable[[Mapping[str, Any]], dict[str, Any]]
+
 _CALL = """
     try:
-        {result} = {function}({args}) if {present} else None
+        {result} = ({value}) if {present} else None
     except (ArithmeticError, ValueError):
         {result} = None"""
 _BOUND = """
-    if {result} is not None and not {low!r} <= {result} <= {high!r}:
+    if {result} is not None and not ({result} >= {low!r} and {result} <= {high!r}):
         {result} = None"""
 _FLOAT_MAX = math.nextafter(math.inf, 0)
 _RANGES = {"int": (INT_MIN, INT_MAX), "float": (-_FLOAT_MAX, _FLOAT_MAX)}
@@ -45,100 +36,118 @@ class RowProgram:
     """Computes `outputs`. A column whose id is in `definitions` is computed too, and any other is one of `inputs`."""
 
     def __init__(self, outputs: Mapping[str, Expr], definitions: Mapping[str, Expr] = MappingProxyType({})) -> None:
-        graph = SharedWork(outputs, definitions)
+        self.graph = graph = SharedWork(outputs, definitions)
         self.inputs: list[Column] = graph.inputs
-        self._run = _Writer().compile(graph)
-
-    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs for `values`, which has each input by id, in the Python form of its type."""
-        return self._run(values)
-
-
-class _Writer:
-    def __init__(self) -> None:
         self._scope: dict[str, Any] = {}
-        self._names: dict[Expr, str] = {}
-        self._positions = cache(_positions)
+        self._lines: list[str] = []
+        # The name of each node's value, and of the row that each search of a fitted table finds.
+        self._names: dict[object, str] = {}
+        for node in graph.nodes:
+            self._names[node] = self._write(node)
+        # A copy of a dict that has every key is quicker to fill than a new one, which has to grow.
+        result = self._assign(f"{self._bind(dict.fromkeys(graph.outputs))}.copy()")
+        for name, node in graph.outputs.items():
+            self._lines.append(f"\n    {result}[{self._bind(name)}] = {self._names[node]}")
+        self._lines.append(f"\n    return {result}")
 
-    def compile(self, graph: SharedWork) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        body = "".join(map(self._statement, graph.nodes))
-        entries = (f"{self._bind(name)}: {self._names[node]}" for name, node in graph.outputs.items())
-        exec(f"def run(values):{body}\n    return {{{', '.join(entries)}}}", self._scope)
-        run: Callable[[Mapping[str, Any]], dict[str, Any]] = self._scope["run"]
-        return run
+    @cached_property
+    def run(self) -> Run:
+        """Gives the outputs for a dict that has each input by id, in the Python form of its type."""
+        return self._compile({self._names[each]: f"row[{self._bind(each.id)}]" for each in self.inputs})
+
+    def reading(self, readers: Mapping[str, tuple[str, Function]]) -> Run:
+        """`run` for a caller's own dict. By each input's id, `readers` has its key there and what reads its value."""
+        names = {each.id: self._names[each] for each in self.inputs}
+        reads = {id: f"{self._bind(read)}(row[{self._bind(key)}])" for id, (key, read) in readers.items()}
+        return self._compile({names[id]: read for id, read in reads.items() if id in names})
+
+    def _compile(self, inputs: Mapping[str, str]) -> Run:
+        first, made = "".join(f"\n    {name} = {value}" for name, value in inputs.items()), dict[str, Run]()
+        exec(f"def run(row):{first}{''.join(self._lines)}", self._scope, made)
+        return made["run"]
 
     def _bind(self, value: Any) -> str:
-        self._scope[name := f"k{len(self._scope)}"] = value
+        """A name for a value that is the same in every row. It is the name `None` exactly when the value is NULL."""
+        if value is None:
+            return "None"
+        self._scope[name := f"k{id(value)}"] = value
         return name
 
-    def _statement(self, node: Expr) -> str:
-        if isinstance(node, Constant) and node.type != "list":
-            self._names[node] = self._bind(node.value)
-            return ""
-        result = self._names[node] = f"v{len(self._names)}"
-        args = ", ".join(self._names[arg] for arg in node.args)
-        match node:
-            case Call():
-                return self._call(node, result, args)
-            case Column():
-                return f"\n    {result} = values[{self._bind(node.id)}]"
-            case Constant():  # The caller may change a list that it is given.
-                return f"\n    {result} = {self._bind(partial(copy, node.value))}()"
-            case Lookup():
-                return f"\n    {result} = {self._bind(self._lookup(node))}({args})"
-            case Vector():
-                return f"\n    {result} = {self._bind(vectorizer(node).row)}({args})"
-            case Element():
-                return f"\n    {result} = {args}[{node.position:d}]"
-        assert isinstance(node, Invoke)
-        return f"\n    {result} = {self._bind(_invoker(node))}({args})"
+    def _assign(self, value: str) -> str:
+        self._lines.append(f"\n    {(name := f'v{len(self._lines)}')} = {value}")
+        return name
 
-    def _call(self, node: Call, result: str, args: str) -> str:
-        op = OPS[node.op]
-        function = op.python.make(node) if isinstance(op.python, PerCall) else op.python
-        nullable = [arg for arg in node.args if op.strict and (not isinstance(arg, Constant) or arg.value is None)]
-        present = " and ".join(f"{self._names[arg]} is not None" for arg in nullable) or "True"
-        statement = _CALL.format(result=result, function=self._bind(function), args=args, present=present)
+    def _write(self, node: Expr) -> str:
+        """Add the statements that compute a node. Gives the name of its value."""
+        args = [self._names[arg] for arg in node.args]
+        match node:
+            case Column():
+                return f"c{len(self._names)}"
+            case Constant(type="list"):  # The caller may change a list that it is given.
+                return self._assign(f"{self._bind(partial(copy, node.value))}()")
+            case Constant():
+                return self._bind(node.value)
+            case Call():
+                return self._call(node, args)
+            case Lookup():
+                return self._lookup(node, args)
+            case Element():
+                return self._assign(f"{args[0]}[{node.position:d}]")
+            case Vector():
+                return self._assign(f"{self._bind(vectorizer(node).row)}({', '.join(args)})")
+        assert isinstance(node, Invoke)
+        return self._assign(f"{self._bind(_invoker(node))}({', '.join(args)})")
+
+    def _call(self, node: Call, args: list[str]) -> str:
+        op, result = OPS[node.op], f"v{len(self._lines)}"
+        if op.strict and "None" in args:
+            return "None"
+        form = op.python.make(node) if isinstance(op.python, PerCall) else op.python
+        value = form.format(*args) if isinstance(form, str) else f"{self._bind(form)}({', '.join(args)})"
+        present = " and ".join(f"{arg} is not None" for arg in args if op.strict and arg not in self._scope)
+        self._lines.append(_CALL.format(result=result, value=value, present=present or "True"))
         if op.unbounded:
             low, high = _RANGES[node.type]
-            statement += _BOUND.format(result=result, low=low, high=high)
-        return statement
+            self._lines.append(_BOUND.format(result=result, low=low, high=high))
+        return result
 
-    def _lookup(self, node: Lookup) -> Function:
-        types = tuple(arg.type for arg in node.args[: len(node.keys)])
-        find, absent = self._positions(node.table, node.keys, types).get, node.table.rows.num_rows
+    def _lookup(self, node: Lookup, args: list[str]) -> str:
+        row, pick = self._search(node, args), args[-1] if len(args) > len(node.keys) else "None"
+        # New rows are in no fold, so a plan that serves them reads only a table's first column.
+        wanted = 1 if pick == "None" else len(node.values)
         columns = [
-            [*_values(node.table, name, node.type), default]
-            for name, default in zip(node.values, node.defaults, strict=True)
+            [*_values(node, name, node.type), default]
+            for name, default in zip(node.values[:wanted], node.defaults, strict=False)
         ]
-        if len(node.args) == 1 and "list" not in (*types, node.type):
-            answers = columns[0]
-            return lambda *key: answers[find(key, absent)]
+        if pick == "None":
+            value = f"{self._bind(columns[0])}[{row}]"
+        else:
+            value = f"{self._bind(columns)}[{pick} or 0][{row}] if 0 <= ({pick} or 0) < {wanted:d} else None"
+        return self._assign(f"{self._bind(copy)}({value})" if node.type == "list" else value)
 
-        def read(*args: Any) -> Any:
-            pick = args[-1] or 0 if len(args) > len(types) else 0
-            key = args[: len(types)]
-            row = find(tuple(map(_hashable, key)) if "list" in types else key, absent)
-            answer = columns[pick][row] if 0 <= pick < len(columns) else None
-            return copy(answer) if node.type == "list" else answer
-
-        return read
+    def _search(self, node: Lookup, args: list[str]) -> str:
+        """The name of the first row of the table that has the key, or of the row after its last."""
+        keys, size = node.args[: len(node.keys)], node.table.rows.num_rows
+        if (search := (node.table, node.keys, keys)) not in self._names:
+            columns, parts = [], []
+            for name, key, arg in zip(node.keys, keys, args, strict=False):
+                values, is_list = _values(node, name, key.type)[::-1], key.type == "list"
+                columns.append(list(map(_hashable, values)) if is_list else values)
+                parts.append(f"{self._bind(_hashable)}({arg})" if is_list else arg)
+            held = columns[0] if len(keys) == 1 else zip(*columns, strict=True)
+            positions = dict(zip(held, reversed(range(size)), strict=True))
+            self._names[search] = self._assign(f"{self._bind(positions)}.get(({', '.join(parts)}), {size:d})")
+        return self._names[search]
 
 
 def _hashable(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _values(table: ParamTable, name: str, type: Type) -> list[Any]:
+def _values(node: Lookup, name: str, type: Type) -> list[Any]:
     from featurestore.expr.arrow import python_values
 
-    return python_values(table.rows[name], type)
-
-
-def _positions(table: ParamTable, keys: tuple[str, ...], types: tuple[Type, ...]) -> dict[tuple[Any, ...], int]:
-    """The first row that has each key."""
-    columns = [map(_hashable, reversed(_values(table, name, type))) for name, type in zip(keys, types, strict=True)]
-    return dict(zip(zip(*columns, strict=True), reversed(range(table.rows.num_rows)), strict=True))
+    return python_values(node.table.rows[name], type)
 
 
 def _invoker(node: Invoke) -> Function:

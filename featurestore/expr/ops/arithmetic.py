@@ -21,6 +21,7 @@ from featurestore.expr.ops.base import (
     Signature,
     arrow_function,
     chained,
+    inlined,
     literal,
     require,
     slots,
@@ -46,14 +47,14 @@ def _on_floats(name: str | None) -> Callable[[Call], Function | None]:
     return form
 
 
-def _exact(name: str, doc: str, signature: Signature, sql: str, python: Function, arrow: str | None = None) -> Op:
-    """An operation that keeps integers as integers. DuckDB raises when they overflow."""
+def _exact(name: str, doc: str, signature: Signature, template: str, arrow: str | None = None) -> Op:
+    """An operation that keeps integers as integers, written alike in SQL and Python. DuckDB raises on an overflow."""
     return Op(
         name,
         doc,
         signature,
-        lambda node: f"TRY({sql})" if node.type == "int" else sql,
-        python,
+        lambda node: f"TRY({template})" if node.type == "int" else template,
+        template,
         unbounded=True,
         propagates=ALL,
         arrow=_on_floats(arrow),
@@ -170,25 +171,26 @@ def _expm1(x: float) -> float:
     return math.tanh(x / 2) * (math.exp(x) + 1) if abs(x) < 1 else math.exp(x) - 1
 
 
-def _extreme(choose: Function) -> Function:
-    def extreme(*values: object) -> object:
-        return choose(values) if None not in values else choose((v for v in values if v is not None), default=None)
+def _extreme(name: str, doc: str, choose: Function, beats: str) -> Op:
+    def python(*values: object) -> object:
+        return choose((value for value in values if value is not None), default=None)
 
-    return extreme
+    of_two = f"{{1}} if {{0}} is None or ({{1}} is not None and {{1}} {beats} {{0}}) else {{0}}"
+    return Op(name, doc, Signature("scalar ... -> scalar"), variadic(name), inlined(2, of_two, python), strict=False)
 
 
 OPS = [
-    replace(_exact("add", "The sum of two numbers.", BINARY, "{0} + {1}", operator.add), arrow=_add_arrow),
-    _exact("sub", "The first number less the second.", BINARY, "{0} - {1}", operator.sub, "subtract"),
-    _exact("mul", "The product of two numbers.", BINARY, "{0} * {1}", operator.mul, "multiply"),
-    _exact("neg", "The number with its sign changed.", UNARY, "-{0}", operator.neg),
-    _exact("abs", "The number without its sign.", UNARY, "abs({0})", abs),
+    replace(_exact("add", "The sum of two numbers.", BINARY, "{0} + {1}"), arrow=_add_arrow),
+    _exact("sub", "The first number less the second.", BINARY, "{0} - {1}", "subtract"),
+    _exact("mul", "The product of two numbers.", BINARY, "{0} * {1}", "multiply"),
+    _exact("neg", "The number with its sign changed.", UNARY, "-{0}"),
+    _exact("abs", "The number without its sign.", UNARY, "abs({0})"),
     Op(
         "div",
         "True division.",
         REAL_PAIR,
         "{0} / {1}",
-        operator.truediv,
+        "{0} / {1}",
         unbounded=True,
         propagates=FIRST,
         arrow=_on_floats("divide"),
@@ -255,20 +257,6 @@ OPS = [
         "atan2({0} + 0e0, {1} + 0e0)",
         lambda y, x: math.atan2(y + 0.0, x + 0.0),
     ),
-    Op(
-        "least",
-        "The smallest value that is not NULL.",
-        Signature("scalar ... -> scalar"),
-        variadic("least"),
-        _extreme(min),
-        strict=False,
-    ),
-    Op(
-        "greatest",
-        "The largest value that is not NULL.",
-        Signature("scalar ... -> scalar"),
-        variadic("greatest"),
-        _extreme(max),
-        strict=False,
-    ),
+    _extreme("least", "The smallest value that is not NULL.", min, "<"),
+    _extreme("greatest", "The largest value that is not NULL.", max, ">"),
 ]

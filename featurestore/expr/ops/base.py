@@ -11,6 +11,8 @@ from featurestore.errors import UnsuitableError, suggest
 from featurestore.expr.nodes import Call, Expr, Type
 
 Function = Callable[..., Any]
+# A form for one row: a function, or the template of a Python expression, which saves calling one.
+Python = Function | str
 Options = dict[str, Any]
 Overload = tuple[Sequence[Type], Type]
 
@@ -55,7 +57,7 @@ class Signature:
 class PerCall:
     """A Python form that `make` builds once for each call, from its types and options."""
 
-    make: Callable[[Call], Function]
+    make: Callable[[Call], Python]
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Op:
     """An operation: its typing rule, its form for a batch and its form for one row.
 
     `batch` is usually a SQL template, in which `{0}` is the first argument. It raises only if `refuses` is set.
-    `python` may raise an ArithmeticError or a ValueError, which means NULL.
+    `python` is a function or such a template. It may raise an ArithmeticError or a ValueError, which means NULL.
     `arrow` is a third form, for the calls that Arrow answers exactly as the SQL does and sooner than DuckDB could.
     Given a call, it returns None or a function of the arguments' columns, among which constants are Arrow scalars.
     """
@@ -79,7 +81,7 @@ class Op:
     doc: str
     signature: Signature
     batch: str | Callable[[Call], str] | Kernel
-    python: Function | PerCall
+    python: Python | PerCall
     # Takes the arguments and the options, and returns the options checked and complete, as JSON.
     options: Callable[..., Options] = lambda args: {}
     # NULL in, NULL out: the Python form never sees None.
@@ -122,6 +124,11 @@ def chained(terms: list[str], operator: str) -> str:
 def variadic(function: str) -> Callable[[Call], str]:
     """The template of a SQL function of all the arguments."""
     return lambda node: f"{function}({', '.join(slots(node))})"
+
+
+def inlined(count: int, template: str, general: Function) -> PerCall:
+    """A Python form with a template for the usual `count` of arguments, and a function for any other."""
+    return PerCall(lambda node: template if len(node.args) == count else general)
 
 
 def arrow_function(name: str) -> Function:

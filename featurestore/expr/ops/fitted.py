@@ -1,8 +1,10 @@
 """Operations that apply fitted numbers. They run a batch in NumPy, where their parameters need no parsing."""
 
 import math
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -80,7 +82,7 @@ def _bucket_batch(node: Call, column: Any) -> Any:
 
 def _bucket(node: Call) -> Function:
     edges, search = _edges(node), bisect_left if node.options["closed"] == "right" else bisect_right
-    return lambda value: search(edges, value)
+    return partial(search, edges)
 
 
 def _interpolate_options(args: Sequence[Expr], xs: Iterable[float], ys: Iterable[float]) -> Options:
@@ -98,12 +100,12 @@ def _interpolate_arrays(node: Call) -> Function:
 
 def _interpolate(node: Call) -> Function:
     xs, ys = node.options["xs"], node.options["ys"]
+    slopes = [(ys[at + 1] - ys[at]) / (xs[at + 1] - xs[at]) for at in range(len(xs) - 1)]
 
     def interpolate(x: float) -> Any:
-        left = max(bisect_right(xs, x) - 1, 0)
-        if x <= xs[left] or left == len(xs) - 1:
-            return ys[left]
-        return (ys[left + 1] - ys[left]) / (xs[left + 1] - xs[left]) * (x - xs[left]) + ys[left]
+        if (left := bisect_right(xs, x) - 1) < 0:
+            return ys[0]
+        return ys[left] if x == xs[left] or left == len(slopes) else slopes[left] * (x - xs[left]) + ys[left]
 
     return interpolate
 
@@ -115,14 +117,7 @@ def _dot_options(args: Sequence[Expr], weights: Iterable[float], bias: float = 0
 def _dot(node: Call) -> Function:
     """Serves floats and arrays alike. A matrix product would give last digits that depend on the batch's size."""
     weights, bias = node.options["weights"], node.options["bias"]
-
-    def dot(*values: Any) -> Any:
-        total = bias
-        for weight, value in zip(weights, values, strict=True):
-            total += weight * value
-        return total
-
-    return dot
+    return lambda *values: reduce(operator.iadd, map(operator.mul, weights, values), bias)
 
 
 def _squared_distance(values: Sequence[Any], center: Sequence[float]) -> Any:

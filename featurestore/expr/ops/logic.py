@@ -1,6 +1,5 @@
 """Comparisons, three-valued logic, and choosing or replacing values."""
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from featurestore.expr.ops.base import (
     PerCall,
     Signature,
     arrow_function,
+    inlined,
     one_of,
     slots,
     variadic,
@@ -93,7 +93,8 @@ def _ordering(name: str, doc: str, symbol: str, arrow: str) -> Op:
     def on_numbers(node: Call) -> Function | None:
         return arrow_function(arrow) if node.args[0].type in ("int", "float") else None
 
-    return Op(name, doc, COMPARISON, f"{{0}} {symbol} {{1}}", getattr(operator, name), arrow=on_numbers)
+    template = f"{{0}} {symbol} {{1}}"
+    return Op(name, doc, COMPARISON, template, template, arrow=on_numbers)
 
 
 def _eq_arrow(node: Call) -> Function | None:
@@ -192,8 +193,8 @@ def _recode(node: Call) -> Function:
 
 
 OPS = [
-    Op("eq", "Whether two values are equal.", COMPARISON, "{0} = {1}", operator.eq, arrow=_eq_arrow),
-    Op("ne", "Whether two values differ.", COMPARISON, "{0} <> {1}", operator.ne),
+    Op("eq", "Whether two values are equal.", COMPARISON, "{0} = {1}", "{0} == {1}", arrow=_eq_arrow),
+    Op("ne", "Whether two values differ.", COMPARISON, "{0} <> {1}", "{0} != {1}"),
     _ordering("lt", "Whether the first value is below the second.", "<", "less"),
     _ordering("le", "Whether the first value is at most the second.", "<=", "less_equal"),
     _ordering("gt", "Whether the first value is above the second.", ">", "greater"),
@@ -203,7 +204,7 @@ OPS = [
         "Whether two values are equal or both NULL.",
         COMPARISON,
         "{0} IS NOT DISTINCT FROM {1}",
-        operator.eq,
+        "{0} == {1}",
         strict=False,
         arrow=_same_arrow,
     ),
@@ -212,11 +213,11 @@ OPS = [
         "Whether the value is NULL.",
         Signature("any -> bool"),
         "{0} IS NULL",
-        lambda value: value is None,
+        "{0} is None",
         strict=False,
         arrow=lambda node: arrow_function("is_null"),
     ),
-    Op("not", "The opposite.", Signature("bool -> bool"), "NOT {0}", operator.not_),
+    Op("not", "The opposite.", Signature("bool -> bool"), "NOT {0}", "not {0}"),
     _connective("and", "False if any is false, else NULL if any is NULL, else true.", decisive=False),
     _connective("or", "True if any is true, else NULL if any is NULL, else false.", decisive=True),
     # DuckDB turns a long IN into a join, which does not promise to keep the rows in order.
@@ -233,7 +234,7 @@ OPS = [
         "The value after the first true condition, or else the last.",
         _CaseSignature(),
         _case_sql,
-        _case,
+        inlined(3, "{1} if {0} else {2}", _case),
         strict=False,
         arrow=_case_arrow,
     ),
@@ -242,7 +243,7 @@ OPS = [
         "The first value that is not NULL.",
         Signature("any ... -> any"),
         variadic("coalesce"),
-        _coalesce,
+        inlined(2, "{1} if {0} is None else {0}", _coalesce),
         strict=False,
         arrow=_coalesce_arrow,
     ),
@@ -251,7 +252,7 @@ OPS = [
         "The first value, or NULL if it equals the second.",
         Signature("scalar scalar -> scalar"),
         "CASE WHEN {0} = {1} THEN NULL ELSE {0} END",
-        lambda value, other: None if value == other else value,
+        "None if {0} == {1} else {0}",
         strict=False,
     ),
     Op(
@@ -259,7 +260,7 @@ OPS = [
         "1 if true; 0 if false or NULL.",
         Signature("bool -> int"),
         "coalesce({0}, false)::TINYINT",
-        lambda value: 1 if value else 0,
+        "1 if {0} else 0",
         strict=False,
         arrow=_flag_arrow,
     ),

@@ -4,7 +4,6 @@ import calendar
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime, time, timedelta
-from operator import attrgetter
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -22,17 +21,18 @@ MICROSECONDS = {
 }
 MONTHS = {"year": 12, "quarter": 3, "month": 1}
 
-PARTS: dict[str, tuple[str, Callable[[datetime], int]]] = {
-    "year": ("year({0})", attrgetter("year")),
-    "quarter": ("quarter({0})", lambda moment: (moment.month + 2) // 3),
-    "month": ("month({0})", attrgetter("month")),
-    "week": ("week({0})", lambda moment: moment.isocalendar().week),
-    "day": ("day({0})", attrgetter("day")),
-    "day_of_week": ("isodow({0}) - 1", datetime.weekday),
-    "day_of_year": ("dayofyear({0})", lambda moment: moment.timetuple().tm_yday),
-    "hour": ("hour({0})", attrgetter("hour")),
-    "minute": ("minute({0})", attrgetter("minute")),
-    "second": ("second({0})", attrgetter("second")),
+# The templates of each part, in SQL and in Python.
+PARTS = {
+    "year": ("year({0})", "{0}.year"),
+    "quarter": ("quarter({0})", "({0}.month + 2) // 3"),
+    "month": ("month({0})", "{0}.month"),
+    "week": ("week({0})", "{0}.isocalendar().week"),
+    "day": ("day({0})", "{0}.day"),
+    "day_of_week": ("isodow({0}) - 1", "{0}.weekday()"),
+    "day_of_year": ("dayofyear({0})", "{0}.timetuple().tm_yday"),
+    "hour": ("hour({0})", "getattr({0}, 'hour', 0)"),
+    "minute": ("minute({0})", "getattr({0}, 'minute', 0)"),
+    "second": ("second({0})", "getattr({0}, 'second', 0)"),
 }
 
 
@@ -90,11 +90,6 @@ def _part_of_local_time(node: Call) -> Expr:
     if zone != "UTC" and moment.type == "timestamp":
         moment = Call("timestamp", (moment,), "local_time", {"timezone": zone})
     return replace(node, args=(moment,), options={"part": node.options["part"]})
-
-
-def _part(node: Call) -> Function:
-    read = PARTS[node.options["part"]][1]
-    return read if node.args[0].type == "timestamp" else lambda day: read(_moment(day))
 
 
 def _unit_options(args: Sequence[Expr], part: str) -> Options:
@@ -165,7 +160,7 @@ OPS = [
         "One `part` of a date, or of a time as clocks in `timezone` show it. Weeks are ISO weeks, and Monday is 0.",
         Signature("time -> int"),
         lambda node: PARTS[node.options["part"]][0],
-        PerCall(_part),
+        PerCall(lambda node: PARTS[node.options["part"]][1]),
         _part_options,
         rewrite=_part_of_local_time,
     ),
