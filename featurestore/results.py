@@ -145,7 +145,8 @@ class BuildSummary(Result):
 class VersionDetails(Definition):
     """What `show` gives for a version.
 
-    A set has `aliases`, a feature `fits`, and a source a `location` and its newest `snapshot`.
+    A set has `aliases`, and a source a `location` and its newest `snapshot`. A feature has its `fits`, and one
+    sentence that says what it `computes`.
     """
 
     kind: Literal["source", "feature", "set"]
@@ -155,6 +156,7 @@ class VersionDetails(Definition):
     inputs: list[str]
     builds: list[str]
     aliases: dict[str, str] | None
+    computes: str | None
     fits: list[dict[str, Any]] | None
     location: str | None
     snapshot: dict[str, Any] | None

@@ -10,7 +10,7 @@ from featurestore.errors import about
 from featurestore.expr.values import as_type, local_times
 from featurestore.hashing import content_hash
 from featurestore.results import BuildResult
-from featurestore.storage.backend import Backend, git_commit
+from featurestore.storage.backend import Backend
 from featurestore.storage.manifest import REVISION, Manifest
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
@@ -18,9 +18,14 @@ from featurestore.storage.registry.events import Event
 log = logging.getLogger("featurestore")
 
 
-@surviving_gc
 def build(backend: Backend, reference: str, as_of: datetime | str | None = None) -> BuildResult:
     """With `as_of`, the build that could have been made then, which never becomes what the set's name means."""
+    with backend.session():
+        return _find_or_make(backend, reference, as_of)
+
+
+@surviving_gc
+def _find_or_make(backend: Backend, reference: str, as_of: datetime | str | None) -> BuildResult:
     builds, version = backend.registry.builds, backend.registry.versions.find(reference, "set")
     if backend.registry.versions.head(version.key).archived:
         log.warning("Set '%s' is archived. Register it again to restore it.", version.key.name)
@@ -68,7 +73,8 @@ def _make(job: Job, version: Version, id: str) -> BuildResult | None:
     from featurestore.build.materialize import Materializer
 
     log.info("Building %s.", version)
-    registry, materializer = job.backend.registry, Materializer(job, version.key, id)
+    registry, signature = job.backend.registry, job.signature
+    materializer = Materializer(job, version.key, id)
     manifest, plan = materializer.run()
     file, at = job.staging.add_json("manifests", manifest.model_dump_json(indent=1)), manifest.created_at
     entry = BuildEntry(id, version.key, version.number, file.model_dump(), manifest.rows, at)
@@ -77,13 +83,12 @@ def _make(job: Job, version: Version, id: str) -> BuildResult | None:
     details = {"set": version.key.name, "manifest": file.sha256}
     details |= {"as_of": manifest.as_of.isoformat()} if manifest.as_of else {}
     event = Event(
-        author=manifest.author,
+        **signature.result(),
         action="built",
         kind="build",
         name=id,
         version=version.number,
         hash=version.key.hash,
-        git_commit=git_commit(),
         details=details | ({"allow_leak": list(manifest.allow_leak)} if manifest.allow_leak else {}),
     )
     with job.committing(manifest.files()):

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import cached_property, partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-import duckdb
-
 from featurestore.build.checks import failures
 from featurestore.build.derived import Grid, as_known_at, frame_of
 from featurestore.build.drops import leave_out_positions
@@ -20,7 +18,7 @@ from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.reading import DatabaseQuery
 from featurestore.definitions.review import Review, review_set
 from featurestore.definitions.validation import dump
-from featurestore.definitions.version import Key
+from featurestore.definitions.version import Key, Version
 from featurestore.engine.blanks import blank_rows
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import SortCache
@@ -33,12 +31,13 @@ from featurestore.expr.nodes import Expr, column
 from featurestore.hashing import content_hash
 from featurestore.sources.origins import UserFile, in_turn
 from featurestore.sources.snapshots import kept_snapshot, take_snapshot
-from featurestore.storage.backend import Backend
+from featurestore.storage.backend import Backend, Signature, sign
 from featurestore.storage.erasures import Erasures
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import code_folders, find_source
 from featurestore.storage.manifest import REVISION, Manifest, Snapshot
 from featurestore.storage.registry.ingests import Ingest, Ingests
+from featurestore.threads import Pending
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -102,10 +101,19 @@ class Job:
         """The keys that its new snapshots leave out."""
         return Erasures(self.backend)
 
+    @cached_property
+    def signature(self) -> Pending[Signature]:
+        """Who is running the job. Git is asked in the background, from the first time that this is read."""
+        return self.staging.waiting.start(sign)
+
     def load(self, keys: Iterable[Key]) -> None:
         """Add versions to the graph, with all that they read."""
-        versions = [self.graph.add(version) for version in self.backend.registry.versions.upstream(keys)]
-        self.graph.folders = code_folders(self.backend, versions) | self.graph.folders
+        self.add(self.backend.registry.versions.upstream(keys))
+
+    def add(self, versions: Iterable[Version]) -> None:
+        """Add versions that have been read from the registry to the graph."""
+        added = [self.graph.add(version) for version in versions]
+        self.graph.folders = code_folders(self.backend, added) | self.graph.folders
 
     def read_as_built(self, manifest: Manifest) -> None:
         """Read the snapshots of a build, which passed their checks then, in place of today's data."""
@@ -349,6 +357,8 @@ def surviving_gc(work: Callable[P, T]) -> Callable[P, T]:
 
 def _meaning_of(error: Exception, backend: Backend, started: float) -> BaseException | None:
     """What to raise for a failure that came from outside the job, under whichever library's name it arrived."""
+    import duckdb
+
     settings, reason = backend.settings, str(error).partition("\n")[0]
     if isinstance(error, RuntimeError) and reason == "Query interrupted":  # all that DuckDB leaves of Ctrl-C
         return KeyboardInterrupt()

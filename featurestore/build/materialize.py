@@ -21,7 +21,6 @@ from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, column
 from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Plan, upstream
 from featurestore.hashing import content_hash
-from featurestore.storage.backend import author
 from featurestore.storage.build import save_plan
 from featurestore.storage.files import StoredFile
 from featurestore.storage.manifest import REVISION, BuildColumn, Gaps, Manifest, Piece, Pin, Role, SourceRead
@@ -221,7 +220,7 @@ class Materializer:
             as_of=graph.as_of,
             untimed_sources=tuple(dict.fromkeys(k.name for k in sources if graph.as_of and not graph.source(k).time)),
             created_at=now(),
-            author=author(),
+            author=job.signature.result()["author"],
             sources={key.short: SourceRead(source=pin(key), snapshot=job.snapshot_of(key)) for key in sources},
             features=tuple(map(pin, features)),
             allow_leak=tuple(key.name for key in features if graph.feature(key).guards.allow_leak),

@@ -17,7 +17,7 @@ from featurestore.definitions.version import Head, Key, Version, reads_files
 from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
 from featurestore.expr.modules import find_code
 from featurestore.results import Change, Registration
-from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.backend import Backend, Signature, sign
 from featurestore.storage.locations import find_path, record_path, record_source, record_url
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry import Registry
@@ -31,9 +31,10 @@ log = logging.getLogger("featurestore")
 def register(
     backend: Backend, given: Definitions, message: str, archive: Sequence[str], *, dry_run: bool, force: bool = False
 ) -> Registration:
-    definitions = load(given)
-    with start_job(backend) as job:
-        return register_in(job, definitions, message, archive, dry_run=dry_run, force=force)
+    with backend.session():
+        definitions = load(given)
+        with start_job(backend) as job:
+            return register_in(job, definitions, message, archive, dry_run=dry_run, force=force)
 
 
 def register_in(
@@ -51,6 +52,7 @@ def register_in(
     retiring = {name_to_archive(registry, reference)[:2] for reference in archive}
     if both := sorted(retiring & definitions.keys()):
         raise DefinitionError(f"{definitions[both[0]].subject} is both defined and to be archived. Remove one.")
+    signature = job.staging.waiting.start(sign, given[0].folder, {file for each in given for file in _files_of(each)})
     # Sources can take minutes to read, so the work is done outside the lock, and again if another got in first.
     while True:
         seen = registry.events.last()
@@ -60,7 +62,7 @@ def register_in(
         if dry_run:
             break
         changed = [outcome for outcome in outcomes if outcome.change.action not in ("unchanged", "behind")]
-        events = _events(changed, message, list(definitions.values())) if changed else []
+        events = [_event(each, message, signature.result()) for each in changed]
         with bases.locked():
             if not events:
                 job.keep_ingests()
@@ -102,7 +104,7 @@ class _Proposal:
         self._job, self._heads, self._given, self._retiring = job, merge.heads, given, retiring
         self._current = {name: head.version.key for name, head in merge.heads.items() if not head.archived}
         self._locations = {name: _location(each, job.backend.settings.home) for name, each in given.items()}
-        # What comes from another registry, such as a written's, was not written in this folder, and has no base here.
+        # What comes from another registry, such as a draft's, was not written in this folder, and has no base here.
         self._written = {name: each for name, each in given.items() if not isinstance(each, Recorded)}
         self._behind = merge.behind(self._written, self._locations, force=force)
         self._taken = {name: each for name, each in given.items() if name not in self._behind}
@@ -112,12 +114,14 @@ class _Proposal:
         """What becomes of each name that is given, that inherits a change, or that is retired."""
         job, heads, versions = self._job, self._heads, self._job.backend.registry.versions
         linked = self._link(snapshot_of)
-        numbered = versions.numbered([job.graph[key] for key in linked.values()])
-        stored = {version.key for version in versions.stored(linked.values())}
+        known = {head.version.key: head.version for head in heads.values()}
+        known |= {each.key: each for each in versions.stored(key for key in linked.values() if key not in known)}
+        latest = versions.latest_numbers() if heads else {}
         outcomes = {}
-        for name, version in zip(linked, numbered, strict=True):
+        for name, key in linked.items():
+            version = known.get(key) or replace(job.graph[key], number=latest.get(name, 0) + 1)
             head = self._head(name, version)
-            change = _change(heads.get(name), head, was_stored=version.key in stored)
+            change = _change(heads.get(name), head, was_stored=key in known)
             if name in self._taken or change.action != "unchanged":
                 outcomes[name] = _Outcome(head, change, is_ours=name in self._taken and name in self._written)
         for name in self._behind:
@@ -129,7 +133,8 @@ class _Proposal:
     def _link(self, snapshot_of: Callable[[Key], Snapshot]) -> dict[Name, Key]:
         """The version of each definition that is taken, and of each that depends on one."""
         job, heads, current, taken = self._job, self._heads, self._current, self._taken
-        job.load(current.values())
+        job.add(heads[name].version for name in current)
+        job.load({read for key in current.values() for read in job.graph.inputs(key) if read not in job.graph})
         job.locations = {name: self._locations[kind, name] for kind, name in taken if kind == "source"}
         job.graph.folders |= {name: each.folder for (kind, name), each in taken.items() if kind == "feature"}
         for each in taken.values():
@@ -230,47 +235,42 @@ def _changed_inputs(before: Version, after: Version) -> list[str]:
     return sorted({link.key.name for link in after.links.values() if old.get(link.key[:2], link.key) != link.key})
 
 
-def _events(changed: Sequence[_Outcome], message: str, definitions: Sequence[Definition]) -> list[Event]:
-    folder = definitions[0].folder
-    who, commit = author(folder), git_commit(folder, {file for each in definitions for file in _files_of(each)})
-
-    def event(head: Head, change: Change) -> Event:
-        location = head.location
-        details = {
-            "previous": change.previous,
-            "inputs_changed": change.inputs_changed,
-            "allow_leak": head.version.settings.get("allow_leak"),
-            "location": location.get("path") or location.get("url") or location.get("snapshot", {}).get("id"),
-            "moved": [edit for edit in change.settings if edit["name"] in ("path", "url")],
-            **head.about,
-        }
-        return Event(
-            author=who,
-            action=change.action,
-            kind=change.kind,
-            name=change.name,
-            version=change.version,
-            hash=change.hash,
-            message=message,
-            git_commit=commit,
-            details={name: value for name, value in details.items() if value},
-        )
-
-    return [event(outcome.head, outcome.change) for outcome in changed]
+def _event(outcome: _Outcome, message: str, signature: Signature) -> Event:
+    head, change, location = outcome.head, outcome.change, outcome.head.location
+    details = {
+        "previous": change.previous,
+        "inputs_changed": change.inputs_changed,
+        "allow_leak": head.version.settings.get("allow_leak"),
+        "location": location.get("path") or location.get("url") or location.get("snapshot", {}).get("id"),
+        "moved": [edit for edit in change.settings if edit["name"] in ("path", "url")],
+        **head.about,
+    }
+    return Event(
+        **signature,
+        action=change.action,
+        kind=change.kind,
+        name=change.name,
+        version=change.version,
+        hash=change.hash,
+        message=message,
+        details={name: value for name, value in details.items() if value},
+    )
 
 
 def _files_of(definition: Definition) -> list[Path]:
     """The YAML file that holds a definition, and the project's own modules that it runs."""
-    function = None if isinstance(definition, Recorded) else definition.settings.get("function")
-    code = find_code(function, definition.folder) if function else None
-    modules = [file.resolve() for file in code.texts] if code and not code.is_installed else []
-    return [definition.file, *modules] if definition.file else modules
+    files = [definition.file] if definition.file else []
+    if not isinstance(definition, Recorded) and (function := definition.settings.get("function")):
+        with about(definition.subject):
+            code = find_code(function, definition.folder)
+            files += [] if code.is_installed else [file.resolve() for file in code.texts]
+    return files
 
 
 def archive(backend: Backend, reference: str, message: str = "") -> dict[str, Any]:
     registry = backend.registry
     named = name_to_archive(registry, reference)
-    who, commit, bases = author(), git_commit(), Bases(backend.files.home)
+    signature, bases = sign(), Bases(backend.files.home)
     with bases.locked():
         with registry.transaction():
             head = registry.versions.head(named)
@@ -278,8 +278,7 @@ def archive(backend: Backend, reference: str, message: str = "") -> dict[str, An
             if not head.archived:
                 refuse_if_needed(named, _readers(registry, head))
                 registry.versions.set_archived(named, True)
-                event = Event(author=who, action="archived", message=message, git_commit=commit, **fields)
-                registry.events.append([event])
+                registry.events.append([Event(**signature, action="archived", message=message, **fields)])
         bases.save([replace(head, archived=True)], {})
     return fields | {"action": "unchanged" if head.archived else "archived"}
 

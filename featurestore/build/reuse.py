@@ -56,8 +56,12 @@ class Earlier:
     def _holding(self, keys: Sequence[str]) -> Iterator[Build]:
         if not self._backend:
             return
-        for entry in self._backend.registry.builds.holding(keys):
-            yield self._opened.setdefault(entry.id, self._backend.open(entry))
+        builds = self._backend.registry.builds
+        for id in builds.holding(keys):
+            if id not in self._opened and (entry := builds.get(id)):
+                self._opened[id] = self._backend.open(entry)
+            if id in self._opened:  # unless gc has just deleted it
+                yield self._opened[id]
 
     def _is_whole(self, step: Step) -> bool:
         tables: list[object] = []

@@ -263,10 +263,8 @@ def _report(result: BuildResult) -> None:
         say(f"  as of {when(result.as_of)} UTC{untimed if result.untimed_sources else ''}")
     if result.nulls_introduced:
         say(f"  new NULLs: {listed((f'{name} {count:,}' for name, count in result.nulls_introduced.items()), most=10)}")
-    if result.found_nothing:
-        worst_first = sorted(result.found_nothing.items(), key=lambda item: (-item[1], item[0]))
-        shares = (f"{name} {percent(share)}" for name, share in worst_first)
-        say(f"  found nothing: {listed(shares, most=8)}")
+    if worst_first := sorted((-share, name) for name, share in result.found_nothing.items() if share):
+        say(f"  rows with no history: {listed((f'{name} {percent(-share)}' for share, name in worst_first), most=8)}")
 
 
 def _first_rows(data: TrainingData, split: str | None) -> list[dict[str, object]]:

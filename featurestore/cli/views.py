@@ -73,7 +73,8 @@ def _is_long(value: Any) -> bool:
 def _print_version(found: Mapping[str, Any]) -> None:
     state = "archived" if found["archived"] else "current" if found["current"] else "not current"
     print_heading(f"{found['kind']} {found['name']}@{found['version']} ({state})")
-    about = {name: found.get(name) for name in ("hash", "description", "owner", "tags", "location", "aliases")}
+    shown = ("hash", "computes", "description", "owner", "tags", "location", "aliases")
+    about = {name: found.get(name) for name in shown}
     print_fields(
         {**about, **found["settings"], "reads": found["inputs"], "builds": listed(found["builds"][::-1])}, "  "
     )

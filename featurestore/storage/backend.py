@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import gc
 import getpass
 import logging
 import os
 import subprocess
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from featurestore.errors import NotFoundError, listed
 from featurestore.hashing import content_hash
@@ -25,7 +27,8 @@ if TYPE_CHECKING:
 
 # Told what is being done, how many pieces of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
-
+# How many new objects Python lets pile up, during a session, before it searches them for cycles.
+_OBJECTS_PER_COLLECTION = 50_000
 
 log = logging.getLogger("featurestore")
 
@@ -49,6 +52,23 @@ class Backend:
         from featurestore.storage.files import Files
 
         return Files(self.settings.home, self.settings.storage, self.settings.cache_limit)
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Speed up one call that makes many queries and many objects, such as `register` or `build`.
+
+        Definitions and plans live until the call ends. At Python's default threshold, searching them for cycles again
+        and again takes a fifth of the time of a wide set.
+        """
+        thresholds = gc.get_threshold()
+        if is_raised := 0 < thresholds[0] < _OBJECTS_PER_COLLECTION:
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        try:
+            with self.registry.database.session():
+                yield
+        finally:
+            if is_raised:
+                gc.set_threshold(*thresholds)
 
     def open(self, entry: BuildEntry) -> Build:
         from featurestore.storage.build import Build
@@ -125,6 +145,18 @@ def write_whole(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+class Signature(TypedDict):
+    """The fields of an audit event that say who made a change, and from which code."""
+
+    author: str
+    git_commit: str | None
+
+
+def sign(folder: Path | None = None, files: Collection[Path] = ()) -> Signature:
+    """The signature of a change made in `folder`. It waits for git, so get it before taking the registry's lock."""
+    return Signature(author=author(folder), git_commit=git_commit(folder, files))
 
 
 def author(folder: Path | None = None) -> str:

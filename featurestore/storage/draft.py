@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from sqlalchemy import URL, Connection, Table, create_engine, delete, func, insert, select
+from sqlalchemy import URL, Connection, Table, delete, func, insert, select
 
 from featurestore.definitions.version import Key, Kind
 from featurestore.errors import StoreError
@@ -43,7 +43,8 @@ class DraftBackend(Backend):
         self.parent = parent
         self.folder = folder
         self.is_shared = False
-        self.registry = Registry(replace(parent.settings, registry=_url(folder).render_as_string()))
+        url = URL.create("sqlite", database=str(folder / "registry.db"))
+        self.registry = Registry(replace(parent.settings, registry=url.render_as_string()))
         # The names that the draft has changed, and that someone has changed in the parent since.
         self.conflicts: set[Name] = set()
         # The parent as it was last seen.
@@ -62,8 +63,8 @@ class DraftBackend(Backend):
         draft = cls(parent, stack.enter_context(scratch_folder(parent.settings.home)))
         draft.close = weakref.finalize(draft, _end, stack, draft.folder, parent.files, os.getpid())
         draft._erasures = Erasures(parent)
-        _create_registry(draft.folder)
-        draft.follow()
+        with draft.registry.transaction():  # which creates it
+            draft.follow()
         return draft
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,22 +192,6 @@ def _placed_after(last: Event, events: list[Event], connection: Connection) -> I
 def _insert(connection: Connection, table: Table, rows: list[Row]) -> None:
     if rows:
         connection.execute(insert(table).prefix_with("OR REPLACE"), rows)
-
-
-def _url(folder: Path) -> URL:
-    return URL.create("sqlite", database=str(folder / "registry.db"))
-
-
-def _create_registry(folder: Path) -> None:
-    """The schema is made directly, since loading Alembic takes longer than all else that opens a draft."""
-    engine = create_engine(_url(folder))
-    with engine.begin() as connection:
-        connection.exec_driver_sql("PRAGMA synchronous = OFF")
-        tables.metadata.create_all(connection)
-        connection.exec_driver_sql(
-            f"CREATE TABLE {tables.VERSION_TABLE} AS SELECT ? AS version_num", (tables.REVISION,)
-        )
-    engine.dispose()
 
 
 def _reopen(parent: DraftBackend | Settings, folder: Path) -> DraftBackend:

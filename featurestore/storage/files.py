@@ -23,7 +23,7 @@ from pydantic import BaseModel, ConfigDict
 from featurestore.errors import StoreError
 from featurestore.settings import Settings
 from featurestore.storage.caches import size_of, trim
-from featurestore.threads import Pending, ThreadBudget
+from featurestore.threads import ONE_THREAD, Pending, ThreadBudget
 
 if TYPE_CHECKING:
     from featurestore.storage.s3 import Bucket
@@ -312,7 +312,7 @@ class Staging:
     def __init__(self, files: Files, folder: Path, waiting: ThreadBudget) -> None:
         self.files = files
         self.folder = folder
-        self._waiting = waiting
+        self.waiting = waiting
         self._staged: dict[StoredFile, Path] = {}
         self._syncs: dict[StoredFile, Pending[None]] = {}
         self._created: list[Path] = []
@@ -323,7 +323,7 @@ class Staging:
 
     def add(self, area: Area | Kept, path: Path, sha256: str | None = None) -> StoredFile:
         """Take over a finished file that was written at a `new_path`. It goes to disk while the work goes on."""
-        syncing = self._waiting.start(_sync, path)
+        syncing = self.waiting.start(_sync, path)
         file = StoredFile(
             path=f"{area}/{sha256 or sha256_of(path, is_ours=True)}{path.suffix}", size=path.stat().st_size
         )
@@ -357,7 +357,7 @@ class Staging:
     def flush(self) -> None:
         """The slow part of a commit, which needs no lock: make the staged files durable, here and in the bucket."""
         if bucket := self.files.bucket:
-            self._waiting.map(lambda file: bucket.upload(self._staged[file], file.path), self._staged)
+            self.waiting.map(lambda file: bucket.upload(self._staged[file], file.path), self._staged)
         for file in self._staged:
             self._syncs[file].result()
 
@@ -366,7 +366,7 @@ class Staging:
 
         The caller holds the registry's write lock, as gc does when it deletes.
         """
-        self._waiting.map(self._make_sure_of, {*self._staged, *needed})
+        (self.waiting if self.files.bucket else ONE_THREAD).map(self._make_sure_of, {*self._staged, *needed})
         home, self._created = self.files.home, []
         try:
             for file, path in self._staged.items():
@@ -374,7 +374,7 @@ class Staging:
                     self._created.append(home / file.path)
                 self.files.adopt(file, path)
             if os.name == "posix" and self._staged:
-                self._waiting.map(_sync, {home, *((home / file.path).parent for file in self._staged)})
+                self.waiting.map(_sync, {home, *((home / file.path).parent for file in self._staged)})
         except BaseException:
             self.withdraw()
             raise

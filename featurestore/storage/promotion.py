@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from featurestore.display import Shown
 from featurestore.errors import DefinitionError, NotFoundError, StoreError
-from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.backend import Backend, sign
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.aliases import KIND, PROMOTED, REMOVED, ROLLED_BACK, check_alias, split_alias
 from featurestore.storage.registry.builds import BuildEntry
@@ -68,20 +68,19 @@ def roll_back(backend: Backend, reference: str, message: str, prepare: Prepare) 
 
 def remove_alias(backend: Backend, reference: str, message: str) -> Promotion:
     """End the alias `reference`, so that its build is no longer kept or served for its sake."""
-    registry, who, commit = backend.registry, author(), git_commit()
+    registry, signature = backend.registry, sign()
     name, alias = _named(reference)
     with registry.transaction():
         previous = registry.builds.behind(name, alias)
         built = registry.events.about([previous])[0]  # the build itself may have been deleted
         event = Event(
-            author=who,
+            **signature,
             action=REMOVED,
             kind=KIND,
             name=name,
             version=built.version,
             hash=built.hash,
             message=message,
-            git_commit=commit,
             details={"alias": alias, "previous": previous},
         )
         registry.events.append([event])
@@ -103,7 +102,7 @@ def _move(
     prepare: Prepare,
     unless_moved_since: int | None = None,
 ) -> Promotion:
-    name, who, commit = entry.set.name, author(), git_commit()
+    name, signature = entry.set.name, sign()
     for _ in range(_ATTEMPTS):
         is_ready = prepare(entry)
         with registry.transaction():
@@ -117,14 +116,13 @@ def _move(
             if (previous := registry.aliases.of_set(name).get(alias)) == entry.id:
                 return Promotion(name, alias, "unchanged", entry.id, previous)
             event = Event(
-                author=who,
+                **signature,
                 action=action,
                 kind=KIND,
                 name=name,
                 version=entry.version,
                 hash=entry.set.hash,
                 message=message,
-                git_commit=commit,
                 details={"alias": alias, "build": entry.id, **({"previous": previous} if previous else {})},
             )
             registry.events.append([event])

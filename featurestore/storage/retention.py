@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from featurestore.durations import microseconds
 from featurestore.errors import DefinitionError, NotFoundError, StoreError, about, listed
-from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.backend import Backend, Signature, sign
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
@@ -86,7 +86,7 @@ class Deletion:
 
     def delete(self, entries: Sequence[BuildEntry]) -> list[str]:
         """Delete those that `choose` gives under the write lock, all or none, and give their ids."""
-        registry, who, commit = self._registry, author(), git_commit()
+        registry, signature = self._registry, sign()
         with registry.transaction():
             stored = {entry.id for entry in registry.builds.all()}  # another gc may have got there first
             chosen = self.choose([entry for entry in entries if entry.id in stored])
@@ -94,7 +94,7 @@ class Deletion:
             for entry in deleted:
                 registry.builds.delete(entry.id)
             if deleted:
-                registry.events.append([self._event(entry, chosen[entry.id], who, commit) for entry in deleted])
+                registry.events.append([self._event(entry, chosen[entry.id], signature) for entry in deleted])
         for entry in deleted:
             log.info("Deleted build %s of %s@%d.", entry.id, entry.set.name, entry.version)
         return list(chosen)
@@ -108,29 +108,28 @@ class Deletion:
             "aliases": registry.aliases.by_build(),
             "models": self._models,
             "runs": runs,
-            "online": _live(registry),
+            "online": {event.name: [event.details["set"]] for event in live_publications(registry)},
         }
         return {e.id: {use: names for use, found in by_use.items() if (names := found.get(e.id))} for e in entries}
 
-    def _event(self, entry: BuildEntry, uses: Uses, who: str, commit: str | None) -> Event:
+    def _event(self, entry: BuildEntry, uses: Uses, signature: Signature) -> Event:
         return Event(
-            author=who,
+            **signature,
             action="deleted",
             kind="build",
             name=entry.id,
             version=entry.version,
             hash=entry.set.hash,
             message=self._message,
-            git_commit=commit,
             details={"set": entry.set.name, **({"forced": True, **uses} if uses else {})},
         )
 
 
-def _live(registry: Registry) -> dict[str, list[str]]:
-    """By the id of each build that is live in some online store, its set. A publication's event makes it live."""
-    live: dict[tuple[str, str | None], str] = {}
+def live_publications(registry: Registry) -> list[Event]:
+    """The event of the publication that is live for each set in each online store."""
+    live: dict[tuple[str, str | None], Event] = {}
     for event in registry.events.of_action("published"):
         name = event.details["set"]
         live.pop((name, None), None)  # the first release did not say which store, so any later publication replaces it
-        live[name, event.details.get("place")] = event.name
-    return {id: [name] for (name, _), id in live.items()}
+        live[name, event.details.get("place")] = event
+    return list(live.values())

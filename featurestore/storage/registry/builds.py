@@ -60,19 +60,19 @@ class Builds:
             raise NotFoundError(f"set '{name}' has no alias '{alias}'.{hint}")
         return aliases[alias]
 
-    def holding(self, keys: Sequence[str]) -> list[BuildEntry]:
-        """Builds that between them hold every one of `keys` that any does: for each key, the newest."""
-        newest: dict[str, str] = {}
+    def holding(self, keys: Sequence[str]) -> list[str]:
+        """The ids of builds that between them hold every one of `keys` that any does: for each key, the newest."""
+        newest: dict[str, tuple[str, str]] = {}
         for some in chunks(keys):
-            query = select(results.c.key, builds.c.id).join(builds).where(results.c.key.in_(some))
-            newest |= {row.key: row.id for row in self._database.rows(query.order_by(builds.c.created_at))}
-        return self._where(builds.c.id.in_(set(newest.values()))) if newest else []
+            query = select(results.c.key, builds.c.created_at, builds.c.id).join(builds).where(results.c.key.in_(some))
+            newest |= {key: (at, id) for key, at, id in self._database.rows(query.order_by(builds.c.created_at))}
+        return [id for _, id in sorted(set(newest.values()))]
 
     def add(self, entry: BuildEntry, keys: Iterable[str]) -> None:
         version = select(versions.c.id).filter_by(**entry.set._asdict()).scalar_subquery()
         fields = {name: value for name, value in vars(entry).items() if name in builds.c}
         with self._database.writing() as connection:
-            connection.execute(insert(builds).values(version_id=version, used_at=entry.created_at, **fields))
+            connection.execute(insert(builds).values(version_id=version), fields | {"used_at": entry.created_at})
             connection.execute(insert(results), [{"key": key, "build_id": entry.id} for key in set(keys)])
 
     def delete(self, id: str) -> None:

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from json import JSONDecodeError
 from pathlib import Path
@@ -17,7 +17,7 @@ from sqlalchemy.sql import Executable
 
 from featurestore.errors import StoreError, about, missing_package
 from featurestore.settings import Settings
-from featurestore.storage.registry.tables import REVISION, VERSION_TABLE, heads, ingests
+from featurestore.storage.registry.tables import REVISION, VERSION_TABLE, create_tables, heads, ingests
 
 _LOCK_WAIT_SECONDS = 600
 _QUIET_SECONDS = 3
@@ -192,12 +192,20 @@ def engine_for(settings: Settings) -> Sqlite | Postgres:
 T = TypeVar("T")
 
 
+class _ThreadState(threading.local):
+    """One thread's connections: that of its transaction, and one for reads that `session` closes at its end."""
+
+    writer: Connection | None = None
+    reader: Connection | None = None
+    session: ExitStack | None = None
+
+
 class Database:
     """A store that has never been written to reads as empty, and reading does not create it."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._local = threading.local()
+        self._local = _ThreadState()
         self._is_current = False
 
     @cached_property
@@ -224,9 +232,9 @@ class Database:
         """Whether the registry has been created. An older one is upgraded, and a newer one refused."""
         if self._is_current or not self._engine.exists():
             return self._is_current
-        with self._translating(), self._engine.connect() as connection:
+        with self._translating(), self._reader() as connection:
             found = _revision(connection)
-        if found not in (None, REVISION):
+        if found and found != REVISION:
             self._refuse_if_newer(found)
             with about(f"the store has schema {found}, and must be upgraded"), self._transaction(upgrading=True):
                 pass
@@ -240,13 +248,36 @@ class Database:
 
     def rows(self, query: Executable) -> Sequence[Row[Any]]:
         """The result of a query, inside this thread's transaction if it has one."""
-        if connection := getattr(self._local, "connection", None):
+        if connection := self._local.writer:
             with self._noticing_damage():
-                return list(connection.execute(query))
+                return connection.execute(query).all()
         if not self.exists():
             return []
-        with self._translating(), self._noticing_damage(), self._engine.connect() as connection:
-            return list(connection.execute(query))
+        with self._translating(), self._noticing_damage(), self._reader() as connection:
+            return connection.execute(query).all()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Let this thread's reads share a connection, since SQLite parses its schema for each new one.
+
+        The connection holds no lock between reads, and each read sees all that has been committed.
+        """
+        if self._local.session or isinstance(self._engine, Postgres):  # which has a pool
+            yield
+            return
+        with ExitStack() as self._local.session:
+            try:
+                yield
+            finally:
+                self._local.session = self._local.reader = None
+
+    def _reader(self) -> AbstractContextManager[Connection]:
+        local = self._local
+        if not local.session:
+            return self._engine.connect()
+        if not local.reader or local.reader.invalidated:
+            local.reader = local.session.enter_context(self._engine.connect())
+        return nullcontext(local.reader)
 
     @contextmanager
     def writing(self, undo: Callable[[], None] | None = None) -> Iterator[Connection]:
@@ -254,16 +285,16 @@ class Database:
 
         `undo` is called, under the lock, if the transaction is known to have failed.
         """
-        if connection := getattr(self._local, "connection", None):
+        if connection := self._local.writer:
             yield connection
             return
         self.exists()
         with self._transaction(undo) as connection:
-            self._local.connection = connection
+            self._local.writer = connection
             try:
                 yield connection
             finally:
-                self._local.connection = None
+                self._local.writer = None
 
     @contextmanager
     def _transaction(self, undo: Callable[[], None] | None = None, *, upgrading: bool = False) -> Iterator[Connection]:
@@ -271,7 +302,9 @@ class Database:
         with self._translating(), engine.locked(), engine.connect() as connection:
             engine.begin(connection, upgrading=upgrading)
             # Each write asks, since a newer release may have upgraded the store under a long-running process.
-            if (found := _revision(connection)) != REVISION:
+            if (found := _revision(connection)) is None:
+                create_tables(connection)
+            elif found != REVISION:
                 from featurestore.storage.registry.schema import upgrade
 
                 self._refuse_if_newer(found)
@@ -285,10 +318,10 @@ class Database:
                 raise
         self._is_current = True
 
-    def _refuse_if_newer(self, found: str | None) -> None:
+    def _refuse_if_newer(self, found: str) -> None:
         from featurestore.storage.registry.schema import revisions
 
-        if found and found not in revisions():
+        if found not in revisions():
             raise StoreError(
                 f"the store at {self._engine.name} has schema {found}, from a newer release than this one, which "
                 f"knows up to {REVISION}. Upgrade featurestore."

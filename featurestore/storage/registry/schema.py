@@ -1,4 +1,4 @@
-"""Creating and upgrading the registry with Alembic."""
+"""Upgrading an older registry with Alembic."""
 
 from pathlib import Path
 

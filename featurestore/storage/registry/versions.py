@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import CTE, ColumnElement, Row, bindparam, delete, func, insert, select, update
@@ -81,34 +80,31 @@ class Versions:
 
     def stored(self, keys: Iterable[Key]) -> list[Version]:
         """Those of `keys` that the registry holds."""
-        return [_version(row) for row in self._rows(keys)]
+        queries = (select(versions).where(versions.c.id.in_(some)) for some in chunks([*self._ids(keys).values()]))
+        return [_version(row) for query in queries for row in self._database.rows(query)]
 
-    def numbered(self, new: Sequence[Version]) -> list[Version]:
-        """Each as it is stored or, if it is not, with the next number of its name."""
-        stored = {version.key: version for version in self.stored(version.key for version in new)}
-        query = select(versions.c.kind, versions.c.name, func.max(versions.c.number).label("latest"))
-        latest = {
-            (row.kind, row.name): row.latest
-            for row in self._database.rows(query.group_by(versions.c.name, versions.c.kind))
-        }
-        return [stored.get(each.key) or replace(each, number=latest.get(each.key[:2], 0) + 1) for each in new]
+    def latest_numbers(self) -> dict[tuple[Kind, str], int]:
+        """The number of the last version that each name has been given."""
+        query = select(versions.c.kind, versions.c.name, func.max(versions.c.number))
+        rows = self._database.rows(query.group_by(versions.c.name, versions.c.kind))
+        return {(kind, name): number for kind, name, number in rows}
 
     def save(self, changed: Sequence[Head]) -> None:
         """Make each head current, storing its version if that is new. Inputs come before their readers."""
         with self._database.writing() as connection:
-            known = {_key(row) for row in self._rows(head.version.key for head in changed)}
+            keys = [head.version.key for head in changed]
+            known = self._ids(keys)
             new = [head.version for head in changed if head.version.key not in known]
             if new:
                 rows = [{**each.key._asdict(), "number": each.number, "body": each.body} for each in new]
                 connection.execute(insert(versions), rows)
             reads = [(each.key, key) for each in new for key in each.inputs]
-            ids = {_key(r): r.id for r in self._rows([*(h.version.key for h in changed), *(key for _, key in reads)])}
+            ids = self._ids([*keys, *(key for _, key in reads)])
             if reads:
                 connection.execute(insert(inputs), [{"version_id": ids[a], "input_id": ids[b]} for a, b in reads])
-            rows = [_head_row(head, ids[head.version.key]) for head in changed]
             same_name = (heads.c.kind == bindparam("kind"), heads.c.name == bindparam("name"))
-            connection.execute(delete(heads).where(*same_name), rows)
-            connection.execute(insert(heads), rows)
+            connection.execute(delete(heads).where(*same_name), [key._asdict() for key in keys])
+            connection.execute(insert(heads), [_head_row(head, ids[head.version.key]) for head in changed])
 
     def set_archived(self, key: Key, archived: bool) -> None:
         with self._database.writing() as connection:
@@ -119,15 +115,14 @@ class Versions:
             _version(row) for row in self._database.rows(select(versions).where(*conditions).order_by(versions.c.id))
         ]
 
-    def _rows(self, keys: Iterable[Key]) -> list[Row[Any]]:
-        wanted = set(keys)
-        queries = (
-            select(versions).where(versions.c.hash.in_(some)) for some in chunks([*{key.hash for key in wanted}])
-        )
-        return [row for query in queries for row in self._database.rows(query) if _key(row) in wanted]
+    def _ids(self, keys: Iterable[Key]) -> dict[Key, int]:
+        wanted, query = set(keys), select(versions.c.id, versions.c.kind, versions.c.name, versions.c.hash)
+        queries = (query.where(versions.c.hash.in_(some)) for some in chunks([*{key.hash for key in wanted}]))
+        found = {Key(*key): id for each in queries for id, *key in self._database.rows(each)}
+        return {key: id for key, id in found.items() if key in wanted}
 
     def _walk(self, keys: Iterable[Key], *, down: bool) -> list[Version]:
-        ids = [row.id for row in self._rows(keys)]
+        ids = [*self._ids(keys).values()]
         queries = (
             select(versions).where(versions.c.id.in_(select(reachable(some, down=down)))) for some in chunks(ids)
         )
@@ -159,12 +154,8 @@ def _hash_starts(prefix: str) -> ColumnElement[bool]:
     return versions.c.hash.startswith(prefix)
 
 
-def _key(row: Row[Any]) -> Key:
-    return Key(row.kind, row.name, row.hash)
-
-
 def _version(row: Row[Any]) -> Version:
-    return Version(_key(row), row.body, row.number)
+    return Version(Key(row.kind, row.name, row.hash), row.body, row.number)
 
 
 def _head_row(head: Head, version_id: int) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def test_a_sets_name_stands_for_the_build_that_it_last_gave(store, registry, pro
 def test_a_deleted_build_offers_nothing_for_reuse(store, registry, project):
     data = store.fetch("small")
     keys = [column.key for column in data.stored.manifest.columns]
-    assert [entry.id for entry in registry.builds.holding(keys)] == [data.build]
+    assert registry.builds.holding(keys) == [data.build]
     store.gc(delete=data.build)
     assert registry.builds.holding(keys) == []
     assert store.build("small").columns_reused == 0

@@ -70,11 +70,15 @@ def add_next_revision(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "REVISION", "next")
 
 
-def test_the_migrations_make_exactly_the_tables_that_the_code_uses(registry, engine):
+@pytest.mark.parametrize("by_migrations", [False, True])
+def test_a_new_registry_and_the_migrations_have_exactly_the_tables_that_the_code_uses(by_migrations, registry, engine):
     assert schema.revisions()[-1] == REVISION
     with registry.transaction():
         pass
+    if by_migrations:
+        rewind(engine, REVISION)
     with engine.connect() as connection:
+        assert connection.scalars(text(f"SELECT version_num FROM {VERSION_TABLE}")).all() == [REVISION]
         options = {"version_table": VERSION_TABLE, "compare_server_default": True}
         assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
         for name, each in metadata.tables.items():  # Alembic does not compare these
