@@ -5,7 +5,7 @@ local engine works through a large frame in runs, and Spark shuffles groups rath
 counts have no partial result. DuckDB sorts or hashes their values, and spills them to disk as it must.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,7 @@ from featurestore.engine.keys import Groups, SortedCodes, first_of_each, group_n
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.statistics import MomentSums, interpolate
-from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, conform, flags, known_numbers, slots, whole
+from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, blocks, conform, flags, known_numbers, slots, whole
 from featurestore.expr.nodes import TEMPORAL, Expr, Type, identity
 from featurestore.threads import ONE_THREAD, ThreadBudget
 from featurestore.transforms.needs import Grouped, Stat
@@ -148,33 +148,34 @@ def _states_of(table: pa.Table, name: str) -> dict[str, pa.Array]:
     return {each.removeprefix(prefix): whole(table[each]) for each in table.column_names if each.startswith(prefix)}
 
 
-def _known(column: pa.Array | pa.ChunkedArray, groups: Groups) -> Ints:
-    """The cell of each value that is not NULL."""
-    return groups.cell.compress(flags(whole(column.is_valid()))) if column.null_count else groups.cell
-
-
-def _numbers(column: pa.ChunkedArray) -> NDArray[Any]:
-    """The values that are not NULL, with times as microseconds."""
-    return known_numbers(whole(conform(column, "timestamp") if pa.types.is_temporal(column.type) else column))
+def _known(column: pa.ChunkedArray, groups: Groups) -> Iterator[tuple[Ints, NDArray[Any]]]:
+    """The cells and the numbers of the rows that are not NULL, a block at a time. Times are in microseconds."""
+    for block in blocks(len(column)):
+        values, cells = column[block], groups.cell[block].astype(np.int64, copy=False)
+        values = whole(conform(values, "timestamp") if pa.types.is_temporal(column.type) else values)
+        yield cells.compress(flags(values.is_valid())) if values.null_count else cells, known_numbers(values)
 
 
 def _partial(column: pa.ChunkedArray, kinds: set[str], groups: Groups) -> dict[str, Any]:
     """The states of one column, for each cell."""
-    cells = _known(column, groups)
-    count = np.bincount(cells, minlength=groups.size) if column.null_count else groups.rows
+    count = groups.rows
+    if column.null_count:
+        count = count - np.bincount(groups.cell.compress(flags(whole(column.is_null()))), minlength=groups.size)
     states: dict[str, Any] = {"count": count}
     if kinds & {"sum", "squares"}:
-        states |= _as_states(
-            MomentSums.partial_by_group(_numbers(column), cells, count, 2 if "squares" in kinds else 1)
-        )
+        order = 2 if "squares" in kinds else 1
+        states |= _as_states(MomentSums.partial_by_group(lambda: _known(column, groups), count, order))
     if "whole" in kinds:  # Integers are summed exactly, in halves that cannot overflow.
-        values = _numbers(column).astype(np.int64, copy=False)
-        states |= {"upper": _add(values >> 32, cells, groups), "lower": _add(values & _LOW_BITS, cells, groups)}
+        upper, lower = states["upper"], states["lower"] = np.zeros((2, groups.size), np.int64)
+        for cells, numbers in _known(column, groups):
+            values = numbers.astype(np.int64, copy=False)
+            np.add.at(upper, cells, values >> 32)
+            np.add.at(lower, cells, values & _LOW_BITS)
     return states | {kind: _extreme(kind, column, groups) for kind in ("min", "max") if kind in kinds}
 
 
 def _merge_states(table: pa.Table, groups: Groups) -> dict[str, Any]:
-    merged: dict[str, Any] = {"rows": _add(table["rows"].to_numpy(), groups.cell, groups)}
+    merged: dict[str, Any] = {"rows": _add(table["rows"].to_numpy(), groups)}
     for name in (each.removesuffix(".count") for each in table.column_names if each.endswith(".count")):
         states = _states_of(table, name)
         pooled = _as_states(_as_moments(states).pooled(groups.cell, groups.size)) if "high" in states else {}
@@ -182,7 +183,7 @@ def _merge_states(table: pa.Table, groups: Groups) -> dict[str, Any]:
             if state in ("min", "max"):
                 pooled[state] = _extreme(state, values, groups)
             elif state not in pooled:
-                pooled[state] = _add(slots(values), groups.cell, groups)
+                pooled[state] = _add(slots(values), groups)
             merged[f"{name}.{state}"] = pooled[state]
     return merged
 
@@ -220,16 +221,14 @@ def _as_moments(states: Mapping[str, pa.Array]) -> MomentSums:
     )
 
 
-def _add(integers: Ints, cells: Ints, groups: Groups) -> Ints:
-    totals = np.zeros(groups.size, np.int64)
-    if integers.any():
-        np.add.at(totals, cells, integers)
+def _add(integers: Ints, groups: Groups) -> Ints:
+    np.add.at(totals := np.zeros(groups.size, np.int64), groups.cell, integers)
     return totals
 
 
 def _extreme(kind: str, column: pa.Array | pa.ChunkedArray, groups: Groups) -> pa.Array:
     """The `min` or the `max` of each cell, for values of any type."""
-    cells, values = _known(column, groups), whole(column).drop_null()
+    cells, values = groups.cell.compress(flags(whole(column.is_valid()))), whole(column).drop_null()
     if not len(values):
         return pa.nulls(groups.size, values.type)
     ranks, restore = ordinals(values)

@@ -82,6 +82,18 @@ class Frame:
             return self.of_table(_empty(self.stored)).attach(pa.table({id: v[:0] for id, v in self.attached.items()}))
         return replace(self, parts=parts, attached={id: values[start:stop] for id, values in self.attached.items()})
 
+    def stores_plain_text(self, id: str) -> bool:
+        """Whether a column is read from the files as text, and not as codes."""
+        name, type = self.stored.get(id, ("", None))
+        first = self.parts[0]
+        is_stored_text = type == "string" and id not in self.attached and name in first.leaves
+        return is_stored_text and not _repeats(first.metadata, first.leaves[name])
+
+    def bytes_of(self, id: str) -> int:
+        """About how much memory a stored column would take."""
+        name = self.stored[id][0]
+        return sum((p.stop - p.start) * _row_bytes(p, [p.leaves[name]]) for p in self.parts if name in p.leaves)
+
     def scan(self, ids: Sequence[str], part: Part | None = None, at_least: int = 0) -> Iterator[tuple[int, pa.Table]]:
         """Each batch of one part or of all, after the position of its first row. Text may be dictionary-encoded.
 

@@ -1,6 +1,6 @@
 """Keys as whole numbers, so that NumPy can group and sort rows. `expr.keys` says which keys are equal."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.expr.arrow import HIGHEST, Ints, Mask, flags, slots, whole
+from featurestore.expr.arrow import HIGHEST, Ints, Mask, blocks, empty, flags, masked, slots, whole
 from featurestore.expr.keys import comparable
 from featurestore.threads import ONE_THREAD, ThreadBudget
 
@@ -51,16 +51,25 @@ class SortedCodes(NamedTuple):
         if pa.types.is_dictionary(column.type):
             positions, values = _from_dictionaries(column)
         elif column.type == pa.int64() and (span := _short_span(column)):
-            positions = pc.subtract(column, span.start).chunks
+            positions = (pc.subtract(chunk, span.start) for chunk in column.chunks)
             values = pa.array(np.arange(len(span)) + span.start)
         elif pivots := _pivots(column := comparable(column), budget.count):
             return cls._by_range(column, pivots, budget)
         else:
             chunks = pc.dictionary_encode(column).chunks
             ranks, values = _sorted(chunks[-1].dictionary)
-            positions = [ranks.take(chunk.indices) for chunk in chunks]
-        filled = [slots(chunk.fill_null(len(values)) if chunk.null_count else chunk) for chunk in positions]
-        return cls(np.concatenate(filled, dtype=np.int32), pa.concat_arrays([values, pa.nulls(1, values.type)]))
+            positions = (ranks.take(chunk.indices) for chunk in chunks)
+        codes, start = empty(len(column), np.int32), 0
+        for chunk in positions:
+            codes[start : (start := start + len(chunk))] = slots(
+                chunk.fill_null(len(values)) if chunk.null_count else chunk
+            )
+        return cls(codes, pa.concat_arrays([values, pa.nulls(1, values.type)]))
+
+    def as_dictionary(self) -> pa.DictionaryArray:
+        """The column again, in a form whose codes `of` takes up with no hashing or sorting."""
+        codes = masked(self.codes, self.codes < len(self.values) - 1)
+        return pa.DictionaryArray.from_arrays(codes, self.values[:-1], safe=False)
 
     @classmethod
     def _by_range(cls, column: pa.ChunkedArray, pivots: list[pa.Scalar], budget: ThreadBudget) -> Self:
@@ -70,7 +79,7 @@ class SortedCodes(NamedTuple):
             ranges += flags(whole(pc.greater_equal(column, pivot).fill_null(True)))
         members = [ranges == number for number in range(len(pivots) + 1)]
         found = budget.map(lambda rows: cls.of(column.filter(rows)), members)
-        codes, values = np.empty(len(column), np.int32), list[pa.Array]()
+        codes, values = empty(len(column), np.int32), list[pa.Array]()
         for rows, each in zip(members, found, strict=True):
             codes[np.flatnonzero(rows)] = each.codes + sum(map(len, values))
             values.append(each.values[:-1])
@@ -98,7 +107,7 @@ def _sorted(distinct: pa.Array) -> tuple[pa.Array, pa.Array]:
     return pc.inverse_permutation(order), distinct.take(order)
 
 
-def _from_dictionaries(column: pa.ChunkedArray) -> tuple[list[pa.Array], pa.Array]:
+def _from_dictionaries(column: pa.ChunkedArray) -> tuple[Iterator[pa.Array], pa.Array]:
     """Each chunk as positions among the sorted words of all, and those words. Only the dictionaries are hashed."""
     dictionaries = [pa.array([], column.type.value_type)]
     starts, end = [], 0
@@ -108,10 +117,12 @@ def _from_dictionaries(column: pa.ChunkedArray) -> tuple[list[pa.Array], pa.Arra
             dictionaries.append(chunk.dictionary)
             end += len(chunk.dictionary)
         starts.append(end - len(chunk.dictionary))
+    if len(words := dictionaries[-1]) == end and pc.less(words[:-1], words[1:]).true_count == end - 1:
+        return (chunk.indices for chunk in column.chunks), words
     merged = pa.concat_arrays(dictionaries).dictionary_encode()
     ranks, words = _sorted(merged.dictionary)
     ranks = ranks.take(merged.indices)
-    return [ranks.slice(start).take(chunk.indices) for start, chunk in zip(starts, column.chunks, strict=True)], words
+    return (ranks.slice(start).take(chunk.indices) for start, chunk in zip(starts, column.chunks, strict=True)), words
 
 
 class Groups:
@@ -122,14 +133,18 @@ class Groups:
     """
 
     def __init__(self, keys: Sequence[SortedCodes], rows: int) -> None:
-        self.cell, self.size = np.zeros(rows, np.int64), 1
+        self.cell: NDArray[np.integer] = keys[0].codes if keys else np.zeros(rows, np.int8)
+        self.size = 1
         kept: list[Ints | None] = []
         for codes, values in keys:
-            self.cell *= len(values)
-            self.cell += codes
             self.size *= len(values)
+            if kept:
+                cell = empty(rows, np.int32 if self.size < 2**31 else np.int64)
+                self.cell = np.add(np.multiply(self.cell, len(values), cell, dtype=cell.dtype), codes, cell)
             kept.append(self._drop_empty_cells() if self.size > 2 * rows else None)
-        self.rows = np.bincount(self.cell, minlength=self.size)
+        self.rows = np.zeros(self.size, np.int64)
+        for block in blocks(rows):
+            np.add.at(self.rows, self.cell[block], 1)
         self.filled = cells = np.flatnonzero(self.rows) if keys else np.arange(1)
         self.keys: list[pa.Array] = []
         for (_, values), old_cells in zip(reversed(keys), reversed(kept), strict=True):

@@ -17,6 +17,7 @@ from featurestore.engine.fill import fill
 from featurestore.engine.frame import Frame, blank
 from featurestore.engine.history.order import stable_order
 from featurestore.engine.history.read import EventsOf, joins_among, no_match, read_history, with_formulas
+from featurestore.engine.keys import SortedCodes
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.expr import call
@@ -25,7 +26,7 @@ from featurestore.expr.history import History
 from featurestore.expr.keys import comparable
 from featurestore.expr.nodes import DRAW, Column, Element, Expr, Fill, Invoke, Type, column
 from featurestore.expr.plan import upstream
-from featurestore.transforms.needs import Need
+from featurestore.transforms.needs import Grouped, Need
 
 T = TypeVar("T")
 # For each row of the source, its position in `SPLITS`, or OUT if it is not in the set.
@@ -157,6 +158,7 @@ class LocalEngine:
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
         self._keep_chain_ends(list(reads))
+        self._keep_codes(key for need in needs if isinstance(need, Grouped) for key in need.keys.values())
         return answer(needs, self.train([expr for need in needs for expr in reads_of(need)]))
 
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
@@ -182,6 +184,15 @@ class LocalEngine:
             values = self.rows([]).collect(ends | gaps)
             self.frame = self.frame.without(self._ends).attach(values)
             self._ends, self._gaps = set(ends), self._gaps | gaps.keys()
+
+    def _keep_codes(self, keys: Iterable[Expr]) -> None:
+        """Keep keys of many distinct texts as codes, or each later pass would decode and hash the text again."""
+        for key in keys:
+            if isinstance(key, Column) and self.frame.stores_plain_text(key.id):
+                kept = sum(values.nbytes for values in self.frame.attached.values())
+                if kept + self.frame.bytes_of(key.id) <= self.resources.memory_limit // 8:
+                    codes = SortedCodes.of(self.collect([key])[0], self.resources.budget)
+                    self.frame = self.frame.attach(pa.table({key.id: codes.as_dictionary()}))
 
     def _attach(self, values: pa.Array, type: Type) -> Column:
         new = nameless(type)

@@ -7,19 +7,17 @@ Quantiles cannot be merged, so a `ValueBuffer` gathers all their values.
 
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from featurestore.engine.resources import Resources
-from featurestore.expr.arrow import Floats, Ints
+from featurestore.expr.arrow import Floats, Ints, empty
 
-_BLOCK_ROWS = 2**16  # so many values, and what is made of them, stay in the processor's cache
 _LEADING_BITS = np.int64(-(2**27))  # of a float: its sign, its exponent and 26 bits of its digits
 _EPSILON = np.finfo(np.float64).eps
 # An overflow leaves an infinity or a NaN in the result, where the caller finds it.
@@ -49,19 +47,19 @@ class MomentSums:
 
     @classmethod
     @_quietly
-    def partial_by_group(cls, values: NDArray[Any], groups: Ints, count: Ints, order: int) -> Self:
-        """`groups` has the number of each value's group, and `count` the size of each. `order` is 1 or 2."""
+    def partial_by_group(cls, read: Callable[[], Iterable[tuple[Ints, NDArray[Any]]]], count: Ints, order: int) -> Self:
+        """`read` gives blocks of group numbers and values, and `count` the size of each group. `order` is 1 or 2."""
         moments = cls(count, np.zeros(len(count)), np.zeros(len(count)), np.zeros((order - 1, len(count))))
-        for block in _blocks(len(values)):
-            numbers = values[block].astype(np.float64, copy=False)
-            np.add.at(moments.high, groups[block], leading := _leading(numbers))
+        for groups, values in read():
+            numbers = values.astype(np.float64, copy=False)
+            np.add.at(moments.high, groups, leading := _leading(numbers))
             if (rest := numbers - leading).any():
-                np.add.at(moments.low, groups[block], rest)
+                np.add.at(moments.low, groups, rest)
         for squares in moments.central:
             rough, remainder = moments.mean_in_parts()
-            for block in _blocks(len(values)):
-                gaps = values[block] - rough.take(groups[block]) - remainder.take(groups[block])
-                np.add.at(squares, groups[block], gaps * gaps)
+            for groups, values in read():
+                gaps = values - rough.take(groups) - remainder.take(groups)
+                np.add.at(squares, groups, gaps * gaps)
         return moments
 
     @classmethod
@@ -151,10 +149,6 @@ def _leading(values: Floats) -> Floats:
     return (values.view(np.int64) & _LEADING_BITS).view(np.float64)
 
 
-def _blocks(rows: int) -> Iterator[slice]:
-    return (slice(start, start + _BLOCK_ROWS) for start in range(0, rows, _BLOCK_ROWS))
-
-
 @dataclass(frozen=True)
 class Covariance:
     """The moments of some columns over the same rows, and the sums of products of their distances from their means."""
@@ -196,8 +190,7 @@ class ValueBuffer:
         self._dtype = dtype
         self._lock = threading.Lock()
         self._path = resources.new_path() if 8 * most > room else None
-        # Arrow's allocator reuses the last column's memory, where NumPy's would have the kernel clear more.
-        self._memory = np.frombuffer(pa.allocate_buffer(0 if self._path else 8 * most), dtype)
+        self._memory = empty(0 if self._path else most, dtype)
 
     def add(self, values: NDArray[Any]) -> None:
         with self._lock:

@@ -1,12 +1,13 @@
 """The Arrow form of each type, and moving values between Arrow and NumPy with as few copies as possible."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from featurestore.expr.nodes import Type
 from featurestore.expr.values import EPOCH
@@ -74,6 +75,7 @@ Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
+_BLOCK_ROWS = 2**16
 
 
 def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -83,6 +85,16 @@ def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(values, pa.ChunkedArray):
         return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     return values
+
+
+def empty(size: int, dtype: DTypeLike) -> NDArray[Any]:
+    """As `np.empty`, for a long array. Arrow's allocator reuses memory, where NumPy's has the kernel clear more."""
+    return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)
+
+
+def blocks(rows: int) -> Iterator[slice]:
+    """Slices of so few rows that their values, and what is made of them, stay in the processor's cache."""
+    return (slice(start, start + _BLOCK_ROWS) for start in range(0, rows, _BLOCK_ROWS))
 
 
 def known_numbers(values: pa.Array, wanted: Mask | None = None) -> NDArray[Any]:

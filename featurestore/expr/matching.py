@@ -53,6 +53,8 @@ class _Finder:
         return pa.chunked_array([pa.array(found, mask=found < 0)])
 
     def _through_dictionary(self, chunk: pa.DictionaryArray) -> pa.Array:
+        if not chunk.null_count and chunk.dictionary.equals(self._known[: len(chunk.dictionary)]):
+            return chunk.indices
         # Each search hashes all of `known`, and the batches of one row group repeat its dictionary.
         words, found = getattr(self._recent, "search", (None, pa.nulls(0)))
         if words is None or not words.equals(chunk.dictionary):
