@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import NUMERIC, TEMPORAL, Expr, Type
 from featurestore.transforms.needs import Grouped, Need
+from featurestore.transforms.wording import each_of, joined, literal, sentence
 
 References = str | Annotated[tuple[str, ...], Field(min_length=1)]
 # JSON values, and ParamTables for what grows with the data.
@@ -112,6 +113,10 @@ class Transform(BaseModel):
     reference_settings: ClassVar[tuple[str, ...]] = ("input",)
     # Whether it reads a source's lists of numbers. Any other transform would take their items for categories.
     reads_number_lists: ClassVar[bool] = False
+    # For the report, what the names in a fit's parameters and tables mean. `N` stands for any number in a name.
+    glossary: ClassVar[Mapping[str, str]] = {}
+    # The parameters that are a list with a number for each input, or a list of such lists.
+    by_input: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -142,6 +147,22 @@ class Transform(BaseModel):
     def discrete(self) -> bool:
         """Whether the outputs are codes or flags, so that a value between two of them means nothing."""
         return False
+
+    @property
+    def input_text(self) -> str:
+        """The input, as `describe` names it: `a`, `each of a and b` or, if they are read together, `a and b`."""
+        inputs = self.references().get("input", ("the row",))
+        return each_of(inputs) if self.per_column else joined(inputs)
+
+    def describe(self) -> str:
+        """One plain sentence that says what these settings compute. The default names the transform and its settings.
+
+        Example:
+            return f"How far {self.input_text} is above its train mean."
+        """
+        settings = self.model_dump(mode="json", by_alias=True, exclude={"input"}, exclude_none=True)
+        given = joined(f"{setting} {literal(value)}" for setting, value in settings.items())
+        return sentence(f"The transform {self.name} of {self.input_text}", given and f"with {given}")
 
     def references(self) -> dict[str, tuple[str, ...]]:
         """The references in each setting that holds some."""

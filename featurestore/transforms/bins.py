@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,7 @@ from featurestore.transforms.fitting import (
 )
 from featurestore.transforms.needs import Need, Quantiles, Stat
 from featurestore.transforms.values import Value, common_type, number
+from featurestore.transforms.wording import joined, literal, sentence
 
 _MOST_TREE_BINS = 32
 _FOLDS = 5
@@ -47,6 +48,11 @@ class Bin(ColumnTransform):
     """
 
     name = "bin"
+    glossary: ClassVar = {
+        "edges": "Where one bin ends and the next begins. The outer bins are open-ended.",
+        "cell_edges": "The edges of every fold's tree, which divide the values into the cells of `codes`.",
+        "without_fold_N": "The bin of a train row in fold N, from a tree of the other folds. Other rows get `code`.",
+    }
 
     method: Literal["width", "quantile", "edges", "kmeans", "tree"] = Field(
         "width",
@@ -181,6 +187,25 @@ class Bin(ColumnTransform):
             if edge is not None:
                 code = call("case", call(beyond, x, *_widened([edge], closed)), const(None, "int"), code)
         return call("recode", code, pairs=enumerate(self.labels), to=self.check(inputs)) if self.labels else code
+
+    def describe(self) -> str:
+        learned_bins = {
+            "width": "of equal width over the train range",
+            "quantile": "with equal shares of the train rows",
+            "kmeans": "around clusters of the train values",
+            "tree": "that a cross-fitted tree learns from the label",
+        }
+        if self.edges:
+            edges = joined("an open end" if edge is None else literal(edge) for edge in self.edges)
+            bins = f"those with the edges {edges}"
+        else:
+            bins = f"up to {self.bins} {learned_bins[self.method]}"
+        return sentence(
+            f"The bin that {self.input_text} falls in",
+            f"among {bins}",
+            f"each holding its {'upper' if self.closed == 'right' else 'lower'} edge",
+            f"named {joined(map(literal, self.labels))}" if self.labels else "counted from 0",
+        )
 
 
 def _distinct(edges: Sequence[float] | Floats) -> list[float]:

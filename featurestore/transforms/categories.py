@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Param
 from featurestore.transforms.fitting import counts, known, learned, limit_width
 from featurestore.transforms.needs import Need
 from featurestore.transforms.values import Value, cast, common_type, holding, number, of_column, suffix, unless_null
+from featurestore.transforms.wording import joined, literal, percent, sentence
 
 
 class OneHot(ColumnTransform):
@@ -27,6 +28,7 @@ class OneHot(ColumnTransform):
     """
 
     name = "one_hot"
+    glossary: ClassVar = {"other": "The categories that share the last column, with their numbers of train rows."}
 
     drop_first: bool = Field(False, description="Leave out the first category's column.")
     effect: bool = Field(False, description="Leave out the first category's column, and give it -1 in all the others.")
@@ -90,6 +92,14 @@ class OneHot(ColumnTransform):
             branches += [call("eq", score, best), const(category, type)]
         return [call("case", *branches, nothing)]
 
+    def describe(self) -> str:
+        return sentence(
+            f"A column of ones and zeros for each train category of {self.input_text}",
+            self.max_categories and f"up to {self.max_categories:,} columns with the rarest sharing the last",
+            (self.drop_first or self.effect) and "leaving out the first",
+            self.effect and "which is -1 in all the others",
+        )
+
 
 def _most_common(table: pa.Table, how_many: int) -> Mask:
     """Which rows of a table of counts have the highest. On a tie, the later rows win."""
@@ -105,6 +115,7 @@ class MultiHot(ColumnTransform):
     """
 
     name = "multi_hot"
+    glossary: ClassVar = {"other_items": "How many of the train items share the last column."}
 
     separator: str | None = Field(None, min_length=1, description="What divides a text into items. A list needs none.")
     max_categories: int | None = Field(
@@ -162,6 +173,13 @@ class MultiHot(ColumnTransform):
         return [
             unless_null(outputs[0], call("list_join", items, separator=self.separator) if self.separator else items)
         ]
+
+    def describe(self) -> str:
+        return sentence(
+            f"A column of ones and zeros for each train item in {self.input_text}",
+            self.separator and f"split at {literal(self.separator)}",
+            self.max_categories and f"up to {self.max_categories:,} columns with the rarest sharing the last",
+        )
 
 
 _UNCHANGED = "unchanged"
@@ -225,6 +243,10 @@ class Ordinal(_Counted):
             return [call("recode", code, pairs=enumerate(order), to=inputs.x.type)]
         return [lookup(params["codes"], {"code": code}, "category", None)]
 
+    def describe(self) -> str:
+        order = joined(map(literal, self.order)) if self.order else "its categories in their declared or sorted order"
+        return sentence(f"The position of {self.input_text} among {order}", "counted from 0", "or -1 for any other")
+
 
 class CountEncode(_Counted):
     """How many train rows have the category. NULL is a category, and one not seen in train gives 0."""
@@ -247,11 +269,16 @@ class CountEncode(_Counted):
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return lookup(params["counts"], {"category": inputs.x}, "share" if self.normalize else "count", 0)
 
+    def describe(self) -> str:
+        amount = "share" if self.normalize else "number"
+        return sentence(f"The {amount} of train rows that have the row's value of {self.input_text}")
+
 
 class Rare(_Counted):
     """Makes one category of all that are rare in train, or not seen there. NULL stays NULL."""
 
     name = "rare"
+    glossary: ClassVar = {"kept": "The categories that stay as they are, with their numbers of train rows."}
 
     min_count: int | None = Field(None, ge=1, description="Keep a category that at least this many train rows have.")
     min_share: float | None = Field(
@@ -286,6 +313,11 @@ class Rare(_Counted):
         x, type = inputs.x, self.check(inputs)
         is_rare = call("is_null", lookup(params["kept"], {"category": x}, "count", None))
         return unless_null(x, call("case", is_rare, const(self.other, type), cast(x, type)))
+
+    def describe(self) -> str:
+        least = percent(self.min_share) if self.min_share else f"{self.min_count:,}"
+        rare = f"or {literal(self.other)} if fewer than {least} of the train values are the same"
+        return sentence(f"The value of {self.input_text}", rare)
 
 
 class Map(ColumnTransform):
@@ -336,6 +368,11 @@ class Map(ColumnTransform):
             return call("recode", x, pairs={None: None, **self.mapping}.items(), to=type, default=self.default)
         is_listed = call("recode", x, pairs=[(old, True) for old in self.mapping], to="bool")
         return call("case", is_listed, call("recode", x, pairs=self.mapping.items(), to=type), cast(x, type))
+
+    def describe(self) -> str:
+        changes = joined(f"{literal(old)} becomes {literal(new)}" for old, new in self.mapping.items())
+        others = self.default != _UNCHANGED and f"and any other value becomes {literal(self.default)}"
+        return sentence(f"The value of {self.input_text}", f"where {changes}", others)
 
 
 def _require_distinct(categories: Sequence[Any], inputs: Inputs, setting: str) -> None:

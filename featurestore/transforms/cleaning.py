@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,7 @@ from featurestore.transforms.fitting import (
 from featurestore.transforms.groups import group_keys
 from featurestore.transforms.needs import Grouped, Need, Quantiles, Stat
 from featurestore.transforms.values import Value, cast, clamp, holding, misfit, number
+from featurestore.transforms.wording import joined, literal, percent, sentence, statistic
 
 
 class Impute(ColumnTransform):
@@ -33,6 +34,9 @@ class Impute(ColumnTransform):
 
     name = "impute"
     reference_settings = ("input", "by")
+    glossary: ClassVar = {
+        "value": "What NULL becomes. With `by`, a group that has no row in the table gets that of all train rows."
+    }
 
     strategy: Literal["mean", "median", "mode", "min", "max", "constant"] = Field(
         "mean", description="What to fill with. Of equally common values, `mode` takes the least."
@@ -103,6 +107,14 @@ class Impute(ColumnTransform):
         of_group = lookup(params["groups"], group_keys(inputs["by"]), "value", None)
         return call("coalesce", cast(inputs.x, type), cast(of_group, type), const(value, type))
 
+    def describe(self) -> str:
+        gaps = f"The value of {self.input_text}, or where that is NULL"
+        if self.strategy == "constant":
+            return sentence(gaps, literal(self.value))
+        rows = f"the train rows with the same {joined(self.by)}" if self.by else "the train rows"
+        otherwise = self.value is not None and f"or {literal(self.value)} if train holds no values"
+        return sentence(gaps, f"its {statistic(self.strategy)} in {rows}", otherwise)
+
 
 def _as_means(sums: Results) -> Results:
     """Answers to `weighted_sums`, in the form that unweighted means have."""
@@ -135,6 +147,9 @@ class MissingFlag(ColumnTransform):
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return call("flag", call("is_null", inputs.x))
+
+    def describe(self) -> str:
+        return sentence(f"Whether {self.input_text} is NULL", "as 1 or 0")
 
 
 class Fill(ColumnTransform):
@@ -174,6 +189,19 @@ class Fill(ColumnTransform):
         order = inputs["order"] or ((inputs.time,) if inputs.time else ())
         arguments = (inputs.x, *(column.expr for column in (*inputs["by"], *order)))
         return nodes.Fill(type, arguments, self.method, len(inputs["by"]))
+
+    def describe(self) -> str:
+        taken = {
+            "forward": "the last value before it",
+            "backward": "the next value after it",
+            "interpolate": "a point on the line between the values around it",
+        }
+        return sentence(
+            f"The value of {self.input_text}, or where that is NULL",
+            f"{taken[self.method]} in its split",
+            self.by and f"among the rows with the same {joined(self.by)}",
+            f"in order of {joined(self.order or ('time', 'position'))}",
+        )
 
 
 _FACTORS = {"iqr": 1.5, "std": 3.0}
@@ -243,6 +271,19 @@ class _Bounded(ColumnTransform):
     def _bounds(self, params: Params) -> tuple[float | None, float | None]:
         return (self.lower, self.upper) if self.method == "fixed" else (params.get("lower"), params.get("upper"))
 
+    def _beyond(self) -> str:
+        """Where a value is when it is beyond the bounds, in words."""
+        if self.method in _FACTORS:
+            reach = literal(self.factor or _FACTORS[self.method])
+            if self.method == "iqr":
+                return f"more than {reach} interquartile ranges beyond its train quartiles"
+            return f"more than {reach} standard deviations from its train mean"
+        sides = {"lower": "below", "upper": "above"}
+        return " or ".join(
+            f"{sides[side]} {literal(bound) if self.method == 'fixed' else f'its {percent(bound)} train quantile'}"
+            for side, bound in (self._given() or _TAILS).items()
+        )
+
 
 class Clip(_Bounded):
     """Brings a value that is beyond a bound back to it."""
@@ -256,6 +297,9 @@ class Clip(_Bounded):
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return clamp(cast(inputs.x, self.check(inputs)), *self._bounds(params))
+
+    def describe(self) -> str:
+        return sentence(f"The value of {self.input_text}", f"brought back to the bound if it is {self._beyond()}")
 
 
 class OutlierFlag(_Bounded):
@@ -275,3 +319,6 @@ class OutlierFlag(_Bounded):
         x, sides = number(inputs.x), zip(("lt", "gt"), (-1, 1), self._bounds(params), strict=True)
         tests = [call(beyond, x, bound + way * rounding(bound)) for beyond, way, bound in sides if bound is not None]
         return cast(call("or", *tests), "int")
+
+    def describe(self) -> str:
+        return sentence(f"Whether {self.input_text} is {self._beyond()}", "as 1 or 0")

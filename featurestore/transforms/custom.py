@@ -12,6 +12,7 @@ from featurestore.expr import Expr, Invoke, Type, formula
 from featurestore.expr.modules import find_code, load
 from featurestore.transforms.base import Evaluate, Inputs, Outputs, Params, RowTransform, Transform
 from featurestore.transforms.notebooks import name_of
+from featurestore.transforms.wording import one_line, sentence
 
 
 class Formula(Transform):
@@ -34,6 +35,9 @@ class Formula(Transform):
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return formula.Formula(self.expr).bind(lambda reference: _resolve(reference, inputs))
+
+    def describe(self) -> str:
+        return sentence(f"The value of {one_line(self.expr)}")
 
 
 def _resolve(reference: str, inputs: Inputs) -> Expr:
@@ -113,6 +117,9 @@ class Python(RowTransform):
         arguments = tuple(column.expr for column in inputs["input"])
         code = find_code(self.function, self._folder)
         return Invoke(self.type, arguments, self.function, code.digest_of(self.function), (code.root,))
+
+    def describe(self) -> str:
+        return sentence(f"The {self.type} that the Python function {self.function} returns for {self.input_text}")
 
 
 def _regroupings(columns: list[list[Any]]) -> list[list[int]]:

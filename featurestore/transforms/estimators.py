@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTr
 from featurestore.transforms.fitting import limit_width, quietly, sample
 from featurestore.transforms.needs import Need, Sample
 from featurestore.transforms.values import number, numbered, suffix
+from featurestore.transforms.wording import sentence
 
 Method = Literal["transform", "predict", "predict_proba", "decision_function", "score_samples"]
 # The rows on which a fitted estimator is tried, and those of them that are also tried alone.
@@ -39,6 +40,14 @@ class Sklearn(RowTransform):
     """
 
     name = "sklearn"
+    glossary: ClassVar = {
+        "without_fold": "The fold that this copy did not see, and whose train rows it serves. The first saw all.",
+        "means": "The mean of each output on some train rows, by which `diff` and `verify` compare fits.",
+        "signs": "-1 turns a fold's component to point the same way as that of the whole.",
+        "skops": "The stored estimator.",
+        "row_by_row": "Whether it is run on one row at a time, since its results depend on the batch.",
+        "outputs": "The columns' suffixes, in which {0} is the first input's name.",
+    }
 
     estimator: str = Field(
         pattern=r"^\w+(\.\w+)+$",
@@ -230,6 +239,17 @@ class Sklearn(RowTransform):
             return elements[0]
         spelled = (_INPUT_NAME.sub(lambda found: inputs["input"][int(found[1])].name, name) for name in names)
         return list(zip(spelled, elements, strict=True))
+
+    def describe(self) -> str:
+        """It imports nothing, so it cannot say what an estimator does by default."""
+        arguments = ", ".join(f"{name}={json.dumps(value)}" for name, value in self.params.items())
+        result, folds = f"result of {self.method}" if self.method else "output", f"{self.folds} folds"
+        training = {True: f"with the label, across {folds}", False: "without the label"}
+        return sentence(
+            f"The {result} of {self.estimator}({arguments}) for {self.input_text}",
+            "fitted on the train rows",
+            f"across {folds} if it needs the label" if self.supervised is None else training[self.supervised],
+        )
 
 
 class _Traits:

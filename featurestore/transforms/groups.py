@@ -1,7 +1,7 @@
 """Statistics of a row's group, and of the row itself."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,6 +26,7 @@ from featurestore.transforms.base import (
 from featurestore.transforms.fitting import rounding, weighted_means, weighted_sums
 from featurestore.transforms.needs import Aggregate, Grouped, Need, Stat
 from featurestore.transforms.values import cast
+from featurestore.transforms.wording import joined, sentence, statistic
 
 Agg = Literal["mean", "median", "min", "max", "range", "sum", "count", "std", "count_distinct"]
 # The aggregates that each statistic is made of.
@@ -47,6 +48,7 @@ class Group(ColumnTransform):
 
     name = "group"
     reference_settings = ("input", "by")
+    glossary: ClassVar = {"unseen": "What a group that is not in the table gets."}
 
     by: References = Field(description="The columns or features that make a group.")
     agg: Agg | Annotated[tuple[Agg, ...], Field(min_length=1)] = Field(
@@ -112,6 +114,10 @@ class Group(ColumnTransform):
             return lookup(table, keys, self._aggs[0], unseen)
         return [(agg, cast(lookup(table, keys, agg, unseen[agg]), result.type)) for agg in self._aggs]
 
+    def describe(self) -> str:
+        statistics = joined(map(statistic, self._aggs))
+        return sentence(f"The {statistics} of {self.input_text} in the train rows with the same {joined(self.by)}")
+
 
 def _finish(agg: Agg, stats: pa.Table) -> pa.ChunkedArray:
     """A statistic, from the aggregates that it is made of."""
@@ -145,3 +151,6 @@ class CountTrue(RowTransform):
         self.require(inputs["input"], NUMERIC, needs="bools or numbers", instead=instead)
         xs = [column.expr for column in inputs["input"]]
         return call("sum", *(call("flag", x if x.type == "bool" else call("gt", x, 0)) for x in xs))
+
+    def describe(self) -> str:
+        return sentence(f"How many of {self.input_text} are true or above zero")

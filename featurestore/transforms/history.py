@@ -14,6 +14,17 @@ from featurestore.expr.formula import Formula
 from featurestore.expr.history import History
 from featurestore.expr.nodes import NUMERIC, TEMPORAL, Expr, Type
 from featurestore.transforms.base import Input, Inputs, Outputs, References, Several, Transform
+from featurestore.transforms.wording import (
+    duration,
+    each_of,
+    joined,
+    literal,
+    one_line,
+    ordinal,
+    percent,
+    sentence,
+    statistic,
+)
 
 
 def _duration(text: str) -> str:
@@ -90,6 +101,21 @@ class HistoryTransform(Transform):
         """What to take from `join`, which is a plain lookup of the input."""
         raise NotImplementedError
 
+    def describe(self, key: Sequence[str] = ("key",), timed: bool = True) -> str:
+        """As for any transform, given the `key` of the source that it reads, and whether that has a time."""
+        return super().describe()
+
+    def _values(self, key: Sequence[str]) -> str:
+        """The input and the source's rows that match, in words."""
+        pairs = self.key_pairs(key)
+        matches = joined(row if own == row else f"{row} (as {own})" for own, row in pairs.items())
+        parts = [self.input_text, self.over and f"in {self.over}", pairs and f"for the row's {matches}"]
+        return " ".join(str(part) for part in parts if part)
+
+    @property
+    def _only_where(self) -> str | None:
+        return self.where and f"counting only rows where {one_line(self.where)}"
+
 
 class Lookup(HistoryTransform):
     """The value in the source's newest row for the key, at or before the row's time.
@@ -111,6 +137,15 @@ class Lookup(HistoryTransform):
 
     def read(self, join: History, resolve: Resolve) -> Outputs:
         return replace(join, window=_length(self.max_age), offset=_length(self.offset) or 0)
+
+    def describe(self, key: Sequence[str] = ("key",), timed: bool = True) -> str:
+        if not timed:
+            return sentence(f"The value of {self._values(key)}", self._only_where)
+        return sentence(
+            f"The latest value of {self._values(key)} as of {_before_row(self.offset)}",
+            self.max_age and f"if it is at most {duration(self.max_age)} old by then",
+            self._only_where,
+        )
 
 
 class _Statistic(NamedTuple):
@@ -185,20 +220,20 @@ class _Statistics(HistoryTransform):
     def read(self, join: History, resolve: Resolve) -> Outputs:
         conditions = {value: self._condition(join.where, value, resolve) for value in self._per_values}
 
-        def one(statistic: _Statistic) -> History:
-            agg, window, value = statistic
+        def one(column: _Statistic) -> History:
+            agg, window, value = column
             type, q = self._type(agg, join.value.type), self.q if agg == "quantile" else None
             return replace(join, type=type, where=conditions[value], agg=agg, window=_length(window), q=q, nth=self.nth)
 
-        outputs = [(self._suffix(statistic), one(statistic)) for statistic in self._statistics()]
+        outputs = [(self._suffix(column), one(column)) for column in self._statistics()]
         return outputs if outputs[0][0] else outputs[0][1]
 
     def _statistics(self) -> list[_Statistic]:
         return [_Statistic(*each) for each in product(self._aggs, self._windows, self._per_values)]
 
-    def _suffix(self, statistic: _Statistic) -> str:
+    def _suffix(self, column: _Statistic) -> str:
         """What tells one column from the others. It is empty for a feature of one column."""
-        agg, window, value = statistic
+        agg, window, value = column
         listed = isinstance(self.agg, tuple) or isinstance(self._window_setting, tuple)
         parts = [agg, *([window] if window else [])] if listed else []
         if self.per:
@@ -226,6 +261,16 @@ class _Statistics(HistoryTransform):
             return value
         exact = (agg == "sum" and value != "float") or (agg == "range" and value == "int")
         return "bool" if agg == "any" else "int" if exact or agg in ("count", "count_distinct") else "float"
+
+    def _clauses(self, key: Sequence[str], period: str) -> list[object]:
+        """The sentence's clauses, given the words for the time that the statistics cover."""
+        names: dict[str, str] = {"quantile": f"{percent(self.q or 0)} quantile"}
+        if self.nth > 1:
+            names |= {"first": f"{ordinal(self.nth)} value", "last": f"{ordinal(self.nth)} last value"}
+        statistics = joined(names.get(agg) or statistic(agg) for agg in self._aggs)
+        start = "Whether there is a value (or for a flag, a true one)" if self.agg == "any" else f"The {statistics}"
+        per = self.per and f"separately for {next(iter(self.per))} {joined(map(literal, self._per_values))}"
+        return [f"{start} of {self._values(key)} {period}".rstrip(), self._only_where, per]
 
 
 class Aggregate(_Statistics):
@@ -267,6 +312,16 @@ class Aggregate(_Statistics):
     def _type(self, agg: Agg, value: Type) -> Type:
         return "float" if self.half_life else super()._type(agg, value)
 
+    def describe(self, key: Sequence[str] = ("key",), timed: bool = True) -> str:
+        end = _before_row(self.offset)
+        if self.window:
+            windows = each_of(f"the {duration(window)}" for window in self._windows if window)
+            period = f"over {windows} {'up to' if self.offset else 'before'} {end}"
+        else:
+            period = f"at any time {'up to' if self.offset else 'before'} {end}" if timed else ""
+        fading = self.half_life and f"with a weight that halves every {duration(self.half_life)}"
+        return sentence(*self._clauses(key, period), fading)
+
 
 class Outcome(_Statistics):
     """A label: a statistic of the source's rows for the key in `[t, t + within)`, where `t` is the row's time.
@@ -301,6 +356,10 @@ class Outcome(_Statistics):
             )
         return super().read(looking_forward(join, _length(self.settle) or 0), resolve)
 
+    def describe(self, key: Sequence[str] = ("key",), timed: bool = True) -> str:
+        settled = self.settle and _length(self.settle) and f"as known {duration(self.settle)} after that"
+        return sentence(*self._clauses(key, f"over the {duration(self.within)} from the row's time on"), settled)
+
 
 def looking_forward(join: History, settle: int) -> History:
     """`join` as a label. A label is never served, so it does not wait for the source's `refresh` and `delay`."""
@@ -308,5 +367,9 @@ def looking_forward(join: History, settle: int) -> History:
     return replace(join, outcome=history.Outcome(settle), clock=clock, valid_to=None)
 
 
-def _length(duration: str | None) -> int | None:
-    return microseconds(duration) if duration else None
+def _length(text: str | None) -> int | None:
+    return microseconds(text) if text else None
+
+
+def _before_row(offset: str | None) -> str:
+    return f"{duration(offset)} before the row's time" if offset else "the row's time"

@@ -1,7 +1,7 @@
 """Components and clusters of several numbers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -14,9 +14,14 @@ from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTr
 from featurestore.transforms.fitting import finite, floats, quietly, rounding, sample
 from featurestore.transforms.needs import Moments, Need
 from featurestore.transforms.values import number, numbered, zero_within
+from featurestore.transforms.wording import percent, sentence
 
 # A component with less of the variance than this may hold nothing but rounding, as when one input is a sum of others.
 _EMPTY_SHARE = 1e-14
+_STANDARDIZED = {
+    "mean": "The input's train mean, which is subtracted first.",
+    "scale": "The input's train standard deviation, which it is then divided by.",
+}
 
 
 class _Geometric(RowTransform):
@@ -30,6 +35,10 @@ class _Geometric(RowTransform):
             xs = [x - mean for x, mean in zip(xs, params["mean"], strict=True)]
         return [x / scale for x, scale in zip(xs, params["scale"], strict=True)] if self.standardize else xs
 
+    @property
+    def _space(self) -> str:
+        return f"{self.input_text}, each standardized" if self.standardize else self.input_text
+
 
 def _too_few_rows(found: int, wanted: str) -> DataError:
     return DataError(f"train has {counted(found, 'row')} with no NULL, too few for {wanted}. Impute the inputs first.")
@@ -42,6 +51,13 @@ class PCA(_Geometric):
     """
 
     name = "pca"
+    glossary: ClassVar = {
+        **_STANDARDIZED,
+        "loadings": "The input's weight in each component.",
+        "explained_variance": "The variance of each component in train and, as a ratio, its share of the whole.",
+        "rounding": "A component that is within this of 0 counts as 0.",
+    }
+    by_input = ("mean", "scale", "loadings")
 
     components: Annotated[int, Field(ge=1)] | Annotated[float, Field(gt=0, lt=1)] | None = Field(
         None, description="How many to keep or, below 1, the share of the variance to explain. By default, all."
@@ -109,6 +125,13 @@ class PCA(_Geometric):
             call("dot", *outputs, weights=row, bias=mean) for row, mean in zip(weights.T, params["mean"], strict=True)
         ]
 
+    def describe(self) -> str:
+        if isinstance(self.components, float):
+            share = percent(self.components)
+            return sentence(f"The principal components that explain {share} of the train variance of {self._space}")
+        kept = f"first {counted(self.components, 'principal component')}" if self.components else "principal components"
+        return sentence(f"The {kept} of {self._space}")
+
 
 def _signed(loadings: Floats) -> Floats:
     """Each row with its greatest entry positive. Of entries that differ only by rounding, the first decides."""
@@ -125,6 +148,13 @@ class KMeans(_Geometric):
     """
 
     name = "kmeans"
+    glossary: ClassVar = {
+        **_STANDARDIZED,
+        "centers": "Each cluster's centre, after any scaling. They are numbered from 1 here, and from 0 as labels.",
+        "sizes": "The train rows in each cluster.",
+        "inertia": "The sum of the train rows' squared distances from their centres.",
+    }
+    by_input = ("mean", "scale", "centers")
 
     clusters: int = Field(8, ge=2, le=limits.FEATURE_COLUMNS, description="How many clusters to find.")
     output: Literal["label", "distances"] = Field("label", description="One column, or one for each cluster.")
@@ -175,3 +205,8 @@ class KMeans(_Geometric):
         if self.output == "label":
             return call("nearest", *point, centers=params["centers"])
         return [(str(n), call("distance", *point, center=center)) for n, center in enumerate(params["centers"], 1)]
+
+    def describe(self) -> str:
+        result = "The nearest of" if self.output == "label" else "The distance to each of"
+        search = f"{counted(self.n_init, 'start')} of up to {counted(self.max_iter, 'round')}, seed {self.seed}"
+        return sentence(f"{result} the {self.clusters:,} train clusters that k-means ({search}) finds in {self._space}")

@@ -19,6 +19,7 @@ from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Param
 from featurestore.transforms.fitting import floats, is_constant, quietly, sample
 from featurestore.transforms.needs import Need, Stat
 from featurestore.transforms.values import clamp, number
+from featurestore.transforms.wording import literal, sentence
 
 # The logarithms between which a power is usable. Below, it vanishes beside 1. Above, it nears the limit of a float32.
 _SMALLEST_LOG, _LARGEST_LOG = -10, 60
@@ -57,6 +58,12 @@ class Log(NumberTransform):
         natural = outputs[0] * math.log(self.base)
         return [call("expm1", natural) if self.offset == 1 else call("exp", natural) - self.offset]
 
+    def describe(self) -> str:
+        kind = "natural" if self.base == math.e else f"base-{literal(self.base)}"
+        return sentence(
+            f"The {kind} logarithm of {self.input_text}", self.offset and f"after adding {literal(self.offset)}"
+        )
+
 
 class Power(NumberTransform):
     """`x` raised to a power: a square, a root or a reciprocal. A negative number has a cube root, but no other."""
@@ -93,6 +100,12 @@ class Power(NumberTransform):
             return [call("sign", y) * call("pow", call("abs", y), 1 / self.exponent)]
         return [call("case", call("ge", y, 0.0), call("pow", y, 1 / self.exponent), const(None, "float"))]
 
+    def describe(self) -> str:
+        names: dict[float, str] = {0.5: "square root", 2: "square", 3: "cube", -1: "reciprocal"}
+        if name := "cube root" if self._is_cube_root else names.get(self.exponent):
+            return sentence(f"The {name} of {self.input_text}")
+        return sentence(f"The value of {self.input_text} to the power of {literal(self.exponent)}")
+
 
 class _FittedPower(NumberTransform):
     """A power whose exponent, `lambda`, makes the train values most nearly normal.
@@ -104,6 +117,10 @@ class _FittedPower(NumberTransform):
 
     # What is added to a value's size before its logarithm is taken.
     offset: ClassVar[float]
+    glossary: ClassVar = {
+        "lambda": "The exponent.",
+        "centre": "Values are measured against this one first, so that the power keeps their digits.",
+    }
 
     shift: float = Field(0, description="Added to each value first.")
 
@@ -175,6 +192,13 @@ class _FittedPower(NumberTransform):
         if (centre := params.get("centre")) is None:
             return [self._textbook_inverse(y, power) - self.shift]
         return [_by_side(_uncurve, y, power, centre) * (abs(centre) + self.offset) + centre - self.shift]
+
+    def describe(self) -> str:
+        return sentence(
+            f"The {self.name.title().replace('_', '-')} power of {self.input_text}",
+            self.shift and f"after adding {literal(self.shift)}",
+            "with the exponent that makes the train values most nearly normal",
+        )
 
 
 class BoxCox(_FittedPower):
@@ -303,3 +327,10 @@ class Polynomial(RowTransform):
                 f"degree {self.degree} of {counted(width, 'input')} gives {terms:,} columns, "
                 f"and the limit is {limits.FEATURE_COLUMNS:,}. Lower `degree`, or give fewer inputs."
             )
+
+    def describe(self) -> str:
+        return sentence(
+            f"Every product of {self.input_text} with up to {counted(self.degree, 'factor')}",
+            self.interaction_only and "none of them repeated",
+            self.bias and "and a column of ones",
+        )

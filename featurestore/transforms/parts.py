@@ -13,6 +13,7 @@ from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Param
 from featurestore.transforms.fitting import learned
 from featurestore.transforms.needs import Need, Stat
 from featurestore.transforms.values import cast, number, numbered
+from featurestore.transforms.wording import joined, literal, ordinal, sentence
 
 
 class _TextTransform(ColumnTransform):
@@ -41,6 +42,12 @@ class SplitText(_TextTransform):
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return call("split_part", self._text(inputs), separator=self.separator, part=self.part)
 
+    def describe(self) -> str:
+        end = " from the end" if self.part < 0 else ""
+        return sentence(
+            f"The {ordinal(abs(self.part))} part{end} of {self.input_text}", f"split at {literal(self.separator)}"
+        )
+
 
 class Extract(_TextTransform):
     """The first match of a regular expression, or its first group if it has one. It is NULL if nothing matches."""
@@ -51,6 +58,11 @@ class Extract(_TextTransform):
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         return call("extract", self._text(inputs), pattern=self.pattern)
+
+    def describe(self) -> str:
+        return sentence(
+            f"The first match of the pattern {self.pattern} in {self.input_text}", "or its first group if it has one"
+        )
 
 
 class JoinText(RowTransform):
@@ -64,6 +76,9 @@ class JoinText(RowTransform):
         self.require_categories(inputs["input"])
         parts = [part for column in inputs["input"] for part in (self.separator, cast(column.expr, "string"))]
         return call("concat", *parts[1:])
+
+    def describe(self) -> str:
+        return sentence(f"The text of {self.input_text}", f"joined by {literal(self.separator)}")
 
 
 Part = Literal["year", "quarter", "month", "week", "day", "day_of_week", "day_of_year", "hour", "minute", "second"]
@@ -102,6 +117,10 @@ class DateParts(ColumnTransform):
         self.require(inputs["input"], TEMPORAL, needs="dates or times", instead=instead)
         return [(part, call("date_part", inputs.x, part=part, timezone=self.timezone)) for part in self.parts]
 
+    def describe(self) -> str:
+        parts = joined(part.replace("_", " ") for part in self.parts)
+        return sentence(f"The {parts} of {self.input_text}", f"in the time zone {self.timezone}")
+
 
 class Cyclical(ColumnTransform):
     """A number that wraps round, such as an hour, as a point on a circle: the columns `sin` and `cos`."""
@@ -114,6 +133,11 @@ class Cyclical(ColumnTransform):
         self.require_numbers(inputs["input"])
         angle = number(inputs.x) * math.tau / self.period
         return [("sin", call("sin", angle)), ("cos", call("cos", angle))]
+
+    def describe(self) -> str:
+        return sentence(
+            f"The sine and cosine of {self.input_text}", f"on a circle of which one turn is {literal(self.period)}"
+        )
 
 
 class Unpack(ColumnTransform):
@@ -150,3 +174,6 @@ class Unpack(ColumnTransform):
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         vector = Vector("float", (inputs.x,), "unpack", params["length"], {})
         return list(zip(numbered(vector.width), vector.elements(), strict=True))
+
+    def describe(self) -> str:
+        return sentence(f"A column for each position in the lists of {self.input_text}")

@@ -15,6 +15,7 @@ from featurestore.transforms.fitting import finite, floats, is_constant, learned
 from featurestore.transforms.maths import NumberTransform
 from featurestore.transforms.needs import Aggregate, Moments, Need, Quantiles, Sample, Stat
 from featurestore.transforms.values import clamp, number, unless_null, zero_within
+from featurestore.transforms.wording import literal, sentence
 
 # How near to 0 and 1 a probability may come before its normal quantile is taken, as in scikit-learn.
 _TAIL = 1e-7
@@ -25,6 +26,10 @@ class _Scaler(NumberTransform):
 
     # The name of the parameter that holds the centre.
     centre: ClassVar[str]
+    glossary: ClassVar = {
+        "scale": "What the distance from the centre is divided by. It is 1 if the train values do not vary.",
+        "rounding": "A distance from the centre that is within this counts as 0.",
+    }
 
     def _params(self, centre: float, spread: float | None, low: float, high: float) -> Params:
         """`low` and `high` are the values between which the spread was measured."""
@@ -80,6 +85,9 @@ class Standardize(_Scaler):
         mean, variance = _weighted(*results["moments"]) if is_weighted else (results["mean"], results["var_pop"])
         return self._params(mean, variance and math.sqrt(variance), low, high)
 
+    def describe(self) -> str:
+        return sentence(f"How many train standard deviations {self.input_text} is above its train mean")
+
 
 def _weighted(count: int, means: Floats, covariances: Floats) -> tuple[float, float]:
     """The weighted mean and variance of x, from the moments of x, w * x and w.
@@ -120,6 +128,10 @@ class MinMax(_Scaler):
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
         return super().invert(inputs, [outputs[0] - self.range[0]], params)
 
+    def describe(self) -> str:
+        low, high = map(literal, self.range)
+        return sentence(f"The value of {self.input_text}", f"scaled so that the train values run from {low} to {high}")
+
 
 class MaxAbs(NumberTransform):
     """Divides by the greatest absolute train value, so that zero stays zero."""
@@ -138,6 +150,9 @@ class MaxAbs(NumberTransform):
     def invert(self, inputs: Inputs, outputs: Sequence[Expr], params: Params) -> Sequence[Expr]:
         return [outputs[0] * params["scale"]]
 
+    def describe(self) -> str:
+        return sentence(f"The value of {self.input_text}", "divided by its greatest absolute train value")
+
 
 class RobustScale(_Scaler):
     """`(x - median) / IQR`, which outliers hardly move. With no spread beyond rounding, the scale is 1."""
@@ -151,6 +166,9 @@ class RobustScale(_Scaler):
     def fit(self, results: Results) -> Params:
         lower, median, upper = learned(results["quartiles"])
         return self._params(median, upper - lower, lower, upper)
+
+    def describe(self) -> str:
+        return sentence(f"How many train interquartile ranges {self.input_text} is above its train median")
 
 
 class MeanNormalize(_Scaler):
@@ -166,11 +184,15 @@ class MeanNormalize(_Scaler):
         low, high = _extremes(results)
         return self._params(results["mean"], high - low, low, high)
 
+    def describe(self) -> str:
+        return sentence(f"How far {self.input_text} is above its train mean", "as a share of its train range")
+
 
 class QuantileScale(NumberTransform):
     """Replaces a value by its place among the train values, giving a uniform or a normal distribution."""
 
     name = "quantile_scale"
+    glossary: ClassVar = {"quantiles": "The train values at evenly spaced shares, from the least to the greatest."}
 
     output: Literal["uniform", "normal"] = Field("uniform", description="The distribution to give.")
     quantiles: int = Field(
@@ -205,6 +227,10 @@ class QuantileScale(NumberTransform):
             share = call("normal_cdf", share)
             share = call("case", call("lt", share, _TAIL), 0.0, call("gt", share, 1 - _TAIL), 1.0, share)
         return [call("interpolate", share, xs=np.linspace(0, 1, len(quantiles)).tolist(), ys=quantiles)]
+
+    def describe(self) -> str:
+        scale = "from 0 to 1" if self.output == "uniform" else "as a normal score"
+        return sentence(f"The place of {self.input_text} among up to {self.quantiles:,} of its train quantiles", scale)
 
 
 def _shares(count: int) -> Floats:
@@ -241,6 +267,8 @@ class Normalize(RowTransform):
     """
 
     name = "normalize"
+    glossary: ClassVar = {"norms": "What each input is divided by."}
+    by_input = ("norms",)
 
     norm: Literal["l2", "l1", "max"] = Field(
         "l2", description="The length: Euclidean, the sum of absolute values, or the greatest absolute value."
@@ -287,3 +315,8 @@ class Normalize(RowTransform):
         else:
             norm = unless_null(call("sum", *sizes), call("greatest", *sizes))
         return call("case", call("eq", norm, 0.0), const(1.0), norm)
+
+    def describe(self) -> str:
+        length = {"l2": "Euclidean length", "l1": "sum of absolute values", "max": "greatest absolute value"}[self.norm]
+        divisor = f"their {length} in the row" if self.axis == "rows" else f"its own {length} over the train rows"
+        return sentence(f"The values of {self.input_text}", f"each divided by {divisor}")

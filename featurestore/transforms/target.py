@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Param
 from featurestore.transforms.fitting import counts, finite, known, learned, limit_width, quietly
 from featurestore.transforms.needs import Grouped, Need, Stat
 from featurestore.transforms.values import number, suffix, unless_null
+from featurestore.transforms.wording import literal, sentence
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,14 @@ class TargetEncode(ColumnTransform):
     """
 
     name = "target_encode"
+    glossary: ClassVar = {
+        "value": "Learned from all of train. Validation rows, test rows and new rows get it.",
+        "without_fold_N": "Learned without the train rows of fold N. Those rows get it, so none sees its own label.",
+        "prior": "The mean label, which a category that is not in the table gets.",
+        "class_N": "For the class at position N of `classes`, from 0.",
+        "positive_class": "The class whose share is given.",
+        "squares": "The sum of the labels' squared distances from their mean.",
+    }
 
     smoothing: Literal["auto"] | Annotated[float, Field(ge=0)] = Field(
         "auto", description="How many rows the prior counts for. `auto` weighs it by each category's variance."
@@ -206,6 +215,16 @@ class TargetEncode(ColumnTransform):
         left_out = call("coalesce", self._shrink(own, whole), whole.mean)
         plain = lookup(table, keys, f"{prefix}value", prior[f"{prefix}value"])
         return call("case", call("is_null", DRAW), plain, left_out + origin if origin else left_out)
+
+    def describe(self) -> str:
+        amount = "share of each class" if self.classes else "mean"
+        weight = "as its variance warrants" if self.smoothing == "auto" else f"by {literal(self.smoothing)} rows' worth"
+        hidden = f"fold of {self.folds}" if self.method == "cross_fit" else "label"
+        return sentence(
+            f"The {amount} of the label in the train rows that have the row's value of {self.input_text}",
+            self.smoothing and f"drawn towards that of all train rows {weight}",
+            f"leaving out a train row's own {hidden}",
+        )
 
 
 def _origin(means: Floats) -> float:

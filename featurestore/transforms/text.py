@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Param
 from featurestore.transforms.fitting import limit_width, sample
 from featurestore.transforms.needs import Need
 from featurestore.transforms.values import number, numbered
+from featurestore.transforms.wording import sentence
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -60,6 +61,9 @@ class TextStats(_OfText):
         shares = [(name, size(kind) / call("greatest", length, 1.0)) for name, kind in _KINDS.items()]
         return [("length", length), ("words", size("x", initials)), *shares]
 
+    def describe(self) -> str:
+        return sentence(f"The length, word count and shares of digits, capitals and punctuation of {self.input_text}")
+
 
 class Tfidf(_OfText):
     """How much each term marks out a text: a column for each term, or `components` that sum the terms up.
@@ -69,6 +73,11 @@ class Tfidf(_OfText):
     """
 
     name = "tfidf"
+    glossary: ClassVar = {
+        "texts": "How many train texts it learned from.",
+        "idf": "The term's inverse document frequency, which is higher the fewer train texts hold it.",
+        "loadings": "How much the term's weight adds to each component.",
+    }
 
     analyzer: Unit = Field(
         "word",
@@ -176,6 +185,16 @@ class Tfidf(_OfText):
         vector = Vector("float", (self._text(inputs),), "tfidf", len(suffixes), options, table)
         return list(zip(suffixes, vector.elements(), strict=True))
 
+    def describe(self) -> str:
+        unit = {"word": "words", "char": "characters", "char_wb": "characters within a word"}[self.analyzer]
+        sizes = " to ".join(map(str, dict.fromkeys(self.ngrams)))
+        terms = "words" if (unit, sizes) == ("words", "1") else f"runs of {sizes} {unit}"
+        return sentence(
+            f"The TF-IDF weights of the {terms} in {self.input_text}",
+            self.max_terms and f"for the {self.max_terms:,} most frequent in train",
+            self.components and f"reduced to {counted(self.components, 'component')}",
+        )
+
 
 class TextEmbed(_OfText):
     """A text's meaning as numbers, from a pretrained sentence model, scaled to a length of 1. Suffixes count from 1.
@@ -215,6 +234,14 @@ class TextEmbed(_OfText):
         options = self.model_dump(exclude={"input"}) | {"model": files.name, "digest": files.digest}
         vector = Vector("float", (text,), "text_embed", width, options, folders=(self._folder or Path.cwd(),))
         return list(zip(numbered(width), vector.elements(), strict=True))
+
+    def describe(self) -> str:
+        pooled = "the mean of its tokens' vectors" if self.pooling == "mean" else "its first token's vector"
+        return sentence(
+            f"The embedding of {self.input_text} by the model {self.model} ({self.weights})",
+            f"as {pooled}",
+            f"reading up to {self.max_tokens:,} tokens",
+        )
 
 
 def _truncated_svd(weights: csr_array, components: int) -> Floats:
