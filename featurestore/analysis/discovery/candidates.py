@@ -6,14 +6,13 @@ from itertools import combinations
 from typing import Any
 
 from featurestore.analysis.discovery.definitions import Candidate, Series, identifier, literal
-from featurestore.analysis.discovery.reach import WINDOWS, Events, Field, Reach
+from featurestore.analysis.discovery.reach import MOST_GROUPS, WINDOWS, Events, Field, Reach
 from featurestore.expr.arrow import Floats
 from featurestore.expr.nodes import TEMPORAL
 
 # Candidates that the leak rules accept or refuse together.
 Family = list[Candidate]
 
-_MOST_GROUPS = 8
 _MOST_CLASSES = 5
 _TELLING_VALUES = 9
 _COMMON_VALUES = 4
@@ -40,9 +39,7 @@ class Candidates:
         for events in self._events:
             yield from self._history(events)
             yield from (self._by_value(events, *each) for each in events.common_values(_COMMON_VALUES))
-        key = [each for each in reach.groups if each.column in reach.job.graph.source(reach.own).key]
-        groups = sorted(reach.groups, key=lambda each: each.source != reach.own)[:_MOST_GROUPS]
-        for by in dict.fromkeys([*([tuple(key)] if key else []), *((each,) for each in groups)]):
+        for by in dict.fromkeys([*reach.keys, *combinations(reach.groups[:MOST_GROUPS], 1)]):
             for events in reach.own_events(by):
                 yield from self._past_labels(events)
                 yield from self._history(events)
@@ -115,12 +112,11 @@ class Candidates:
     def _rows_of(self, events: Events) -> Series:
         """The events as things to count. Their key is a value that none of them lacks."""
         name, field = next(iter(events.by.items()))
-        key = field.candidate if events.source == self._reach.own else self._namer.column(events.source.name, name)
+        is_looked_up = events.source == self._reach.own != field.source
+        key = field.candidate if is_looked_up else self._namer.column(events.source.name, name)
         return self._series(events, key, is_number=False)
 
     def _history(self, events: Events) -> Iterator[Family]:
-        if self._reach.job.graph.source(events.source).keys_of:  # a grid's own rows tell nothing
-            return
         aggregate, windows = self._namer.aggregate, events.windows
         yield self._counts(self._rows_of(events))
         middle = windows[len(windows) // 2]
@@ -162,10 +158,14 @@ class Candidates:
             outcome, name = job.graph[link.key].settings, link.key.name
             settings = {setting: outcome.get(setting) for setting in ("input", "over", "by", "where")}
             sources = job.graph.closure([link.key])
-            windows = next((each.windows for each in self._events if each.source in sources), [outcome["within"]])
+            same = next((each for each in self._events if each.source in sources), None)
             value, events = str(outcome["input"]).rpartition(".")[2], f"earlier events of the kind that {name} counts"
+            windows = same.windows if same else [outcome["within"]]
             series = Series(f"past_{name}", value, events, settings, (), windows, is_number=True)
-            yield self._counts(series)
+            if same and not (settings["where"] or settings["by"]):  # they are all of that source's events
+                series = replace(series, stem=(rows := self._rows_of(same)).stem, events=rows.events)
+            else:
+                yield self._counts(series)
             yield [self._namer.aggregate(series, "sum", window) for window in windows]
 
     def _past_labels(self, events: Events) -> Iterator[Family]:
@@ -173,6 +173,8 @@ class Candidates:
         job, namer = self._reach.job, self._namer
         review = job.review(self._reach.layout)
         if not review.outcomes and not job.graph.source(self._reach.own).available:
+            return
+        if not all(self._reach.can_serve(self._reach.own, each) for each in self._reach.label_sources):
             return
         for key, part in review.plain_label:
             name = "_".join(filter(None, [key.name, part]))

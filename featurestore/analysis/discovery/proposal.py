@@ -64,8 +64,8 @@ class Proposal:
         return f"{found}. That fails the test at {LEVEL:.0%} (p = {p_value:.2g}), so nothing is proposed."
 
     def text(self, notes: Sequence[str]) -> str:
-        lines = [*_comment(f"{FOUND} for the set {self.training_set}. {self.conclusion}")]
-        lines += [line for note in notes for line in _comment(note)]
+        header = [f"{FOUND} for the set {self.training_set}.", self.conclusion, *notes]
+        lines = [line for each in header for line in _comment(each)]
         return "\n".join([*lines, *(self._definitions() if self.passes else ())]) + "\n"
 
     def _definitions(self) -> Iterator[str]:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -17,10 +18,11 @@ import pyarrow.compute as pc
 
 from featurestore.analysis.discovery.definitions import Candidate, Namer
 from featurestore.build.job import Job
-from featurestore.build.ranking.columns import Codes, sample, undictionary
+from featurestore.build.ranking.columns import Codes, codes, sample, undictionary
 from featurestore.definitions.binder import Binder
 from featurestore.definitions.joins import look_up_other_sources
 from featurestore.definitions.layout import SetLayout
+from featurestore.definitions.source import SourceSettings
 from featurestore.definitions.version import Key
 from featurestore.durations import microseconds
 from featurestore.engine.keys import group_numbers
@@ -35,7 +37,8 @@ WINDOWS = (
     "730d", "1825d",
 )  # fmt: skip
 _FIRST_WINDOWS = 4
-_MOST_EVENTS = 300_000
+_MOST_EVENTS, _BYTES_PER_EVENT = 300_000, 2_000
+MOST_GROUPS = 8
 # The longest window holds about this many of a key's events.
 _LONGEST_IN_GAPS = 3_000
 _IDENTIFIER = re.compile(r"(^|[\W_])(id|ID|Id)$|[a-z]I[dD]$")
@@ -77,9 +80,9 @@ class Events:
     def telling_values(self, residuals: Floats, count: int) -> list[tuple[Field, bool | int | str]]:
         """The values of categories whose events come most often before the rows that the model gets wrong."""
         scored = []
-        for field, (values, rows, codes) in self._sightings.items():
-            sizes = np.bincount(codes, minlength=len(values))
-            sums = np.array([np.bincount(codes, each[rows], len(values)) for each in residuals.T])
+        for field, (values, rows, places) in self._sightings.items():
+            sizes = np.bincount(places, minlength=len(values))
+            sums = np.array([np.bincount(places, each[rows], len(values)) for each in residuals.T])
             # A value that most rows have seen tells as much by its absence.
             scores = np.square(sums).sum(axis=0) / (sizes * (1 - sizes / len(residuals)) + 5)
             best = np.argsort(-scores, kind="stable")[: max(count // 3, 1)]
@@ -88,8 +91,8 @@ class Events:
 
     def common_values(self, count: int) -> Iterator[tuple[Field, bool | int | str]]:
         """The commonest values of each category that has few."""
-        for field, (values, _, codes) in self._sightings.items():
-            best = np.argsort(-np.bincount(codes), kind="stable")[: count if len(values) <= 10 else 0]
+        for field, (values, _, places) in self._sightings.items():
+            best = np.argsort(-np.bincount(places), kind="stable")[: count if len(values) <= 10 else 0]
             yield from ((field, values[int(code)].as_py()) for code in best)
 
     @cached_property
@@ -98,8 +101,8 @@ class Events:
         found = {}
         for field, column in self.categories.items():
             if len(values := column.unique().drop_null()) > 1:
-                codes = pc.index_in(column, values).fill_null(-1).to_numpy()
-                pairs = pd.unique((self.seen_by * len(values) + codes)[codes >= 0])
+                places = pc.index_in(column, values).fill_null(-1).to_numpy()
+                pairs = pd.unique((self.seen_by * len(values) + places)[places >= 0])
                 found[field] = values, *np.divmod(pairs, len(values))
         return found
 
@@ -141,13 +144,18 @@ class Reach:
         self._rows: Mask = np.zeros(job.snapshot_of(self.own).rows, bool)
         self._rows[positions] = True
         self._label_columns = set() if self._review.outcomes else {each.part for each in self._review.label_inputs}
-        usable, self._matchable = self._own_fields({self._find(name, [self.own])[1] for name in known})
+        usable, self._matchable, late = self._own_fields({self._find(name, [self.own])[1] for name in known})
         looked_up = self._looked_up(self.own, self._matchable)
         self._matchable += looked_up
-        self.values = self._read(self.own, self._matchable, self._rows)
-        self.fields = [*usable, *looked_up]
-        # The categories that several rows share.
-        self.groups = [each for each in self._matchable if self._is_shared(each)]
+        self.values = self._read(self.own, [*self._matchable, *filter(lambda each: each.is_category, late)], self._rows)
+        # The categories that several rows share, with the row's own first.
+        shared = [each for each in self._matchable if self._is_shared(each)]
+        stand_ins = self._stand_ins(late, [each for each in shared if each.source == self.own][:MOST_GROUPS])
+        self.groups = sorted([*shared, *stand_ins], key=lambda each: each.source != self.own)
+        self.fields = [*usable, *stand_ins, *looked_up]
+        # Those of the row's columns that together name a thing, as its key does.
+        key = tuple(each for each in shared if each.source == self.own and each.column in self._source(self.own).key)
+        self.keys = list(dict.fromkeys(filter(None, [key, *stand_ins.values()])))
 
     def second_lookups(self) -> Iterator[Field]:
         """The columns of the tables whose keys the rows have to look up first."""
@@ -158,7 +166,7 @@ class Reach:
     def events(self) -> Iterator[Events]:
         """The events of each other source that the rows have the keys of."""
         for source, by in self._joins():
-            if not self.job.graph.source(source).time:
+            if not self._source(source).time:
                 if self._is_unique(source, list(by)):
                     continue
                 if self.time and not self._untimed:
@@ -168,15 +176,24 @@ class Reach:
                     )
                     continue
             columns = self._columns(source)
-            fields = [each for each in (*columns, *self._looked_up(source, columns)) if each.column not in by]
+            looked_up = [each for each in self._looked_up(source, columns) if self.can_serve(source, each.source)]
+            fields = [each for each in (*columns, *looked_up) if each.column not in by]
             yield from self._events(source, by, fields or columns[:1])
 
     def own_events(self, by: Sequence[Field]) -> Iterator[Events]:
         """The earlier rows of the set's own source that agree with a row in some fields."""
-        if self.time:
+        if self.time and not self._source(self.own).keys_of and all(self.can_serve(self.own, f.source) for f in by):
             keys = {each.candidate for each in self._matchable if each.is_key}
             fields = [each for each in self._columns(self.own) if each.is_number and each.candidate not in keys]
-            yield from self._events(self.own, {each.candidate.stem: each for each in by}, fields, list(by))
+            names = [each.column if each.source == self.own else each.candidate.stem for each in by]
+            yield from self._events(self.own, dict(zip(names, by, strict=True)), fields, by)
+
+    def can_serve(self, events: Key, read: Key) -> bool:
+        """Whether events can read another source online, where those of a live source can read only untimed ones."""
+        return events == read or self._source(events).refresh != "live" or not self._source(read).time
+
+    def _source(self, key: Key) -> SourceSettings:
+        return self.job.graph.source(key)
 
     def _find(self, reference: str, sources: Sequence[Key]) -> tuple[str, str | None]:
         """The source and the column that `source.column`, `source`, or a column of the set's own source stands for."""
@@ -190,9 +207,9 @@ class Reach:
             return reference, None
         raise NotFoundError(f"source '{name}' has no column '{column}'.{suggest(column, [*columns, *by_name])}")
 
-    def _own_fields(self, known: Collection[str | None]) -> tuple[list[Field], list[Field]]:
-        """The row's columns that features may be made of, and those that history may be matched by."""
-        graph, settings, source = self.job.graph, self.layout.settings, self.job.graph.source(self.own)
+    def _own_fields(self, known: Collection[str | None]) -> tuple[list[Field], list[Field], list[Field]]:
+        """The row's columns that features may be made of, that history may be matched by, and that may come late."""
+        graph, settings, source = self.job.graph, self.layout.settings, self._source(self.own)
 
         def behind(references: Sequence[str | None]) -> set[str]:
             links = [self.layout.link(each) for each in references if each]
@@ -215,19 +232,43 @@ class Reach:
             if not any("agg" in graph[key].settings for key in graph.closure(self.layout.keys([reference])))
         ]
         vouched = {*behind(plain), *(fold(name or "") for name in (*known, source.time))}
-        if source.available not in (None, source.time):
-            doubtful = [each for each in fields if fold(each.column) not in {*vouched, *self._keys, *kept}]
-            fields = [each for each in fields if each not in doubtful]
-            if doubtful:
-                self.notes.append(
-                    f"Rows of '{self.own.name}' are `available` after their time, so these were read only of earlier "
-                    f"rows: {listed((each.column for each in doubtful), 20)}. Name those known in time with --known."
-                )
+        is_late = source.available not in (None, source.time)
+        if late := [each for each in fields if is_late and fold(each.column) not in {*vouched, *self._keys, *kept}]:
+            fields = [each for each in fields if each not in late]
+            self.notes.append(
+                f"Rows of '{self.own.name}' are `available` after their time, so these were read only of earlier "
+                f"rows: {listed((each.column for each in late), 20)}. Name those known in time with --known."
+            )
         fields = [replace(each, is_key=True) if fold(each.column) in kept - vouched else each for each in fields]
-        return [each for each in fields if fold(each.column) not in kept - vouched], fields
+        return [each for each in fields if fold(each.column) not in kept - vouched], fields, late
+
+    def _stand_ins(self, late: Sequence[Field], known: Sequence[Field]) -> dict[Field, tuple[Field, ...]]:
+        """For categories that may come late, their value in the last row that agrees in one or two `known` ones.
+
+        Each is given with the fields that foretell it best, and only if they do so for most rows.
+        """
+        if not (late := [each for each in late if self._is_shared(each)]) or not known:
+            return {}
+        order = np.argsort(_instants(self._raw(self.own, [self.time or ""], self._rows)[0]), kind="stable")
+        rows = pd.DataFrame({at: codes(self.values[each])[order] for at, each in enumerate(late)})
+        groups = {
+            by: group_numbers([self.values[each] for each in by])[order]
+            for by in (*combinations(known, 1), *combinations(known, 2))
+        }
+        shares = [(rows.groupby(each).shift() == rows).mean() for each in groups.values()]
+        found = {}
+        for field, foretold in zip(late, np.transpose(shares), strict=True):
+            if foretold.max() > 0.5:
+                by = list(groups)[foretold.argmax()]
+                names, column = [each.column for each in by], field.candidate
+                words = f"the {field.column} of the last row with the same {' and '.join(names)}"
+                settings = {"transform": "aggregate", "input": column.name, "by": names, "agg": "last"}
+                last = replace(field, candidate=self.namer.feature(f"last_{field.column}", words, [], **settings))
+                self.values[last], found[last] = self.values[field], by
+        return found
 
     def _columns(self, source: Key) -> list[Field]:
-        settings, snapshot = self.job.graph.source(source), self.job.snapshot_of(source)
+        settings, snapshot = self._source(source), self.job.snapshot_of(source)
         roles = (*settings.id, settings.available, settings.valid_to, settings.deleted)
         skipped = {fold(name) for name in roles if name} - {fold(name or "") for name in (settings.time, *settings.key)}
         return [
@@ -243,15 +284,14 @@ class Reach:
         return fold(name) in self._keys or bool(_IDENTIFIER.search(name))
 
     def _is_shared(self, field: Field) -> bool:
-        values = self.values[field]
-        return field.is_category and 1 < len(values.unique()) <= len(values) / 2
+        return field.is_category and 1 < len(self.values[field].unique()) <= len(self.values[field]) / 2
 
     def _joins(self) -> Iterator[tuple[Key, dict[str, Field]]]:
         """Each other source, by its own key if the rows have that, and else by theirs."""
         for source in self._others:
             theirs = {fold(name): name for name in self.job.snapshot_of(source).columns}
             ours = {fold(each.column): each for each in reversed(self._matchable) if each.source != source}
-            for key in (self.job.graph.source(source).key, self.job.graph.source(self.own).key):
+            for key in (self._source(source).key, self._source(self.own).key):
                 if key and all(fold(name) in ours and fold(name) in theirs for name in key):
                     yield source, {theirs[fold(name)]: ours[fold(name)] for name in key}
                     break
@@ -260,16 +300,18 @@ class Reach:
         """The columns of the sources that hold one row, or one at a time, for some of `fields`."""
         found, names = [], {fold(each.column) for each in fields}
         for source in self._others:
-            settings = self.job.graph.source(source)
+            settings = self._source(source)
             key = set(map(fold, settings.key))
             # Events that share a key are siblings, and say nothing of each other.
-            is_sibling = rows != self.own and key == set(map(fold, self.job.graph.source(rows).key))
+            is_sibling = rows != self.own and key == set(map(fold, self._source(rows).key))
             if source == rows or not key or not key <= names or is_sibling or not self._can_look_up(source):
                 continue
+            # The newest value of a column that the rows have too is seldom more than a stale copy of theirs.
+            repeated = set(map(fold, self.job.snapshot_of(rows).columns)) if settings.time else key
             columns = [
                 self._lookup(each)
                 for each in self._columns(source)
-                if fold(each.column) not in key and each.type not in TEMPORAL
+                if fold(each.column) not in repeated and each.type not in TEMPORAL
             ]
             with suppress(DataError, DefinitionError):  # such as keys of another type
                 self._read(rows, columns[:1], np.zeros(self.job.snapshot_of(rows).rows, bool))
@@ -277,66 +319,73 @@ class Reach:
         return found
 
     def _can_look_up(self, source: Key) -> bool:
-        settings = self.job.graph.source(source)
+        settings = self._source(source)
         if settings.time:  # a lookup of the label's source can find the very event that the label counts
             return source not in self.label_sources
         return bool(settings.key) and self._is_unique(source, settings.key)
 
     def _lookup(self, field: Field, by: dict[str, Field] | None = None) -> Field:
         source, reads = field.source.name, [each.candidate for each in (by or {}).values()]
-        words = f"the {'latest ' * bool(self.job.graph.source(field.source).time)}{field.column} in {source}"
+        words = f"the {'latest ' * bool(self._source(field.source).time)}{field.column} in {source}"
         matching = {name: each.candidate.stem for name, each in by.items()} if by else None
         settings = {"transform": "lookup", "input": field.candidate.name, "by": matching}
         return replace(field, candidate=self.namer.feature(f"{source}_{field.column}", words, reads, **settings))
 
     def _is_unique(self, source: Key, names: Sequence[str]) -> bool:
-        keys = pa.table(self._raw(source, names), names=list(names)).drop_null()
+        """By a sample, if the source is large. Should that miss a repeat, the lookup is refused when it is tried."""
+        chosen = self._sample(np.ones(self.job.snapshot_of(source).rows, bool), len(names))
+        keys = pa.table(self._raw(source, names, chosen), names=list(names)).drop_null()
         return len(np.unique(group_numbers(keys.columns))) == len(keys)
+
+    def _sample(self, rows: Mask, width: int) -> Mask:
+        return sample(rows, min(_MOST_EVENTS, self.job.backend.settings.memory_limit // _BYTES_PER_EVENT), width)
 
     def _events(
         self, source: Key, by: dict[str, Field], fields: list[Field], keys: Sequence[Field] = ()
     ) -> Iterator[Events]:
-        """Nothing if no row has an event."""
-        settings = self.job.graph.source(source)
-        theirs = list(self._read(source, keys).values()) if keys else self._raw(source, list(by))
+        """Nothing if no row has an event. `keys` stand for the names in `by`, if those are not all the source's own."""
+        settings, (binder, engine) = self._source(source), self._open(source)
+        theirs = [(each.source, each.column) for each in keys] or [(source, name) for name in by]
+        theirs += [(source, name) for name in (settings.time, settings.available or settings.time) if name]
+        columns = {str(at): binder.source_column(*each) for at, each in enumerate(theirs)}
+        look_up_other_sources(binder, columns.values())
+        ours = [self.values[each] for each in by.values()]
+        row_times = _instants(self._raw(self.own, [self.time], self._rows)[0]) if self.time and settings.time else 1
+
+        def read(mask: Mask | None) -> Iterator[pd.DataFrame]:
+            """The key and times of events, a part at a time, since the source may not fit in memory."""
+            for part in engine.frame.parts:
+                table = undictionary(engine.rows(columns.values(), mask).collect(columns, [part]))
+                times = [*map(_instants, table.columns[len(by) :])] or [0, 0]
+                key = _key_codes(ours, table.columns[: len(by)])
+                yield pd.DataFrame({"key": key, "time": times[0], "known": np.maximum(*times)})
+
         try:
-            row_keys, event_keys = _key_codes([self.values[each] for each in by.values()], theirs)
+            eligible = np.concatenate([(each.key >= 0) & (each.known < np.max(row_times)) for each in read(None)])
         except pa.ArrowException:  # the keys are of types that cannot match
             return
-        row_times, times = np.ones(len(row_keys), np.int64), np.zeros(len(event_keys), np.int64)
-        eligible = event_keys >= 0
-        if settings.time and self.time:
-            row_times, times = self._times(self.own, self.time)[self._rows], self._times(source, settings.time)
-            eligible &= np.maximum(times, self._times(source, settings.available or settings.time)) < row_times.max()
         if not eligible.any():
             return
-        chosen = sample(eligible, min(_MOST_EVENTS, self.job.backend.settings.memory_limit // 2_000), len(fields))
-        events = pd.DataFrame({"key": event_keys[chosen], "time": times[chosen]})
+        events = pd.concat(read(chosen := self._sample(eligible, len(fields))), ignore_index=True)
         windows = _windows(events, chosen.sum() / eligible.sum()) if settings.time else [None]
         seen_by = np.full(len(events), -1)
         if categories := [each for each in fields if each.is_category]:
-            seen_by = _next_rows(events, pd.DataFrame({"key": row_keys, "time": row_times}))
+            seen_by = _next_rows(events, pd.DataFrame({"key": _key_codes(ours, ours), "time": row_times}))
         chosen[chosen] = seen_by >= 0
         yield Events(source, by, fields, windows, self._read(source, categories, chosen), seen_by[seen_by >= 0])
 
-    def _times(self, source: Key, name: str) -> Codes:
-        values = conform(self._raw(source, [name])[0], "timestamp").cast(pa.int64())
-        return np.asarray(values.fill_null(np.iinfo(np.int64).max).to_numpy())
-
-    def _raw(self, source: Key, names: Sequence[str]) -> list[pa.ChunkedArray]:
+    def _raw(self, source: Key, names: Sequence[str], rows: Mask) -> list[pa.ChunkedArray]:
         binder, engine = self._open(source)
-        return list(undictionary(engine.collect([binder.source_column(source, name) for name in names])).columns)
+        return list(undictionary(engine.collect([binder.source_column(source, name) for name in names], rows)).columns)
 
-    def _read(self, rows: Key, fields: Sequence[Field], mask: Mask | None = None) -> dict[Field, pa.ChunkedArray]:
+    def _read(self, rows: Key, fields: Sequence[Field], mask: Mask) -> dict[Field, pa.ChunkedArray]:
         if not fields:
             return {}
         binder, engine = self._open(rows)
         look_up_other_sources(binder, columns := [binder.source_column(each.source, each.column) for each in fields])
-        if mask is not None and mask.any():
-            engine, mask = engine.subset(mask, columns), None
-        elif mask is not None:  # one row shows whether the join can be made
-            engine, mask = engine.subset(np.arange(len(mask)) == 0, columns), np.zeros(1, bool)
-        return dict(zip(fields, undictionary(engine.collect(columns, mask)).columns, strict=True))
+        # With no row chosen, one still shows whether the joins can be made.
+        table = engine.subset(mask if mask.any() else np.arange(len(mask)) == 0, columns).collect(columns)
+        return dict(zip(fields, undictionary(table[: np.count_nonzero(mask)]).columns, strict=True))
 
     def _open(self, source: Key) -> tuple[Binder, LocalEngine]:
         if source not in self._engines:
@@ -346,8 +395,13 @@ class Reach:
         return self._engines[source]
 
 
-def _key_codes(ours: Sequence[pa.ChunkedArray], theirs: Sequence[pa.ChunkedArray]) -> tuple[Codes, Codes]:
-    """A number for each row's key and each event's. It is -1 for an event whose key no row has."""
+def _instants(times: pa.ChunkedArray) -> Codes:
+    """Microseconds since 1970. NULL is later than any time."""
+    return np.asarray(conform(times, "timestamp").cast(pa.int64()).fill_null(np.iinfo(np.int64).max).to_numpy())
+
+
+def _key_codes(ours: Sequence[pa.ChunkedArray], theirs: Sequence[pa.ChunkedArray]) -> Codes:
+    """For each of `theirs`, the number of its key among the distinct keys in `ours`, or -1."""
     rows, events = np.zeros(len(ours[0]), np.int64), np.zeros(len(theirs[0]), np.int64)
     for own, other in zip(ours, theirs, strict=True):
         values = own.unique().drop_null()
@@ -355,7 +409,7 @@ def _key_codes(ours: Sequence[pa.ChunkedArray], theirs: Sequence[pa.ChunkedArray
         events = events * (len(values) + 2) + pc.index_in(other, values).fill_null(len(values) + 1).to_numpy()
         rows, distinct = pd.factorize(rows)
         events = pd.Index(distinct).get_indexer(events)
-    return rows, events
+    return events
 
 
 def _next_rows(events: pd.DataFrame, rows: pd.DataFrame) -> Codes:

@@ -25,6 +25,8 @@ from featurestore.expr.arrow import Floats
 
 LEVEL = 0.01
 _RANKS_PER_BIN = 16
+# One more is for missing values.
+_BINS = 256 // _RANKS_PER_BIN + 1
 _LEAST_PROBABILITY = 1e-4
 _MOST_LEVELS = 255
 
@@ -100,6 +102,8 @@ class Search:
         self._scored = np.concatenate([fold.test for fold in folds])
         ends = np.cumsum([len(fold.test) for fold in folds])
         self._slices = [slice(end - len(fold.test), end) for fold, end in zip(folds, ends, strict=True)]
+        # Each fold has bins of its own.
+        self._first_bins = np.repeat(np.arange(len(folds), dtype=np.uint8) * _BINS, np.diff(ends, prepend=0))
         self._targets = task.targets(y)[self._scored]
         self._scored_weights = np.ones(len(self._scored)) if weights is None else weights[self._scored]
         self._predicted = self._predict(base)
@@ -128,7 +132,7 @@ class Search:
         self._unexplained, label = self._residuals(), self._centred(self._targets)
         for candidate, ranks in candidates.items():
             scored = np.hstack([each[:, fold.test] for each, fold in zip(ranks, self._folds, strict=True)])
-            bins = np.where(scored == MISSING, MISSING // _RANKS_PER_BIN + 1, scored // _RANKS_PER_BIN)
+            bins = np.where(scored == MISSING, _BINS - 1, scored // _RANKS_PER_BIN) + self._first_bins
             self.screened[candidate] = _screen(bins, self._unexplained)
             self._relevance[candidate] = _screen(bins, label)
             if np.ptp(scored) and (content := hash(scored.tobytes())) not in self._seen:
@@ -155,11 +159,11 @@ class Search:
         predicted, losses = self._predict(X), self._task.losses
         gains = (losses(self._targets, self._predicted) - losses(self._targets, predicted)) * self._scored_weights
         self.tried[candidate] = -float(gains.sum() / self._scored_weights.sum())
-        before, score = self.steps[-1].score if self.steps else self.start, self._score(predicted)
-        if gains.mean() <= gains.std() / math.sqrt(len(gains)) or score <= before:
+        before = self.steps[-1].score if self.steps else self.start
+        if gains.mean() <= gains.std() / math.sqrt(len(gains)) or (score := self._score(predicted)) <= before:
             # Its near copies would fail too, so the next screening looks for something else.
-            for each in bins:
-                self._unexplained -= _bin_sums(each, self._unexplained)[each] / np.bincount(each)[each, None]
+            for each in bins % _BINS:
+                self._unexplained -= _bin_sums(each, self._unexplained, _BINS)[each] / np.bincount(each)[each, None]
             return False
         self._X, self._predicted = X, predicted
         self._unexplained = self._residuals()
@@ -188,17 +192,23 @@ class Search:
 
 
 def _screen(columns: Ranks, residuals: Floats) -> float:
-    """How much of the residuals' variance the bins of a column explain, beyond what as many would by chance."""
+    """How much of the residuals' variance the best of some columns explains, by what its bins show in other folds.
+
+    Only products of different folds count. So it is about 0 for noise, and for what holds only for a while, as when a
+    column merely tells the date.
+    """
     variance, scores = float(np.vdot(residuals, residuals)) / len(residuals) or 1, []
     for bins in columns.astype(np.intp):
-        sizes = np.bincount(bins)
-        explained = (np.square(_bin_sums(bins, residuals)).sum(axis=1) / np.maximum(sizes, 1)).sum() / variance
-        scores.append(explained - np.count_nonzero(sizes) + 1)
+        count = (bins[-1] // _BINS + 1) * _BINS
+        sums = _bin_sums(bins, residuals, count).reshape(-1, _BINS, residuals.shape[1])
+        sizes = np.bincount(bins, minlength=count).reshape(-1, _BINS).sum(axis=0)
+        agreement = np.square(sums.sum(axis=0)) - np.square(sums).sum(axis=0)
+        scores.append((agreement.sum(axis=1) / np.maximum(sizes, 1)).sum() / variance)
     return float(max(scores))
 
 
-def _bin_sums(bins: NDArray[np.integer], values: Floats) -> Floats:
-    return np.column_stack([np.bincount(bins, each) for each in values.T])
+def _bin_sums(bins: NDArray[np.integer], values: Floats, count: int) -> Floats:
+    return np.column_stack([np.bincount(bins, each, count) for each in values.T])
 
 
 class Verdict(NamedTuple):
