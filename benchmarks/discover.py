@@ -4,6 +4,7 @@
 """
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from benchmarks.harness import CACHE, Contender, Options, dataset, race
 
 Definitions = dict[str, Any]
 SET = "problem"
-_PEERS = ("getml~=1.5.1", "featuretools~=1.31.0", "pandas<3", "setuptools<81", "pyarrow", "scikit-learn")
+_PEERS = ("getml~=1.5.1", "featuretools~=1.31.0", "pandas<3", "setuptools<81", "psutil", "pyarrow", "scikit-learn")
 _TEST_FROM = "2017-10-01"
 _LOOK_BACK_DAYS = 90
 
@@ -148,17 +149,10 @@ def ours(data: Path, work: Path) -> Callable[[], Any]:
 
 def fastprop(data: Path, work: Path) -> Callable[[], Any]:
     import getml
+    import psutil
 
     if getml.communication.is_monitor_alive():
         raise RuntimeError("a getML engine is already running. Stop it, since the benchmark needs one of its own.")
-    getml.engine.launch(
-        launch_browser=False,
-        allow_push_notifications=False,
-        allow_remote_ips=False,
-        home_directory=work,
-        project_directory=work / "projects",
-    )
-    getml.set_project("grocery")
     rows, events = pd.read_parquet(data / "rows.parquet"), pd.read_parquet(data / "joined.parquet")
     rows["target"] = rows["target"].astype(float)
 
@@ -171,20 +165,40 @@ def fastprop(data: Path, work: Path) -> Callable[[], Any]:
         model.add(purchases.to_placeholder())
         memory = getml.data.time.days(_LOOK_BACK_DAYS)
         model.population.join(model.purchases, on="household_id", time_stamps="at", memory=memory)
-        learner = getml.feature_learning.FastProp(loss_function="CrossEntropyLoss", n_most_frequent=15)
+        learner = getml.feature_learning.FastProp(
+            loss_function="CrossEntropyLoss", n_most_frequent=15, num_threads=os.cpu_count()
+        )
         pipeline = getml.Pipeline(data_model=model, feature_learners=[learner])
         pipeline.fit(population[: int((rows["_split"] == "train").sum())], [purchases], check=False)
         pd.DataFrame(pipeline.transform(population, [purchases])).rename(columns=str).to_parquet(work / "out.parquet")
 
     def run() -> dict[str, float]:
+        getml.engine.launch(
+            launch_browser=False,
+            allow_push_notifications=False,
+            allow_remote_ips=False,
+            home_directory=work,
+            project_directory=work / "projects",
+        )
         try:
+            getml.set_project("grocery")
             start = time.perf_counter()
             features()
-            return {"seconds": time.perf_counter() - start}
+            seconds = time.perf_counter() - start
+            # The work is done in the engine's processes.
+            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            return {"seconds": seconds, "peak_gb": sum(_peak_gb(each.pid) for each in processes)}
         finally:
+            engine = psutil.Process().children(recursive=True)
             getml.engine.shutdown()
+            for each in psutil.wait_procs(engine, timeout=10)[1]:
+                each.kill()
 
     return run
+
+
+def _peak_gb(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
 
 def dfs(data: Path, work: Path) -> Callable[[], Any]:
@@ -212,11 +226,13 @@ def dfs(data: Path, work: Path) -> Callable[[], Any]:
 
 def peers_python() -> str:
     """getML and Featuretools need an older pandas, so they get an environment of their own."""
-    if not (ready := CACHE / "finders" / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", ready.parent], check=True)
-        subprocess.run([ready.parent / "bin" / "pip", "install", "--quiet", *_PEERS], check=True)
-        ready.touch()
-    return str(ready.parent / "bin" / "python")
+    folder = (CACHE / "finders").resolve()
+    python, uv = folder / "bin" / "python", [sys.executable, "-m", "uv", "--quiet"]
+    if not (folder / "ready").exists():
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run([*uv, "pip", "install", "--python", python, *_PEERS], check=True)
+        (folder / "ready").touch()
+    return str(python)
 
 
 def _write_grocery(folder: Path, scale: float) -> None:
