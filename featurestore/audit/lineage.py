@@ -149,13 +149,15 @@ def _downstream(backend: Backend, reference: str) -> Graph:
     return _lineage(backend, reference, "downstream")
 
 
-def whole(backend: Backend) -> Graph:
-    """Today's definitions, and every build with its versions and runs."""
-    registry = backend.registry
-    builds, current = registry.builds.all(), [h.version.key for h in registry.versions.heads() if not h.archived]
-    graph = _GraphBuilder(
-        backend, registry.versions.upstream([*current, *(entry.set for entry in builds)]), builds
-    ).graph
+def whole(backend: Backend, *, every_version: bool = False) -> Graph:
+    """Today's definitions, and every build with its versions and runs. `every_version` adds old ones never built."""
+    versions, builds = backend.registry.versions, backend.registry.builds.all()
+    if every_version:
+        shown = versions.history()
+    else:
+        current = [head.version.key for head in versions.heads() if not head.archived]
+        shown = versions.upstream([*current, *(entry.set for entry in builds)])
+    graph = _GraphBuilder(backend, shown, builds).graph
     graph.roots = [id for id, node in graph.nodes.items() if node["kind"] == "source"]
     return graph
 
