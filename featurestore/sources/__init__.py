@@ -1,9 +1,11 @@
 """Files, frames, queries and requests, read as typed values.
 
-`values` says what one value means. `columns` reads many at once, and `fields` reads a caller's.
-`facts` looks at every value of a source, and `inference` turns what it saw into a rule for each column.
-`tables` is the form that each format is read into: `delimited`, `json_lines`, `workbooks`, `parquet` and `queries`.
-`packs` reads many small files as one table. `finding` lists a source's files, with `lakes` for Delta and Iceberg,
-and `origins` hashes them and watches that they hold still. `copies` rewrites them, and `appends` finds the rows that
-the store already holds. `snapshots` and `new_rows` are the two ways in.
+`snapshots` and `new_rows` are the two ways in. Each step of theirs has its modules:
+
+    Find     `finding` lists a source's files, with `lakes` for Delta and Iceberg. `origins` hashes and watches them.
+    Open     `formats` opens anything as one of `tables`: `delimited` and `workbooks`, which are `grids`, `json_lines`,
+             `parquet`, `queries`, and `packs` of many small files.
+    Decide   `facts` looks at every value, and `inference` turns what it saw into a rule for each column.
+    Read     `values` says what one value means under a rule. `columns` reads many at once, and `fields` a caller's.
+    Store    `copies` reads a table into one of the Parquet files that are `stored`, without the `erased` keys.
 """

@@ -119,6 +119,12 @@ def parts_of(values: pa.Array) -> list[pa.Array]:
     return list(values.flatten()) if pa.types.is_struct(values.type) else []
 
 
+def texts_in(values: pa.Array) -> pa.StringArray:
+    """The cells that are text, with NULL in place of the others."""
+    own = (part for part in parts_of(values) or [values] if part.type == pa.string())
+    return next(own, None) or pa.nulls(len(values), pa.string())
+
+
 def column_of(cells: Sequence[Any]) -> pa.Array:
     """Python's objects as an array. If they have several types each keeps its own, in one of its `parts_of`."""
     types = set(map(type, cells)) - {type(None)}
@@ -127,8 +133,9 @@ def column_of(cells: Sequence[Any]) -> pa.Array:
         types = set(map(type, cells)) - {type(None)}
     if dict in types:
         return pa.array([cell if cell is None else {} for cell in cells], pa.struct([]))
+    has_times = any(issubclass(type, datetime) for type in types)
     # Arrow would cut times down to dates, take a number for a time, or give one time's zone to the others.
-    zones = {not getattr(cell, "tzinfo", None) for cell in cells if cell} if _has_times(types) else ()
+    zones = {not getattr(cell, "tzinfo", None) for cell in cells if cell} if has_times else ()
     if (len(types) <= 1 or types == {int, float}) and len(zones) <= 1:
         with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
             return simplified(pa.array(cells, from_pandas=True))
@@ -142,10 +149,6 @@ def column_of(cells: Sequence[Any]) -> pa.Array:
         with suppress(pa.ArrowException):
             return pa.array(cells, pa.decimal256(76))
     return pa.array([cell if cell is None else _printed(cell) for cell in cells], pa.string())
-
-
-def _has_times(types: set[type]) -> bool:
-    return any(issubclass(type, datetime) for type in types)
 
 
 def _printed(cell: object) -> str:
@@ -164,6 +167,8 @@ def frame_columns(frame: Any) -> list[tuple[str, Any]]:
         levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
         named = [*((name, pandas.Series(frame.index.get_level_values(name))) for name in levels), *frame.items()]
         return [(str(name), column) for name, column in named]
+    if isinstance(frame, pa.RecordBatchReader):
+        frame = frame.read_all()  # an error in making its rows is not this one
     try:
         table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
     except (pa.ArrowException, TypeError, ValueError):
@@ -191,9 +196,26 @@ def arrow_of(column: Any) -> pa.Array | pa.ChunkedArray | None:
 
 
 def bytes_of(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes behind the values, and the offsets that part them."""
-    _, offsets, data = values.buffers()
-    return np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
+    """The bytes of the values, end to end, and the offsets that part them."""
+    _, ends, data = values.buffers()
+    offsets = np.frombuffer(ends, np.int32, len(values) + 1, 4 * values.offset)
+    own = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    return own, offsets - offsets[0] if offsets[0] else offsets
+
+
+def _from_bytes(data: np.ndarray, offsets: np.ndarray, nulls_of: pa.Array) -> pa.StringArray:
+    valid = np.packbits(flags(nulls_of.is_valid()), bitorder="little")
+    return pa.StringArray.from_buffers(len(nulls_of), *map(pa.py_buffer, (offsets, data, valid)))
+
+
+def shapes_of(values: pa.StringArray) -> pa.DictionaryArray:
+    """The values with their digits as nines, but for a zero that opens a run. A million numbers have few shapes."""
+    data, offsets = bytes_of(values)
+    is_digit = data - _ZERO < 10
+    follows_digit = np.append(False, is_digit)
+    follows_digit[offsets] = False
+    nines = np.maximum(data, (is_digit & (follows_digit[:-1] | (data != _ZERO))).view(np.uint8) * _NINE)
+    return _from_bytes(nines, offsets, values).dictionary_encode()
 
 
 def trimmed(values: pa.Array) -> pa.Array:
@@ -366,18 +388,7 @@ def _parse_text(values: pa.StringArray, rule: Rule) -> pa.Array | None:
 
 def _parse_formatted_numbers(values: pa.StringArray, rule: Rule) -> pa.Array | None:
     """Numbers such as `$1,234.50`, from their digits. `read_value` says what each of their few shapes means."""
-    data, offsets = bytes_of(values)
-    data, offsets = data[offsets[0] : offsets[-1]], offsets - offsets[0]
-    is_digit = data - _ZERO < 10
-
-    def text(data: np.ndarray, offsets: np.ndarray) -> pa.StringArray:
-        bare = pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(data))
-        return _except(bare, values.is_null())
-
-    # A shape has nines for digits, but for a zero that opens a run of them.
-    opens = ~np.roll(is_digit, 1)
-    opens[offsets[:-1][offsets[:-1] < len(data)]] = True
-    shapes = text(np.where(is_digit & ~(opens & (data == _ZERO)), _NINE, data), offsets).dictionary_encode()
+    shapes = shapes_of(values)
     spelled, mark = shapes.dictionary.to_pylist(), rule.decimal or "."
     meanings = read_cells(spelled, Rule("float", decimal=rule.decimal, currency=rule.currency))
     powers = ["e-2" if "%" in shape else "" for shape in spelled]
@@ -391,9 +402,11 @@ def _parse_formatted_numbers(values: pa.StringArray, rule: Rule) -> pa.Array | N
         ):
             return None
 
+    data, offsets = bytes_of(values)
+    is_digit = data - _ZERO < 10
     kept = is_digit | (data == ord(mark))
     ends = np.concatenate([[0], kept.cumsum(dtype=np.int32)]).astype(np.int32)
-    plain = text(np.where(is_digit, data, ord("."))[kept], ends[offsets])
+    plain = _from_bytes(np.where(is_digit, data, ord("."))[kept], ends[offsets], values)
     signs = pa.array(["-" if math.copysign(1, meaning) < 0 else "" for meaning in meanings])
     plain = pc.binary_join_element_wise(signs.take(shapes.indices), plain, pa.array(powers).take(shapes.indices), "")
     return _parse_canonical(plain, replace(rule, decimal="."))
@@ -437,9 +450,8 @@ def _parse_canonical(values: pa.StringArray, rule: Rule) -> pa.Array | None:
 
 
 def _holds(values: pa.StringArray, characters: bytes) -> bool:
-    data, offsets = bytes_of(values)
-    used = data[offsets[0] : offsets[-1]]
-    return bool(used.max(initial=0) >= min(characters)) and any(character in used for character in characters)
+    data, _ = bytes_of(values)
+    return bool(data.max(initial=0) >= min(characters)) and any(character in data for character in characters)
 
 
 def _cast(values: pa.StringArray, type: pa.DataType) -> pa.Array:

@@ -1,34 +1,26 @@
-"""Opens a file of any format, gathers its facts, and writes its rows as the Parquet copy that the store keeps."""
+"""Gathers the facts of a source's rows, and writes the rows as the Parquet copy that the store keeps."""
 
-import gzip
-import io
-import os
-import shutil
-import uuid
-import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, compress
-from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
-from typing import IO, TypeVar, cast
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from featurestore.definitions.reading import DatabaseQuery, ReadOptions
+from featurestore.definitions.reading import ReadOptions
 from featurestore.engine.resources import Resources
-from featurestore.errors import DataError, about, listed
+from featurestore.errors import DataError, listed
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.names import ColumnNames, fold
-from featurestore.sources.appends import leading_files, rows_from
 from featurestore.sources.columns import CellError, read_column, shown
-from featurestore.sources.delimited import Delimited
 from featurestore.sources.erased import erased_rows, must_be_rewritten, write_blanked
 from featurestore.sources.facts import Place, find_facts, quoted_facts
+from featurestore.sources.formats import open_file, open_pack, open_rows
 from featurestore.sources.inference import (
     Facts,
     FileFacts,
@@ -39,9 +31,10 @@ from featurestore.sources.inference import (
     merge,
     refuse_unknown_columns,
 )
-from featurestore.sources.origins import Draft, UserFile, copy_and_hash, is_hidden, is_parquet
-from featurestore.sources.parquet import Parquet, Writer, hash_values
-from featurestore.sources.tables import Batch, InMemory, RawTable
+from featurestore.sources.origins import UserFile, copy_and_hash, hash_file, is_parquet
+from featurestore.sources.parquet import Parquet
+from featurestore.sources.stored import Writer, hash_values, leading_files, rows_from
+from featurestore.sources.tables import Batch, RawTable
 from featurestore.sources.values import Rule
 from featurestore.storage.erasures import ErasedKeys
 from featurestore.storage.files import Staging, StoredFile
@@ -49,94 +42,104 @@ from featurestore.storage.manifest import Origin
 from featurestore.threads import ThreadBudget
 
 T = TypeVar("T")
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_JSON = (".jsonl", ".ndjson", ".json")
 _ROWS_WORTH_THREADS = 10_000
 
 
-Copies = list[tuple[StoredFile, int]]  # stored files, each with its number of rows
+Stored = list[tuple[StoredFile, int]]  # stored files, each with its number of rows
 Earlier = Sequence[tuple[StoredFile, int, Path]]  # the same, and where each can be read
 
 
+class Copy(NamedTuple):
+    """A Parquet file that is not in the store yet, and the rules that it follows if every value fitted one set."""
+
+    path: Path
+    sha256: str
+    rules: FileRules | None = None
+
+
+class FirstPass(NamedTuple):
+    """What some files showed, how many rows each has, and the copy that was written meanwhile by the likely rules."""
+
+    facts: FileFacts
+    counts: list[int]
+    copy: Copy | None
+
+
+@dataclass(frozen=True)
 class Copier:
-    """Gathers the facts of files, and then copies them. A draft written on the first pass is kept if its rules hold.
+    """Does the work on one file, which may be sent to another machine. A file stands for any `packed` with it too."""
 
-    A file stands for itself and for any that are `packed` with it.
-    """
+    options: ReadOptions
+    staging: Staging
+    resources: Resources
+    erased: Sequence[ErasedKeys]
 
-    def __init__(
-        self, options: ReadOptions, staging: Staging, resources: Resources, erased: Sequence[ErasedKeys] = ()
-    ) -> None:
-        self._options = options
-        self._erased = erased
-        self._staging = staging
-        self._budget = resources.budget
+    def facts(self, file: UserFile) -> FirstPass | None:
+        """None if the files cannot be a pack. A file that has no hash yet is given it meanwhile."""
+        with self.resources.budget.start(lambda: file.sha256 or hash_file(self.staging, file)) as hashing:
+            try:
+                with self._open(file) as rows:
+                    found = self._first_pass(rows, file.name)
+            except DataError:
+                if file.packed:
+                    return None
+                raise
+            hashing.result()
+        return found
 
-    def facts(self, file: UserFile) -> tuple[FileFacts, list[int]] | None:
-        """The facts, and the number of rows in each file. None if the files cannot be a pack."""
-        try:
-            with self._open(file) as rows:
-                table, reads_values = rows.table, rows.partition or self._options.types or self._options.nulls
-                if isinstance(table, Parquet) and table.is_plain() and not reads_values and not rows.left_out:
-                    return self._fit_to_keep(_facts_of_plain(table)).located(file.name), [table.rows]
-                found, file.draft = rows.facts_and_draft(self._options, self._staging.new_path())
-                return self._fit_to_keep(found).located(file.name), rows.counts.tolist()
-        except DataError:
-            if file.packed:
-                return None
-            raise
-
-    def copy(self, file: UserFile, rules: FileRules, earlier: Earlier) -> Copies:
-        if draft := _if_it_follows(file.draft, rules):
-            return self._store(draft, earlier)
+    def copy(self, file: UserFile, rules: FileRules, first: Copy | None, earlier: Earlier) -> Stored:
+        if copy := _if_it_follows(first, rules):
+            return self._store(copy, earlier)
         with self._open(file) as rows:
             if rows.left_out or rules.keys() != set(rows.names) or not is_ready(file, rows, rules):
-                return self._store(rows.write(rules, self._staging.new_path()), earlier)
+                return self._store(rows.write(rules, self.staging.new_path()), earlier)
         if file.copy:
-            return self._store(Draft(rules, file.copy, file.sha256), earlier)
-        path = self._staging.new_path()
-        return self._store(Draft(rules, path, copy_and_hash(file.path, path)), earlier)
+            return self._store(Copy(file.copy, file.sha256), earlier)
+        return self._store(Copy(path := self.staging.new_path(), copy_and_hash(file.path, path)), earlier)
 
-    def copy_rows(self, origin: object, earlier: Earlier) -> tuple[FileFacts, Inference, Origin, Copies]:
+    def copy_rows(self, origin: object, earlier: Earlier) -> tuple[FileFacts, Inference, Origin, Stored]:
         """The copy of a frame or a query's result. It has no bytes of its own, so its values identify it."""
-        rows = TableReader(open_rows(origin, self._staging), [{}], self._budget, self._options)
-        name = rows.table.layout["format"]
-        found, first = rows.facts_and_draft(self._options, self._staging.new_path())
-        found = self._fit_to_keep(found)
-        refuse_unknown_columns([found], self._options)
-        inference = infer({name: found.located(name)}, self._options)
+        rows = TableReader(open_rows(origin, self.staging), [{}], self.resources.budget, self.options)
+        facts, _, first = self._first_pass(rows, name := rows.table.layout["format"])
+        refuse_unknown_columns([facts], self.options)
+        inference = infer({name: facts}, self.options)
         rules = inference.by_file[name]
-        draft = _if_it_follows(first, rules) or rows.write(rules, self._staging.new_path())
-        copies = self._store(draft, earlier)
-        return found, inference, Origin(name, hash_values(draft.path, self._budget), found.rows), copies
+        copy = _if_it_follows(first, rules) or rows.write(rules, self.staging.new_path())
+        stored = self._store(copy, earlier)
+        return facts, inference, Origin(name, hash_values(copy.path, self.resources.budget), facts.rows), stored
 
     @contextmanager
     def _open(self, file: UserFile) -> Iterator["TableReader"]:
-        with (_open_pack if file.packed else open_file)(file, self._options, self._staging, self._budget) as table:
-            yield TableReader(table, [each.partition for each in (file, *file.packed)], self._budget, self._options)
+        budget = self.resources.budget
+        with (open_pack if file.packed else open_file)(file, self.options, self.staging, budget) as table:
+            yield TableReader(table, [each.partition for each in (file, *file.packed)], budget, self.options)
 
-    def _fit_to_keep(self, facts: FileFacts) -> FileFacts:
-        return facts.without_examples() if self._erased else facts
+    def _first_pass(self, rows: "TableReader", name: str) -> FirstPass:
+        table, reads_values = rows.table, rows.partition or self.options.types or self.options.nulls
+        if isinstance(table, Parquet) and table.is_plain() and not reads_values and not rows.left_out:
+            found = FirstPass(_facts_of_plain(table), [table.rows], None)
+        else:
+            found = rows.first_pass(self.options, self.staging.new_path())
+        return found._replace(facts=found.facts.located(name, with_examples=not self.erased))
 
-    def _store(self, draft: Draft, earlier: Earlier) -> Copies:
+    def _store(self, copy: Copy, earlier: Earlier) -> Stored:
         """Every snapshot's rows join the store here. Those that `earlier` files already hold are not stored again."""
-        if self._erased and must_be_rewritten(draft.path, rows := erased_rows(draft.path, self._erased)):
-            path = self._staging.new_path()
-            draft = Draft(draft.rules, path, write_blanked(draft.path, rows, path, self._budget))
-        total = pq.read_metadata(draft.path).num_rows
-        if same := [(file, rows) for file, rows, _ in earlier if file.sha256 == draft.sha256]:
+        staging, budget = self.staging, self.resources.budget
+        if self.erased and must_be_rewritten(copy.path, rows := erased_rows(copy.path, self.erased)):
+            copy = Copy(path := staging.new_path(), write_blanked(copy.path, rows, path, budget))
+        if same := [(file, rows) for file, rows, _ in earlier if file.sha256 == copy.sha256]:
             return same[:1]
-        earlier = [each for each in earlier if each[1]]
-        count = leading_files(draft.path, [path for *_, path in earlier]) if earlier else 0
+        total, earlier = pq.read_metadata(copy.path).num_rows, [each for each in earlier if each[1]]
+        count = leading_files(copy.path, [path for *_, path in earlier]) if earlier else 0
         shared = [(file, rows) for file, rows, _ in earlier[:count]]
         if not (known := sum(rows for _, rows in shared)):
-            return [(self._staging.add("snapshots", draft.path, draft.sha256), total)]
+            return [(staging.add("snapshots", copy.path, copy.sha256), total)]
         if known == total:
             return shared
-        with Writer(path := self._staging.new_path(), self._budget) as writer:
-            for table in rows_from(draft.path, known):
+        with Writer(path := staging.new_path(), budget) as writer:
+            for table in rows_from(copy.path, known):
                 writer.write(table)
-        return [*shared, (self._staging.add("snapshots", path, writer.sha256), total - known)]
+        return [*shared, (staging.add("snapshots", path, writer.sha256), total - known)]
 
 
 def _facts_of_plain(table: Parquet) -> FileFacts:
@@ -152,11 +155,11 @@ def _facts_of_plain(table: Parquet) -> FileFacts:
     return FileFacts({name: columns[name] for name in table.names}, table.layout, rows=table.rows)
 
 
-def _if_it_follows(draft: Draft | None, rules: FileRules) -> Draft | None:
-    if draft and draft.rules != rules:
-        draft.path.unlink(missing_ok=True)
+def _if_it_follows(copy: Copy | None, rules: FileRules) -> Copy | None:
+    if copy and copy.rules != rules:
+        copy.path.unlink(missing_ok=True)
         return None
-    return draft
+    return copy
 
 
 class TableReader:
@@ -180,7 +183,7 @@ class TableReader:
         self._chosen = _chosen(every, table.nested, options) if options else [True] * len(every)
         self.names = list(compress(every, self._chosen))
         self.left_out = [name for name, is_chosen in zip(every, self._chosen, strict=True) if not is_chosen]
-        self.counts = np.zeros(len(partitions), np.int64)  # the rows of each file, once its facts are known
+        self._files = len(partitions)
         if not self.names:
             raise DataError(f"`columns` and `exclude` leave none of its columns, which are {listed(every, most=12)}.")
 
@@ -189,20 +192,21 @@ class TableReader:
             constants = [values.take(self.table.files_of(batch.numbers)) for values in self.partition.values()]
             yield Batch(list(compress([*batch.columns, *constants], self._chosen)), batch.numbers)
 
-    def facts_and_draft(self, options: ReadOptions, path: Path) -> tuple[FileFacts, Draft]:
+    def first_pass(self, options: ReadOptions, path: Path) -> FirstPass:
         """Gather the facts of every row, while writing a copy by the rules that the first batch suggests.
 
-        The draft has those rules if every value fitted them. They are nearly always final, which saves a second pass.
+        The copy has those rules if every value fitted them. They are nearly always final, which saves a second pass.
         """
         table, given = self.table, given_rules(self.names, options)
         unnamed, nested = ([name for name in names if name in given] for names in (table.unnamed, table.nested))
         columns: dict[str, Facts] = {name: {} for name in self.names}
         found = FileFacts(columns, table.layout, unnamed, nested, table.is_text, self.left_out)
         guess: FileRules | None = None
-        known = 0
+        known, counts = 0, np.zeros(self._files, np.int64)
         with Writer(path, self.budget) as writer:
             for number, batch in enumerate(self.batches()):
                 self._add_facts(found, batch, given)
+                counts += table.rows_by_file(batch)
                 earlier, guess = guess, None
                 if number and not earlier:
                     continue
@@ -211,21 +215,22 @@ class TableReader:
                     seen = sum(map(len, found.columns.values()))
                     latest = earlier if earlier and seen == known else infer({"": found}, options).by_file[""]
                     if latest and (not earlier or _extends(latest, earlier)):
-                        writer.write(self.converted(batch, latest))
+                        writer.write(self._converted(batch, latest))
                         guess, known = latest, seen
-        found.empty_rows = table.empty_rows
+        found.rows, found.empty_rows = int(counts.sum()), table.empty_rows
         found.columns |= {name: found.columns[name] | facts for name, facts in table.facts.items() if name in given}
-        return found, Draft(guess, path, writer.sha256)
+        return FirstPass(found, counts.tolist(), Copy(path, writer.sha256, guess))
 
-    def write(self, rules: FileRules, path: Path) -> Draft:
+    def write(self, rules: FileRules, path: Path) -> Copy:
+        rules = rules or {"": (self.names[0], Rule())}  # a Parquet file with no columns forgets how many rows it has
         with Writer(path, self.budget) as writer:
             types = {name: ARROW_TYPES[rule.type] if rule.type else pa.null() for name, (_, rule) in rules.items()}
             writer.write(pa.schema(types).empty_table())
             for batch in self.batches():
-                writer.write(self.converted(batch, rules))
-        return Draft(rules, path, writer.sha256)
+                writer.write(self._converted(batch, rules))
+        return Copy(path, writer.sha256, rules)
 
-    def converted(self, batch: Batch, rules: FileRules) -> pa.Table:
+    def _converted(self, batch: Batch, rules: FileRules) -> pa.Table:
         columns = dict(zip(self.names, batch.columns, strict=True))
 
         def values_of(name: str) -> pa.Array:
@@ -251,11 +256,6 @@ class TableReader:
 
         for name, facts in zip(given, self._map(facts_of, given, batch), strict=True):
             found.columns[name] = merge([found.columns[name], facts])
-        found.rows += len(batch)
-        if len(self.counts) == 1:
-            self.counts += len(batch)
-        else:
-            self.counts += np.bincount(self.table.files_of(batch.numbers), minlength=len(self.counts))
 
     def _map(self, work: Callable[[str], T], names: Iterable[str], batch: Batch) -> list[T]:
         return self.budget.map(work, names) if len(batch) >= _ROWS_WORTH_THREADS else list(map(work, names))
@@ -300,107 +300,3 @@ def is_ready(file: UserFile, rows: TableReader, rules: FileRules) -> bool:
         return False
     is_as_named = all(name == own for name, (own, _) in rules.items())
     return is_as_named and table.is_plain() and table.follows({name: rule for name, (_, rule) in rules.items()})
-
-
-def open_rows(origin: object, staging: Staging) -> RawTable:
-    if isinstance(origin, DatabaseQuery):
-        from featurestore.sources.queries import QueryResult
-
-        return QueryResult(origin, staging)
-    return InMemory(origin)
-
-
-@contextmanager
-def open_file(file: UserFile, options: ReadOptions, staging: Staging, budget: ThreadBudget) -> Iterator[RawTable]:
-    """The file's rows. Refusals raised while it is open name it."""
-    file.was_read = True
-    with about(file.name), _scratch(options, staging) as folder:
-
-        def saved(stream: IO[bytes] | IO[str], suffix: str) -> Path:
-            path = folder() / f"{uuid.uuid4().hex}{suffix}"
-            is_text = isinstance(stream, io.TextIOBase)
-            with stream, path.open("w", encoding="utf-8", newline="") if is_text else path.open("wb") as copy:
-                shutil.copyfileobj(stream, copy)  # type: ignore[misc]
-            return path
-
-        path = file.copy or file.path
-        if not _has_utf8_name(path):
-            path = saved(path.open("rb"), "".join(PurePosixPath(file.name).suffixes[-2:]))
-        if path.suffix.lower() in (".gz", ".zip") and not is_parquet(path):
-            path = saved(*_unpack(path))
-        if is_parquet(path):
-            yield Parquet(path)
-        elif path.suffix.lower() in _WORKBOOKS:
-            from featurestore.sources.workbooks import Sheet
-
-            yield Sheet(path, options)
-        else:
-            if options.encoding != "utf-8":
-                path = saved(path.open(encoding=options.encoding, newline=""), path.suffix)
-            yield _open_text(path, path.suffix.lower() in _JSON, options, folder, budget)
-
-
-@contextmanager
-def _open_pack(head: UserFile, options: ReadOptions, staging: Staging, budget: ThreadBudget) -> Iterator[RawTable]:
-    """The rows of a file and of those that are packed with it."""
-    from featurestore.sources.packs import ParquetPack, TextPack, join_lines
-
-    files = [head, *head.packed]
-    suffixes = {os.path.splitext(file.name.lower().removesuffix(".gz"))[1] for file in files}  # noqa: PTH122
-    is_json = suffixes <= set(_JSON)
-    with _scratch(options, staging) as folder:
-        if _has_utf8_name(head.path) and is_parquet(head.path):
-            yield ParquetPack(files)
-        elif is_json or suffixes.isdisjoint((*_JSON, *_WORKBOOKS, ".zip", ".parquet")):
-            starts = join_lines(files, path := folder() / "joined", options, has_header=not is_json)
-            table = _open_text(path, is_json, options, folder, budget)
-            yield TextPack(table, starts, files, lambda file: open_file(file, options, staging, budget))
-        else:
-            raise DataError("its files are not of one format that can be packed.")
-
-
-def _open_text(
-    path: Path, is_json: bool, options: ReadOptions, folder: Callable[[], Path], budget: ThreadBudget
-) -> RawTable:
-    if not is_json:
-        return Delimited(path, options, budget)
-    from featurestore.sources.json_lines import JsonLines
-
-    return JsonLines(path, folder(), budget)
-
-
-def _has_utf8_name(path: Path) -> bool:
-    """Arrow and calamine open no other."""
-    return str(path) == str(path).encode(errors="replace").decode()
-
-
-@contextmanager
-def _scratch(options: ReadOptions, staging: Staging) -> Iterator[Callable[[], Path]]:
-    """Gives folders that last while a file is read, and turns the libraries' failures to read it into refusals."""
-    with ExitStack() as cleanup:
-        try:
-            new_folder = partial(TemporaryDirectory, dir=staging.folder, ignore_cleanup_errors=True)
-            yield lambda: Path(cleanup.enter_context(new_folder()))
-        except UnicodeError as error:
-            found = f" (it holds {error.object[error.start :][:8]!r})" if isinstance(error, UnicodeDecodeError) else ""
-            raise DataError(
-                f"it is not {options.encoding} text{found}. Save it as UTF-8, or set `encoding`, such as cp1252."
-            ) from None
-        except (pa.ArrowException, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-            if getattr(error, "errno", None):  # the machine's fault, such as a full disk, and not the file's
-                raise
-            raise DataError(f"it is damaged or incomplete ({str(error).strip()}). Save it again.") from None
-
-
-def _unpack(path: Path) -> tuple[IO[bytes], str]:
-    """The one file in an archive, and its suffix."""
-    if path.suffix.lower() == ".gz":
-        return cast(IO[bytes], gzip.open(path)), Path(path.stem).suffix
-    with zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if not name.endswith("/") and not is_hidden(name)]
-        if len(names) != 1:
-            raise DataError(f"it should hold one file, but holds {listed(names) or 'none'}. Unpack it.")
-        try:
-            return archive.open(names[0]), PurePosixPath(names[0]).suffix
-        except RuntimeError:
-            raise DataError("it is encrypted, or packed in an unusual way. Unpack it.") from None

@@ -11,7 +11,7 @@ from featurestore.engine.frame import BATCH_ROWS
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.expr.arrow import Mask, conform, python_values
 from featurestore.sources.columns import type_of
-from featurestore.sources.parquet import Writer
+from featurestore.sources.stored import Writer
 from featurestore.storage.erasures import ErasedKeys
 from featurestore.threads import ThreadBudget
 

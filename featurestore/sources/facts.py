@@ -21,6 +21,8 @@ from featurestore.sources.columns import (
     parse_iso,
     parts_of,
     read_column,
+    shapes_of,
+    texts_in,
     type_of,
     without,
 )
@@ -162,7 +164,7 @@ def _number_facts(shape: str) -> tuple[str, ...]:
     if re.match(r"\D*0\d", shape) and re.match(r"0\d", next(iter(readings.values()))):
         return ("padded", *facts)
     whole = max(len(re.split("[.eE]", plain.lstrip("+-"))[0]) for plain in readings.values())
-    facts += ["wide"] * (whole > _SURELY_EXACT) + ["pair"] * (shape == "9,9")
+    facts += ["wide"] * (whole > _SURELY_EXACT) + ["pair"] * (shape in ("9,9", "9,0"))
     facts += ["power"] * bool(re.fullmatch(r"\d+[eE]\d+", shape))
     if len(fractions) == len(readings) or sign == "%":
         return ("float", *facts)
@@ -243,23 +245,8 @@ def _plain_facts(values: pa.StringArray, sample: str, keep: _Keep) -> tuple[str,
     return ()
 
 
-def _shapes(values: pa.StringArray) -> pa.StringArray:
-    """The values with their digits as nines, but for leading zeros. A million numbers have only a few shapes."""
-    data, offsets = bytes_of(values)
-    if not len(data):
-        return values
-    nines = np.maximum(data, (data - _ZERO < 10).view(np.uint8) * _NINE)
-    starts = offsets[:-1].clip(max=len(data) - 1)
-    firsts = data[starts]
-    after_signs = (starts[firsts < _ZERO] + 1).clip(max=len(data) - 1)
-    nines[starts[firsts == _ZERO]] = _ZERO
-    nines[after_signs[data[after_signs] == _ZERO]] = _ZERO
-    buffers = [*values.buffers()[:2], pa.py_buffer(nines)]
-    return pa.Array.from_buffers(pa.string(), len(values), buffers, offset=values.offset)
-
-
 def _facts_by_shape(values: pa.StringArray) -> _Found:
-    encoded = _shapes(values).dictionary_encode()
+    encoded = shapes_of(values)
     counts = np.bincount(encoded.indices.drop_null()).tolist()
     times: dict[str, int] = {}
     members: dict[str, list[int]] = {}
@@ -315,8 +302,8 @@ def _time_facts(values: pa.StringArray) -> _Found:
 
 def quoted_facts(values: pa.Array, place: Place) -> Facts:
     """Where a format has numbers of its own, text such as `3.10` may be a version, which 3.1 would not keep apart."""
-    texts = next((part for part in parts_of(values) or [values] if part.type == pa.string()), None)
-    if texts is None or not any("float" in facts_of(text) or "int" in facts_of(text) for text in _sample(texts)):
+    texts = texts_in(values)
+    if not any("float" in facts_of(text) or "int" in facts_of(text) for text in _sample(texts)):
         return {}
     decimals = pc.struct_field(pc.extract_regex(texts, r"^\d+\.(?P<decimals>\d+)$"), "decimals")
     lengths, facts = pc.binary_length(decimals), {}

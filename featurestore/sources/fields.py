@@ -1,20 +1,25 @@
 """What a caller gives to be served: each field of a row or a frame is found by name, and read as training read it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
 from featurestore.errors import DataError, suggest
 from featurestore.expr.nodes import Type
-from featurestore.expr.values import INT_MAX, INT_MIN
+from featurestore.expr.values import INT_MAX, INT_MIN, in_utc, parse_time
 from featurestore.names import ColumnNames, fold
 from featurestore.sources.columns import CellError, cells_of, frame_columns, read_frame_column, shown
 from featurestore.sources.values import Rule, UnreadableError, read_value
+
+_WHOLE, _DECIMAL = re.compile(r"-?[0-9]{1,18}"), re.compile(r"-?[0-9]{1,18}(?:\.[0-9]+)?")
 
 
 class FieldError(DataError):
@@ -40,22 +45,42 @@ class Field:
 
     @cached_property
     def read(self) -> Callable[[Any], Any]:
-        """Gives a value in the Python form of the field's type. One that is already in that form takes a short cut."""
+        """Gives a value in the Python form of the field's type. That form, and its canonical text, take a short cut."""
         rule, read, finite = self.rule, self._read, math.isfinite
         nulls, trim = rule.null_values, rule.trimmed
+        zone = UTC if rule.timezone == "UTC" else ZoneInfo(rule.timezone)
+        is_decimal = (_WHOLE if rule.decimal == "," else _DECIMAL).fullmatch
 
         def text(value: Any) -> Any:
             if type(value) is str and value.isascii() and value not in nulls:
                 return value if not trim or (value and value.strip() is value) else read(value)
-            return read(value)
+            return None if value is None else read(value)
+
+        def number(value: Any) -> Any:
+            if value is None or ((kind := type(value)) is float and finite(value)):
+                return value
+            is_plain = is_decimal(value) if kind is str else kind is int and INT_MIN <= value <= INT_MAX
+            return float(value) if is_plain else read(value)
+
+        def whole(value: Any) -> Any:
+            if value is None or ((kind := type(value)) is int and INT_MIN <= value <= INT_MAX):
+                return value
+            return int(value) if kind is str and _WHOLE.fullmatch(value) else read(value)
+
+        def flag(value: Any) -> Any:
+            return value if type(value) is bool else read(value)
+
+        def moment(value: Any) -> Any:
+            try:
+                time = parse_time(value, rule.date_order) if type(value) is str and "-" in value[4:5] else value
+            except ValueError:
+                return read(value)
+            return read(value) if type(time) is not datetime else time if time.tzinfo is UTC else in_utc(time, zone)
 
         if self.type == "string":
             return text
-        if self.type == "float" and not (nulls or rule.bits):
-            return lambda value: value if value is None or (type(value) is float and finite(value)) else read(value)
-        if self.type == "int" and not nulls:
-            return lambda value: value if type(value) is int and INT_MIN <= value <= INT_MAX else read(value)
-        return read
+        short_cuts = {"float": number, "int": whole, "bool": flag, "timestamp": moment}
+        return read if nulls or rule.bits or rule.epoch else short_cuts.get(self.type, read)
 
     def read_values(self, column: Any) -> list[Any]:
         """One of `columns_of` a frame, in the Python form of the field's type. It suits a few rows."""

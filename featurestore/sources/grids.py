@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError
-from featurestore.sources.columns import column_of, parts_of, shown, trimmed
+from featurestore.sources.columns import column_of, parts_of, shown, texts_in, trimmed
 from featurestore.sources.facts import facts_of
 from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, in_runs, text_size
 from featurestore.sources.values import MARKERS
@@ -95,7 +95,7 @@ class Grid(RawTable):
             return
         rows = np.arange(len(batch))
         for name, column in named:
-            own = _texts(column) if len(rows) == len(batch) else _texts(column).take(rows)
+            own = texts_in(column) if len(rows) == len(batch) else texts_in(column).take(rows)
             if not (same := pc.equal(own, name)).true_count:
                 return
             rows = rows[np.array(same.fill_null(False))]
@@ -140,12 +140,6 @@ def may_be_footers(batch: Batch, rows: np.ndarray) -> np.ndarray:
     columns = [column.take(rows) for column in batch.columns]
     is_lone = np.sum([np.array(column.is_valid()) for column in columns], axis=0) < 2
     return np.asarray(is_lone | [bool(_TOTAL.fullmatch(label)) for label in pc.coalesce(*columns).to_pylist()])
-
-
-def _texts(column: pa.Array) -> pa.StringArray:
-    """The cells that are text."""
-    own = (part for part in parts_of(column) or [column] if part.type == pa.string())
-    return next(own, pa.nulls(len(column), pa.string()))
 
 
 def _row(batch: Batch, row: int) -> list[str]:

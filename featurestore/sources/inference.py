@@ -28,6 +28,7 @@ Facts add up over batches and files, so an unchanged file is never read twice. A
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import Any, NamedTuple, Self, cast
 
 from featurestore.definitions.reading import ReadOptions
@@ -96,14 +97,6 @@ class FileFacts:
     rows: int = 0
     empty_rows: int = 0
 
-    def without_examples(self) -> Self:
-        """These facts with no value from any row, since that row may have been erased."""
-        columns = {
-            name: {fact: seen if fact == "odd" else seen._replace(value="...") for fact, seen in facts.items()}
-            for name, facts in self.columns.items()
-        }
-        return replace(self, columns=columns)
-
     def to_json(self) -> dict[str, Any]:
         # Pairs, because a memo need not keep the order of an object's keys.
         columns = [[name, [[fact, *seen] for fact, seen in facts.items()]] for name, facts in self.columns.items()]
@@ -114,13 +107,14 @@ class FileFacts:
         columns = {name: {fact: Sighting(*seen) for fact, *seen in facts} for name, facts in fields["columns"]}
         return cls(**{**fields, "columns": columns})
 
-    def located(self, file: str) -> Self:
-        """These facts, with `file` named in each place that names none yet."""
+    def located(self, file: str, *, with_examples: bool) -> Self:
+        """These facts, with `file` named in each place that names none yet. An example may be from an erased row."""
 
-        def at(seen: Sighting) -> Sighting:
-            return seen if ", " in seen.place else seen._replace(place=f"{file}, {seen.place}")
+        def at(fact: str, seen: Sighting) -> Sighting:
+            place = seen.place if ", " in seen.place else f"{file}, {seen.place}"
+            return Sighting(seen.times, seen.value if with_examples or fact == "odd" else "...", place)
 
-        columns = {name: {fact: at(seen) for fact, seen in facts.items()} for name, facts in self.columns.items()}
+        columns = {name: {fact: at(fact, seen) for fact, seen in facts.items()} for name, facts in self.columns.items()}
         return replace(self, columns=columns)
 
     @property
@@ -177,14 +171,14 @@ def given_rules(names: Sequence[str], options: ReadOptions) -> dict[str, Rule]:
 
 def refuse_unknown_columns(files: Iterable[FileFacts], options: ReadOptions) -> None:
     """Refuse a setting that names a column which no file has. A misspelt `exclude` would let the column in."""
-    names = dict.fromkeys(name for found in files for name in (*found.names, *found.nested, *found.left_out))
-    columns = ColumnNames(names, "the data")
     by_column = options.nulls if isinstance(options.nulls, dict) else ()
     named = {"columns": options.columns or (), "exclude": options.exclude, "types": options.types, "nulls": by_column}
+    names = dict.fromkeys(name for found in files for name in (*found.names, *found.nested, *found.left_out))
     for setting, written in named.items():
-        with about(f"`{setting}`"):
-            for name in written:
-                if name not in columns:
+        if written:
+            with about(f"`{setting}`"):
+                columns = ColumnNames(names, "the data")
+                for name in filterfalse(columns.__contains__, written):
                     columns.find(name)
 
 
@@ -202,6 +196,9 @@ def infer(files: Mapping[str, FileFacts], options: ReadOptions) -> Inference:
         for name in given
     }
     columns = {name: merge(each.values()) for name, each in own.items()}
+    for name in {name.rpartition(".")[0] for name in nested} & columns.keys():
+        if columns[name].keys() <= {"odd", "typed:None"}:  # an object, whose fields are the columns
+            del columns[name]
     separators = {found.layout["separator"] for found in files.values() if "separator" in found.layout}
     result = _decide(columns, given, _Habits.of(columns, separators))
     for file, each in spellings.items():
@@ -211,7 +208,7 @@ def infer(files: Mapping[str, FileFacts], options: ReadOptions) -> Inference:
             if name in each
         }
     optional = ColumnNames(options.optional, "")
-    for name in names:
+    for name in filter(columns.__contains__, names):
         if len(own[name]) < len(files) and name not in optional:
             having, lacking = next(iter(own[name])), next(file for file in files if file not in own[name])
             result.doubts[name] = (
@@ -223,7 +220,8 @@ def infer(files: Mapping[str, FileFacts], options: ReadOptions) -> Inference:
 
 def _spellings(own: Sequence[str], names: dict[str, None]) -> dict[str, str]:
     """A file's own name for each of the source's columns that it has. Those that are new are added to `names`."""
-    if names.keys() >= set(own):
+    if not names or names.keys() >= set(own):
+        names |= dict.fromkeys(own)
         return {name: name for name in own}
     known, ours, spellings = ColumnNames(names, ""), ColumnNames(own, ""), {}
     for name in own:
@@ -246,17 +244,15 @@ def _for_file(rule: Rule, given: Rule, facts: Facts, in_doubt: bool) -> Rule:
     elif type == "timestamp" and seen == {"date"} and rule.timezone == "UTC":
         type = "date"
 
-    def if_shown(setting: str | None, *topics: str) -> str | None:
-        return setting if "string" in facts or any(_details(facts, topic) for topic in topics) else None
-
+    topics = {fact.partition(":")[0] for fact in facts}
     return Rule(
         type,
-        decimal=if_shown(rule.decimal, "decimal", "either"),
-        currency=if_shown(rule.currency, "currency"),
-        date_order=if_shown(rule.date_order, "order"),
+        decimal=rule.decimal if topics & {"string", "decimal", "either"} else None,
+        currency=rule.currency if topics & {"string", "currency"} else None,
+        date_order=rule.date_order if topics & {"string", "order"} else None,
         timezone=rule.timezone,
         epoch=rule.epoch,
-        bits=_bits(facts) if type == "float" else None,
+        bits=_bits(facts) if type == "float" and "bits" in topics else None,
         nulls=nulls,
     )
 
@@ -278,10 +274,13 @@ class _Habits:
 
 
 def _decide(columns: Mapping[str, Facts], given: Mapping[str, Rule], habits: _Habits) -> Inference:
-    result = Inference()
+    result, alike = Inference(), dict[object, Rule]()
     for name, facts in columns.items():
+        # A rule follows from which facts were seen and in what proportions, and a wide table has few such patterns.
+        total = _times(facts, *facts) or 1
+        pattern = (given[name], *((fact, seen.times / total) for fact, seen in facts.items()))
         try:
-            rule = _rule(name, facts, given[name], habits)
+            rule = alike.get(pattern) or alike.setdefault(pattern, _rule(name, facts, given[name], habits))
             if order := _order(facts, rule):
                 result.orders[name] = order
         except _Doubt as doubt:
@@ -306,7 +305,7 @@ def _rule(name: str, facts: Facts, given: Rule, habits: _Habits) -> Rule:
         raise _Doubt(f"holds a formula with no saved result ({seen.place}). Open the workbook and save it again.")
     if (seen := facts.get("odd")) and not given.type:
         as_list = f", or set `types: {{{name}: list}}` if its items are categories" if "list" in seen.value else ""
-        raise _Doubt(f"holds {seen.value}, which no feature can read. Use columns of numbers or text{as_list}.")
+        raise _Doubt(f"holds {seen.value}, which no feature can read. Leave it out with `exclude: [{name}]`{as_list}.")
     if "numbers" in facts and not given.type:
         raise _Doubt(
             f"holds lists of numbers. Read them with `unpack`, or set `types: {{{name}: list}}` if they are categories."

@@ -16,8 +16,9 @@ from featurestore.errors import DataError
 from featurestore.expr.nodes import Type
 from featurestore.names import ColumnNames
 from featurestore.sources.columns import CellError, frame_columns, largest, read_column, read_frame_column
-from featurestore.sources.copies import TableReader, is_ready, misfit, open_file, open_rows
+from featurestore.sources.copies import TableReader, is_ready, misfit
 from featurestore.sources.finding import find_files
+from featurestore.sources.formats import open_file, open_rows
 from featurestore.sources.grids import filled, is_value
 from featurestore.sources.inference import FileRules
 from featurestore.sources.origins import UserFile, fetch_all, holding_still
@@ -59,11 +60,8 @@ def read_new_rows(
     if isinstance(origin, DatabaseQuery):
         rows = TableReader(open_rows(origin, staging), [{}], resources.budget)
         rules = rules_for(rows.names, "the new rows")
-        return Frame.of_table(
-            pa.concat_tables([rows.converted(batch, rules) for batch in rows.batches()])
-            if rules
-            else blank(sum(map(len, rows.batches())))
-        )
+        path = rows.write(rules, staging.new_path()).path
+        return Frame.of_files([path], {id: (id, snapshot_columns[wanted[id]]) for id in rules})
     if not isinstance(origin, Path):
         if not (named := frame_columns(origin)):
             raise DataError("the frame has no columns.")
@@ -108,8 +106,7 @@ def _copy(file: UserFile, rows: TableReader, rules: FileRules, path: Path) -> Pa
     """A Parquet file of our own that holds the columns of `rules`."""
     if isinstance(rows.table, Parquet) and is_ready(file, rows, rules) and not rows.table.has_checksums():
         return file.copy or shutil.copyfile(file.path, path)
-    # A Parquet file with no columns forgets how many rows it has.
-    return rows.write(rules or {"": (rows.names[0], Rule())}, path).path
+    return rows.write(rules, path).path
 
 
 def misread_columns(snapshot: Snapshot, staging: Staging) -> dict[str, str]:

@@ -1,9 +1,8 @@
-"""The user's files: which belong to a source, what they hold, and whether they held still while being read."""
+"""The user's files: fetching and hashing them, and making sure that they hold still while they are read."""
 
-import glob
+import filecmp
 import hashlib
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,11 +10,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import Any, Self
 
-from featurestore.errors import DataError, FeatureStoreError, suggest
-from featurestore.sources.inference import FileRules
+from featurestore.errors import DataError, FeatureStoreError
 from featurestore.storage.files import Staging, sha256_of
 from featurestore.threads import Pending, ThreadBudget
 
@@ -25,15 +22,6 @@ SMALL_BYTES = 2**22  # a file no larger is read whole, and may be packed with ot
 # File times are coarse: a file written again within one tick keeps its stamp, so a young file's stamp proves nothing.
 _SETTLED_NS = 2 * 10**9
 _DOWNLOADS = 8  # threads that wait for a server need no core of their own
-_NUMBER = re.compile(r"0*([0-9]+)")
-
-
-class Draft(NamedTuple):
-    """A copy that is not in the store yet, and the rules that it follows if every value fitted one set."""
-
-    rules: FileRules | None
-    path: Path
-    sha256: str
 
 
 @dataclass
@@ -52,7 +40,11 @@ class UserFile:
     copy: Path | None = None  # in staging, if one was made while hashing
     was_read: bool = False
     packed: Sequence["UserFile"] = ()  # the next files, if they are read with it as one table
-    draft: Draft | None = None
+
+    @classmethod
+    def local(cls, path: Path, name: str, partition: dict[str, str | None]) -> Self:
+        status = path.stat()
+        return cls(path, name, status.st_size, _stamp(status), partition, _is_young(status))
 
 
 # Does some work on each file, somewhere. What the work notes on a file is there afterwards.
@@ -61,44 +53,6 @@ EachFile = Callable[[Callable[[UserFile], Any], Sequence[UserFile]], list[Any]]
 
 def in_turn(work: Callable[[UserFile], Any], files: Sequence[UserFile]) -> list[Any]:
     return [work(file) for file in files]
-
-
-def local_files(origin: Path) -> tuple[list[UserFile], set[str]]:
-    """The files at a path or a glob, and the folders that they are in."""
-    if origin.is_file():
-        return [_local_file(origin, origin.name)], {str(origin.resolve().parent)}
-    if origin.exists() and not origin.is_dir():
-        raise DataError(f"{origin} is a pipe or a device, which cannot be read twice. Save its rows to a file.")
-    root = next(folder for folder in (origin, *origin.parents) if folder.is_dir())
-    pattern = origin.relative_to(root).as_posix()
-    if root != origin and not re.search(r"[*?[]", pattern):
-        nearby = suggest(origin.name, os.listdir(root)) if root == origin.parent else ""  # noqa: PTH208
-        raise DataError(f"there is no file or folder {origin}.{nearby}")
-    # Names stay text, as thousands of `Path`s would cost more than reading their files.
-    matches = [""] if root == origin else glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
-    with _readable():
-        found = {name for match in matches for name in _walk(f"{root}/", match.replace(os.sep, "/").rstrip("/"))}
-        files = [_local_file(root / name, name) for name in in_natural_order(found)]
-    return files, {str(root), *(f"{root}/{name.rpartition('/')[0]}" for name in found)}
-
-
-def _walk(root: str, name: str) -> Iterator[str]:
-    """The files at or under `name`. A pipe or a socket is no data, but a broken link is there to be reported."""
-    if is_hidden(name):
-        return
-    if os.path.isfile(root + name) or not os.path.exists(root + name):  # noqa: PTH110, PTH113
-        yield name
-    elif os.path.isdir(root + name):  # noqa: PTH112
-        for entry in list(os.scandir(root + name)):
-            child = f"{name}/{entry.name}" if name else entry.name
-            if not is_hidden(entry.name):
-                yield from [child] if entry.is_file() else _walk(root, child)
-
-
-def _local_file(path: Path, name: str) -> UserFile:
-    printable = name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
-    status = path.stat()
-    return UserFile(path, printable, status.st_size, _stamp(status), partition_of(printable), _is_young(status))
 
 
 def _stamp(status: os.stat_result) -> str:
@@ -110,32 +64,8 @@ def _is_young(status: os.stat_result) -> bool:
     return os.name != "posix" or time.time_ns() - status.st_ctime_ns <= _SETTLED_NS
 
 
-def is_hidden(name: str) -> bool:
-    """Whether it is a tool's own file, such as `_SUCCESS`, `.DS_Store` or Excel's lock, or is in a tool's folder."""
-    folder, _, last = name.rpartition("/")
-    is_own = last in ("Thumbs.db", "desktop.ini") or (last.startswith((".", "_", "~$")) and "=" not in last)
-    return is_own or (bool(folder) and is_hidden(folder))
-
-
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Names sorted folder by folder, with part-2 before part-10."""
-
-    def with_length(digits: re.Match[str]) -> str:
-        return f"\1{len(digits[1]):03}{digits[1]}"
-
-    return sorted(names, key=lambda name: (_NUMBER.sub(with_length, name).replace("/", "\0"), name))
-
-
-def partition_of(name: str) -> dict[str, str | None]:
-    """The values in Hive's folder names, such as `year=2024`."""
-    if "=" not in name:
-        return {}
-    pairs = (map(unquote, part.split("=", 1)) for part in name.split("/")[:-1] if "=" in part[1:])
-    return {key: None if value in ("", "__HIVE_DEFAULT_PARTITION__") else value for key, value in pairs}
-
-
 def is_parquet(path: Path) -> bool:
-    with _readable(), path.open("rb") as file:
+    with readable(), path.open("rb") as file:
         return path.suffix.lower() == ".parquet" or file.read(5) == b"PAR1\x15"
 
 
@@ -146,7 +76,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 @contextmanager
-def _readable(paths: Iterable[Path] | None = None) -> Iterator[None]:
+def readable(paths: Iterable[Path] | None = None) -> Iterator[None]:
     """Refuse a file or a folder that cannot be read. With `paths`, a failure on any other is not the user's."""
     try:
         yield
@@ -183,7 +113,7 @@ def holding_still(
                 raise _changed(file) from None
 
     try:
-        with _readable(file.path for file in local):
+        with readable(file.path for file in local):
             yield checksums
     except (FeatureStoreError, OSError):
         check()  # half a file gives misleading errors
@@ -225,7 +155,7 @@ def fetch_all(files: Iterable[UserFile], staging: Staging) -> None:
 
 def hash_all(files: Sequence[UserFile], staging: Staging, each_file: EachFile) -> None:
     fetch_all(files, staging)
-    with _readable(file.path for file in files):
+    with readable(file.path for file in files):
         _on_each(partial(hash_file, staging), files, each_file)
 
 
@@ -234,8 +164,7 @@ def hash_file(staging: Staging, file: UserFile) -> None:
     if file.size <= SMALL_BYTES:
         file.sha256 = hashlib.sha256(read_bytes(file.path)).hexdigest()
     elif is_parquet(file.path):
-        file.copy = staging.new_path()
-        file.sha256 = copy_and_hash(file.path, file.copy)
+        file.sha256, file.copy = copy_and_hash(file.path, copy := staging.new_path()), copy
     else:
         file.sha256 = sha256_of(file.path)
 
@@ -243,14 +172,7 @@ def hash_file(staging: Staging, file: UserFile) -> None:
 def _is_as_hashed(file: UserFile) -> bool:
     if file.size <= SMALL_BYTES:
         return hashlib.sha256(read_bytes(file.path)).hexdigest() == file.sha256
-    if not file.copy:
-        return sha256_of(file.path) == file.sha256
-    # `filecmp` would remember its answers by the files' times.
-    with file.path.open("rb") as original, file.copy.open("rb") as copy:
-        while chunk := original.read(CHUNK_BYTES):
-            if chunk != copy.read(CHUNK_BYTES):
-                return False
-        return not copy.read(1)
+    return filecmp.cmp(file.path, file.copy, shallow=False) if file.copy else sha256_of(file.path) == file.sha256
 
 
 def copy_and_hash(source: Path, target: Path) -> str:

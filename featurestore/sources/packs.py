@@ -6,6 +6,7 @@ reads the files in smaller packs, or alone.
 
 import gzip
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -59,10 +60,10 @@ class ParquetPack(Pack):
         return numbered(pa.Table.from_batches(blocks, self._model.schema).columns for blocks in self._blocks())
 
     def _blocks(self) -> Iterator[list[pa.RecordBatch]]:
-        self.starts, number = [], 1
+        self.starts, number = [sys.maxsize] * len(self._files), 1  # each is known once its file is reached
         waiting, rows, size = list[pa.RecordBatch](), 0, 0
-        for file in self._files:
-            self.starts.append(number)
+        for position, file in enumerate(self._files):
+            self.starts[position] = number
             blocks = self._model.blocks_of_twin(read_bytes(file.path))
             _require(blocks is not None)
             for block in blocks or ():
@@ -123,7 +124,7 @@ class TextPack(Pack):
         rows, begun, unusual = np.zeros(count, np.int64), self._lines == 0, np.zeros(count, bool)
         for batch in table.batches():
             owners = self.files_of(batch.numbers)
-            rows += np.bincount(owners, minlength=count)
+            rows += self.rows_by_file(batch)
             firsts = np.flatnonzero(np.diff(owners, prepend=-1))
             # A row that runs on from the file before, as after a stray quote, would take in this one's first line.
             begun[owners[firsts]] |= batch.numbers[firsts] == np.take(self.starts, owners[firsts])

@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -22,10 +23,8 @@ from featurestore.sources.origins import (
     UserFile,
     fetch_all,
     hash_all,
-    hash_file,
     holding_still,
     in_turn,
-    is_parquet,
 )
 from featurestore.storage.erasures import ErasedKeys
 from featurestore.storage.files import Staging, StoredFile
@@ -34,7 +33,7 @@ from featurestore.storage.manifest import Origin, Snapshot, SnapshotFile
 
 if TYPE_CHECKING:
     from featurestore.engine.resources import Resources
-    from featurestore.sources.copies import Copier
+    from featurestore.sources.copies import Copier, Copy
 
 # Raise it whenever the same bytes and settings would be read as other values. It is in every id and memo key.
 REVISION = 2
@@ -63,6 +62,7 @@ class _Group:
     rules: str = ""  # the hash of those that the copies follow
     copies: list[tuple[StoredFile, int]] = field(default_factory=list)  # each with its number of rows
     listing: StoredFile | None = None
+    first_copy: "Copy | None" = None  # one that was written while the facts were gathered
 
     def to_json(self) -> list[Any]:
         copies = [[file.model_dump(), rows] for file, rows in self.copies]
@@ -146,18 +146,15 @@ class _Reader:
 
     def read_rows(self, origin: object) -> tuple[list[_Group], Inference]:
         earlier = self._located(copy for group in self.earlier for copy in group.copies)
-        found, inference, own, copies = self._copier().copy_rows(origin, earlier)
+        found, inference, own, copies = self._copier.copy_rows(origin, earlier)
         return [_Group([own], replace(found, columns={}), copies=copies)], inference
 
     def read_files(self, files: Sequence[UserFile]) -> tuple[list[_Group], Inference]:
         # A large file of a new size must be read whatever its hash, and need not wait for it.
         sizes = {group.size for group in self.earlier}
-
-        def is_novel(file: UserFile) -> bool:
-            is_large = file.size >= _BYTES_WORTH_OVERLAP and not file.fetch
-            return is_large and file.size not in sizes and not is_parquet(file.path)
-
-        hash_all([file for file in files if not file.sha256 and not is_novel(file)], self.staging, self.each_file)
+        novel = {file.name for file in files if file.size >= _BYTES_WORTH_OVERLAP and file.size not in sizes}
+        unhashed = [file for file in files if not file.sha256 and (file.fetch or file.name not in novel)]
+        hash_all(unhashed, self.staging, self.each_file)
         groups, unread = self._recognised(files)
         groups |= self._with_facts(unread)
         heads = [file for file in files if file.name in groups]
@@ -197,13 +194,13 @@ class _Reader:
             for head, *others in runs:
                 head.packed = others
             heads, halves = self._at_hand([run[0] for run in runs]), list[Sequence[UserFile]]()
-            for run, found in zip(runs, self.each_file(self._alone()._facts, heads), strict=True):
+            for run, found in zip(runs, self.each_file(self._copier.facts, heads), strict=True):
                 if not found:
                     halves += [run[: len(run) // 2], run[len(run) // 2 :]]
                     continue
-                facts, counts = found
+                facts, counts, copy = found
                 origins = [Origin(file.name, file.sha256, rows) for file, rows in zip(run, counts, strict=True)]
-                groups[run[0].name] = _Group(origins, facts, run[0].size)
+                groups[run[0].name] = _Group(origins, facts, run[0].size, first_copy=copy)
                 _tell_of_skipped_rows(origins, facts)
             runs = halves
         return groups
@@ -212,7 +209,7 @@ class _Reader:
         self, heads: Sequence[UserFile], groups: Mapping[str, _Group], rules: Mapping[str, FileRules]
     ) -> dict[str, _Group]:
         """The groups that had no copies by their `rules`, with those."""
-        staging, alone = self.staging, self._alone()
+        staging = self.staging
         hashes = {name: _hash_of(own) for name, own in rules.items()}
 
         def is_stored(name: str) -> bool:
@@ -220,20 +217,23 @@ class _Reader:
             files = [*(file for file, _ in group.copies), *filter(None, [group.listing])]
             return group.rules == hashes[name] and all(map(staging.has, files))
 
-        due = self._at_hand([head for head in heads if not is_stored(head.name)])
+        if not (due := self._at_hand([head for head in heads if not is_stored(head.name)])):
+            return {}
         held = {group.origins[0].name: group.copies for group in self.earlier}
         if len(self.earlier) == 1 and len(groups) == 1:  # one file may have been saved under a new name
             held[heads[0].name] = self.earlier[0].copies
-        earlier = {
-            head.name: self._located(copy for each in groups[head.name].origins for copy in held.get(each.name, ()))
-            for head in due
-        }
-        copied = self.each_file(lambda head: alone._copier().copy(head, rules[head.name], earlier[head.name]), due)
+        copier, tasks = self._copier, {}
+        for name in (head.name for head in due):
+            earlier = self._located(copy for each in groups[name].origins for copy in held.get(each.name, ()))
+            tasks[name] = rules[name], groups[name].first_copy, earlier
+        copied = self.each_file(lambda head: copier.copy(head, *tasks[head.name]), due)
         changed = {}
         for head, copies in zip(due, copied, strict=True):
             group = groups[head.name]
             listing = staging.add_json("snapshots", json.dumps(group.origins)) if head.packed else None
-            changed[head.name] = replace(group, rules=hashes[head.name], copies=copies, listing=listing)
+            changed[head.name] = replace(
+                group, rules=hashes[head.name], copies=copies, listing=listing, first_copy=None
+            )
         return changed
 
     def _located(self, copies: Iterable[tuple[StoredFile, int]]) -> list[tuple[StoredFile, int, Path]]:
@@ -247,16 +247,7 @@ class _Reader:
             file.was_read = True
         return heads
 
-    def _alone(self) -> "_Reader":
-        """This reader with no more than the work on one group needs, since that may be sent to another machine."""
-        return _Reader(self.options, self.staging, self.resources, in_turn, [], self.erased)
-
-    def _facts(self, head: UserFile) -> tuple[FileFacts, list[int]] | None:
-        with self.resources.budget.start(lambda: None if head.sha256 else hash_file(self.staging, head)) as hashing:
-            found = self._copier().facts(head)
-            hashing.result()
-        return found
-
+    @cached_property
     def _copier(self) -> "Copier":
         from featurestore.sources.copies import Copier
 

@@ -78,6 +78,10 @@ class RawTable(ABC):
         """For each of some rows, which of the table's files holds it."""
         return np.searchsorted(self.starts, numbers, "right") - 1
 
+    def rows_by_file(self, batch: Batch) -> np.ndarray:
+        """How many of a batch's rows each of the table's files holds."""
+        return np.diff(batch.numbers.searchsorted(self.starts), append=len(batch))
+
     def note_orders(self, columns: Iterable[pa.Array | pa.ChunkedArray]) -> None:
         """Add to the facts the order of each column that is an ordered category."""
         for name, column in zip(self.names, columns, strict=False):

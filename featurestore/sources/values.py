@@ -67,7 +67,7 @@ class Rule:
     words: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        changed = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        changed = {name: value for name, usual in _DEFAULTS.items() if (value := getattr(self, name)) != usual}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in changed.items()}
 
     @classmethod
@@ -98,6 +98,9 @@ class Rule:
                     found.add(_READERS[self.type](marker, rule))
                     break
         return frozenset(found - {None})
+
+
+_DEFAULTS = {each.name: each.default for each in fields(Rule)}
 
 
 class UnreadableError(ValueError):

@@ -7,13 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
 
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    MergedCellsNotSupported,
-    SheetVisibleEnum,
-)
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from featurestore import limits
 from featurestore.definitions.reading import ReadOptions
@@ -41,10 +35,13 @@ class Sheet(Grid):
             with CalamineWorkbook.from_path(path) as workbook:
                 name = _choose(workbook, path, options.sheet)
                 unsaved = _UNSAVED.findall(xml) if b"<f" in (xml := _checked_xml(path, name)) else []
-                sheet = workbook.get_sheet_by_name(name)
+                is_ods = path.suffix.lower() == ".ods"
+                sheet = workbook.get_sheet_by_name(name, load_merged_cells=not is_ods)
                 if not xml and sheet.end:  # no packed format holds more than a few cells in a byte
                     _check_area(sheet.end[0] + 1, sheet.end[1] + 1, filled=10 * path.stat().st_size)
-                cells, merged = sheet.to_python(skip_empty_area=False), _merged_ranges(sheet, path)
+                if is_ods:
+                    _refuse_merged_rows(path)
+                cells, merged = sheet.to_python(skip_empty_area=False), [] if is_ods else sheet.merged_cell_ranges
         except (CalamineError, ElementTree.ParseError) as error:
             raise DataError(
                 f"it cannot be opened as a workbook ({error}). Save it again, without a password."
@@ -73,11 +70,10 @@ class Sheet(Grid):
     def _unmerge(self, merged: list[_Range]) -> None:
         """A merged cell's value belongs to every cell that it covers. A row with nothing else is a heading."""
         for (top, left), (_, right) in merged:
-            if right > left and _count_filled(self._rows[top + 1]) == 1 == _count_filled(
-                self._rows[top + 1][left:right]
-            ):
+            row = self._rows[top + 1]
+            if right > left and _count_filled(row) == 1 == _count_filled(row[left:right]):
                 raise DataError(
-                    f"row {top + 1} is one merged cell, {self._rows[top + 1][left]!r:.60}, and not data. "
+                    f"row {top + 1} is one merged cell, {row[left]!r:.60}, and not data. "
                     "List it under `skip_rows`, or count it in `skip_footer`."
                 )
         _fill(self._rows, merged)
@@ -91,16 +87,11 @@ def _fill(rows: dict[int, list[Any]], merged: list[_Range]) -> None:
                     row[left : right + 1] = first * len(row[left : right + 1])
 
 
-def _merged_ranges(sheet: CalamineSheet, path: Path) -> list[_Range]:
-    try:
-        return sheet.merged_cell_ranges
-    except MergedCellsNotSupported:
-        with zipfile.ZipFile(path) as archive:
-            if re.search(rb'number-rows-spanned="(?!1")', archive.read("content.xml")):
-                raise DataError(
-                    "it has cells that are merged across rows. Unmerge them, or save it as .xlsx."
-                ) from None
-        return []
+def _refuse_merged_rows(path: Path) -> None:
+    """Calamine cannot say which cells of an .ods file are merged."""
+    with zipfile.ZipFile(path) as archive:
+        if re.search(rb'number-rows-spanned="(?!1")', archive.read("content.xml")):
+            raise DataError("it has cells that are merged across rows. Unmerge them, or save it as .xlsx.")
 
 
 def _choose(workbook: CalamineWorkbook, path: Path, wanted: str | None) -> str:

@@ -115,7 +115,7 @@ def test_small_files_are_one_stored_file_and_one_more_opens_no_other(read, one_b
     opened, read_bytes = set(), origins.read_bytes
     with monkeypatch.context() as patch:
         patch.setattr(origins, "read_bytes", lambda path: opened.add(path) or read_bytes(path))
-        patch.delattr(copies, "_open_pack")
+        patch.delattr(copies, "open_pack")
         new = read(tmp_path / "data")
     assert (opened, len(read.memo)) == ({new_file}, 2)
     assert (stored(new)[0], new.values["id"]) == (stored(old)[0], list(range(41)))
@@ -227,7 +227,7 @@ def test_columns_are_left_out_of_plain_parquet_frames_and_objects(read, tmp_path
         assert pq.read_schema(read.files.path(stored(read(origin, exclude=["email"]))[0][0])).names == ["id"]
     record = '{"id": 1, "user": {"plan": "a", "home": {"city": "Oslo"}}}'
     assert list(read(record, "a.jsonl", exclude=["user"]).types) == ["id"]
-    assert list(read(record, "a.jsonl", exclude=["user.home"]).types) == ["id", "user", "user.plan"]
+    assert list(read(record, "a.jsonl", exclude=["user.home"]).types) == ["id", "user.plan"]
     assert read(record, "a.jsonl", columns=["user.plan"]).values == {"user.plan": ["a"]}
 
 

@@ -5,6 +5,7 @@ import sys
 from datetime import date, timedelta
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from botocore.stub import Stubber
 
@@ -108,6 +109,37 @@ def test_a_deletion_vector_is_honoured(read, tmp_path):
     commit = [{"remove": {"path": added["path"], "dataChange": True}}, {"add": added | {"deletionVector": vector}}]
     (path / "_delta_log" / f"{1:020}.json").write_text("\n".join(map(json.dumps, commit)))
     assert read(path).values["id"] == [1, 3]
+
+
+def commit_deletes(table, kind, rows, **fields):
+    """Commit a delete file as a merge-on-read engine would. The library reads these, and has no call to write one."""
+    from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestContent, ManifestWriterV2
+    from pyiceberg.typedef import Record
+
+    path = f"{table.location()}/data/deletes-{len(table.snapshots())}.parquet"
+    pq.write_table(rows, path)
+    described = {"file_format": FileFormat.PARQUET, "partition": Record(), "record_count": len(rows), **fields}
+    file = DataFile.from_args(content=DataFileContent[kind], file_path=path, file_size_in_bytes=1, **described)
+    file.spec_id = 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ManifestWriterV2, "content", lambda _: ManifestContent.DELETES)
+        with table.transaction() as transaction, transaction.update_snapshot().fast_append() as append:
+            append.append_data_file(file)
+
+
+def test_icebergs_position_deletes_are_applied_and_its_equality_deletes_are_refused(read, read_afresh, tmp_path):
+    lake = Iceberg(path := tmp_path / "sales", tmp_path)
+    lake.append(FIRST)
+    (first,) = (task.file.file_path for task in lake.table.scan().plan_files())
+    lake.append(SECOND)
+    assert read(path).values["id"] == [1, 2, 3, 4]
+    for positions, left in (([1], [1, 3, 4]), ([0, 2], [4])):
+        deletes = pa.table({"file_path": [first] * len(positions), "pos": positions})
+        commit_deletes(lake.table, "POSITION_DELETES", deletes)
+        assert read(path).values["id"] == read_afresh(path).values["id"] == left
+    commit_deletes(lake.table, "EQUALITY_DELETES", pa.table({"id": [4]}), equality_ids=[1])
+    with pytest.raises(DataError, match=r"equality deletes.*compact"):
+        read(path)
 
 
 def test_an_iceberg_table_is_read_at_a_named_or_hinted_version(read, tmp_path):

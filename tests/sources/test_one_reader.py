@@ -21,6 +21,7 @@ from featurestore.errors import DataError, UnsuitableError
 from featurestore.expr.arrow import python_values
 from featurestore.expr.values import as_type
 from featurestore.sources.columns import CellError, column_of, read_column
+from featurestore.sources.fields import Field
 from featurestore.sources.values import Rule, UnreadableError, read_value
 
 REFUSED = "refused"
@@ -171,3 +172,13 @@ def test_awkward_values_are_read_alike_on_every_path(paths):
 
 def row_of(name, value):
     return dict.fromkeys(COLUMNS) | {name: value}
+
+
+@pytest.mark.parametrize(
+    "rule", [*RULES, Rule("float", decimal=","), Rule("float", currency="%"), Rule("int", nulls=("?",))], ids=repr
+)
+def test_a_fields_short_cuts_give_what_the_reader_gives(rule):
+    field = Field("a", "a", rule.type, rule)
+    times = ["2024-03-10T02:30:00", "2024-03-10T02:30:00Z", "0001-01-01T00:00:00+05:00", "2024-3-1 "]
+    for value in (None, float("nan"), "1\n", "9" * 18, "1.5e-3", *times, *TEXTS, *NUMBERS, *OTHERS):
+        assert repr(outcome(field.read, value)) == repr(outcome(read_value, value, rule)), value

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore.errors import DataError
-from featurestore.sources import copies, origins, parquet, snapshots
+from featurestore.sources import copies, origins, snapshots, stored
 
 
 @pytest.fixture
@@ -203,7 +203,7 @@ def test_a_change_that_leaves_a_young_files_stamp_is_refused(read, folder, monke
 def test_a_copy_is_named_by_its_bytes(read, folder, monkeypatch, content):
     for name, value in {"CHUNK_BYTES": 500, "SYNC_BYTES": 2000}.items():
         monkeypatch.setattr(origins, name, value)
-        monkeypatch.setattr(parquet, name, value)
+        monkeypatch.setattr(stored, name, value)
     save(folder, {"rows": content})
     (copy,) = read(folder).snapshot.files
     assert copy.file.sha256 == hashlib.sha256(read.files.path(copy.file).read_bytes()).hexdigest()
@@ -244,7 +244,17 @@ def test_long_integers_in_one_file_and_floats_in_another_are_in_doubt(read, fold
 
 def test_files_need_not_have_the_same_nested_fields(read, folder):
     save(folder, {"a.jsonl": '{"u": {"x": 1}}', "b.jsonl": '{"u": {"y": "p"}}'})
-    assert {"u.x": [1, None], "u.y": [None, "p"]}.items() <= read(folder).values.items()
+    save(folder, {"c.jsonl": '{"u": null}'})
+    assert read(folder).values == {"u.x": [1, None, None], "u.y": [None, "p", None]}
+
+
+def test_an_error_in_a_stream_of_rows_is_shown_as_it_is(read):
+    def batches():
+        yield pa.record_batch({"a": [1]})
+        raise DataError("the grid has too many rows.")
+
+    with pytest.raises(DataError, match=r"^the grid has too many rows"):
+        read(pa.RecordBatchReader.from_batches(pa.schema({"a": pa.int64()}), batches()))
 
 
 def test_what_an_earlier_revision_read_is_read_again(read, opened, monkeypatch):

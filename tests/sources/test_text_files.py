@@ -285,7 +285,7 @@ def test_the_fields_of_objects_are_columns_in_lines_and_in_an_array(read, small_
         result = read(text, "rows.json")
         assert result.values["user.plan"] == ["pro", "pro", "pro", None, "free"]
         assert result.values["user.home.zip"] == [None] * 4 + ["0150"]
-        assert list(result.doubts) == ["user", "user.home"]
+        assert (list(result.types), result.doubts) == (["user.plan", "user.home.zip"], {})
 
 
 def test_json_keeps_its_numbers_and_its_strings_apart(read):
