@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from featurestore.audit.events import build_order, builds_using, latest_builds
-from featurestore.definitions.version import Head, Kind, Version
+from featurestore.definitions.version import KINDS, Head, Key, Kind, Version
 from featurestore.errors import NotFoundError, suggest
 from featurestore.results import (
     BuildDetails,
@@ -20,6 +21,7 @@ from featurestore.results import (
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.registry.events import Event
 
 if TYPE_CHECKING:
     from featurestore.expr.nodes import ParamTable
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from featurestore.storage.build import Build
 
 # A longer fitted table is shown in part, with the file that holds it all.
-TABLE_ROWS = 1_000
+_TABLE_ROWS = 1_000
+NO_WORDS: dict[str, Any] = {"description": "", "owner": "", "tags": []}
 _KINDS: dict[str, Kind | None] = {"features": "feature", "sources": "source", "sets": "set", "builds": None}
 
 
@@ -47,7 +50,7 @@ def listing(backend: Backend, kind: str, *, archived: bool = False) -> list[Any]
 def _summarize(registry: Registry, head: Head, builds: int) -> Result:
     version, settings = head.version, head.settings
     named = {"name": version.key.name, "version": version.number, "hash": version.key.hash}
-    about = {"description": "", "owner": "", "tags": []} | head.about
+    about = NO_WORDS | head.about
     if version.key.kind == "source":
         own = {"location": location_of(head), "key": settings.get("key", []), "time": settings.get("time")}
         return SourceSummary(named | own | about)
@@ -78,6 +81,21 @@ def location_of(head: Head) -> str:
     return str(location.get("in_project") or location.get("path") or location.get("url") or "a frame")
 
 
+def words_at(event: Event) -> dict[str, Any] | None:
+    """The description, owner and tags that an event registered. None if it is of another kind."""
+    if event.kind not in KINDS or event.action == "archived":
+        return None
+    return {name: event.details[name] for name in NO_WORDS if name in event.details}
+
+
+def words_of(key: Key, head: Head, events: Iterable[Event]) -> dict[str, Any]:
+    """The description, owner and tags that a version last had. `events` are oldest first."""
+    if key == head.version.key:
+        return head.about
+    own = [words_at(event) for event in events if (event.kind, event.name, event.hash) == key]
+    return next((words for words in reversed(own) if words is not None), {})
+
+
 def show(backend: Backend, reference: str) -> VersionDetails | BuildDetails:
     if entry := backend.registry.builds.get(reference):
         aliases = backend.registry.aliases.by_build().get(entry.id, [])
@@ -85,7 +103,7 @@ def show(backend: Backend, reference: str) -> VersionDetails | BuildDetails:
     return VersionDetails(_of_version(backend, backend.registry.versions.find(reference)))
 
 
-def parameters(step: Step, most_rows: int = TABLE_ROWS) -> dict[str, Any]:
+def parameters(step: Step, most_rows: int = _TABLE_ROWS) -> dict[str, Any]:
     """A step's fitted parameters as JSON."""
     from featurestore.expr.plan import map_tables  # `list` starts without these
     from featurestore.expr.values import abridged
@@ -111,12 +129,13 @@ def _of_version(backend: Backend, version: Version) -> dict[str, Any]:
         "version": version.number,
         "current": head.version.key == key and not head.archived,
         "archived": head.archived,
-        **head.about,
+        **words_of(key, head, registry.events.about([key.name])),
         "settings": head.settings if head.version.key == key else version.settings,
         "inputs": sorted(f"{each.key.kind}:{each}" for each in inputs),
         "builds": [entry.id for entry in builds],
     }
     if key.kind == "feature":
+        found["computes"] = _computes(registry, key)
         # A feature is fitted once for each set that holds it.
         found["fits"] = [
             {"build": build.id, "set": str(build.manifest.set), **_of_step(step)}
@@ -131,6 +150,13 @@ def _of_version(backend: Backend, version: Version) -> dict[str, Any]:
         if builds:
             found["snapshot"] = backend.open(builds[-1]).manifest.sources[key.short].snapshot.model_dump(mode="json")
     return found
+
+
+def _computes(registry: Registry, feature: Key) -> str:
+    from featurestore.audit.sentences import computes  # `list` starts without these
+    from featurestore.definitions.graph import Graph
+
+    return computes(Graph(registry.versions.upstream([feature])), feature)
 
 
 def _of_step(step: Step) -> dict[str, Any]:
