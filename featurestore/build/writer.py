@@ -271,9 +271,11 @@ class _GroupWriter:
             for id, expr in computed.items()
             if not isinstance(expr, History)
         }
-        self._stored = {column.id: name for name, column in columns.items()}
-        watched = {id for output, inputs in self._inputs.items() for id in (output, *inputs)} - self._stored.keys()
-        extra = {f"#{id}": local.is_missing(behind[id]) for id in watched}
+        # By id, the names in a batch of the columns whose values it holds. Of the others, it holds where they are NULL.
+        self._at_hand = {column.id: f".{name}" for name, column in columns.items()}
+        watched = {id for output, inputs in self._inputs.items() for id in (output, *inputs)} - self._at_hand.keys()
+        self._at_hand |= {id: f"#{id}" for id in watched if id in local.frame and behind[id].type != "string"}
+        extra = {f"#{id}": behind[id] if id in self._at_hand else local.is_missing(behind[id]) for id in watched}
         extra |= {EMPTY + id: local.finds_nothing(id) for id in self._joins}
         self._rows = local.rows(columns.values(), mask)
         self._program = self._rows.program({**{f".{name}": column for name, column in columns.items()}, **extra})
@@ -309,9 +311,9 @@ class _GroupWriter:
         """The NULLs of a column that came from inputs that were not NULL."""
 
         def is_null(id: str) -> pa.ChunkedArray:
-            return batch[f".{self._stored[id]}"].is_null() if id in self._stored else batch[f"#{id}"]
+            return batch[self._at_hand[id]].is_null() if id in self._at_hand else batch[f"#{id}"]
 
-        if id in self._stored and not batch[f".{self._stored[id]}"].null_count:
+        if id in self._at_hand and not batch[self._at_hand[id]].null_count:
             return 0
         nulls = is_null(id)
         return _count_true(nulls) and _count_true(reduce(pc.and_not, map(is_null, inputs), nulls))

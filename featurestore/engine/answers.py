@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from featurestore.engine.frame import Part
 from featurestore.engine.rows import Rows
 from featurestore.engine.statistics import Covariance, MomentSums, ValueBuffer, quantiles
 from featurestore.errors import DataError
-from featurestore.expr.arrow import known_numbers, slots, sort_and_count, take, whole
+from featurestore.expr.arrow import Mask, known_numbers, slots, sort_and_count, take, whole
 from featurestore.expr.nodes import DRAW, Expr, identity
 from featurestore.transforms.needs import Grouped, Moments, Need, Quantiles, Sample, Stat
 
@@ -150,18 +150,24 @@ def _of_numbers(needs: Sequence[Any], train: Rows) -> list[Any]:
         columns[identity(need.of)].prepare_for(need, train)
     program = train.program({str(number): each.expr for number, each in enumerate(columns.values())})
 
+    summed = [each for each in columns.values() if each.needs_moments]
+
+    def numbers_in(batch: pa.Table, wanted: Mask | None) -> Iterator[NDArray[Any]]:
+        for each, values in zip(columns.values(), batch.columns, strict=True):
+            each.read(numbers := known_numbers(whole(values), wanted))
+            if each.needs_moments:
+                yield numbers
+
     def read(part: Part) -> list[MomentSums]:
-        found = []
-        for batch, wanted in train.marked_batches(program, part):
-            numbers = (known_numbers(whole(values), wanted) for values in batch.columns)
-            found.append(MomentSums.partial(map(_Numbers.read, columns.values(), numbers), order=2))
-        return found
+        return [MomentSums.partial(numbers_in(*batch), order=2) for batch in train.marked_batches(program, part)]
 
     # Merged in the order of the rows, so that the last digits do not depend on which thread was first.
-    moments = MomentSums.merge([*chain(*train.resources.map(read, train.frame.parts))])
-    for agg in _FROM_MOMENTS:
-        for column, value in zip(columns.values(), finish_moments(agg, moments).tolist(), strict=True):
-            column.from_moments[agg] = value
+    found = [*chain(*train.resources.map(read, train.frame.parts))]
+    if summed:
+        moments = MomentSums.merge(found)
+        for agg in _FROM_MOMENTS:
+            for column, value in zip(summed, finish_moments(agg, moments).tolist(), strict=True):
+                column.from_moments[agg] = value
     return [columns[identity(need.of)].answer(need) for need in needs]
 
 
@@ -195,14 +201,16 @@ class _Numbers:
             dtype, resources = "f8" if self.expr.type == "float" else "i8", train.resources
             self._buffer = ValueBuffer(len(train), dtype, resources.thread_memory, resources)
 
-    def read(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Take in a batch's values, and give back those whose moments are wanted: all, or none."""
+    @property
+    def needs_moments(self) -> bool:
+        return not self._aggs.isdisjoint(_FROM_MOMENTS)
+
+    def read(self, values: NDArray[Any]) -> None:
         self._counts.append(len(values))
         if self._buffer:
             self._buffer.add(values)
         if len(values) and self._aggs & {"min", "max"}:
             self._ends.extend([values.min().item(), values.max().item()])
-        return values[:0] if self._aggs.isdisjoint(_FROM_MOMENTS) else values
 
     def answer(self, need: Stat | Quantiles) -> Any:
         match need:

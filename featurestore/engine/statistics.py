@@ -42,7 +42,7 @@ class MomentSums:
     @_quietly
     def partial(cls, columns: Iterable[NDArray[Any]], order: int) -> Self:
         """A group for each array. This is the fast path for whole columns, which sums with SIMD."""
-        sums = np.array([[len(values), *_sums(values, order)] for values in columns]).T
+        sums = np.array([[len(values), *_sums(values, order)] for values in columns]).reshape(-1, order + 2).T
         return cls(sums[0].astype(np.int64), sums[1], sums[2], sums[3:])
 
     @classmethod

@@ -6,7 +6,7 @@ A program is a series of stages. Each does all the work that is ready in Arrow, 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from string import Formatter
@@ -121,8 +121,11 @@ class BatchProgram:
             arg for node, place in places.items() for arg in node.args if places.get(arg, place).stage < place.stage
         }
         read_later.update(graph.outputs.values())
+        checked = _to_make_finite(places, graph.outputs.values())
         for _, nodes in sorted(stages.items()):
-            yield from (_Step(node.args, (node, self._in_arrow(node))) for node in nodes if not places[node].depth)
+            for node in (node for node in nodes if not places[node].depth):
+                compute = self._in_arrow(node)
+                yield _Step(node.args, (node, partial(_finite, compute) if node in checked else compute))
             if calls := [node for node in nodes if isinstance(node, Call) and places[node].depth]:
                 query = Query(calls, [call for call in calls if call in read_later])
                 yield _Step(query.reads, query)
@@ -198,6 +201,27 @@ def _place(nodes: list[Expr]) -> dict[Expr, _Place]:
         else:
             places[node] = _Place(stage, depth + 1) if depth < _QUERY_DEPTH else _Place(stage + 1, 1)
     return places
+
+
+def _to_make_finite(places: Mapping[Expr, _Place], outputs: Iterable[Expr]) -> set[Expr]:
+    """The calls in Arrow whose NaNs and infinities become NULL. The others' can only give more, further on."""
+    in_arrow = {
+        node: OPS[node.op]
+        for node, at in places.items()
+        if isinstance(node, Call) and node.type == "float" and not at.depth
+    }
+    must_be_finite, unchecked, checked = set(outputs), set[Expr](), set[Expr]()
+    for node in places:
+        tolerant = range(len(node.args))[in_arrow[node].propagates or slice(0)] if node in in_arrow else ()
+        must_be_finite.update(arg for position, arg in enumerate(node.args) if position not in tolerant)
+    for node, op in in_arrow.items():
+        if op.unbounded or not unchecked.isdisjoint(node.args):
+            (checked if node in must_be_finite else unchecked).add(node)
+    return checked
+
+
+def _finite(compute: _Compute, batch: _Batch) -> pa.ChunkedArray:
+    return conform(compute(batch), "float")
 
 
 _VIEW = "expression_batch"

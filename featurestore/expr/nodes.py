@@ -97,7 +97,11 @@ def bottom_up(
             yield node
         elif node not in seen:
             seen.add(node)
-            pending += [(node, True), *((arg, False) for arg in reversed(below(node)))]
+            if args := below(node):
+                pending.append((node, True))
+                pending += [(arg, False) for arg in reversed(args)]
+            else:
+                yield node
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,13 +231,12 @@ class SharedWork:
         merged: dict[Expr, Expr] = {}
         distinct: dict[Hashable, Expr] = {}
         for node in bottom_up(outputs.values(), below):
-            args = tuple(merged[arg] for arg in below(node))
+            args = tuple(map(merged.__getitem__, below(node)))
             if isinstance(node, Column) and args:
                 merged[node] = args[0]
             else:
-                merged[node] = distinct.setdefault(
-                    (node.type, args, _work(node)), replace(node, args=args) if args else node
-                )
+                same = node if args == node.args else replace(node, args=args)
+                merged[node] = distinct.setdefault((node.type, args, _work(node)), same)
         self.nodes = list(distinct.values())
         self.inputs = [node for node in self.nodes if isinstance(node, Column)]
         self.outputs = {name: merged[node] for name, node in outputs.items()}

@@ -1,7 +1,7 @@
 """A fitted plan: everything needed to compute a set's columns for any row, with no transform code."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -168,7 +168,7 @@ class Plan:
         roles = {"keep": self.keep, "features": self.features, "label": self.label}
         return {
             "source": self.source,
-            "raw": [asdict(raw) for raw in self.raw.values()],
+            "raw": [vars(raw) for raw in self.raw.values()],
             "steps": [step.to_json(save) for step in self.steps],
             **{role: [[name, col.id, col.type] for name, col in columns.items()] for role, columns in roles.items()},
         }

@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore import FeatureStore, FeatureStoreError
+from featurestore.build.writer import write_parquet
 from featurestore.errors import DataError, DefinitionError
+from featurestore.storage.files import Files
 
 ROWS = "id,x,colour,y\n1,1,red,0\n2,,blue,1\n3,5,red,1\n"
 FEATURES = {
@@ -317,3 +319,10 @@ def test_a_target_encoding_is_no_category(define, encoder):
     features = {"risk": {"transform": "target_encode", "input": "rows.colour"}}
     with pytest.raises(DefinitionError, match="has never seen"):
         define(ROWS, features | {"code": {"transform": encoder, "input": "risk"}}, label="y")
+
+
+def test_a_null_that_first_appears_in_a_late_batch_is_stored(tmp_path):
+    batches = [pa.table({"x": pa.array(values, pa.float64()), "n": [1, 2]}) for values in ([1, 2], [3, None], [5, 6])]
+    with Files(tmp_path).staging() as staging:
+        stored = pq.read_table(staging.path(write_parquet(batches, staging)))
+    assert stored.to_pydict() == {"x": [1, 2, 3, None, 5, 6], "n": [1, 2] * 3}

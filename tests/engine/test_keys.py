@@ -83,3 +83,22 @@ def test_every_verb_agrees_with_python(keys, store, tmp_path):
     pq.write_table(pa.table({"k": keys}), others)
     with pytest.raises(FeatureStoreError, match="not unique"):
         store.build("once_each")
+
+
+def test_a_key_of_many_texts_is_fitted_and_applied_through_its_codes(store, tmp_path):
+    random = np.random.default_rng(0)
+    words = [None if number < 50 else f"customer-{number}" for number in random.integers(30_000, size=40_000)]
+    rows = pa.table({"word": words, "part": random.choice(["train", "test"], len(words))})
+    pq.write_table(rows, tmp_path / "rows.parquet", use_dictionary=False)
+    table = {"source": "rows", "features": ["seen"], "keep": ["word"], "split": {"column": "part"}}
+    store.register(
+        {
+            "sources": {"rows": {"path": str(tmp_path / "rows.parquet")}},
+            "features": {"seen": {"transform": "count_encode", "input": "rows.word"}},
+            "training_sets": {"t": table},
+        }
+    )
+    seen = Counter(word for word, part in zip(words, rows["part"].to_pylist(), strict=True) if part == "train")
+    built = store.fetch("t").to_arrow()
+    assert built["word"].to_pylist() == words
+    assert built["seen"].to_pylist() == [seen[word] for word in words]

@@ -35,16 +35,7 @@ REAL, REAL_PAIR = Signature("float -> float"), Signature("float float -> float")
 
 def _on_floats(name: str | None) -> Callable[[Call], Function | None]:
     """The Arrow form of an operation on floats, if Arrow has a function that gives the same digits as DuckDB's."""
-
-    def form(node: Call) -> Function | None:
-        from featurestore.expr.arrow import conform
-
-        if not name or node.type != "float":
-            return None
-        function = arrow_function(name)
-        return lambda *columns: conform(function(*columns), "float")
-
-    return form
+    return lambda node: arrow_function(name) if name and node.type == "float" else None
 
 
 def _exact(name: str, doc: str, signature: Signature, template: str, arrow: str | None = None) -> Op:
@@ -161,9 +152,7 @@ def _sign(x: float) -> int:
 
 
 def _log1p_batch(node: Call, column: Any) -> Any:
-    from featurestore.expr.arrow import conform
-
-    return conform(arrow_function("log1p")(column), "float")  # DuckDB has no log1p.
+    return arrow_function("log1p")(column)  # DuckDB has none.
 
 
 def _expm1(x: float) -> float:
@@ -241,7 +230,15 @@ OPS = [
     _real("ln", "The natural logarithm.", math.log, arrow=True),
     _real("log10", "The logarithm to base 10.", math.log10),
     _real("log2", "The logarithm to base 2.", math.log2),
-    Op("log1p", "ln(1 + x), accurate near zero.", REAL, Kernel(_log1p_batch), math.log1p),
+    Op(
+        "log1p",
+        "ln(1 + x), accurate near zero.",
+        REAL,
+        Kernel(_log1p_batch),
+        math.log1p,
+        unbounded=True,
+        propagates=ALL,
+    ),
     _real("sin", "The sine of an angle in radians.", math.sin, arrow=True, unbounded=False),
     _real("cos", "The cosine of an angle in radians.", math.cos, arrow=True, unbounded=False),
     _real("tan", "The tangent of an angle in radians.", math.tan, unbounded=False),
