@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurestore.deployment.online.publications import damaged_publications
+from featurestore.engine.history.exact import digits
 from featurestore.errors import DataError, DefinitionError, StoreError, UnsuitableError
 from featurestore.transforms.history import Agg
 
@@ -232,7 +233,7 @@ def test_a_request_touches_few_of_a_busy_keys_events(store, define, monkeypatch)
     online, touched = store.online("t"), []
     online.get({"k": "a"}, end)
     monkeypatch.setattr(
-        "featurestore.deployment.online.timeline._values", lambda s, c: touched.extend(s) or [x[c] for x in s]
+        "featurestore.deployment.online.timeline.digits", lambda values: touched.extend(values) or digits(values)
     )
     online.push("e", {"id": 30_000, "k": "a", "v": -1.0, "time": START + timedelta(seconds=30_000), "known": end})
     store.publish("t", end)

@@ -77,6 +77,20 @@ def test_codes_that_lose_their_zeros_in_a_csv_body_are_refused(store, define, tm
     assert "field 'zip'" in str(refusal.value.__context__)
 
 
+def test_a_batch_of_instances_is_refused_if_a_row_lacks_a_field(store, define, tmp_path):
+    define("x,word\n1.5,a\n", features=["rows.x", "rows.word"])
+    save_model(store.fetch("t").stored, tmp_path / "model")
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+
+    def post(*rows):
+        body = json.dumps({"instances": rows})
+        return json.loads(invocations(body, "application/json", model, model.metadata.get_input_schema()).response)
+
+    assert post({"x": 2, "word": "a"}, {"x": None, "word": "a"})["predictions"][0] == {"x": 2, "word": "a"}
+    with pytest.raises(mlflow.MlflowException, match="length of values"):
+        post({"x": 2, "word": "a"}, {"word": "a"})
+
+
 def test_a_library_that_the_users_model_pins_is_pinned_once(data_for, tmp_path):
     write_model(bundle_of(data_for("code").stored), tmp_path, requirements=["NumPy==2.4.0", "google_re2>=1"])
     pins = (tmp_path / "requirements.txt").read_text().lower().split()

@@ -2,9 +2,11 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from click.testing import CliRunner
 
 from featurestore import FeatureStore, limits
 from featurestore.cli import main
+from featurestore.deployment.online.kafka import consume
 from featurestore.deployment.online.publications import open_feed
 from featurestore.errors import DataError, DefinitionError, NotFoundError, StoreError
 from tests.deployment.conftest import NOW, payment, spend
@@ -254,3 +257,11 @@ def test_a_topic_is_pushed_and_its_offsets_wait_for_the_rows(cards, store, cli, 
     assert (done["rows"], done["new"], done["rejected"], spend(store.online("t"))) == (21, 20, 3, 35.0)
     assert "field 'paid' must be a number" in Path(done["rejected_in"]).read_text()
     assert json.loads(cli(*command).stdout)["rows"] == 0
+
+
+def test_a_topic_with_no_partitions_is_idle(cards, store, monkeypatch):
+    consumer = Mock(**{"consume.side_effect": lambda _, seconds: time.sleep(seconds) or []})
+    consumer.list_topics.return_value.topics = {"paid": Mock(error=None, partitions={})}
+    monkeypatch.setattr("confluent_kafka.Consumer", lambda _: consumer)
+    cards()
+    assert consume(store._backend, "payments", "127.0.0.1:1", "paid", None, {}, idle=0.05).rows == 0

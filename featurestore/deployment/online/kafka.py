@@ -62,8 +62,6 @@ def consume(
         pushers.push(source, [])  # refuses a source that is not live, before any message is taken
         try:
             with closing(Consumer(settings)) as consumer, suppress(KeyboardInterrupt):
-                if error := consumer.list_topics(topic, timeout=_CONNECT_SECONDS).topics[topic].error:
-                    raise KafkaException(error)
                 _follow(consumer, topic, pushers, done, math.inf if idle is None else idle)
         except KafkaException as error:
             raise StoreError(f"cannot consume topic '{topic}' from {brokers}: {error.args[0].str()}.") from None
@@ -73,7 +71,11 @@ def consume(
 def _follow(consumer: Any, topic: str, pushers: Pushers, done: Consumed, idle: float) -> None:
     from confluent_kafka import KafkaException
 
-    last = math.inf  # the time of the last message. Waiting begins once the group has given out its partitions.
+    found = consumer.list_topics(topic, timeout=_CONNECT_SECONDS).topics[topic]
+    if found.error:
+        raise KafkaException(found.error)
+    # The time of the last message. Waiting begins once the group has given out the partitions, if there are any.
+    last = math.inf if found.partitions else time.monotonic()
 
     def heard(*_: object) -> None:
         nonlocal last

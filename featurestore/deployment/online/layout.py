@@ -173,8 +173,10 @@ class Buckets:
 
     def find(self, key: bytes, number: int, bucket: bytes | None) -> Any:
         """The slots of a key's record, or None if it has none."""
-        _, found, rest = self.verified(number, bucket).partition(key)
-        return from_json(rest[: rest.index(b"\n")]) if found else None
+        content = self.verified(number, bucket)
+        if (start := content.find(key)) < 0:
+            return None
+        return from_json(content[start + len(key) : content.index(b"\n", start + 1)])
 
     def sealed(self, number: int, content: bytes) -> bytes:
         return content + crc32(content, self._seed ^ number).to_bytes(4, "little")

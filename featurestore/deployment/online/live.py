@@ -9,6 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from functools import reduce
 from typing import Any
 
 from featurestore.deployment.online.feeds import Entry, Feed
@@ -36,7 +37,7 @@ from featurestore.deployment.online.layout import (
 from featurestore.deployment.online.layout import TIME as EVENT_TIME
 from featurestore.deployment.online.silence import Pulse, watches
 from featurestore.deployment.online.stores import OnlineStore
-from featurestore.deployment.online.timeline import State, Timeline, Window, merged
+from featurestore.deployment.online.timeline import State, States, Timeline, Window
 from featurestore.engine.history.read import derived_in
 from featurestore.expr.arrow import HIGHEST, LOWEST
 from featurestore.expr.history import History
@@ -64,10 +65,10 @@ class _Kept:
 
     __slots__ = ("added", "seen", "segment", "tail", "timeline", "weight")
 
-    def __init__(self, timeline: Timeline, segment: int) -> None:
-        self.timeline, self.segment = timeline, segment
+    def __init__(self, states: States, segment: int) -> None:
+        self.timeline, self.segment = Timeline(states), segment
         self.tail, self.seen, self.added = object(), 0, 0
-        self.weight = min(len(timeline.events), _MOST_PER_KEY) + _LEAST_PER_KEY
+        self.weight = min(len(states), _MOST_PER_KEY) + _LEAST_PER_KEY
 
 
 class Timelines:
@@ -104,7 +105,7 @@ class _Tail:
         events, changed = timeline.events, dict[Any, tuple[State, ...]]()
         for id in self.ids[kept.seen :] if len(self.ids) - kept.seen < len(events) else events:
             if id in events and id in self.arrivals:
-                changed[id] = events[id]
+                changed[id] = timeline.states_of(id)
         for state in own[kept.added :]:
             others = (each for each in changed.get(state[ID], ()) if each[POSITION] != state[POSITION])
             changed[state[ID]] = (*others, state)
@@ -191,6 +192,7 @@ class _EventJoin:
             columns = [len(CLOCKS) + list(self._inputs).index(place) for place in places]
             _, by_column = windows.setdefault((each.window, each.offset, each.agg == "lookup"), (bounds_of(each), {}))
             by_column.setdefault(columns[0], []).append((id, _statistic(each, columns)))
+        self._places = [*CLOCKS, *self._inputs]
         self._windows = [(bounds, list(by_column.items())) for bounds, by_column in windows.values()]
         if table.refresh == "live":
             derived = derived_in(nodes.values())
@@ -228,26 +230,27 @@ class _EventJoin:
             else:
                 behind[key] = kept
         for key, segments in self._read_segments(behind).items() if behind else ():
+            states = reduce(States.updated, segments) if segments else States(() for _ in self._places)
             if kept := behind[key]:
-                kept.timeline.put(Timeline(merged(segments)).events)
+                kept.timeline.put(states.by_id())
                 kept.segment, kept.tail = newest, object()
             else:
-                cache.add((self._number, key), kept := _Kept(Timeline(merged(segments)), newest))
+                cache.add((self._number, key), kept := _Kept(states, newest))
             found[key] = kept
         for key, kept in found.items():
             self._tail.bring_up_to_date(key, kept)
         return {key: kept.timeline for key, kept in found.items()}
 
-    def _read_segments(self, behind: Mapping[bytes, _Kept | None]) -> dict[bytes, list[list[State]]]:
+    def _read_segments(self, behind: Mapping[bytes, _Kept | None]) -> dict[bytes, list[States]]:
         """For each key, its states in each of the segments that its timeline lacks."""
-        found: dict[bytes, list[list[State]]] = {key: [] for key in behind}
+        found: dict[bytes, list[States]] = {key: [] for key in behind}
         for segment in self._events.header.segments:
             if keys := [key for key, kept in behind.items() if not kept or kept.segment < segment.number]:
                 numbers, find = buckets_of(keys, segment.buckets), Buckets(segment.id).find
                 records = map(find, keys, numbers, self._events.store.read_segment(segment.id, numbers))
                 for key, record in zip(keys, records, strict=True):
                     if record:
-                        found[key].append(list(zip(*(record[at] for at in (*CLOCKS, *self._inputs)), strict=True)))
+                        found[key].append(States(record[at] for at in self._places))
         return found
 
     def read(self, entry: Entry) -> list[Values]:

@@ -2,11 +2,12 @@
 
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 from zlib import crc32
 
@@ -51,6 +52,8 @@ from featurestore.storage.registry.events import Event
 
 _RECORDS = pa.schema({"hash": pa.int64(), "record": pa.large_binary()})
 _BYTES_PER_BATCH, _MOST_BUCKETS_PER_BATCH = 2**23, 50_000
+# Small records share buckets of about this size, which take no longer to read than one record does.
+_BUCKET_BYTES = 512
 _ATTEMPTS = 4
 # A new segment takes in the one before unless that is this many times as large. So there are few, and a state is seldom
 # written again.
@@ -386,7 +389,7 @@ class _Publisher:
 
 
 class _Records:
-    """Records, which wait on disk until they are sorted into as many buckets."""
+    """Records, which wait on disk until they are sorted into buckets."""
 
     def __init__(self, job: Job, records: Records) -> None:
         self._job, self._path, self.count, size = job, job.staging.new_path(), 0, 0
@@ -395,30 +398,27 @@ class _Records:
                 if keys:
                     writer.write_table(table := pa.table([[*map(crc32, keys)], contents], _RECORDS))
                     self.count, size = self.count + len(keys), size + table.nbytes
-        self.buckets = self.count + 1
+        self.buckets = min(self.count, size // _BUCKET_BYTES) + 1
         self._batch_size = min(_BYTES_PER_BATCH * self.buckets // (size + 1) + 1, _MOST_BUCKETS_PER_BATCH)
 
     def batches(self, id: str) -> Generator[Batch, None, None]:
         """Every bucket of the publication or segment `id` in order, empty ones included."""
-        with closing(self._packed(Buckets(id))) as buckets:
-            while batch := list(islice(buckets, self._batch_size)):
-                yield batch
-                self._job.progress("Publishing", batch[-1][0] + 1, self.buckets)
-
-    def _packed(self, buckets: Buckets) -> Generator[tuple[int, bytes], None, None]:
-        number, held = 0, list[bytes]()
+        pack, size = Buckets(id).pack, self._batch_size
         with self._job.resources.new_cursor() as cursor:
-            batches = pq.ParquetFile(self._path).iter_batches(self._batch_size)
-            cursor.register("records", pa.RecordBatchReader.from_batches(_RECORDS, batches))
+            unsorted = pq.ParquetFile(self._path).iter_batches(size)
+            cursor.register("records", pa.RecordBatchReader.from_batches(_RECORDS, unsorted))
             in_order = cursor.sql(f"SELECT hash % {self.buckets} AS bucket, record FROM records ORDER BY bucket")
-            for batch in in_order.to_arrow_reader(self._batch_size):
-                for bucket, record in zip(batch[0].to_numpy().tolist(), batch[1].to_pylist(), strict=True):
-                    while number < bucket:
-                        yield number, buckets.pack(number, held)
-                        number, held = number + 1, []
-                    held.append(record)
-        for last in range(number, self.buckets):
-            yield last, buckets.pack(last, held if last == number else [])
+            pairs = (
+                zip(b[0].to_numpy().tolist(), b[1].to_pylist(), strict=True) for b in in_order.to_arrow_reader(size)
+            )
+            first, held = 0, defaultdict[int, list[bytes]](list)
+            # After the last record, a number past the last bucket brings out the rest.
+            for bucket, record in chain(chain.from_iterable(pairs), [(self.buckets + size, b"")]):
+                while bucket >= first + size and first < self.buckets:
+                    numbers = range(first, first := min(first + size, self.buckets))
+                    yield [(number, pack(number, held.pop(number, ()))) for number in numbers]
+                    self._job.progress("Publishing", first, self.buckets)
+                held[bucket].append(record)
 
 
 def _past_time(at: datetime | str | None) -> datetime | None:

@@ -13,9 +13,9 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from itertools import accumulate, compress
-from operator import itemgetter
+from functools import cache, cached_property
+from itertools import accumulate, chain, compress
+from operator import add, attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,35 +37,84 @@ _LANE = 64
 _ORDER = itemgetter(TIME, AVAILABLE, POSITION)
 
 
-class Timeline:
-    """The states of one key's events. `states` must be in order."""
+class States:
+    """Some states in order, held by column as a record holds them. So loading a busy key makes no object for each.
 
-    def __init__(self, states: list[State]) -> None:
-        self.events: dict[Any, tuple[State, ...]] = dict(zip(map(itemgetter(ID), states), zip(states), strict=True))
-        if len(self.events) < len(states):
-            self.events = {}
-            for state in states:
-                self.events[state[ID]] = (*self.events.get(state[ID], ()), state)
-        nodes = [_Node(states[at : at + _FAN_OUT], True) for at in range(0, len(states) or 1, _FAN_OUT)]
+    The columns are tuples, which the garbage collector soon stops looking through.
+    """
+
+    __slots__ = ("columns",)
+
+    def __init__(self, columns: Iterable[Iterable[Any]]) -> None:
+        self.columns = tuple(map(tuple, columns))
+
+    def __len__(self) -> int:
+        return len(self.columns[TIME])
+
+    def __getitem__(self, at: int | slice) -> Any:
+        found = [column[at] for column in self.columns]
+        return States(found) if isinstance(at, slice) else tuple(found)
+
+    def __add__(self, other: States) -> States:
+        return States(map(add, self.columns, other.columns))
+
+    def where(self, kept: Sequence[bool]) -> States:
+        return States(compress(column, kept) for column in self.columns)
+
+    def by_id(self) -> dict[Any, tuple[State, ...]]:
+        events: dict[Any, tuple[State, ...]] = {}
+        for state in zip(*self.columns, strict=True):
+            events[state[ID]] = (*events.get(state[ID], ()), state)
+        return events
+
+    def updated(self, later: States) -> States:
+        """These states, with those of a `later` segment in place of any of the same events."""
+        ids, own = set(later.columns[ID]), self.columns[ID]
+        kept = self if ids.isdisjoint(own) else self.where([id not in ids for id in own])
+        both = kept + later
+        if not kept or _ORDER(kept[-1]) < _ORDER(later[0]):
+            return both
+        return States(map(itemgetter(*np.lexsort(_ORDER(both.columns)[::-1]).tolist()), both.columns))
+
+
+class Timeline:
+    """The states of one key's events."""
+
+    def __init__(self, states: States) -> None:
+        self._loaded = states
+        nodes = [_Node(states[at : at + _FAN_OUT]) for at in range(0, len(states) or 1, _FAN_OUT)]
         while len(nodes) > 1:
-            nodes = [_Node(nodes[at : at + _FAN_OUT], False) for at in range(0, len(nodes), _FAN_OUT)]
+            nodes = [_Node(nodes[at : at + _FAN_OUT]) for at in range(0, len(nodes), _FAN_OUT)]
         self._root = nodes[0]
+
+    @cached_property
+    def events(self) -> dict[Any, Any]:
+        """By id, each event's states or, for one that has a single state as it was loaded, that state's position."""
+        ids = self._loaded.columns[ID]
+        positions = dict(zip(ids, range(len(ids)), strict=True))
+        if len(positions) == len(ids):
+            return positions
+        revised = {id for at, id in enumerate(ids) if positions[id] != at}
+        return positions | self._loaded.where([id in revised for id in ids]).by_id()
+
+    def states_of(self, id: Any) -> tuple[State, ...]:
+        found = self.events.get(id, ())
+        return (self._loaded[found],) if isinstance(found, int) else found
 
     def put(self, events: Mapping[Any, tuple[State, ...]]) -> None:
         """Give some events, by id, these states in place of those that they had."""
         for id, states in events.items():
-            old, self.events[id] = self.events.get(id, ()), states
+            old, self.events[id] = self.states_of(id), states
             for state in old:
                 if state not in states:
                     self._root.remove(state)
             for state in states:
-                if state not in old and (second := self._root.insert(state)):
-                    self._root = _Node([self._root, second], False)
+                if state not in old and len(halves := self._root.insert(state)) > 1:
+                    self._root = _Node(halves)
 
     def spans(self, start: int, end: int, as_of: int, hidden: Any) -> list[_Span]:
         """The states that are current at `as_of` and whose times are in `[start, end)`, but for the event `hidden`."""
-        own = self.events.get(hidden, ())
-        own = tuple(state for state in own if start <= state[TIME] < end) if own else ()
+        own = () if hidden is None else [state for state in self.states_of(hidden) if start <= state[TIME] < end]
         found: list[_Span] = []
         self._root.cover(start, end, as_of, own, found)
         return found
@@ -76,57 +125,51 @@ class _Node:
 
     __slots__ = ("changed", "changes", "columns", "first", "is_leaf", "items", "last", "times")
 
-    def __init__(self, items: list[Any], is_leaf: bool) -> None:
-        self.items, self.is_leaf = items, is_leaf
+    def __init__(self, items: Any) -> None:
+        self.is_leaf = isinstance(items, States)
         # Bounds on the order of its states. They stay as they are when it is emptied.
         self.first, self.last = (LOWEST, LOWEST, LOWEST), LOWEST
-        # For each item, the time at which it begins, and the last moment at which what a row sees of it changes.
-        self.times: list[int] = []
-        self.changes: list[int] = []
-        self._renew(0, 0, len(items))
+        self._hold(items)
 
-    def _renew(self, first: int, old_stop: int, stop: int) -> None:
-        """Take note that the items from `first` to `old_stop` have become those from `first` to `stop`."""
-        items, new = self.items, self.items[first:stop]
-        self.columns: dict[int, _Column] = {}
+    def _hold(self, items: Any) -> None:
+        self.items, self.columns = items, dict[int, _Column]()
+        # For each item, the time at which it begins, and the last moment at which what a row sees of it changes.
         if self.is_leaf:
-            self.times[first:old_stop] = [state[TIME] for state in new]
-            self.changes[first:old_stop] = [each[AVAILABLE if each[REPLACED] == HIGHEST else REPLACED] for each in new]
+            self.times, changes, replaced = itemgetter(TIME, AVAILABLE, REPLACED)(items.columns)
+            if replaced.count(HIGHEST) < len(replaced):
+                changes = [since if until == HIGHEST else until for since, until in zip(changes, replaced, strict=True)]
         else:
-            self.times[first:old_stop] = [node.first[TIME] for node in new]
-            self.changes[first:old_stop] = [node.changed for node in new]
+            self.times, changes = [node.first[TIME] for node in items], [node.changed for node in items]
+        self.changes: Sequence[int] = changes
         # From this moment on, its totals are of just the states that a row sees.
-        self.changed: int = max(self.changes, default=LOWEST)
+        self.changed = max(self.changes, default=LOWEST)
         if items:
             self.first = _ORDER(items[0]) if self.is_leaf else items[0].first
             self.last = self.times[-1] if self.is_leaf else items[-1].last
 
-    def insert(self, state: State) -> _Node | None:
-        """Add a state. If that splits the node, the result is its second half."""
+    def insert(self, state: State) -> list[_Node]:
+        """Add a state. Gives this node or, if that splits it, its two halves."""
         items = self.items
         if self.is_leaf:
-            items.insert(at := bisect_right(items, _ORDER(state), key=_ORDER), state)
-            self._renew(at, at, at + 1)
+            at = bisect_right(items, _ORDER(state), key=_ORDER)
+            items = States((*old[:at], new, *old[at:]) for old, new in zip(items.columns, state, strict=True))
         else:
-            added = items[at := self._holder(state)].insert(state)
-            items[at + 1 : at + 1] = [added] if added else []
-            self._renew(at, at + 1, at + 1 + bool(added))
-        if len(items) < 2 * _FAN_OUT:
-            return None
-        second, self.items = _Node(items[_FAN_OUT:], self.is_leaf), items[:_FAN_OUT]
-        self._renew(_FAN_OUT, len(items), _FAN_OUT)
-        return second
+            at = self._holder(state)
+            items[at : at + 1] = items[at].insert(state)
+        if len(items) >= 2 * _FAN_OUT:
+            return [_Node(items[:_FAN_OUT]), _Node(items[_FAN_OUT:])]
+        self._hold(items)
+        return [self]
 
     def remove(self, state: State) -> None:
-        if self.is_leaf:
-            del self.items[at := bisect_left(self.items, _ORDER(state), key=_ORDER)]
-            self._renew(at, at + 1, at)
-        else:
-            self.items[at := self._holder(state)].remove(state)
-            self._renew(at, at + 1, at + 1)
+        items, at = self.items, self._holder(state)
+        if not self.is_leaf:
+            items[at].remove(state)
+        self._hold(items[:at] + items[at + 1 :] if self.is_leaf else items)
 
     def _holder(self, state: State) -> int:
-        return max(bisect_right(self.items, _ORDER(state), key=lambda node: node.first) - 1, 0)
+        """The position of the only item that could be the state, or hold it."""
+        return max(bisect_right(self.items, _ORDER(state), key=_ORDER if self.is_leaf else attrgetter("first")) - 1, 0)
 
     def cover(self, start: int, end: int, as_of: int, own: Sequence[State], found: list[_Span]) -> None:
         """Add to `found`, in order, the slices of nodes that hold what `Timeline.spans` asks for."""
@@ -135,8 +178,7 @@ class _Node:
         # The items that cannot be taken whole, by their totals.
         apart = [at for at in range(first, stop) if self.changes[at] > as_of] if self.changed > as_of else []
         if own:
-            holders = (items.index(state) if self.is_leaf else self._holder(state) for state in own if self._has(state))
-            apart = sorted({*apart, *(at for at in holders if first <= at < stop)})
+            apart = sorted({*apart, *(at for at in map(self._holder, own) if first <= at < stop)})
         if not self.is_leaf:
             if first and items[first - 1].last >= start:
                 items[first - 1].cover(start, end, as_of, own, found)
@@ -149,12 +191,9 @@ class _Node:
             if not self.is_leaf:
                 item.cover(start, end, as_of, own, found)
             elif item[AVAILABLE] <= as_of < item[REPLACED] and item not in own:
-                found.append((_Node([(*item[:REPLACED], HIGHEST, *item[ID:])], True), 0, 1))
+                found.append((_Node(States(zip((*item[:REPLACED], HIGHEST, *item[ID:])))), 0, 1))
         if first < stop:
             found.append((self, first, stop))
-
-    def _has(self, state: State) -> bool:
-        return state in self.items if self.is_leaf else self.first[TIME] <= state[TIME] <= self.last
 
     def column(self, number: int) -> _Column:
         if not (found := self.columns.get(number)):
@@ -163,53 +202,53 @@ class _Node:
 
 
 _Span = tuple[_Node, int, int]
+# Gives the total of the items from one position to another. There is at least one.
+_Ranges = Callable[[int, int], Any]
 
 
 class _Measure(NamedTuple):
-    """Something that can be worked out for each of a leaf's states, and then `combined` over any number of them."""
+    """A total that is worked out for the `ranges` of a column of a leaf's states, and `combined` over any nodes."""
 
-    terms: Callable[[list[State], int], list[Any]]
+    ranges: Callable[[States, int], _Ranges]
     combined: Callable[[list[Any]], Any]
 
 
 class _Column:
     """Those of a node's items that have a value in one column: states, or else the same column of its children."""
 
-    __slots__ = ("counts", "is_leaf", "items", "number", "places", "running", "terms", "totals")
+    __slots__ = ("counts", "is_leaf", "items", "number", "places", "ranges", "totals")
 
     def __init__(self, node: _Node, number: int) -> None:
         self.number, self.is_leaf = number, node.is_leaf
+        items, kept = node.items, []
         if node.is_leaf:
-            items, kept = node.items, [state[number] is not None and state[REPLACED] == HIGHEST for state in node.items]
+            values, replaced = items.columns[number], items.columns[REPLACED]
+            if None in values or replaced.count(HIGHEST) < len(replaced):
+                kept = [value is not None and until == HIGHEST for value, until in zip(values, replaced, strict=True)]
+            self.items = items.where(kept) if kept else items
         else:
-            items = [child.column(number) for child in node.items]
-            kept = [child.counts[-1] > 0 for child in items]
-        self.items: list[Any] = list(compress(items, kept))
+            children = [child.column(number) for child in items]
+            self.items = list(compress(children, kept := [child.counts[-1] > 0 for child in children]))
         # For each position in the node, the position here. And for each of those, how many values come before it.
-        self.places: Sequence[int] = range(len(kept) + 1) if all(kept) else [0, *accumulate(map(int, kept))]
+        self.places: Sequence[int] = range(len(items) + 1) if all(kept) else [0, *accumulate(map(int, kept))]
         self.counts: Sequence[int] = (
             range(len(self.items) + 1) if node.is_leaf else [0, *accumulate(each.counts[-1] for each in self.items)]
         )
-        self.terms: dict[_Measure, list[Any]] = {}
-        self.running: dict[_Measure, list[int]] = {}
+        self.ranges: dict[_Measure, _Ranges] = {}
         self.totals: dict[_Measure, Any] = {}
 
     def over(self, measure: _Measure, first: int, stop: int) -> Any:
-        if measure.combined is sum:
-            if not (running := self.running.get(measure)):
-                running = self.running[measure] = [0, *accumulate(self._terms(measure))]
-            return running[stop] - running[first]
-        if not (terms := self.terms.get(measure)):
-            terms = self.terms[measure] = self._terms(measure)
-        return measure.combined(terms[first:stop])
+        if not (ranges := self.ranges.get(measure)):
+            ranges = self.ranges[measure] = self._ranges(measure)
+        return ranges(first, stop)
 
-    def _terms(self, measure: _Measure) -> list[Any]:
+    def _ranges(self, measure: _Measure) -> _Ranges:
         if self.is_leaf:
-            return measure.terms(self.items, self.number)
+            return measure.ranges(self.items, self.number)
         for child in self.items:
             if measure not in child.totals:
-                child.totals[measure] = measure.combined(child._terms(measure))
-        return [child.totals[measure] for child in self.items]
+                child.totals[measure] = child._ranges(measure)(0, len(child.items))
+        return _ranges_of([child.totals[measure] for child in self.items], measure.combined)
 
     def state(self, rank: int) -> State:
         if self.is_leaf:
@@ -217,33 +256,41 @@ class _Column:
         at = bisect_right(self.counts, rank) - 1
         return tuple(self.items[at].state(rank - self.counts[at]))
 
-    def states(self, first: int = 0, stop: int | None = None) -> Iterator[State]:
+    def read(self, column: int, first: int = 0, stop: int | None = None) -> Iterator[Any]:
+        """Any `column` of the states."""
         if self.is_leaf:
-            yield from self.items[first:stop]
-        else:
-            for child in self.items[first:stop]:
-                yield from child.states()
+            return iter(self.items.columns[column][first:stop])
+        return chain.from_iterable(child.read(column) for child in self.items[first:stop])
 
 
-def _values(states: list[State], column: int) -> list[Any]:
-    return [state[column] for state in states]
+def _ranges_of(terms: Sequence[Any], combined: Callable[[Any], Any]) -> _Ranges:
+    if combined is sum:
+        running = [0, *accumulate(terms)]
+        return lambda first, stop: running[stop] - running[first]
+    return lambda first, stop: combined(terms[first:stop])
 
 
-def _in_lanes(states: list[State], column: int) -> list[int]:
-    values = np.array(_values(states, column))
-    packed, places = [0] * len(states), dict(digits(values if values.dtype.kind == "f" else values.astype(np.int64)))
-    # Small integers are quicker, so the shift that all places share comes last.
-    lowest = min(places, default=0)
-    for place, some in places.items():
-        shift = (place - lowest) * _LANE
-        packed = [total + (digit << shift) for total, digit in zip(packed, some.tolist(), strict=True)]
-    shift = (lowest - _LOWEST_PLACE) * _LANE
-    return [total << shift for total in packed]
+def _sums(states: States, column: int) -> _Ranges:
+    values = np.array(states.columns[column])
+    places = digits(values if values.dtype.kind == "f" else values.astype(np.int64))
+    lanes = [((place - _LOWEST_PLACE) * _LANE, digit.cumsum().data) for place, digit in places]
+
+    def total(first: int, stop: int) -> int:
+        packed = 0
+        for shift, running in lanes:
+            packed += running[stop - 1] - (first and running[first - 1]) << shift
+        return packed
+
+    return total
 
 
-def _squares(states: list[State], column: int) -> list[int]:
-    ratios = [state[column].as_integer_ratio() for state in states]
-    return [top * top << 2 * (_SCALE + 1 - bottom.bit_length()) for top, bottom in ratios]
+def _squares(states: States, column: int) -> _Ranges:
+    ratios = [value.as_integer_ratio() for value in states.columns[column]]
+    return _ranges_of([top * top << 2 * (_SCALE + 1 - bottom.bit_length()) for top, bottom in ratios], sum)
+
+
+def _extreme(choose: Callable[[list[Any]], Any]) -> _Measure:
+    return _Measure(lambda states, column: _ranges_of(states.columns[column], choose), choose)
 
 
 @cache
@@ -254,13 +301,14 @@ def _decayed(half_life: int, *, is_counted: bool) -> _Measure:
         newest = terms[-1][0]
         return newest, sum(total * 2.0 ** ((time - newest) / half_life) for time, total in terms)
 
-    return _Measure(
-        lambda states, column: [(state[TIME], 1.0 if is_counted else state[column]) for state in states], combined
-    )
+    def ranges(states: States, column: int) -> _Ranges:
+        values = [1.0] * len(states) if is_counted else states.columns[column]
+        return _ranges_of(list(zip(states.columns[TIME], values, strict=True)), combined)
+
+    return _Measure(ranges, combined)
 
 
-_SUM, _SQUARES = _Measure(_in_lanes, sum), _Measure(_squares, sum)
-_LEAST, _GREATEST = _Measure(_values, min), _Measure(_values, max)
+_SUM, _SQUARES, _LEAST, _GREATEST = _Measure(_sums, sum), _Measure(_squares, sum), _extreme(min), _extreme(max)
 
 
 class Window:
@@ -289,11 +337,10 @@ class Window:
             rank -= size
         raise AssertionError
 
-    def states(self) -> list[State]:
-        return [state for values, first, stop in self._slices for state in values.states(first, stop)]
-
-    def values(self) -> list[Any]:
-        return _values(self.states(), self._column)
+    def values(self, column: int | None = None) -> list[Any]:
+        """The values, or another `column` of their states."""
+        number = self._column if column is None else column
+        return list(chain.from_iterable(values.read(number, first, stop) for values, first, stop in self._slices))
 
     def least(self) -> Any:
         return self._measured(_LEAST)
@@ -318,9 +365,8 @@ class Window:
         return newest, total
 
     def slope(self) -> float:
-        states = self.states()
-        ratios = (value.as_integer_ratio() for value in _values(states, self._column))
-        times, values = _values(states, TIME), [top << _SCALE + 1 - bottom.bit_length() for top, bottom in ratios]
+        ratios = (value.as_integer_ratio() for value in self.values())
+        times, values = self.values(TIME), [top << _SCALE + 1 - bottom.bit_length() for top, bottom in ratios]
 
         def comoment(others: list[int], lowest: int) -> float:
             spread = self.count * sum(map(int.__mul__, times, others)) - sum(times) * sum(others)
@@ -365,14 +411,3 @@ def _rounded(places: dict[int, int]) -> float:
     for place in reversed(places):
         total += math.ldexp(places[place], BITS * place)
     return total
-
-
-def merged(segments: Iterable[list[State]]) -> list[State]:
-    """The states of some segments, oldest first, in order. A later segment's states replace those of the same event."""
-    states: list[State] = []
-    for later in segments:
-        if states and later:
-            ids = {state[ID] for state in later}
-            later = sorted([*(state for state in states if state[ID] not in ids), *later], key=_ORDER)
-        states = later or states
-    return states
