@@ -13,7 +13,6 @@ from featurestore.results import BuildResult
 from featurestore.storage.backend import Backend
 from featurestore.storage.manifest import REVISION, Manifest
 from featurestore.storage.registry.builds import BuildEntry
-from featurestore.storage.registry.events import Event
 
 log = logging.getLogger("featurestore")
 
@@ -80,17 +79,9 @@ def _make(job: Job, version: Version, id: str) -> BuildResult | None:
     entry = BuildEntry(id, version.key, version.number, file.model_dump(), manifest.rows, at)
     keys = [*(step.key for step in plan.steps if step.fitted), *(column.key for column in manifest.columns)]
     keys.append(materializer.series)
-    details = {"set": version.key.name, "manifest": file.sha256}
-    details |= {"as_of": manifest.as_of.isoformat()} if manifest.as_of else {}
-    event = Event(
-        **signature.result(),
-        action="built",
-        kind="build",
-        name=id,
-        version=version.number,
-        hash=version.key.hash,
-        details=details | ({"allow_leak": list(manifest.allow_leak)} if manifest.allow_leak else {}),
-    )
+    as_of = manifest.as_of and manifest.as_of.isoformat()
+    details = {"manifest": file.sha256, "as_of": as_of, "allow_leak": list(manifest.allow_leak)}
+    event = entry.event("built", signature.result(), {name: value for name, value in details.items() if value})
     with job.committing(manifest.files()):
         if registry.builds.get(id):
             return None

@@ -31,11 +31,12 @@ from featurestore.expr.nodes import Expr, column
 from featurestore.hashing import content_hash
 from featurestore.sources.origins import UserFile, in_turn
 from featurestore.sources.snapshots import kept_snapshot, take_snapshot
-from featurestore.storage.backend import Backend, Signature, sign
+from featurestore.storage.backend import Backend, sign
 from featurestore.storage.erasures import Erasures
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import code_folders, find_source
 from featurestore.storage.manifest import REVISION, Manifest, Snapshot
+from featurestore.storage.registry.events import Signature
 from featurestore.storage.registry.ingests import Ingest, Ingests
 from featurestore.threads import Pending
 
@@ -123,9 +124,19 @@ class Job:
 
     def review(self, layout: SetLayout) -> Review:
         """Refuse a set that cannot be built on this job's snapshots. Each set is reviewed once."""
-        if layout.key not in self._reviews:
-            self._reviews[layout.key] = review_set(self.graph, SetLayout(self.graph, layout.key), self.snapshot_of)
-        return self._reviews[layout.key]
+        if (key := layout.key) not in self._reviews:
+            snapshots, review = self.backend.reviews.get(key, ({}, None))
+            if not review or self.graph.as_of or any(self.snapshot_of(each) != was for each, was in snapshots.items()):
+                review = review_set(self.graph, SetLayout(self.graph, key), self.snapshot_of)
+            self._reviews[key] = review
+        return self._reviews[key]
+
+    def hand_on(self, reviews: Mapping[Key, Review]) -> None:
+        """Leave the reviews that a registration made for the builds that follow it, if their data is the same."""
+        self.backend.reviews = {
+            key: ({each: self.snapshots[each] for each in self.graph.closure([key]) if each in self.snapshots}, review)
+            for key, review in reviews.items()
+        }
 
     def source(self, short: str) -> Key:
         """The version of a source that a plan calls `name@hash`."""

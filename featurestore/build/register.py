@@ -17,11 +17,11 @@ from featurestore.definitions.version import Head, Key, Version, reads_files
 from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
 from featurestore.expr.modules import find_code
 from featurestore.results import Change, Registration
-from featurestore.storage.backend import Backend, Signature, sign
+from featurestore.storage.backend import Backend, sign
 from featurestore.storage.locations import find_path, record_path, record_source, record_url
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry import Registry
-from featurestore.storage.registry.events import Event
+from featurestore.storage.registry.events import Event, Signature
 from featurestore.storage.registry.versions import split_reference
 
 log = logging.getLogger("featurestore")
@@ -147,12 +147,13 @@ class _Proposal:
         for name in inheriting:
             proposed[name] = Proposed(heads[name].settings, f"{name[0]} '{name[1]}', which depends on this change")
         try:
-            linked = Linker(job.graph, current, proposed, self._pinned, snapshot_of).link()
+            linked = (linker := Linker(job.graph, current, proposed, self._pinned, snapshot_of)).link()
         except FeatureStoreError as error:
             for kind, failed in (name for name in inheriting if str(error).startswith(proposed[name].subject)):
                 reference = f"{kind}:{failed}" if sum(name[1] == failed for name in heads) > 1 else failed
                 error.args = (f"{error} If it is no longer wanted, add `--archive {reference}`.",)
             raise
+        job.hand_on(linker.reviews)
         moved = {name for name, key in linked.items() if current.get(name) != key}
         if frozen and (stuck := frozen & dependents(job.graph, current, moved)):
             raise DefinitionError(

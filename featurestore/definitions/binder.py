@@ -76,6 +76,7 @@ class Binder:
         # Why a feature's history cannot be joined to the rows of `own`. That matters only if the rows read it.
         self.unjoinable: dict[Key, FeatureStoreError] = {}
         self._sources: dict[str, Key] = {}
+        self._raw_columns: dict[tuple[Key, str], Column] = {}
         self._zones: dict[Key, frozenset[str]] = {}
         self._names: dict[Key, ColumnNames] = {}
 
@@ -93,10 +94,11 @@ class Binder:
         return self.raw_column(source, spelling)
 
     def raw_column(self, source: Key, spelling: str) -> Column:
-        raw = RawColumn(source.short, spelling, self.snapshot_of(source).columns[spelling])
-        self.raw[raw.id], self.origin[raw.id] = raw, source
-        self._sources[source.short] = source
-        return raw.column
+        if not (found := self._raw_columns.get((source, spelling))):
+            raw = RawColumn(source.short, spelling, self.snapshot_of(source).columns[spelling])
+            found = self._raw_columns[source, spelling] = raw.column
+            self.raw[found.id], self.origin[found.id], self._sources[raw.source] = raw, source, source
+        return found
 
     def source_of(self, join: History) -> Key:
         return self._sources[join.source]

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from featurestore.definitions.selectors import Choices, Selector
 from featurestore.definitions.source import Checks
-from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
+from featurestore.definitions.validation import SettingError, StrictModel, dump, take, validate
 from featurestore.errors import DefinitionError
 from featurestore.transforms.base import Transform
 from featurestore.transforms.catalogue import find_transform
@@ -29,6 +29,9 @@ class Guards(StrictModel):
         description="If the input is a feature of several columns, leave its name out of this one's: `z_age`, and not "
         "`z_filled_age`.",
     )
+
+
+_BESIDE_A_TRANSFORM = (*Guards.model_fields, "description", "owner", "tags")
 
 
 class _Input(StrictModel):
@@ -53,7 +56,7 @@ class FeatureSettings:
     ) -> Self:
         """`folder` is where the feature was defined, and so where the module of its function may lie."""
         own = dict(settings)
-        guards = validate(Guards, {name: own.pop(name) for name in Guards.model_fields if name in own})
+        guards = validate(Guards, take(own, Guards))
         given = own.pop("transform", None)
         if isinstance(given, Transform):
             own, given = dump(given) | own, given.name
@@ -65,7 +68,7 @@ class FeatureSettings:
             raise SettingError(str(error), ("transform",)) from None
         selecting = validate(_Input, {"input": own["input"]}) if _holds_mapping(own.get("input")) else None
         own |= {"input": [*map(str, selecting.input)]} if selecting else {}
-        parsed = validate(transform, own, also=[*Guards.model_fields, "description", "owner", "tags"])
+        parsed = validate(transform, own, also=_BESIDE_A_TRANSFORM)
         return cls(parsed.defined_in(folder).trusting(trusted), guards, selecting)
 
     def dump(self) -> dict[str, Any]:

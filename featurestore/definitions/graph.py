@@ -39,8 +39,13 @@ class Graph:
     def __getitem__(self, key: Key) -> Version:
         return self._versions[key]
 
-    def add(self, version: Version) -> Version:
-        """Returns the graph's own copy, which is the earlier one if the key was known."""
+    def add(self, version: Version, parsed: FeatureSettings | None = None) -> Version:
+        """Returns the graph's own copy, which is the earlier one if the key was known.
+
+        `parsed` are a feature's settings, if the caller already has them.
+        """
+        if parsed and version.key not in self._versions:
+            self._parsed[version.key] = parsed
         return self._versions.setdefault(version.key, version)
 
     def source(self, key: Key) -> SourceSettings:
@@ -58,12 +63,19 @@ class Graph:
 
     def feature(self, key: Key) -> FeatureSettings:
         if key not in self._parsed:
-            self._parsed[key] = FeatureSettings.parse(self[key].settings, self.folders.get(key.name), self.trusted)
+            self._parsed[key] = self.parse(key.name, self[key].settings)
         settings: FeatureSettings = self._parsed[key]
         return settings
 
+    def parse(self, name: str, settings: dict[str, Any]) -> FeatureSettings:
+        """Some settings of the feature called `name`, with the folder and the trust that it has in this graph."""
+        return FeatureSettings.parse(settings, self.folders.get(name), self.trusted)
+
     def training_set(self, key: Key) -> SetSettings:
-        return validate(SetSettings, self[key].settings)
+        if key not in self._parsed:
+            self._parsed[key] = validate(SetSettings, self[key].settings)
+        settings: SetSettings = self._parsed[key]
+        return settings
 
     def inputs(self, key: Key) -> tuple[Key, ...]:
         return self._versions[key].inputs

@@ -17,16 +17,17 @@ Body = Mapping[str, Any]
 _REFERENCE_SETTINGS = {"features", "label", "weight", "keep", "column", "by", "duplicates", "missing", "columns"}
 
 
-def version_hash(kind: Kind, name: str, body: Body) -> str:
-    """It depends on the body alone, so anyone can check it without the data."""
+def version_hash(kind: Kind, name: str, body: Body, parsed: FeatureSettings | None = None) -> str:
+    """It depends on the body alone, so anyone can check it without the data. `parsed` saves parsing a feature again."""
     if kind == "source":
         of_grid = {"inputs": _stand_ins(body, as_written=True)} if "inputs" in body else {}
         return content_hash({"name": name, "settings": canonical(body["settings"])} | of_grid)
-    return content_hash(_of_feature(body) if kind == "feature" else _of_set(body))
+    if kind == "set":
+        return content_hash(_of_set(body))
+    return content_hash(_of_feature(body, parsed or FeatureSettings.parse(body["settings"])))
 
 
-def _of_feature(body: Body) -> dict[str, Any]:
-    settings = FeatureSettings.parse(body["settings"])
+def _of_feature(body: Body, settings: FeatureSettings) -> dict[str, Any]:
     transform = settings.transform
     # The names of a list's columns become suffixes, so there their spelling counts.
     as_written = isinstance(getattr(transform, "input", None), tuple)

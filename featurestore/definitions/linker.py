@@ -13,7 +13,7 @@ from featurestore.definitions.graph import Graph
 from featurestore.definitions.hashes import version_hash
 from featurestore.definitions.joins import OVER, check_event_columns, event_source, refuse_expiry
 from featurestore.definitions.layout import SOURCE, SetLayout
-from featurestore.definitions.review import review_set, review_source
+from featurestore.definitions.review import Review, review_set, review_source
 from featurestore.definitions.selectors import Selector
 from featurestore.definitions.sketch import sketch, sketch_all
 from featurestore.definitions.training_set import SetSettings
@@ -146,6 +146,7 @@ class Linker:
         self._linked: dict[Name, Key] = {}
         self._parsed: dict[str, FeatureSettings] = {}
         self._depths: dict[Key, int] = {}
+        self.reviews: dict[Key, Review] = {}  # of the sets that have been linked
 
     def link(self) -> dict[Name, Key]:
         """The version of each proposed definition, inputs first. New ones are added to the graph."""
@@ -197,11 +198,11 @@ class Linker:
 
     def _parse_feature(self, name: str, written: Proposed) -> None:
         """Read a feature's settings, with the columns that its selectors pick in their place."""
-        folder = self._graph.folders.get(name)
-        parsed = FeatureSettings.parse(written.settings, folder)
+        parsed = self._graph.parse(name, written.settings)
         if (expanded := self._expand(parsed.choices)) != list(parsed.choices):
-            parsed = FeatureSettings.parse(written.settings | {"input": expanded}, folder)
-            self._proposed["feature", name] = Proposed(parsed.dump(), written.subject)
+            settings = self._graph.parse(name, written.settings | {"input": expanded}).dump()
+            self._proposed["feature", name] = Proposed(settings, written.subject)
+            parsed = self._graph.parse(name, settings)
         self._parsed[name] = parsed
 
     def _expand(self, choices: Sequence[str | Selector], skipped: Collection[tuple[str, str]] = ()) -> list[str]:
@@ -241,10 +242,11 @@ class Linker:
             links |= {text: self._link(text, reference) for text, reference in named.items()}
             if self._is_by_key(transform, source) and named.keys().isdisjoint(transform.key_pairs(())):
                 settings = {setting: value for setting, value in settings.items() if setting != "by"}
+                parsed = self._graph.parse(name, settings)
         if not parsed.guards.allow_leak:
             self._refuse_expiries(links.values())
         body = {"settings": settings, "revision": self._fingerprint(name, settings), "inputs": self._to_json(links)}
-        key = self._add("feature", name, body)
+        key = self._add("feature", name, body, parsed)
         if self._depth(key) > limits.GRAPH_DEPTH:
             raise DefinitionError(f"it ends a chain of more than {limits.GRAPH_DEPTH} features, which is the limit.")
         sketch(self._binder, key)
@@ -318,7 +320,7 @@ class Linker:
         key = self._add("set", name, {"settings": dump(settings), "inputs": self._to_json(links)})
         layout = SetLayout(self._graph, key)
         try:
-            review_set(self._graph, layout, self._binder.snapshot_of)
+            self.reviews[key] = review_set(self._graph, layout, self._binder.snapshot_of)
         except LeakError as error:
             raise LeakError(f"{error}{self._advice_on_lists(layout)}") from None
         return key
@@ -349,8 +351,8 @@ class Linker:
         sketch_all(self._binder, [key := self._key("feature", feature)])
         return suffix in self._binder.outputs[key]
 
-    def _add(self, kind: Kind, name: str, body: dict[str, Any]) -> Key:
-        return self._graph.add(Version(Key(kind, name, version_hash(kind, name, body)), body)).key
+    def _add(self, kind: Kind, name: str, body: dict[str, Any], parsed: FeatureSettings | None = None) -> Key:
+        return self._graph.add(Version(Key(kind, name, version_hash(kind, name, body, parsed)), body), parsed).key
 
     def _to_json(self, links: Mapping[str, Link]) -> dict[str, Any]:
         def twinned(link: Link) -> bool:

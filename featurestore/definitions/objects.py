@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.source import Location, Names, SourceSettings
 from featurestore.definitions.training_set import SetSettings
-from featurestore.definitions.validation import SettingError, StrictModel, dump, validate
+from featurestore.definitions.validation import SettingError, StrictModel, dump, take, validate
 from featurestore.definitions.version import Head, Kind
 from featurestore.errors import about
 from featurestore.transforms.base import builtin
@@ -47,7 +47,7 @@ class Definition:
         with about(self.subject):
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,127}", name):
                 raise SettingError("a name is text of up to 128 letters, digits, underscores and hyphens.")
-            self.about = dump(validate(About, _take(settings, About)))
+            self.about = dump(validate(About, take(settings, About)))
             data = {name: settings.pop(name) for name in settings.keys() & {"data"}}
             self.settings = self._parse(builtin(settings) | data)
 
@@ -68,7 +68,7 @@ class Source(SourceKeywords, Definition):
     kind = "source"
 
     def _parse(self, settings: dict[str, Any]) -> dict[str, Any]:
-        place = _take(settings, Location)
+        place = take(settings, Location)
         parsed = validate(SourceSettings, settings, also=[*Location.model_fields, *About.model_fields])
         if parsed.keys_of and place:
             raise SettingError(f"a grid's rows come from `keys_of`. Remove `{next(iter(place))}`.")
@@ -103,8 +103,3 @@ class Recorded(Definition):
         self.kind, self.name, self.settings, self.about = *head.version.key[:2], head.settings, head.about
         self.location = head.location
         self.file, self.folder, self.place = None, Path.cwd(), ""
-
-
-def _take(settings: dict[str, Any], model: type[StrictModel]) -> dict[str, Any]:
-    """Remove the model's keys from `settings`, and return them."""
-    return {name: settings.pop(name) for name in model.model_fields if name in settings}

@@ -56,6 +56,11 @@ def dump(model: BaseModel) -> dict[str, Any]:
     return model.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
+def take(settings: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+    """Remove the model's keys from `settings`, and return them."""
+    return {name: settings.pop(name) for name in model.model_fields if name in settings}
+
+
 def _steps(error: ErrorDetails, value: Any) -> Steps:
     """The error's location without the names of union members."""
     steps = []

@@ -12,18 +12,21 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from featurestore.errors import NotFoundError, listed
 from featurestore.hashing import content_hash
 from featurestore.settings import Settings
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
+from featurestore.storage.registry.events import Signature
 
 if TYPE_CHECKING:
+    from featurestore.definitions.review import Review
     from featurestore.definitions.version import Key
     from featurestore.storage.build import Build
     from featurestore.storage.files import Files
+    from featurestore.storage.manifest import Snapshot
 
 # Told what is being done, how many pieces of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -46,6 +49,8 @@ class Backend:
         self.progress: Progress = progress or (lambda *_: None)
         # By URI, when each service that the store can do without last failed.
         self.outages: dict[str, float] = {}
+        # For each set that this process last registered, the snapshots that it was reviewed on, and what was found.
+        self.reviews: dict[Key, tuple[dict[Key, Snapshot], Review]] = {}
 
     @cached_property
     def files(self) -> Files:
@@ -145,13 +150,6 @@ def write_whole(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-class Signature(TypedDict):
-    """The fields of an audit event that say who made a change, and from which code."""
-
-    author: str
-    git_commit: str | None
 
 
 def sign(folder: Path | None = None, files: Collection[Path] = ()) -> Signature:

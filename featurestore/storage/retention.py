@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from featurestore.durations import microseconds
 from featurestore.errors import DefinitionError, NotFoundError, StoreError, about, listed
-from featurestore.storage.backend import Backend, Signature, sign
+from featurestore.storage.backend import Backend, sign
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
@@ -93,8 +93,8 @@ class Deletion:
             deleted = [entry for entry in entries if entry.id in chosen]
             for entry in deleted:
                 registry.builds.delete(entry.id)
-            if deleted:
-                registry.events.append([self._event(entry, chosen[entry.id], signature) for entry in deleted])
+                details = {"forced": True, **uses} if (uses := chosen[entry.id]) else {}
+                registry.events.append([entry.event("deleted", signature, details, self._message)])
         for entry in deleted:
             log.info("Deleted build %s of %s@%d.", entry.id, entry.set.name, entry.version)
         return list(chosen)
@@ -111,18 +111,6 @@ class Deletion:
             "online": {event.name: [event.details["set"]] for event in live_publications(registry)},
         }
         return {e.id: {use: names for use, found in by_use.items() if (names := found.get(e.id))} for e in entries}
-
-    def _event(self, entry: BuildEntry, uses: Uses, signature: Signature) -> Event:
-        return Event(
-            **signature,
-            action="deleted",
-            kind="build",
-            name=entry.id,
-            version=entry.version,
-            hash=entry.set.hash,
-            message=self._message,
-            details={"set": entry.set.name, **({"forced": True, **uses} if uses else {})},
-        )
 
 
 def live_publications(registry: Registry) -> list[Event]:

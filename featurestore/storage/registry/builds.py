@@ -11,6 +11,7 @@ from featurestore.display import Shown
 from featurestore.errors import NotFoundError, suggest
 from featurestore.storage.registry.aliases import Aliases, split_alias
 from featurestore.storage.registry.database import Database, chunks
+from featurestore.storage.registry.events import Event, Signature
 from featurestore.storage.registry.tables import builds, heads, results, runs, versions
 from featurestore.storage.registry.versions import HASH_PREFIX
 
@@ -24,6 +25,19 @@ class BuildEntry:
     rows: dict[str, int]
     created_at: str
     mlflow_run: str | None = field(default=None, kw_only=True)
+
+    def event(self, action: str, signature: Signature, details: dict[str, Any], message: str = "") -> Event:
+        """An audit event about this build. Its set's name is added to the `details`."""
+        return Event(
+            **signature,
+            action=action,
+            kind="build",
+            name=self.id,
+            version=self.version,
+            hash=self.set.hash,
+            message=message,
+            details={"set": self.set.name, **details},
+        )
 
 
 class Builds:
@@ -125,11 +139,8 @@ class Runs:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def of_build(self, build_id: str) -> list[LinkedRun]:
-        """Oldest first. The run that logs the build itself is not among them."""
-        return self._where(runs.c.build_id == build_id)
-
     def of_builds(self, build_ids: Collection[str]) -> list[LinkedRun]:
+        """Oldest first. The runs that log the builds themselves are not among them."""
         wanted = set(build_ids)
         return [link for link in self._where() if link.build_id in wanted]
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypedDict
 
-from sqlalchemy import insert, select
+from sqlalchemy import Executable, insert, select
 
 from featurestore.hashing import content_hash
 from featurestore.storage.registry.database import Database, chunks
@@ -15,6 +15,13 @@ from featurestore.storage.registry.tables import events
 def now() -> str:
     """The time, as text that sorts."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+class Signature(TypedDict):
+    """The fields of an event that say who made a change, and from which code."""
+
+    author: str
+    git_commit: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +54,17 @@ class Events:
 
     def all(self) -> list[Event]:
         """Oldest first."""
-        return [Event(**row._asdict()) for row in self._database.rows(select(events).order_by(events.c.sequence))]
+        return self._read(select(events).order_by(events.c.sequence))
 
     def about(self, names: Collection[str]) -> list[Event]:
         queries = (select(events).where(events.c.name.in_(some)) for some in chunks(list(names)))
-        found = (Event(**row._asdict()) for query in queries for row in self._database.rows(query))
-        return sorted(found, key=lambda event: event.sequence)
+        return sorted((event for query in queries for event in self._read(query)), key=lambda event: event.sequence)
 
     def of_action(self, action: str) -> list[Event]:
-        query = select(events).filter_by(action=action).order_by(events.c.sequence)
-        return [Event(**row._asdict()) for row in self._database.rows(query)]
+        return self._read(select(events).filter_by(action=action).order_by(events.c.sequence))
 
     def last(self) -> Event | None:
-        rows = self._database.rows(select(events).order_by(events.c.sequence.desc()).limit(1))
-        return Event(**rows[0]._asdict()) if rows else None
+        return next(iter(self._read(select(events).order_by(events.c.sequence.desc()).limit(1))), None)
 
     def places(self, chains: Sequence[str]) -> dict[str, int]:
         """The sequence number of each of `chains` that is in the log."""
@@ -77,3 +81,6 @@ class Events:
                 chain = placed.chained_to(chain)
                 rows.append(vars(placed) | {"chain": chain})
             connection.execute(insert(events), rows)
+
+    def _read(self, query: Executable) -> list[Event]:
+        return [Event(**row._asdict()) for row in self._database.rows(query)]
