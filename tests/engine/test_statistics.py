@@ -73,7 +73,7 @@ def by_group(request, resources, monkeypatch):
     """Aggregates of the column `x` by some keys, as a dict of lists."""
     if request.param == "in many runs":
         monkeypatch.setattr("featurestore.engine.frame.PART_ROWS", 97)
-        monkeypatch.setattr("featurestore.engine.statistics._BLOCK_ROWS", 40)
+        monkeypatch.setattr("featurestore.expr.arrow._BLOCK_ROWS", 40)
         resources.thread_memory = 50
 
     def aggregate(table, keys, aggs, most=None):
