@@ -10,22 +10,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from featurestore.engine.answers import answer
-from featurestore.engine.fill import fill
+from featurestore.definitions.binder import distinct_suffixes
 from featurestore.engine.frame import Frame
+from featurestore.engine.local import TEST, TRAIN, LocalEngine, nameless
 from featurestore.engine.resources import Resources
-from featurestore.engine.rows import Rows
 from featurestore.errors import DataError, FeatureStoreError
 from featurestore.expr import DRAW, Expr, Fill, Lookup, ParamTable, Vector, column
 from featurestore.expr.arrow import ARROW_TYPES, conform, python_values, type_from_arrow
-from featurestore.expr.batch import BatchProgram
 from featurestore.expr.plan import map_tables
 from featurestore.expr.scalar import RowProgram
 from featurestore.names import ColumnNames
@@ -277,7 +275,10 @@ def fit_transform(
 
 @dataclass(frozen=True)
 class Trial:
-    """A transform on rows in memory, run by the engine's own parts."""
+    """A transform and some rows in memory, on the engine of a build. The train rows are those that have a draw.
+
+    It is one step of `fit`, with no store around it, so that a check can choose the draws and change the parameters.
+    """
 
     transform: Transform
     rows: pa.Table
@@ -304,43 +305,49 @@ class Trial:
         return Input(reference, name, column(name, type_from_arrow(self.rows[name].type)))
 
     def fit(self) -> Params:
-        inputs, is_train = self.inputs, self.rows[DRAW.id].is_valid().to_numpy()
-        train = Rows(Frame.of_table(self.rows), {}, self.resources, is_train)
-        if self.transform.per_column and len(inputs["input"]) > 1:
-            raise DataError(f"{self.transform.name} runs on one column at a time. Give it one `input`.")
-        self.transform.check(inputs)
-        sample = self.rows.filter(train.mask).slice(0, _SAMPLE_ROWS)
-        self.transform.probe(inputs, partial(self._probe, sample))
-        if not (needs := self.transform.needs(inputs)):
-            return {}
-        return self.transform.fit(dict(zip(needs, answer(list(needs.values()), train), strict=True)))
+        transform, inputs = self.transform, self.inputs
+        if transform.per_column and len(inputs["input"]) > 1:
+            raise DataError(f"{transform.name} runs on one column at a time. Give it one `input`.")
+        transform.check(inputs)
+        transform.probe(inputs, self._probe)
+        needs = transform.needs(inputs)
+        answers = self._engine(self.rows, {}).answer(list(needs.values()), ())
+        return transform.fit(dict(zip(needs, answers, strict=True))) if needs else {}
 
-    def _probe(self, sample: pa.Table, expr: Expr, positions: Sequence[int] | None) -> list[Any]:
+    def _probe(self, expr: Expr, positions: Sequence[int] | None) -> list[Any]:
+        sample = self.rows.filter(self.rows[DRAW.id].is_valid()).slice(0, _SAMPLE_ROWS)
         chosen = sample if positions is None else sample.take(positions)
-        return python_values(self.run({"": expr}, chosen)[0], expr.type)
+        return python_values(self._run({"": expr}, chosen)[0], expr.type)
 
     def exprs(self, params: Params) -> dict[str, Expr]:
-        outputs, named = self.transform.apply(self.inputs, params), dict[str, Expr]()
-        for suffix, expr in [("value", outputs)] if isinstance(outputs, Expr) else outputs:
-            names = (suffix if number == 1 else f"{suffix}_{number}" for number in range(1, len(named) + 2))
-            named[next(name for name in names if name not in named)] = expr
-        return named
+        if isinstance(outputs := self.transform.apply(self.inputs, params), Expr):
+            return {"value": outputs}
+        suffixes = distinct_suffixes([suffix for suffix, _ in outputs])
+        return {suffix: expr for suffix, (_, expr) in zip(suffixes, outputs, strict=True)}
 
     def apply(self, params: Params, rows: pa.Table | None = None) -> pa.Table:
-        return self.run(self.exprs(params), self.rows if rows is None else rows)
-
-    def run(self, exprs: dict[str, Expr], rows: pa.Table) -> pa.Table:
-        if isinstance(node := next(iter(exprs.values())), Fill):
-            arguments = self.run({str(position): arg for position, arg in enumerate(node.args)}, rows)
-            splits = rows[DRAW.id].is_null().to_numpy().astype(np.int8)
-            return pa.table([fill(node, arguments, splits)], names=list(exprs))
-        return BatchProgram(exprs).run(rows, self.resources.cursor)
+        return self._run(self.exprs(params), self.rows if rows is None else rows)
 
     def invert(self, params: Params, columns: pa.Table) -> pa.Table | None:
         outputs = [column(name, expr.type) for name, expr in self.exprs(params).items()]
         if (back := self.transform.invert(self.inputs, outputs, params)) is None:
             return None
-        return self.run({each.name: expr for each, expr in zip(self.inputs["input"], back, strict=True)}, columns)
+        return self._run({each.name: expr for each, expr in zip(self.inputs["input"], back, strict=True)}, columns)
+
+    def _run(self, exprs: dict[str, Expr], rows: pa.Table) -> pa.Table:
+        outputs = {name: nameless(expr.type) for name, expr in exprs.items()}
+        engine = self._engine(rows, {outputs[name].id: expr for name, expr in exprs.items()})
+        return engine.rows(outputs.values()).collect(outputs)
+
+    def _engine(self, rows: pa.Table, definitions: dict[str, Expr]) -> LocalEngine:
+        engine = LocalEngine(Frame.of_table(rows), definitions, _no_events, self.resources)
+        if DRAW.id in rows.column_names:
+            engine.splits = np.where(rows[DRAW.id].is_valid(), TRAIN, TEST).astype(np.int8)
+        return engine
+
+
+def _no_events(*_: object) -> NoReturn:
+    raise DataError("history needs a store with its sources.")
 
 
 @contextmanager

@@ -196,7 +196,7 @@ class Binder:
         if isinstance(given, str) and not self.is_several(links[given]):
             return [Run(None, inputs)]
         is_short = self.graph.feature(key).guards.short_names
-        names = _distinct([self._suffix(each) if is_short else each.name for each in inputs["input"]])
+        names = distinct_suffixes([self._suffix(each) if is_short else each.name for each in inputs["input"]])
         return [
             Run(name, replace(inputs, settings={**inputs.settings, "input": (each,)}))
             for name, each in zip(names, inputs["input"], strict=True)
@@ -218,7 +218,9 @@ class Binder:
         if not given:
             raise DataError("it gives no columns on these train rows.")
         is_single = given[0][1] is None
-        suffixes: Sequence[str | None] = [None] if is_single else _distinct([str(suffix) for _, suffix, _ in given])
+        suffixes: Sequence[str | None] = (
+            [None] if is_single else distinct_suffixes([str(suffix) for _, suffix, _ in given])
+        )
         by_run: list[list[Output]] = [[] for _ in results]
         self.outputs[key] = {}
         for (position, _, expr), suffix in zip(given, suffixes, strict=True):
@@ -256,7 +258,7 @@ def _join(first: str | None, second: str | None) -> str | None:
     return first if second is None else second if first is None else f"{first}_{second}"
 
 
-def _distinct(suffixes: Sequence[str]) -> list[str]:
+def distinct_suffixes(suffixes: Sequence[str]) -> list[str]:
     """Of suffixes that clash, ignoring case, all but the first get `_2`, `_3`..., skipping any that are in use."""
     reserved, last_number, result = {suffix.casefold() for suffix in suffixes}, {}, []
     for suffix in suffixes:
