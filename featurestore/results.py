@@ -1,6 +1,7 @@
 """What the methods of `FeatureStore` return."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from featurestore.display import Shown
@@ -54,10 +55,29 @@ class BuildResult(Shown):
     nulls_introduced: dict[str, int]
     # By column of history, the share of rows that matched no source row.
     found_nothing: dict[str, float]
+    # If the build is still being logged in the background, reading this waits for it.
     mlflow_run: str | None
     # For a build as of an earlier time: that time, and the sources that have no times, and so are as they are today.
     as_of: str | None = None
     untimed_sources: list[str] = field(default_factory=list)
+
+    __slots__ = ("__dict__", "_find_run")
+
+    def with_run_from(self, find_run: Callable[[], str | None]) -> "BuildResult":
+        """A copy that calls `find_run` when its `mlflow_run` is first read."""
+        del vars(copy := replace(self))["mlflow_run"]
+        object.__setattr__(copy, "_find_run", find_run)
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)
+
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattr__(self, name):
+            if name != "mlflow_run":
+                return object.__getattribute__(self, name)
+            return vars(self).setdefault(name, self._find_run())
 
 
 @dataclass(frozen=True, repr=False)

@@ -101,6 +101,14 @@ class FeatureStore:
             heed_erasures(self._opened)
         return self._opened
 
+    @property
+    def _logged(self) -> Backend:
+        """The backend, once the builds that are being logged in the background have their MLflow runs."""
+        from featurestore.audit.tracking.backlog import wait
+
+        wait(backend := self._backend)
+        return backend
+
     # Definitions
 
     def init(
@@ -196,7 +204,7 @@ class FeatureStore:
         """
         from featurestore.audit.catalogue import listing
 
-        return Listing(listing(self._backend, kind, archived=archived))
+        return Listing(listing(self._logged if kind == "builds" else self._backend, kind, archived=archived))
 
     def show(self, reference: Reference) -> VersionDetails | BuildDetails:
         """Describe one version or one build, with its fitted parameters.
@@ -208,7 +216,8 @@ class FeatureStore:
         """
         from featurestore.audit.catalogue import show
 
-        return show(self._backend, self._resolve(reference))
+        is_build = self._backend.registry.builds.get(reference := self._resolve(reference))
+        return show(self._logged if is_build else self._backend, reference)
 
     # Training sets
 
@@ -222,14 +231,9 @@ class FeatureStore:
         """
         if not self._backend.settings.tracking:
             return self._build(training_set, as_of)
-        from featurestore.audit.tracking.client import loading_meanwhile
+        from featurestore.audit.tracking.backlog import build_and_log
 
-        with loading_meanwhile(self._backend):
-            if (result := self._build(training_set, as_of)).reused:
-                return result
-            from featurestore.audit.tracking.runs import log_new_build
-
-            return replace(result, mlflow_run=log_new_build(self._backend, result.build))
+        return build_and_log(self._backend, partial(self._build, training_set, as_of))
 
     def fetch(self, reference: Reference, *, as_of: datetime | str | None = None) -> TrainingData:
         """Get the table of a training set, which is built first if need be.
@@ -239,6 +243,7 @@ class FeatureStore:
 
         Example: `X, y = store.fetch("churn").xy("train")`
         """
+        from featurestore.audit.tracking.backlog import with_run
         from featurestore.build.builds import describe
         from featurestore.build.dataset import TrainingData
 
@@ -249,7 +254,7 @@ class FeatureStore:
                     f"build {entry.id} never changes, so `as_of` cannot apply. Name its set, '{entry.set.name}'."
                 )
             stored = self._backend.open(entry)
-            result = describe(stored.manifest, entry.mlflow_run)
+            result = with_run(self._backend, describe(stored.manifest, entry.mlflow_run))
         else:
             result = self.build(reference, as_of=as_of)
             stored = self._backend.open(self._backend.find_build(result.build))
@@ -395,23 +400,23 @@ class FeatureStore:
 
         self._backend.registry.database.require()
         self._check_output(output)
-        return write_report(self._backend, Path(output))
+        return write_report(self._logged, Path(output))
 
     # MLflow and lineage
 
     @property
     def tracking_uri(self) -> str:
         """Where builds are logged. Give it to `mlflow.set_tracking_uri` to keep your own runs there too."""
-        from featurestore.audit.tracking.client import ready_uri
+        from featurestore.audit.tracking.backlog import tracking_uri
 
-        return ready_uri(self._backend)
+        return tracking_uri(self._backend)
 
     def sync(self) -> Synced:
         """Log to MLflow the builds and links that it lacks, even with tracking off. Doing it again changes nothing.
 
         Example: `store.sync().builds`
         """
-        from featurestore.audit.tracking.runs import sync
+        from featurestore.audit.tracking.backlog import sync
 
         return sync(self._backend)
 
@@ -448,7 +453,7 @@ class FeatureStore:
         """
         from featurestore.audit.lineage import lineage
 
-        return lineage(self._backend, None if reference is None else _as_text(reference), format, downstream=downstream)
+        return lineage(self._logged, None if reference is None else _as_text(reference), format, downstream=downstream)
 
     # Analysis. Each takes a set, which is built first if need be, or a build, and reads its real train rows.
     # It saves its figure at `plot`, if that is given, and is logged to the build's MLflow run.
@@ -805,7 +810,7 @@ class FeatureStore:
 
         builds = [delete] if isinstance(delete, str) else delete
         models, retention = partial(models_of, self._backend), Retention(keep_last, older_than)
-        return collect(self._backend, builds, models, message, retention, force=force, dry_run=dry_run)
+        return collect(self._logged, builds, models, message, retention, force=force, dry_run=dry_run)
 
     def erase(self, source: str, key: object, *, message: str = "", dry_run: bool = False) -> Erasure:
         """Remove one entity's rows from all that the store holds of a source, and from its later snapshots.
@@ -895,10 +900,10 @@ class Draft(FeatureStore):
 
         registration, builds = commit(self._draft, references, message)
         if builds and self._draft.parent.settings.tracking:
-            from featurestore.audit.tracking.runs import log_new_build
+            from featurestore.audit.tracking.backlog import log_build
 
             for build in builds:
-                log_new_build(self._draft.parent, build)
+                log_build(self._draft.parent, build)
         return registration
 
     def close(self) -> None:

@@ -101,7 +101,7 @@ def picture_path(path: FilePath) -> Path:
 
 def published(backend: Backend, plot: FilePath | None, analyse: Callable[[], Analysis]) -> Analysis:
     """Run an analysis, save its figure if asked to, and log both to the runs of its builds."""
-    from featurestore.audit.tracking.runs import log_analysis
+    from featurestore.audit.tracking.backlog import log_analysis
     from featurestore.storage.locations import check_output
 
     check_output(backend, plot)

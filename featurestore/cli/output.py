@@ -79,7 +79,7 @@ def say(message: str) -> None:
 def print_json(value: Any) -> None:
     def plain(item: Any) -> Any:
         if dataclasses.is_dataclass(item):
-            return vars(item)
+            return {each.name: getattr(item, each.name) for each in dataclasses.fields(item)}
         return item.isoformat() if hasattr(item, "isoformat") else str(item)
 
     # Only the compact form is encoded in C, which a program that reads thousands of events will notice.

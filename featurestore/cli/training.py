@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import shutil
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -218,7 +219,7 @@ def fetch(reference: str, output: str | None, split: str | None, as_of: str | No
         data.write(output, split, exact=exact)
         say(f"Wrote {counted(data.rows[split] if split else sum(data.rows.values()), 'row')} to {output}.")
     if as_json:
-        print_json(vars(data.result) | ({"output": output} if output else {"preview": _first_rows(data, split)}))
+        print_json(asdict(data.result) | ({"output": output} if output else {"preview": _first_rows(data, split)}))
     elif not output:
         _preview(_first_rows(data, split))
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from featurestore.audit.erasure.builds import BuildEraser, SnapshotEraser
 from featurestore.audit.erasure.plans import Key, texts_in
+from featurestore.audit.tracking import backlog
 from featurestore.audit.tracking.erased import erase_from_runs
 from featurestore.audit.tracking.links import models_of
 from featurestore.build.job import Job, start_job, surviving_gc
@@ -78,6 +79,7 @@ class Erasure:
 def erase(backend: Backend, source: str, key: object, message: str, *, dry_run: bool) -> Erasure:
     version = backend.registry.versions.head(backend.registry.versions.find(source, "source").key).version
     done = Erasure(version.key.name, dry_run)
+    backlog.wait(backend)  # so that no build is being copied to MLflow while it is rewritten
     with start_job(backend) as job:
         work = _Work(job, version, key, message, done)
         work.begin()

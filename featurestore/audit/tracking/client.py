@@ -12,16 +12,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from featurestore.audit.tracking import database, locations
-from featurestore.audit.tracking.locations import DATABASE, Location
-from featurestore.errors import FeatureStoreError, StoreError
+from featurestore.audit.tracking import AbsentError, MlflowError, database, locations
+from featurestore.audit.tracking.locations import Location
+from featurestore.errors import FeatureStoreError
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry.database import chunks
 
@@ -47,18 +47,6 @@ _SCHEMA_COLUMNS = 1_000
 _TYPES = {"int": "long", "float": "double", "bool": "boolean", "date": "datetime", "timestamp": "datetime"}
 
 
-class MlflowError(StoreError):
-    """MLflow is out of reach, or has refused. `code` is MLflow's name for a refusal."""
-
-    def __init__(self, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class AbsentError(MlflowError):
-    """MLflow has answered that there is no such run or model."""
-
-
 class Worker:
     """The child process. It starts when it is first needed, answers one request at a time, and ends with its parent."""
 
@@ -79,16 +67,21 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=child_environment(),
             )
 
-    def ask(self, location: Location, request: tuple[Any, ...], seconds: int) -> Any:
-        """The answer to a request. If none comes in time, the process is ended, and the call with it."""
+    def load(self, location: Location) -> None:
+        """Wait until the process has loaded MLflow."""
         with self._lock:
             self.start(location)
             if not self._has_loaded:
                 self._exchange(b"", LONG_SECONDS, "MLflow could not be loaded. See why with `python -m mlflow --help`.")
                 self._has_loaded = True
+
+    def ask(self, location: Location, request: tuple[Any, ...], seconds: int) -> Any:
+        """The answer to a request. If none comes in time, the process is ended, and the call with it."""
+        with self._lock:
+            self.load(location)
             return self._exchange(
                 pickle.dumps(request), seconds, f"MLflow at {location} gave no answer in {seconds} s."
             )
@@ -123,6 +116,11 @@ class Worker:
             deadline.cancel()
 
 
+def child_environment() -> dict[str, str]:
+    """The variables under which a child process imports what this one would."""
+    return os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+
+
 @cache
 def _worker_of(process_id: int) -> Worker:
     """A forked process gets a worker of its own."""
@@ -149,7 +147,7 @@ class Client:
         self.artifact_root = (location.file.parent if location.file else home) / database.ARTIFACTS
         timeout = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", "")
         self._patience = LONG_SECONDS if location.file else int(timeout) if timeout.isdecimal() else ANSWER_SECONDS
-        if location.file == home / DATABASE:
+        if location.file == locations.own(home).file:
             database.prepare(home, lambda draft: self._ask(Location.of_file(draft), "open", (), LONG_SECONDS))
         elif location.is_database:
             if not location.file:
@@ -176,6 +174,8 @@ class Client:
             self.call("upload", artifact_uri, folder, files, seconds=upload_seconds(*files))
 
     def _ask(self, location: Location, name: str, args: tuple[Any, ...], seconds: int) -> Any:
+        if location.is_missing and name != "open":  # MLflow would make it again, with the folders above it
+            raise MlflowError(f"MLflow's database {location.file} is missing.")
         request = self.environment, Path.cwd(), location.uri, self.artifact_root.as_uri(), name, args
         result, failure = worker().ask(location, request, seconds)
         if not failure:
@@ -206,37 +206,35 @@ def dataset(name: str, id: str, origin: dict[str, Any], columns: Mapping[str, st
 
 
 @contextmanager
-def loading_meanwhile(backend: Backend) -> Iterator[None]:
+def loading_meanwhile(backend: Backend, *, when: bool) -> Iterator[None]:
     """Let MLflow load on another core while the block runs. If the block makes no call, it is ended again."""
-    if backend.settings.threads > 1:
-        with suppress(OSError):  # a call would meet the same failure, and report it
-            worker().start(locations.of_builds(backend.settings.home))
+    if not when or backend.settings.threads == 1:
+        yield
+        return
+    with suppress(OSError):  # a call would meet the same failure, and report it
+        worker().start(locations.of_builds(backend.settings.home))
     try:
         yield
     finally:
         worker().stop_if_unused()
 
 
-def ready_uri(backend: Backend) -> str:
-    """The tracking URI. If it is the store's own database, that exists and points at the store's present folder."""
-    location = locations.of_builds(home := backend.settings.home)
-    return (Client(backend).location if location.file == home / DATABASE else location).uri
+def attempt(backend: Backend, location: Location, consequence: str, work: Callable[[], object]) -> None:
+    """Do some work on MLflow, which is only a copy, so that any failure is a warning that ends in `consequence`.
 
-
-@contextmanager
-def warn_on_failure(backend: Backend, consequence: str, location: Location | None = None) -> Iterator[None]:
-    """Turn any failure to update MLflow, which is only a copy, into a warning. Check `has_just_failed` first."""
+    A tracking store that has just failed is not worth another wait and another warning, so it is left alone.
+    """
+    if time.monotonic() < backend.outages.get(location.uri, -_REST_SECONDS) + _REST_SECONDS:
+        return
     try:
-        yield
+        work()
     except Exception as error:
-        location = location or locations.of_builds(backend.settings.home)
-        reason = error if isinstance(error, FeatureStoreError) else location.without_secrets(f"{error!r}.")
-        log.warning("%s %s", reason, consequence)
-        if isinstance(error, MlflowError):
-            backend.outages[location.uri] = time.monotonic()
+        warn(backend, location, error, consequence)
 
 
-def has_just_failed(backend: Backend, location: Location | None = None) -> bool:
-    """Whether a tracking store has failed so recently that it is not worth another wait and another warning."""
-    failed_at = backend.outages.get((location or locations.of_builds(backend.settings.home)).uri)
-    return failed_at is not None and time.monotonic() - failed_at < _REST_SECONDS
+def warn(backend: Backend, location: Location, error: Exception, consequence: str) -> None:
+    """Report a failure to update a tracking store, and note the time if the fault is that store's."""
+    reason = error if isinstance(error, FeatureStoreError) else location.without_secrets(f"{error!r}.")
+    log.warning("%s %s", reason, consequence)
+    if isinstance(error, MlflowError):
+        backend.outages[location.uri] = time.monotonic()

@@ -1,25 +1,25 @@
-"""MLflow's SQLite files: creating the one inside a store, and the jobs that MLflow's API cannot do.
+"""The SQLite file of MLflow's that is inside a store: creating it, and following the store when that moves.
 
-The API has no call that changes where artifacts are, which a moved store needs. And it takes longer to load than
-`lineage` takes in all, so a file's model versions are read directly. Nothing else touches MLflow's tables.
+MLflow's API has no call that changes where artifacts are, so that one job is done on its tables. No other is.
 """
 
 import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from typing import NamedTuple
 
-from filelock import FileLock
-
+from featurestore.audit.tracking import MlflowError
 from featurestore.audit.tracking.locations import DATABASE
 
 ARTIFACTS = "mlartifacts"
 EXPERIMENT = "featurestore"
 _LOCK_WAIT_SECONDS = 120
+# MLflow takes no lock while it creates its tables. It has finished once the file has been unchanged for so long.
+_QUIET_SECONDS = 3
 # MLflow keeps absolute paths in these.
 _LOCATIONS = (
     ("experiments", "artifact_location"),
@@ -30,18 +30,10 @@ _LOCATIONS = (
 )
 
 
-class ModelVersion(NamedTuple):
-    name: str
-    version: int
-    run_id: str | None
-
-    @property
-    def uri(self) -> str:
-        return f"models:/{self.name}/{self.version}"
-
-
 def creation_lock(home: Path) -> AbstractContextManager[object]:
     """The lock under which a database is opened: two processes that create its tables break each other's work."""
+    from filelock import FileLock
+
     return FileLock(home / "mlflow.lock", timeout=_LOCK_WAIT_SECONDS) if os.access(home, os.W_OK) else nullcontext()
 
 
@@ -55,15 +47,11 @@ def prepare(home: Path, create: Callable[[Path], None]) -> None:
         with creation_lock(home), tempfile.TemporaryDirectory(prefix="featurestore-") as folder:
             if not (home / DATABASE).exists():
                 create(draft := Path(folder, DATABASE))
-                Path(shutil.copyfile(draft, home / f"{DATABASE}.new")).replace(home / DATABASE)
-    _follow_move(home)
-
-
-def model_versions(file: Path, run_ids: Collection[str]) -> list[ModelVersion]:
-    """The model versions that some runs made. The file is opened read-only."""
-    query = "SELECT name, version, run_id FROM model_versions WHERE current_stage IS NOT 'Deleted_Internal'"
-    with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=20, uri=True)) as connection:
-        return [version for version in map(ModelVersion._make, connection.execute(query)) if version.run_id in run_ids]
+                _put_in_place(draft, home / DATABASE)
+    try:
+        _follow_move(home)
+    except sqlite3.Error as error:
+        raise MlflowError(f"MLflow's database {home / DATABASE} cannot be used: {error}.") from None
 
 
 def vacuum(file: Path) -> None:
@@ -72,10 +60,19 @@ def vacuum(file: Path) -> None:
         connection.execute("VACUUM")
 
 
+def _put_in_place(draft: Path, file: Path) -> None:
+    """If MLflow has begun to create the file meanwhile, as `mlflow ui` does straight after a build, let it finish."""
+    if not file.exists():
+        Path(shutil.copyfile(draft, f"{file}.new")).replace(file)
+        return
+    while 0 <= time.time() - file.stat().st_mtime < _QUIET_SECONDS:
+        time.sleep(0.1)
+
+
 def _follow_move(home: Path) -> None:
     """Correct the paths of a moved store. Those of MLflow's default experiment and of ours tell where it was."""
-    new = f"{(home / ARTIFACTS).as_uri()}/"
-    with closing(sqlite3.connect(home / DATABASE, timeout=20)) as connection, connection:
+    new, uri = f"{(home / ARTIFACTS).as_uri()}/", f"{(home / DATABASE).as_uri()}?mode=rw"
+    with closing(sqlite3.connect(uri, timeout=20, uri=True)) as connection, connection:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0 OR name = ?"
         paths = (location.rpartition(f"/{ARTIFACTS}/") for (location,) in connection.execute(query, [EXPERIMENT]))
         moves = [{"old": old, "new": new} for old in {above + name for above, name, _ in paths if name} - {new}]

@@ -7,9 +7,9 @@ param, so a run that has the key as one is deleted, and its build is logged anew
 from collections.abc import Collection, Sequence
 from types import SimpleNamespace as Run
 
-from featurestore.audit.tracking import database, locations
-from featurestore.audit.tracking.client import Client, MlflowError
-from featurestore.audit.tracking.locations import DATABASE, Location
+from featurestore.audit.tracking import MlflowError, database, locations
+from featurestore.audit.tracking.backlog import Backlog, wait
+from featurestore.audit.tracking.client import Client
 from featurestore.audit.tracking.runs import MANIFEST_TAG, Experiment
 from featurestore.definitions.version import Key
 from featurestore.errors import StoreError
@@ -35,11 +35,14 @@ def erase_from_runs(
     With `changing`, the ids of the builds that are about to be rewritten, it only lists the runs. With `only_here`, it
     looks only in the database inside the store's folder.
     """
+    wait(backend)
+    if changing is None:
+        Backlog(backend).drop_analyses()
     home, registry = backend.settings.home, backend.registry
     events = [*registry.events.of_action("built"), *registry.events.of_action(REWRITTEN)]
     builds = {e.details.get("manifest"): e.name for e in events if Key("set", e.details["set"], e.hash) in sets}
     logged = {entry.mlflow_run: entry.id for entry in registry.builds.all() if entry.mlflow_run and entry.set in sets}
-    places = [Location.of_file(home / DATABASE)]
+    places = [locations.own(home)]
     places += (
         [locations.of_builds(home)] if not only_here and (logged or (builds and backend.settings.tracking)) else []
     )

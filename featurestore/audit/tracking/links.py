@@ -5,25 +5,16 @@ The registry records each link, and the run gets a copy. Only MLflow knows which
 
 import logging
 import re
-import sqlite3
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from featurestore.audit.tracking import locations
-from featurestore.audit.tracking.client import (
-    BUILD_TAG,
-    SET_TAG,
-    AbsentError,
-    Client,
-    MlflowError,
-    dataset,
-    has_just_failed,
-    warn_on_failure,
-)
-from featurestore.audit.tracking.database import ModelVersion, model_versions
+from featurestore.audit.tracking import AbsentError, MlflowError, locations
+from featurestore.audit.tracking.client import BUILD_TAG, SET_TAG, Client, attempt, dataset, warn
 from featurestore.audit.tracking.locations import OWN, Location, existing, recall
 from featurestore.definitions.version import Key
 from featurestore.errors import FeatureStoreError, NotFoundError, listed, suggest
@@ -53,21 +44,23 @@ def link(backend: Backend, build_id: str, run_id: str | None = None) -> LinkedRu
     if not (parsed := _RUN_ID.fullmatch(given)):
         raise NotFoundError(f"'{given}' is not the id of an MLflow run, which has 32 hexadecimal digits.")
     run_id = parsed[1]
-    if not (linked := backend.registry.runs.get(entry.id, run_id)):
-        location = locations.of_users_runs() if run_id == active else _locate(backend, run_id)
-        linked = _record(backend, entry, run_id, location)
+    locate = locations.of_users_runs if run_id == active else partial(_locate, backend, run_id)
+    linked = _record(backend, entry, run_id, locate)
     _copy_if_pending(backend, linked)
     return backend.registry.runs.get(entry.id, run_id) or linked
 
 
 def link_active_run(backend: Backend, build_id: str) -> None:
     """Link the active run, if there is one, as `fetch` does. It never fails. With tracking off, MLflow gets no copy."""
-    if run_id := active_run():
-        with warn_on_failure(backend, f"Run {run_id} is not linked to build {build_id}."):
-            linked = backend.registry.runs.get(build_id, run_id)
-            linked = linked or _record(backend, backend.find_build(build_id), run_id, locations.of_users_runs())
-            if backend.settings.tracking:
-                _copy_if_pending(backend, linked)
+    if not (run_id := active_run()):
+        return
+    try:
+        linked = _record(backend, backend.find_build(build_id), run_id, locations.of_users_runs)
+    except (FeatureStoreError, OSError) as error:
+        log.warning("%s Run %s is not linked to build %s.", error, run_id, build_id)
+        return
+    if backend.settings.tracking:
+        _copy_if_pending(backend, linked)
 
 
 def copy_pending_links(backend: Backend, problems: list[str]) -> list[str]:
@@ -125,17 +118,22 @@ def active_run() -> str | None:
 def _locate(backend: Backend, run_id: str) -> Location:
     """The tracking store that holds a run. One that cannot be asked is taken to, so that an outage loses no link."""
     for location in existing([locations.of_users_runs(), locations.of_builds(backend.settings.home)]):
-        with warn_on_failure(backend, _LINK_IS_SAFE, location):
-            try:
-                Client(backend, location).call("get_run", run_id)
-            except AbsentError:
-                continue
+        try:
+            Client(backend, location).call("get_run", run_id)
+        except AbsentError:
+            continue
+        except MlflowError as error:
+            warn(backend, location, error, _LINK_IS_SAFE)
         return location
     raise NotFoundError(f"MLflow has no run {run_id}. Set MLFLOW_TRACKING_URI to the store that holds it.")
 
 
-def _record(backend: Backend, entry: BuildEntry, run_id: str, location: Location) -> LinkedRun:
+def _record(backend: Backend, entry: BuildEntry, run_id: str, locate: Callable[[], Location]) -> LinkedRun:
+    """The link, recorded now unless it already is. `locate` finds the tracking store that holds the run."""
     registry, home = backend.registry, backend.settings.home
+    if linked := registry.runs.get(entry.id, run_id):
+        return linked
+    location = locate()
     places = location.record(home), locations.of_models(location).record(home)
     linked = LinkedRun(entry.id, run_id, *places, now())
     event = Event(
@@ -160,9 +158,8 @@ def _record(backend: Backend, entry: BuildEntry, run_id: str, location: Location
 
 def _copy_if_pending(backend: Backend, linked: LinkedRun) -> None:
     location = recall(linked.tracking, backend.settings.home)
-    if not linked.logged and not has_just_failed(backend, location):
-        with warn_on_failure(backend, _LINK_IS_SAFE, location):
-            _copy(backend, Client(backend, location), linked)
+    if not linked.logged:
+        attempt(backend, location, _LINK_IS_SAFE, lambda: _copy(backend, Client(backend, location), linked))
 
 
 # From a run or a model to its builds
@@ -244,7 +241,7 @@ def _resolve_model(client: Client, parsed: re.Match[str]) -> tuple[str, str | No
         if not (number := named.get(wanted if parsed["alias"] else wanted.lower())):
             raise NotFoundError(f"model '{name}' has no version '{wanted}'.{suggest(wanted, [*named, 'latest'])}")
         wanted = str(number)
-    version = ModelVersion(*client.call("get_version", name, wanted))
+    version = client.call("get_version", name, wanted)
     return version.uri, version.run_id
 
 
@@ -253,7 +250,7 @@ def _version_numbers(client: Client, name: str) -> list[int]:
     quote = '"' if "'" in name else "'"
     with suppress(AbsentError):
         found = client.search("search_versions", f"name = {quote}{name}{quote}") if quote not in name else ()
-        return sorted((ModelVersion(*each).version for each in found), reverse=True)
+        return sorted((version.number for version in found), reverse=True)
     return []
 
 
@@ -294,19 +291,17 @@ def models_by_run(backend: Backend, links: Iterable[LinkedRun]) -> dict[str, lis
         by_registry[link.models].add(link.run_id)
     for recorded, run_ids in by_registry.items():
         try:
-            for version in sorted(_versions_from(backend, recall(recorded, backend.settings.home), run_ids)):
-                found[str(version.run_id)].append(version.uri)
+            versions = _versions_from(backend, recall(recorded, backend.settings.home), run_ids)
+            for version in sorted(versions, key=lambda version: (version.name, version.number)):
+                found[version.run_id].append(version.uri)
         except MlflowError as error:
             log.warning("%s Its registered models are left out.", error)
     return dict(found)
 
 
-def _versions_from(backend: Backend, location: Location, run_ids: set[str]) -> list[ModelVersion]:
+def _versions_from(backend: Backend, location: Location, run_ids: set[str]) -> list[Any]:
     if location.is_missing:
         raise MlflowError(f"MLflow's database {location.file} is missing.")
-    if location.file:
-        with suppress(sqlite3.Error):  # MLflow itself may still read it, or else will say what is wrong
-            return model_versions(location.file, run_ids)
     client, groups = Client(backend, location), chunks(sorted(run_ids), _RUNS_PER_SEARCH)
     conditions = (f"run_id IN ({', '.join(map(repr, some))})" for some in groups)
-    return [ModelVersion(*found) for each in conditions for found in client.search("search_versions", each)]
+    return [found for each in conditions for found in client.search("search_versions", each)]

@@ -104,14 +104,19 @@ def loaded_mlflow() -> Any:
     return import_module("mlflow") if "mlflow" in sys.modules else None
 
 
+def own(home: Path) -> Location:
+    """The database inside a store."""
+    return Location.of_file(home / DATABASE)
+
+
 def of_builds(home: Path) -> Location:
     """Where builds are logged: where the user has said, or else in the store."""
-    return _in_current_workspace(uri) if (uri := _chosen_uri()) else Location.of_file(home / DATABASE)
+    return _in_current_workspace(uri) if (uri := chosen_uri()) else own(home)
 
 
 def of_users_runs() -> Location:
     """Where the user's own MLflow calls go. Left to itself, MLflow keeps a database in the working folder."""
-    uri = str(mlflow.get_tracking_uri()) if (mlflow := loaded_mlflow()) else _chosen_uri()
+    uri = str(mlflow.get_tracking_uri()) if (mlflow := loaded_mlflow()) else chosen_uri()
     return _in_current_workspace(uri or Location.of_file(Path.cwd() / DATABASE).uri)
 
 
@@ -125,7 +130,7 @@ def of_models(runs: Location) -> Location:
 def recall(recorded: str, home: Path) -> Location:
     """The location for what `Location.record` gave, with the credentials that the user has set for it, if any."""
     uri, _, workspace = recorded.partition(_WORKSPACE)
-    found = Location.of_file(home / DATABASE) if uri == OWN else Location(uri)
+    found = own(home) if uri == OWN else Location(uri)
     if not found.file:
         found = next((each for each in _configured() if each.public == uri), found)
     elif uri != OWN and found.is_missing and (beside := home.parent / found.file.name).exists():
@@ -138,7 +143,7 @@ def existing(locations: Iterable[Location]) -> list[Location]:
     return [each for each in dict.fromkeys(locations) if not each.is_missing]
 
 
-def _chosen_uri() -> str | None:
+def chosen_uri() -> str | None:
     """The tracking URI that the user has set, in this process or in its environment."""
     mlflow = loaded_mlflow()
     if mlflow and mlflow.is_tracking_uri_set():

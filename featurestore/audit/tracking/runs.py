@@ -1,15 +1,13 @@
-"""One MLflow run for each build: what it holds, the analyses that are added to it, and `sync`."""
+"""One MLflow run for each build: what it holds, and the analyses that are added to it."""
 
 import json
 import logging
 import re
-import shlex
 import shutil
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -22,24 +20,15 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from featurestore.audit.lineage import mermaid, upstream
-from featurestore.audit.tracking import locations
-from featurestore.audit.tracking.client import (
-    BUILD_TAG,
-    SET_TAG,
-    Client,
-    MlflowError,
-    dataset,
-    has_just_failed,
-    warn_on_failure,
-)
+from featurestore.audit.tracking import MlflowError
+from featurestore.audit.tracking.client import BUILD_TAG, SET_TAG, Client, dataset
 from featurestore.audit.tracking.database import EXPERIMENT
-from featurestore.audit.tracking.links import copy_pending_links
-from featurestore.errors import FeatureStoreError, StoreError
+from featurestore.audit.tracking.locations import Location
+from featurestore.errors import FeatureStoreError
 from featurestore.expr.nodes import ParamTable
 from featurestore.expr.plan import map_tables
 from featurestore.expr.values import as_json
 from featurestore.hashing import content_hash
-from featurestore.results import Synced
 from featurestore.storage.backend import Backend
 from featurestore.storage.build import Build, StoredTable
 from featurestore.storage.manifest import Manifest
@@ -59,52 +48,29 @@ _INLINE_BYTES = 1_000_000
 _PREVIEW_ROWS = 10_000
 
 
-def log_new_build(backend: Backend, build_id: str) -> str | None:
-    """Log a build, and give the id of its run. If MLflow fails, give None and one warning."""
-    if not has_just_failed(backend):
-        with warn_on_failure(backend, "The build is safe; `featurestore sync` will log it."):
-            entry = backend.find_build(build_id)
-            with _artifacts(backend, backend.open(entry)) as folder:  # written first, while MLflow is still loading
-                return str(Experiment(backend, Client(backend)).run_of(entry, folder).id)
-    return None
+def log_run(backend: Backend, location: Location, build_id: str, files: Path) -> None:
+    """Give a build its run, unless it has one or has been deleted, and add to that a folder of `files`."""
+    if entry := backend.registry.builds.get(build_id):
+        client = Client(backend, location)
+        client.upload(Experiment(backend, client).run_of(entry).artifact_uri, files)
 
 
-def log_analysis(
-    backend: Backend, build_id: str, name: str, table: pa.Table, figure: Path | None, settings: dict[str, Any]
-) -> None:
-    """Save an analysis under `analyses/{name}/`, in a folder for its settings. A failure is only a warning."""
-    if not backend.settings.tracking or has_just_failed(backend):
-        return
-    with (
-        warn_on_failure(backend, f"The result of {name} is not logged."),
-        tempfile.TemporaryDirectory(prefix="featurestore-") as root,
-    ):
-        text = json.dumps(settings, default=str, indent=1, sort_keys=True)
-        (folder := Path(root, "analyses", name, content_hash(text)[:8])).mkdir(parents=True)
-        (folder / "settings.json").write_text(text)
-        pq.write_table(table, folder / "table.parquet")
-        if table.num_rows <= _PREVIEW_ROWS and not any(map(pa.types.is_nested, table.schema.types)):
-            pyarrow.csv.write_csv(table, folder / "table.csv")
-        if figure:
-            shutil.copyfile(figure, folder / f"figure{Path(figure).suffix}")
-        client = Client(backend)
-        client.upload(Experiment(backend, client).run_of(backend.find_build(build_id)).artifact_uri, Path(root))
+def write_analysis(root: Path, name: str, table: pa.Table, figure: Path | None, settings: dict[str, Any]) -> None:
+    """Write an analysis as a run holds it: under `analyses/{name}/`, in a folder for its settings."""
+    text = json.dumps(settings, default=str, indent=1, sort_keys=True)
+    (folder := root / "analyses" / name / content_hash(text)[:8]).mkdir(parents=True)
+    (folder / "settings.json").write_text(text)
+    pq.write_table(table, folder / "table.parquet")
+    if table.num_rows <= _PREVIEW_ROWS and not any(map(pa.types.is_nested, table.schema.types)):
+        pyarrow.csv.write_csv(table, folder / "table.csv")
+    if figure:
+        shutil.copyfile(figure, folder / f"figure{Path(figure).suffix}")
 
 
-def sync(backend: Backend) -> Synced:
-    """Log the builds and links that MLflow lacks. All that can be done is done before a failure is raised."""
-    backend.outages.clear()
-    problems: list[str] = []
-    builds = _log_missing_builds(backend, problems) if backend.registry.builds.all() else {}
-    links = copy_pending_links(backend, problems)
-    if problems:
-        raise StoreError("\n".join([*problems, "Nothing is lost. Run `featurestore sync` again once that is fixed."]))
-    location = locations.of_builds(backend.settings.home)
-    ui = f"mlflow ui --backend-store-uri {shlex.quote(location.public)}" if location.is_database else None
-    return Synced(location.public, ui, builds, links)
-
-
-def _log_missing_builds(backend: Backend, problems: list[str]) -> dict[str, str]:
+def log_missing_builds(backend: Backend, problems: list[str]) -> dict[str, str]:
+    """Log each build that lacks a complete run, and give the runs by build. A build that fails adds to `problems`."""
+    if not backend.registry.builds.all():
+        return {}
     experiment, logged = Experiment(backend, Client(backend)), {}
     finished = experiment.finished()
     missing = [entry for entry in backend.registry.builds.all() if entry.mlflow_run not in finished]
@@ -138,23 +104,18 @@ class Experiment:
     def refill(self, run: Run, entry: BuildEntry) -> None:
         """Make a run that of its build as `erase` has rewritten it. The tag goes last, and says that this is done."""
         build, client = self._backend.open(entry), self._client
-        with _artifacts(self._backend, build) as folder:
-            client.upload(run.artifact_uri, folder)
+        self._upload_artifacts(run, build)
         client.call("log_values", run.id, time.time_ns() // 10**6, _metrics(build.manifest), {})
         client.call("set_tags", run.id, {MANIFEST_TAG: build.manifest_file.sha256})
 
-    def run_of(self, entry: BuildEntry, artifacts: Path | None = None) -> Run:
-        """The build's complete run, logged now if need be. One that was left half done is taken up again.
-
-        `artifacts` is a folder of the run's files, if they have already been written.
-        """
+    def run_of(self, entry: BuildEntry) -> Run:
+        """The build's complete run, logged now if need be. One that was left half done is taken up again."""
         build = self._backend.open(entry)
         found = self._runs(f"tags.`{MANIFEST_TAG}` = '{build.manifest_file.sha256}'")
         found.sort(key=lambda run: (not run.is_finished, run.id != entry.mlflow_run))
         run = found[0] if found else self._start(build)
         if not run.is_finished:
-            with nullcontext(artifacts) if artifacts else _artifacts(self._backend, build) as folder:
-                self._fill(run, build, folder)
+            self._fill(run, build)
         return self._claim(entry, run)
 
     def _start(self, build: Build) -> Run:
@@ -171,13 +132,23 @@ class Experiment:
         run: Run = self._client.call("create_run", self._id, _built_at(build), tags, f"{manifest.set} {build.id}")
         return run
 
-    def _fill(self, run: Run, build: Build, artifacts: Path) -> None:
+    def _fill(self, run: Run, build: Build) -> None:
         """Give a run its contents. Each step can be repeated, even by another process at the same time."""
         at, client = _built_at(build), self._client
         client.call("log_values", run.id, at, _metrics(build.manifest), _params(build))
         client.call("log_inputs", run.id, _snapshots(build.manifest), "source")
-        client.upload(run.artifact_uri, artifacts)
+        self._upload_artifacts(run, build)
         client.call("finish_run", run.id, at)
+
+    def _upload_artifacts(self, run: Run, build: Build) -> None:
+        with tempfile.TemporaryDirectory(prefix="featurestore-") as name:
+            shutil.copyfile(build.locate(build.manifest_file), (folder := Path(name)) / "manifest.json")
+            _write_parameters(build, folder)
+            graph = upstream(self._backend, f"build:{build.id}")
+            (folder / "lineage.json").write_text(json.dumps(graph.to_json()))
+            (folder / "lineage.mmd").write_text(mermaid(graph), encoding="utf-8")
+            _write_pipeline(build, folder / "pipeline")
+            self._client.upload(run.artifact_uri, folder)
 
     def _claim(self, entry: BuildEntry, run: Run) -> Run:
         """Record the run. Of two processes that logged one build, the second deletes its own and takes the first's."""
@@ -264,19 +235,6 @@ def _snapshots(manifest: Manifest) -> list[dict[str, str]]:
         )
         for read in manifest.sources.values()
     ]
-
-
-@contextmanager
-def _artifacts(backend: Backend, build: Build) -> Iterator[Path]:
-    """A temporary folder with the files of the build's run."""
-    with tempfile.TemporaryDirectory(prefix="featurestore-") as name:
-        shutil.copyfile(build.locate(build.manifest_file), (folder := Path(name)) / "manifest.json")
-        _write_parameters(build, folder)
-        graph = upstream(backend, f"build:{build.id}")
-        (folder / "lineage.json").write_text(json.dumps(graph.to_json()))
-        (folder / "lineage.mmd").write_text(mermaid(graph), encoding="utf-8")
-        _write_pipeline(build, folder / "pipeline")
-        yield folder
 
 
 def _write_parameters(build: Build, folder: Path) -> None:

@@ -134,7 +134,7 @@ class Calls:
     def run_of_logged_model(self, model_id: str) -> str | None:
         return self._client.get_logged_model(model_id).source_run_id or None
 
-    def get_version(self, name: str, number: str) -> tuple[str, int, str | None]:
+    def get_version(self, name: str, number: str) -> SimpleNamespace:
         return _version(self._client.get_model_version(name, number))
 
     def search_versions(self, condition: str, token: Any) -> Page:
@@ -167,8 +167,9 @@ def _run(run: Any) -> SimpleNamespace:
     )
 
 
-def _version(version: Any) -> tuple[str, int, str | None]:
-    return version.name, int(version.version), version.run_id or None
+def _version(version: Any) -> SimpleNamespace:
+    name, number = version.name, int(version.version)
+    return SimpleNamespace(name=name, number=number, uri=f"models:/{name}/{number}", run_id=version.run_id or None)
 
 
 def _answer(environment: dict[str, str], folder: Path, uri: str, artifact_root: str, call: str, args: Any) -> Any:

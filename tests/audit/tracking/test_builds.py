@@ -17,8 +17,9 @@ import pytest
 
 from featurestore import FeatureStore
 from featurestore.audit.tracking import runs
+from featurestore.audit.tracking.backlog import log_analysis
 from featurestore.audit.tracking.client import Client
-from featurestore.audit.tracking.runs import Experiment, log_analysis
+from featurestore.audit.tracking.runs import Experiment
 
 
 def artifacts(store, run_id):

@@ -10,9 +10,9 @@ import pytest
 
 from featurestore import FeatureStore
 from featurestore.audit.tracking import client
+from featurestore.audit.tracking.backlog import log_analysis
 from featurestore.audit.tracking.links import models_of
 from featurestore.audit.tracking.locations import Location
-from featurestore.audit.tracking.runs import log_analysis
 
 RUN = "a" * 32
 

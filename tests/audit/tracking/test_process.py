@@ -20,8 +20,9 @@ from featurestore.audit.tracking.locations import Location
 RUN = "a" * 32
 
 
-def test_a_logged_build_changes_nothing_in_the_process_and_leaves_no_child(store, defined):
+def test_a_logged_build_changes_nothing_in_the_process_and_leaves_no_child(store, defined, monkeypatch):
     defined()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.tracking_uri)
     script = (
         "import gc, os, sys, psutil; from featurestore import FeatureStore;"
         "import numpy, pandas; before = dict(os.environ);"
