@@ -279,6 +279,48 @@ def test_no_fit_keeps_the_key(store, built, feature):
     assert_verifies(store)
 
 
+REVIEWS = {
+    "customer": [17, 18, 19, 17, 20],
+    "text": ["Qzkwv likes soup", "big_qq likes tea", "soup and tea", "qq 10", None],
+    "mail": ["qzkwv@a.org", "bob@a.org", "cy@a.org", "qzkwv@a.org", "di@a.org"],
+    "y": [0, 1, 0, 1, 1],
+}
+
+
+def test_a_vocabulary_loses_the_terms_that_only_the_entity_wrote(store, built):
+    build = built(REVIEWS, {"w": {"transform": "tfidf", "input": "rows.text"}}, **PLAIN)
+    before = store.fetch(build).to_pandas()
+    assert store.erase("rows", 17).builds[0].entries == 3
+    after = store.fetch(build)
+    terms = ["erased1", "and", "big_qq", "likes", "erased1x2", "erased1x3", "soup", "tea"]  # for 10, qq and qzkwv
+    assert after.features == [f"w_{term}" for term in terms]
+    assert after.to_pandas().to_numpy().tolist() == before.iloc[[1, 2, 4]].to_numpy().tolist()
+    served = store.pipeline(build).transform_row({"text": "qzkwv soup"})
+    assert {name: weight for name, weight in served.items() if weight} == {"w_soup": 1}
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({"transform": "tfidf", "ngrams": 2}, {"transform": "standardize"}),
+        ({"transform": "tfidf", "analyzer": "char", "ngrams": 3}, {"transform": "standardize"}),
+        ({"transform": "tfidf", "analyzer": "char_wb", "ngrams": [2, 4]}, {"transform": "pca", "components": 2}),
+        ({"transform": "tfidf", "components": 2}, {"transform": "standardize"}),
+        ({"transform": "tfidf", "input": ["rows.text", "rows.mail"]}, {"transform": "polynomial"}),
+        ({"transform": "one_hot", "input": "rows.mail"}, {"transform": "standardize"}),
+        ({"transform": "multi_hot", "input": "rows.mail", "separator": "@"}, {"transform": "pca", "components": 2}),
+    ],
+    ids=str,
+)
+def test_no_text_of_the_entitys_alone_is_left_in_a_fit_or_a_name(store, built, first, then):
+    build = built(REVIEWS, {"w": {"input": "rows.text"} | first, "z": {"input": "w"} | then}, **PLAIN)
+    before = store.fetch(build).to_pandas()
+    store.erase("rows", 17)
+    assert traces(store.path, "qzk") == traces(store.path, "zkw") == []
+    assert store.fetch(build).to_pandas().to_numpy().tolist() == before.iloc[[1, 2, 4]].to_numpy().tolist()
+    assert_verifies(store)
+
+
 def test_a_column_of_another_key_that_begins_alike_keeps_its_name(store, built):
     build = built(
         {"customer": ["ann", "ann.b", "mary_ann"]}, {"is": {"transform": "one_hot", "input": "rows.customer"}}, **PLAIN

@@ -7,7 +7,7 @@ e-mail address, and whatever a formula made of them, without knowing what any tr
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from zipfile import ZipFile
@@ -19,9 +19,9 @@ import pyarrow.parquet as pq
 
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.errors import FeatureStoreError
-from featurestore.expr.arrow import Mask, conform, python_values
+from featurestore.expr.arrow import Ints, Mask, conform, python_values
 from featurestore.expr.nodes import Call, Constant, Element, Expr, Lookup, ParamTable, Vector, bottom_up, identity
-from featurestore.expr.plan import Plan, Step
+from featurestore.expr.plan import Output, Plan, Step
 from featurestore.expr.terms import Analyzer
 from featurestore.expr.values import as_json
 from featurestore.storage.build import StoredTable
@@ -48,10 +48,6 @@ class Key:
         """Whether the text of a value has a part of the key as a whole word."""
         return any(word(spelling(part)).search(spelling(value)) for part in self.parts)
 
-    def has_word(self, term: str) -> bool:
-        """Whether a term is a whole word of the key, as `ann` is of `ann@example.com`."""
-        return any(word(term).search(spelling(part)) for part in self.parts)
-
     @property
     def text(self) -> str | None:
         """The key, if it is one piece of text."""
@@ -73,6 +69,9 @@ class PlanEraser:
         self._key, self._stand_in, self._before, self._after, self._staging = key, stand_in, before, after, staging
         self._stand_ins: dict[str, str] = {}
         self._tables: dict[StoredFile, None] = {}
+        self._gone: dict[Hashable, set[Any]] = {}
+        # By the old id of each renamed column, the entity's values that its name held.
+        self._named_after: dict[str, list[Any]] = {}
         # The new id or name of each column that was named after the key, by the old.
         self.renamed: dict[str, str] = {}
         # The ids of the columns that may now give other rows other values.
@@ -102,32 +101,27 @@ class PlanEraser:
             return file.model_dump()
 
         data = step.to_json(save)
-        if own or any(len(rows) == len(table.rows) for table, rows in tables.items()):
+        if own or (step.transform != "tfidf" and any(len(new) == len(old.rows) for old, new in tables.items())):
             self.changed |= {output.id for output in step.outputs}
         if own:
             self._remove_values(data, own)
-        self._rename(step, data, [] if step.transform in _COPYING else own)
+        self._rename(step, data, [] if step.transform in _COPYING else own, tables)
         if any(map(_is_estimator, nodes)):
             self.not_reached.append(f"what the estimator of feature {step.name} has learned, which can be whole rows")
         return data
 
     def _own_values(self, step: Step, nodes: Sequence[Expr]) -> Iterator[Any]:
-        """The values that spell out the key, and that a step has learned as constants or as terms."""
-        learned = list(_leaves(step.params))
+        """The step's learned constants that are the entity's: its key, and any text that was a category of it alone."""
+        learned = {each for each in _leaves(step.params) if isinstance(each, Hashable)}
         for node in nodes:
             if isinstance(node, Call) and node.op in (*_TESTS, "coalesce") and isinstance(node.args[-1], Constant):
                 value = as_json(node.args[-1].value)
-                if self._key.is_in(value) and value in learned and value in self._vanished(node.args[0]):
+                is_personal = isinstance(value, str) or (not isinstance(value, list) and self._key.is_in(value))
+                if is_personal and value in learned and value in self._vanished(node.args[0]):
                     self.entries += 1
                     yield value
-        for node in {
-            node.table: node for node in nodes if isinstance(node, Vector) and node.method == "tfidf"
-        }.values():
-            yield from self._own_terms(node)
         texts = {arg for node in nodes if _is_estimator(node) for arg in node.args if arg.type == "string"}
-        if self._key.text and any(
-            self._key.text in self._vanished(each) for each in {identity(t): t for t in texts}.values()
-        ):
+        if self._key.text and any(self._key.text in self._vanished(each) for each in texts):
             yield self._key.text
         if step.transform in _COPYING and self._key.text and self._key.text in learned:
             yield self._key.text
@@ -141,18 +135,23 @@ class PlanEraser:
                 return set(pc.list_flatten(values).to_pylist())
             return set(map(as_json, python_values(pa.chunked_array([values.unique()]), expr.type)))
 
-        return distinct(self._before) - distinct(self._after)
+        if (which := identity(expr)) not in self._gone:
+            self._gone[which] = distinct(self._before) - distinct(self._after)
+        return self._gone[which]
 
-    def _own_terms(self, node: Vector) -> Iterator[str]:
+    def _own_terms(self, node: Vector) -> list[str]:
+        """The terms of a vocabulary that no text holds any more."""
         assert node.table
         analyzer, terms = Analyzer(node.options["analyzer"], *node.options["ngrams"]), node.table.rows["term"]
-        for term in terms.to_pylist():
-            if self._key.is_in(term) or (analyzer.unit == "word" and self._key.has_word(term)):
-                texts = self._after(node.args)[0].unique()
-                texts = texts.filter(pc.match_substring(texts, (term.split() or [term])[0], ignore_case=True))
-                if not any(term in analyzer.terms(text) for text in texts.to_pylist()):
-                    self.entries += 1
-                    yield term
+        numbers = {term: number for number, term in enumerate(terms.to_pylist())}
+
+        def held(evaluate: Evaluate) -> Ints:
+            texts = pa.chunked_array([evaluate(node.args)[0].unique().drop_null()])
+            return analyzer.count(texts, lambda found: [numbers[t] for t in found if t in numbers], len(terms)).indices
+
+        own: list[str] = terms.take(np.setdiff1d(held(self._before), held(self._after))).to_pylist()
+        self.entries += len(own)
+        return own
 
     def _new_tables(self, step: Step, nodes: Sequence[Expr], own: Sequence[Any]) -> dict[ParamTable, pa.Table]:
         """The step's tables that change: without the entity's rows, and with no cell that is its key."""
@@ -169,7 +168,7 @@ class PlanEraser:
                         rows = _with_cells(rows, name, {text: None})
                     self.changed |= {output.id for output in step.outputs} if node.type == "string" else set()
             elif node.method == "tfidf":
-                rows = _with_cells(rows, "term", {term: self._stand_in_for(term) for term in own})
+                rows = _with_cells(rows, "term", {term: self._stand_in_for(term) for term in self._own_terms(node)})
             elif own:
                 rows = _with_estimators_renaming(rows, own[0], self._stand_in_for(own[0]))
             if not rows.equals(table.rows):
@@ -209,7 +208,7 @@ class PlanEraser:
             """A category, or the name that an estimator gives its column."""
             if is_own(item):
                 return self._stand_in_for(item)
-            return self._without_key(item) if step["transform"] == "sklearn" and isinstance(item, str) else item
+            return self._without(own, item) if step["transform"] == "sklearn" and isinstance(item, str) else item
 
         def without(params: Any) -> Any:
             if isinstance(params, dict):
@@ -220,27 +219,26 @@ class PlanEraser:
 
         step["params"] = without(step["params"])
 
-    def _rename(self, step: Step, data: dict[str, Any], own: Sequence[Any]) -> None:
-        """Rename the columns that stand for one of `own`, and those that are named after such a column in turn."""
-        endings = tuple(f"{mark}{suffix(value)}" for value in own for mark in ":_")
+    def _rename(
+        self, step: Step, data: dict[str, Any], own: Sequence[Any], tables: Mapping[ParamTable, pa.Table]
+    ) -> None:
+        """Rename the columns that stand for one of `own` or for an erased term, and those named after such a column."""
         for output in step.outputs:
-            constants = {
-                as_json(node.value) for node in output.expr.walk() if isinstance(node, Constant) and node.type != "list"
-            }
-            is_own = output.id.endswith(endings) if isinstance(output.expr, Element) else not constants.isdisjoint(own)
             feature, _, ending = output.id.partition(":")
-            inherits = any(read.id in self.renamed for read in output.expr.columns())
-            if (is_own or inherits) and (new := self._without_key(ending)) != ending:
+            reads = () if ending.isdecimal() else output.expr.columns()  # a component is named by its number
+            inherited = [value for read in reads for value in self._named_after.get(read.id, ())]
+            values = [*inherited, *_stands_for(output, own, tables)]
+            if (new := self._without(values, ending)) != ending:
+                self._named_after[output.id] = values
                 self.renamed |= {output.id: f"{feature}:{new}", output.name: f"{step.name}_{new}"}
                 # A transform that ran on each of its inputs keeps its parameters by their names.
-                data["params"] = {
-                    self._without_key(name) if inherits and ending.startswith(name) else name: each
-                    for name, each in data["params"].items()
-                }
+                for name in [name for name in data["params"] if inherited and ending.startswith(name)]:
+                    data["params"][self._without(inherited, name)] = data["params"].pop(name)
 
-    def _without_key(self, text: str) -> str:
-        for old, new in sorted(self._stand_ins.items(), key=lambda pair: -len(pair[0])):
-            text = word(old).sub(new, text)
+    def _without(self, values: Collection[Any], text: str) -> str:
+        """The text with a stand-in for each of `values`."""
+        for value in sorted(values, key=lambda value: -len(suffix(value))):
+            text = word(suffix(value)).sub(self._stand_in_for(value), text)
         return text
 
     def _stand_in_for(self, value: Any) -> str:
@@ -250,6 +248,20 @@ class PlanEraser:
     def _store(self, rows: pa.Table) -> StoredFile:
         pq.write_table(rows, path := self._staging.new_path(), use_dictionary=False)
         return self._staging.add("parameters", path)
+
+
+def _stands_for(output: Output, own: Sequence[Any], tables: Mapping[ParamTable, pa.Table]) -> list[Any]:
+    """The erased term, or those of `own`, that a column stands for. `tables` has the new rows of those that change."""
+    if not isinstance(expr := output.expr, Element):
+        constants = [as_json(node.value) for node in expr.walk() if isinstance(node, Constant)] if own else []
+        return [value for value in own if value in constants]
+    vector = expr.args[0]
+    if not (isinstance(vector, Vector) and vector.method == "tfidf"):
+        return [value for value in own if output.id.endswith((f":{suffix(value)}", f"_{suffix(value)}"))]
+    if not vector.table or vector.table not in tables or "loadings" in tables[vector.table].column_names:
+        return []
+    old, new = (rows["term"][expr.position].as_py() for rows in (vector.table.rows, tables[vector.table]))
+    return [] if old == new else [old]
 
 
 def replaced(data: Any, new: Mapping[str, str]) -> Any:
@@ -304,7 +316,8 @@ def _distinct(table: pa.Table) -> pa.Table:
 
 def _with_cells(table: pa.Table, name: str, new: Mapping[str, str | None]) -> pa.Table:
     """The table with some values of a column of text replaced."""
-    values = table[name]
-    for old, value in new.items() if values.type in (pa.string(), pa.large_string()) else ():
-        values = pc.if_else(pc.equal(values, old), pa.scalar(value, values.type), values)
+    if not new or (values := table[name]).type not in (pa.string(), pa.large_string()):
+        return table
+    places = pc.index_in(values, pa.array(list(new), values.type))
+    values = pc.if_else(places.is_valid(), pa.array(list(new.values()), values.type).take(places), values)
     return table.set_column(table.column_names.index(name), name, values)
