@@ -18,7 +18,7 @@ def open_store(work: Path, **settings: Any) -> Any:
     """A store in `work`, with the imports that it would make along the way already done."""
     import featurestore
 
-    for name in ("pandas", "pyarrow.dataset", "duckdb", "alembic.command", "sqlalchemy.dialects.sqlite", "filelock"):
+    for name in ("pandas", "pyarrow.dataset", "duckdb", "sqlite3", "sqlalchemy.dialects.sqlite", "filelock"):
         importlib.import_module(name)
     for package in (
         "build",

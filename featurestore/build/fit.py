@@ -289,5 +289,7 @@ def _leave_out(state: Fit, step: str, leaves: Expr, *, only_train: bool) -> Fit:
 
 
 def _refuse_nulls(state: Fit, what: str, name: str, values: Column) -> None:
-    if count := state.count(call("is_null", values)):
+    """An earlier build that holds the column has counted its NULLs."""
+    built = state.earlier.columns([key := state.key_of_column(values)])
+    if count := built[key][1].nulls if built else state.count(call("is_null", values)):
         raise null_refusal(what, name, count, state.layout.settings.where)

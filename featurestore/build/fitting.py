@@ -28,7 +28,7 @@ from featurestore.expr.nodes import Column, Expr
 from featurestore.expr.plan import SPLIT, SPLITS, Plan
 from featurestore.expr.serial import to_json
 from featurestore.hashing import content_hash
-from featurestore.transforms.base import Evaluate
+from featurestore.transforms.base import Evaluate, Transform
 
 _PROBE_ROWS = 1_000
 
@@ -214,10 +214,11 @@ class Fit:
     def probe_features(self) -> None:
         """Let each transform try itself on some train rows, and refuse what only running can show."""
         for key in self.binder.outputs:
-            for run in self.binder.runs(key):
+            transform = self.job.graph.feature(key).transform
+            for run in self.binder.runs(key) if type(transform).probe is not Transform.probe else ():
                 with about(f"feature '{key.name}'"):
                     evaluate = self._evaluator(key, [each.expr for each in run.inputs["input"]])
-                    self.job.graph.feature(key).transform.probe(run.inputs, evaluate)
+                    transform.probe(run.inputs, evaluate)
 
     def _learn(self, requests: list[Request]) -> None:
         keys = [self.planner.step_key(request, fitted=True) for request in requests]
