@@ -6,6 +6,7 @@ each window and row, and its result holds all the rows for one window, then all 
 """
 
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -103,20 +104,18 @@ class Accumulator:
         self._picks[part] = new
 
     def result(self, agg: str) -> pa.Array:
-        count, shape, total = self.count, self.count.shape, self._totals.get("value", {})
+        count = self.count
         match agg:
             case "count":
                 return pa.array(count.ravel())
             case "any":
-                return pa.array(
-                    (exact.to_floats(total, shape) if pa.types.is_boolean(self._type) else count).ravel() > 0
-                )
+                return pa.array((self._sum if pa.types.is_boolean(self._type) else count).ravel() > 0)
             case "sum" if pa.types.is_floating(self._type):
-                return _finite(exact.to_floats(total, shape))
+                return _finite(self._sum)
             case "sum":
-                return masked(*exact.to_ints(total, shape))
+                return masked(*exact.to_ints(self._totals.get("value", {}), count.shape))
             case "mean":
-                return _finite(exact.to_floats(total, shape) / count)
+                return _finite(self._sum / count)
             case "var" | "std":
                 variance = self._comoment("value", "value") / (count * (count - 1.0))
                 return _finite(variance if agg == "var" else np.sqrt(variance))
@@ -137,6 +136,10 @@ class Accumulator:
     def times(self, part: str) -> Ints:
         """The `first_time`, `last_time` or `valid_to` for each window and row, or 0 where nothing was found."""
         return np.asarray(_numbers(self._picked(part, pa.int64())), np.int64).reshape(self.count.shape)
+
+    @cached_property
+    def _sum(self) -> Floats:
+        return exact.to_floats(self._totals.get("value", {}), self.count.shape)
 
     def _picked(self, part: str, type: pa.DataType) -> pa.Array:
         return self._picks[part] if part in self._picks else pa.nulls(self.count.size, type)

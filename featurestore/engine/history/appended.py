@@ -16,7 +16,7 @@ from featurestore.engine.history.cache import SortCache
 from featurestore.engine.history.events import SortedEvents, Source
 from featurestore.engine.history.kernel import Piece
 from featurestore.engine.history.keys import may_be_among
-from featurestore.engine.history.order import running_total, search
+from featurestore.engine.history.order import positions_in, search
 from featurestore.engine.history.revisions import REPLACED, replaced_anew
 from featurestore.engine.history.spill import Buckets
 from featurestore.engine.resources import Resources
@@ -103,8 +103,7 @@ class Extended(SortedEvents):
         """Deal what one bucket of the copy gives. Its ranks are negative, since it comes first in the source."""
         keys, excerpts = self._found[bucket]
         for number, (piece, key, first, stop) in enumerate(excerpts):
-            before = running_total(sizes := stop - first)
-            at = np.repeat(first - before[:-1], sizes) + np.arange(before[-1])
+            at = positions_in(first, stop)
             stored = {"time": piece.time, "available": piece.available, "replaced": piece.replaced}
             clocks = {name: clock[at] for name, clock in stored.items() if clock is not None}
             kept = np.ones(len(at), bool)
@@ -113,7 +112,7 @@ class Extended(SortedEvents):
                 clocks["replaced"] = self._revised(clocks[ROW], clocks.get("replaced", HIGHEST))
                 kept = clocks["replaced"] > clocks.get("available", LOWEST)
             values = {name: take(whole(piece.columns[each.id]), at) for name, each in columns.items()}
-            self._add(buckets, keys.take(np.repeat(key, sizes)), clocks, values, kept, bucket - len(self._found))
+            self._add(buckets, keys.take(np.repeat(key, stop - first)), clocks, values, kept, bucket - len(self._found))
 
     def _can_be_asked_for(self, keys: pa.Table) -> Mask:
         return super()._can_be_asked_for(keys) & may_be_among(keys, self._asked.keys)

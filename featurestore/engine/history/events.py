@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Protocol, Self
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
@@ -13,7 +12,7 @@ from featurestore.engine.blanks import are_blank
 from featurestore.engine.frame import Frame, Part, blank
 from featurestore.engine.history.cache import SortCache
 from featurestore.engine.history.kernel import Piece
-from featurestore.engine.history.keys import bucket_of, key_table
+from featurestore.engine.history.keys import bucket_of, hasher_of, key_table
 from featurestore.engine.history.order import running_total, stable_order
 from featurestore.engine.history.revisions import REPLACED, replaced_at
 from featurestore.engine.history.spill import Buckets, sort_on_disk
@@ -85,7 +84,8 @@ class SortedEvents:
         self._deciding = [column for role in roles for column in role if column]
         order = [[source.identify(column) for column in role if column] for role in roles]
         sizes, clock = [self.piece_size, self.buckets], [node.clock.zone, node.clock.known_at_end]
-        self._files = source.cache.tables([_FORMAT, duckdb.__version__, order, clock, sizes], resources.scratch)
+        hasher = hasher_of([key.type for key in node.keys], self.buckets)
+        self._files = source.cache.tables([_FORMAT, hasher, order, clock, sizes], resources.scratch)
 
     def keys(self, bucket: int) -> tuple[pa.Table, Ints]:
         """The bucket's distinct keys, and how many events each has."""

@@ -23,13 +23,13 @@ def digits(values: Ints | Floats) -> Iterator[tuple[int, Ints]]:
     if values.dtype.kind == "i":
         yield from carried({0: values.astype(np.int64, copy=False)}).items()
         return
-    rest = values.astype(np.float64)
+    rest, digit = values.astype(np.float64, copy=False), np.empty(len(values))
+    spare = np.empty(len(values))
     while largest := max(rest.max(initial=0), -rest.min(initial=0)):
         place = (int(np.frexp(largest)[1]) - 1) // BITS
-        digit = _scaled(rest, -place)
-        np.trunc(digit, out=digit)
-        rest -= _scaled(digit, place)
+        np.trunc(_scaled(rest, -place, digit), out=digit)
         yield place, digit.astype(np.int64)
+        rest = np.subtract(rest, _scaled(digit, place, digit), out=spare)
 
 
 def squares(values: Ints | Floats) -> Iterator[tuple[int, Ints]]:
@@ -85,7 +85,10 @@ def to_ints(number: Exact, shape: tuple[int, ...]) -> tuple[Ints, Mask]:
     return wrapped, np.abs(to_floats(number, shape) - wrapped) < 2.0**63
 
 
-def _scaled(values: Ints | Floats, place: int) -> Floats:
+def _scaled(values: Ints | Floats, place: int, out: Floats | None = None) -> Floats:
+    """`values * 2 ** (BITS * place)`. It may use the memory of `out`."""
+    if not (shift := BITS * place):
+        return values.astype(np.float64, copy=False)
     # Multiplying is ten times faster than ldexp, but the factor must itself be a float.
-    shift = BITS * place
-    return np.asarray(values * 2.0**shift if abs(shift) < 1000 else np.ldexp(values, shift), np.float64)
+    scaled: Floats = np.multiply(values, 2.0**shift, out) if abs(shift) < 1000 else np.ldexp(values, shift, out)
+    return scaled

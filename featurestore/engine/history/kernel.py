@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from featurestore.engine.history.aggregates import Accumulator, Decayed, Distinct, Mode, Nth, Quantile, Seen
 from featurestore.engine.history.keys import key_numbers
-from featurestore.engine.history.order import Sort, search, stable_order
+from featurestore.engine.history.order import Sort, positions_in, search, stable_order
 from featurestore.engine.history.spans import Mixed, Ranges, Runs, Spans
 from featurestore.engine.history.timing import Timing, instants
 from featurestore.engine.keys import group_numbers
@@ -18,6 +18,8 @@ from featurestore.expr.keys import comparable
 
 # Working memory grows with windows times events, so more windows than this take turns.
 _WINDOWS_AT_ONCE = 8
+# If the rows reach no more than this share of a piece, those events are copied out and the rest are never looked at.
+_SHARE_WORTH_COPYING = 1 / 4
 Windows = tuple[int | None, ...]
 
 
@@ -30,6 +32,11 @@ class Selection(NamedTuple):
     timing: Timing
     # The outcomes that are worked out for each event, which is unknown until they are.
     awaits: tuple[Timing, ...]
+
+    @property
+    def wants_newest(self) -> bool:
+        """Whether the answer is simply the newest event that a row can see."""
+        return self.timing.is_lookup and self.where is None
 
 
 class Statistic(NamedTuple):
@@ -83,7 +90,7 @@ class SortedRows:
         key = key_numbers(events.keys, keys)
         self.matched = bool((key < events.keys.num_rows).any())
         self.order = stable_order(key, time)
-        self.key, self.time = key[self.order], time[self.order]
+        self.key, self.time = key.take(self.order), time.take(self.order)
         self.id = None if id is None else take_rows(id, self.order)
 
 
@@ -109,7 +116,7 @@ def _sharing_spans(queries: Iterable[Query]) -> Iterable[list[list[Query]]]:
         for start in range(0, len(by_window), _WINDOWS_AT_ONCE):
             windows = tuple(by_window)[start : start + _WINDOWS_AT_ONCE]
             asked = [query for window in windows for query in by_window[window]]
-            groups.setdefault((selection.timing, selection.awaits, windows), []).append(asked)
+            groups.setdefault((selection.timing, selection.awaits, selection.wants_newest, windows), []).append(asked)
     return groups.values()
 
 
@@ -117,8 +124,12 @@ class _View:
     """One piece, as the rows see it through some windows."""
 
     def __init__(self, rows: SortedRows, piece: Piece, selection: Selection, windows: Windows) -> None:
-        self._piece = piece
-        self._spans = _visible(_in_windows(rows, piece, selection.timing, windows), rows, piece, selection)
+        hides_none = piece.available is None and not selection.awaits and rows.id is None
+        newest_only = selection.wants_newest and hides_none
+        ranges = _in_windows(rows, piece, selection.timing, windows, newest_only)
+        if not newest_only:
+            ranges, piece = _within_reach(ranges, piece)
+        self._piece, self._spans = piece, _visible(ranges, rows, piece, selection)
         # The event behind each span, where hiding rows' own events has cut some spans in two.
         self._events: Ints | None = None
         if rows.id is not None:
@@ -153,15 +164,28 @@ class _View:
         return values if self._events is None else take(values, self._events)
 
 
-def _in_windows(rows: SortedRows, piece: Piece, timing: Timing, windows: Windows) -> Ranges:
-    """The events of each row's key whose times are in each window."""
-    first, last = (piece.starts.take(at, mode="clip") for at in (rows.key, rows.key + 1))
-    stop = search(piece.time, timing.end(rows.time), first, last)
-    starts = [
-        first if window is None else search(piece.time, timing.start(rows.time, window), first, stop)
-        for window in windows
-    ]
-    return Ranges(np.stack(starts), stop, len(piece.time))
+def _in_windows(rows: SortedRows, piece: Piece, timing: Timing, windows: Windows, newest_only: bool) -> Ranges:
+    """The events of each row's key whose times are in each window, or only the newest of them."""
+    start, last = (piece.starts.take(at, mode="clip") for at in (rows.key, rows.key + 1))
+    stop = search(piece.time, timing.end(rows.time), start, last)
+    starts: dict[int | None, Ints] = {None: (start := np.maximum(start, stop - 1) if newest_only else start)}
+    # A window lies within any longer one, which leaves less to search.
+    for window in sorted((each for each in windows if each is not None), reverse=True):
+        starts[window] = start = search(piece.time, timing.start(rows.time, window), start, stop)
+    return Ranges(np.stack([starts[window] for window in windows]), stop, len(piece.time))
+
+
+def _within_reach(ranges: Ranges, piece: Piece) -> tuple[Ranges, Piece]:
+    """The same ranges in a piece of only the events that are in them, if those are few."""
+    start = ranges.new_from()
+    stop = np.cumsum(ranges.stop - start)
+    if stop[-1] > ranges.events * _SHARE_WORTH_COPYING:
+        return ranges, piece
+    at = positions_in(start, ranges.stop)
+    available, replaced = (None if clock is None else clock.take(at) for clock in (piece.available, piece.replaced))
+    columns = pa.table(take_rows(piece.columns, at))
+    excerpt = Piece(at.searchsorted(piece.starts), piece.time.take(at), available, replaced, columns)
+    return Ranges(stop - ranges.count, stop, len(at)), excerpt
 
 
 def _visible(ranges: Ranges, rows: SortedRows, piece: Piece, selection: Selection) -> Spans:

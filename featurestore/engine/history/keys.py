@@ -65,6 +65,15 @@ def bucket_of(keys: pa.Table, buckets: int, resources: Resources) -> Ints:
     return found
 
 
+def hasher_of(types: Sequence[Type], buckets: int) -> str | None:
+    """The release of DuckDB, if `bucket_of` depends on it for keys of these types."""
+    if buckets == 1 or list(types) in ([], ["int"]):
+        return None
+    import duckdb
+
+    return duckdb.__version__
+
+
 def microseconds(times: pa.ChunkedArray) -> Ints:
     """Dates or timestamps, kept off both ends of the 64-bit range. NULL is the lowest integer, before any event."""
     is_date = pa.types.is_date(times.type)

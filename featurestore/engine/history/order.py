@@ -21,14 +21,17 @@ def stable_order(*columns: Ints) -> Ints:
     """
     size = len(columns[0])
     positions, low_bits = np.arange(size, dtype=np.uint64), size.bit_length()
-    order = positions.view(np.int64)
+    order: Ints | None = None
     for column in reversed(columns):
         distance = (column - column.min(initial=HIGHEST)).view(np.uint64)
         for shift in range(0, int(distance.max(initial=0)).bit_length(), 64 - low_bits):
-            packed = (distance[order] >> shift << low_bits) | positions
+            packed = (distance if order is None else distance.take(order)) >> shift
+            packed <<= low_bits
+            packed |= positions
             packed.sort()
-            order = order[(packed & (2**low_bits - 1)).view(np.int64)]
-    return order
+            packed &= 2**low_bits - 1
+            order = packed.view(np.int64) if order is None else order.take(packed.view(np.int64))
+    return positions.view(np.int64) if order is None else order
 
 
 def sort_in_memory(tables: Iterable[pa.Table], by: Sequence[str]) -> Iterator[pa.Table]:
@@ -40,15 +43,23 @@ def sort_in_memory(tables: Iterable[pa.Table], by: Sequence[str]) -> Iterator[pa
 
 def running_total(values: Ints | Mask) -> Ints:
     """The total before each position, then the total of all."""
-    totals = np.zeros(len(values) + 1, np.int64)
+    totals = np.empty(len(values) + 1, np.int64)
+    totals[0] = 0
     np.cumsum(values, out=totals[1:])
     return totals
+
+
+def positions_in(start: Ints, stop: Ints) -> Ints:
+    """The positions from each `start` to its `stop`, end to end."""
+    before = running_total(sizes := stop - start)
+    return np.repeat(start - before[:-1], sizes) + np.arange(before[-1])
 
 
 def search(values: Ints, targets: Ints, start: Ints, stop: Ints) -> Ints:
     """For each target, the first position from `start` to `stop` that holds no less. Each stretch must be sorted."""
     found, last = start.copy(), stop - 1
     for bit in reversed(range(int((stop - start).max(initial=0)).bit_length())):
-        probe = np.minimum(found + (2**bit - 1), last)
-        found += (values.take(probe, mode="clip") < targets) * 2**bit
-    return np.minimum(found, stop)
+        probe = found + (2**bit - 1)
+        np.minimum(probe, last, out=probe)
+        found += np.multiply(values.take(probe, mode="clip") < targets, 2**bit, out=probe)
+    return np.minimum(found, stop, out=found)

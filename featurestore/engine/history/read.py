@@ -10,20 +10,19 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from featurestore.engine.frame import Frame, Part
+from featurestore.engine.frame import BATCH_ROWS, Frame, Part
 from featurestore.engine.history.appended import Asked, Extended, copy_to_extend
 from featurestore.engine.history.cache import MissingError, SortCache
 from featurestore.engine.history.events import SortedEvents
-from featurestore.engine.history.kernel import Events, Piece, Query, Selection, SortedRows, Statistic, answer
+from featurestore.engine.history.kernel import Answer, Events, Piece, Query, Selection, SortedRows, Statistic, answer
 from featurestore.engine.history.keys import bucket_of, can_match, first_keys, key_numbers, key_table, shown
-from featurestore.engine.history.spill import Buckets, Slice, sort_within
+from featurestore.engine.history.spill import Buckets, Reordering, Slice, gather, sort_within
 from featurestore.engine.history.timing import Timing, complete_until, instants, with_completeness
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
-from featurestore.engine.streams import map_stream, write_stream
 from featurestore.errors import DataError, counted, listed
-from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Mask, take_rows
+from featurestore.expr.arrow import ARROW_TYPES, HIGHEST, LOWEST, Ints, Mask, take_rows
 from featurestore.expr.batch import BatchProgram
 from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr, identity
@@ -37,7 +36,9 @@ __all__ = [
 
 # The snapshot of a source, by its `name@hash`.
 EventsOf = Callable[[str], tuple[Frame, SortCache]]
-# Answers are put back in order a block of rows at a time. Each bucket leaves a slice in each block, so they are few.
+# The rows that a thread answers at once, unless its events are many: few enough for the processor's cache.
+_SHARE_ROWS = 2**16
+# Some answers are put back in order a block of rows at a time. Each bucket leaves a slice in each, so they are few.
 _BLOCK_ROWS = 2**16
 _ENOUGH_BLOCKS = 16
 # The more columns are answered at once, the fewer rows can be, and each share of the rows is a pass over the events.
@@ -70,12 +71,22 @@ def read_history(
     source = _Source(derived_in(nodes.values()), events, cache, events_of, resources)
     if not _can_join(node := next(iter(nodes.values()))):
         refuse_other_key_types(node, rows, source.frame_with(node.keys))
+    _keep_freed_memory(resources)
     on_disk = 8 * len(nodes) * len(rows) > resources.memory_limit // 4
     turns = _in_turns(with_completeness(nodes, partial(complete_until, events=events)))
     found = [_run(partial(_Join, turn, rows, resources, on_disk), source) for turn in turns]
     columns = {name: each.columns[name] for each in found for name in each.columns.column_names}
     empty = {name: mask for each in found for name, mask in each.empty.items()}
     return Found(pa.table({name: columns[name] for name in nodes}), empty, found[0].matched)
+
+
+def _keep_freed_memory(resources: Resources) -> None:
+    """Have the C allocator reuse one bucket's arrays for the next, instead of faulting in new pages for each.
+
+    glibc gives freed memory back to the system once it exceeds twice the largest block that was ever freed. The block
+    that is freed here is never touched, so it costs nothing.
+    """
+    np.empty(min(resources.thread_memory // 8, 2**24), np.uint8)
 
 
 def _in_turns(nodes: Mapping[str, History]) -> Iterator[dict[str, History]]:
@@ -224,19 +235,16 @@ class _Join:
         self._inputs: dict[str, Expr] = {}
         self._queries = {name: self._query(each) for name, each in nodes.items()}
         self._id = [self._name(column) for column in node.id] if node.row_id else []
-        # Queries that differ only in their statistic leave the same rows empty.
-        masks: dict[object, str] = {}
-        self._masks = {
-            query: masks.setdefault((query.selection, query.window), f"empty {len(masks)}")
-            for query in self._queries.values()
-        }
+        # Queries that differ only in their statistic leave the same rows empty, so one stands for them all.
+        alike = {(query.selection, query.window): query for query in self._queries.values()}
+        empty = self._empty = {query: np.zeros(len(rows), bool) for query in alike.values()}
+        self._empty_of = {name: empty[alike[query.selection, query.window]] for name, query in self._queries.items()}
         formulas = {name: expr for name, expr in self._inputs.items() if not isinstance(expr, Column)}
         self._program = BatchProgram(formulas)
         self._types = {name: ARROW_TYPES[expr.type] for name, expr in self._inputs.items()}
         self._columns = [column for expr in self._inputs.values() for column in expr.columns()]
         self._events = SortedEvents(node, self._columns, source, resources)
         self._most_rows = max(self._events.piece_size * 8 // (len(nodes) + 16), 1)
-        self._block_rows = min(max(_BLOCK_ROWS, len(rows) // _ENOUGH_BLOCKS), self._most_rows)
 
     def _query(self, node: History) -> Query:
         where, valid_to = (self._name(expr) if expr else None for expr in (node.where, node.valid_to))
@@ -260,17 +268,14 @@ class _Join:
             self._refuse_duplicates()
         if not len(self._rows):
             columns = pa.table({name: pa.array([], ARROW_TYPES[node.type]) for name, node in self._nodes.items()})
-            return Found(columns, {name: np.zeros(0, bool) for name in self._nodes}, matched=False)
-        table, matched = self._broadcast() if self._is_small_table() else self._merge()
-        masks = {name: table[name].to_numpy() for name in set(self._masks.values())}
-        columns = table.select(range(len(self._nodes))).rename_columns(list(self._nodes))
-        return Found(columns, {name: masks[self._masks[query]] for name, query in self._queries.items()}, matched)
+            return Found(columns, self._empty_of, matched=False)
+        columns, matched = self._broadcast() if self._is_small_table() else self._merge()
+        return Found(columns, self._empty_of, matched)
 
     def _asked(self) -> Asked:
         node = self._node
-        assert node.row_time
         rows = Rows(self._rows, {}, self._resources).collect({each.id: each for each in node.row_columns})
-        keys, times = key_table(rows, node.row_keys, node.keys), instants(rows[node.row_time.id], node.clock.row_zone)
+        keys, times = key_table(rows, node.row_keys, node.keys), self._times(rows)
         # No rule gives a later row an earlier bound.
         earliest, latest = times.min(initial=HIGHEST, keepdims=True), times.max(initial=LOWEST, keepdims=True)
         reaches = {(query.selection.timing, query.window) for query in self._queries.values()}
@@ -288,30 +293,32 @@ class _Join:
         """Answer each key of the source, and one that it lacks. Then give each row the answer for its key."""
         node, (keys, _) = self._node, self._events.keys(0)
         asking = pa.concat_tables([keys, pa.Table.from_pylist([{}], keys.schema)])
-        by_key, _ = self._ask(0, asking.append_column("time", [np.ones(len(asking), np.int64)]))
-        matches = []
+        found, _ = self._ask(0, asking.append_column("time", [self._times(asking)]))
+        by_key, matches = pa.table({name: found[query].values for name, query in self._queries.items()}), []
 
         def spread(scanned: tuple[int, pa.Table]) -> pa.Table:
-            numbers = key_numbers(keys, key_table(scanned[1], node.row_keys, node.keys))
+            start, batch = scanned
+            numbers = key_numbers(keys, key_table(batch, node.row_keys, node.keys))
             matches.append(bool((numbers < len(keys)).any()))
+            for query, empty in self._empty.items():
+                empty[start : start + len(numbers)] = found[query].empty.take(numbers)
             return pa.table(take_rows(by_key, numbers))
 
         batches = self._rows.scan(list(dict.fromkeys(key.id for key in node.row_keys)))
         is_large = by_key.nbytes / len(by_key) * len(self._rows) > self._resources.memory_limit // 4
-        return self._gather(self._resources.budget.map_ahead(spread, batches), on_disk=is_large or self._on_disk), any(
-            matches
-        )
+        columns = gather(self._resources.budget.map_ahead(spread, batches), is_large or self._on_disk, self._resources)
+        return columns, any(matches)
 
     def _merge(self) -> tuple[pa.Table, bool]:
-        resources, blocks = self._resources, range(-(-len(self._rows) // self._block_rows))
-        with Buckets(len(blocks), resources) as answers:
+        resources, size = self._resources, len(self._rows)
+        types = {name: ARROW_TYPES[node.type] for name, node in self._nodes.items()}
+        block_rows = min(max(_BLOCK_ROWS, size // _ENOUGH_BLOCKS), self._most_rows)
+        with Reordering(types, size, block_rows, self._on_disk, resources) as answers:
             with Buckets(self._events.buckets, resources) as asking:
                 resources.map(partial(self._deal, asking), self._rows.parts)
                 shares = sorted(self._shares(asking), key=lambda share: -asking.rows(share[0]))
                 matched = any(resources.map(lambda share: self._answer(*share, asking, answers), shares))
-            on_disk, restore = self._on_disk or answers.spilled, partial(self._restore, answers)
-            in_order = map(restore, blocks) if on_disk else resources.map(restore, blocks)
-            return self._gather(in_order, on_disk=on_disk), matched
+            return pa.table(answers.columns()), matched
 
     def _refuse_duplicates(self) -> None:
         repeated, samples = 0, list[str]()
@@ -325,31 +332,36 @@ class _Join:
                 f"{counted(repeated, 'key')}, such as {listed(samples[:3])}. Declare its `time`, or use `aggregate`."
             )
 
-    def _deal(self, asking: Buckets, part: Part) -> None:
+    def _times(self, rows: pa.Table) -> Ints:
+        """The rows' times. The events of an untimed source are all at time 0, so rows ask at time 1."""
         node = self._node
-        for start, batch in self._rows.scan(list(dict.fromkeys(column.id for column in node.row_columns)), part):
+        return instants(rows[node.row_time.id], node.clock.row_zone) if node.row_time else np.ones(len(rows), np.int64)
+
+    def _deal(self, asking: Buckets, part: Part) -> None:
+        node, step = self._node, min(self._most_rows, _SHARE_ROWS * self._events.buckets)
+
+        def deal(scanned: tuple[int, pa.Table]) -> None:
+            start, batch = scanned
             table = key_table(batch, node.row_keys, node.keys)
             buckets = bucket_of(table, self._events.buckets, self._resources)
-            # The events of an untimed source are all at time 0.
-            time = (
-                instants(batch[node.row_time.id], node.clock.row_zone)
-                if node.row_time
-                else np.ones(len(batch), np.int64)
-            )
-            table = table.append_column("time", [time]).append_column("row", [np.arange(start, start + len(batch))])
-            for name, id in (
-                zip(self._id, key_table(batch, node.row_id, node.id).columns, strict=True) if self._id else ()
-            ):
-                table = table.append_column(name, id)
-            for at in range(0, len(batch), self._most_rows):
-                asking.add(table.slice(at, self._most_rows), buckets[at : at + self._most_rows])
+            table = table.append_column("time", [self._times(batch)])
+            table = table.append_column("row", [np.arange(start, start + len(batch))])
+            if self._id:
+                for name, id in zip(self._id, key_table(batch, node.row_id, node.id).columns, strict=True):
+                    table = table.append_column(name, id)
+            for at in range(0, len(batch), step):
+                asking.add(table.slice(at, step), buckets[at : at + step], rank=start)
+
+        batches = self._rows.scan(list(dict.fromkeys(column.id for column in node.row_columns)), part)
+        list(self._resources.budget.map_ahead(deal, batches) if len(self._rows) > BATCH_ROWS else map(deal, batches))
 
     def _shares(self, asking: Buckets) -> Iterator[tuple[int, list[Slice]]]:
-        """Each bucket's rows, in as few shares as a thread can hold."""
+        """Each bucket's rows, in shares that a thread can hold. Each share costs a pass over the bucket's events."""
         for bucket in range(self._events.buckets):
-            share, rows = list[Slice](), 0
+            events = self._events.keys(bucket)[1].sum() if asking.rows(bucket) > _SHARE_ROWS else 0
+            most, share, rows = min(max(_SHARE_ROWS, events // 2), self._most_rows), list[Slice](), 0
             for piece in asking.slices(bucket):
-                if rows + piece.rows > self._most_rows:
+                if share and rows + piece.rows > most:
                     yield bucket, share
                     share, rows = [], 0
                 share.append(piece)
@@ -357,40 +369,27 @@ class _Join:
             if share:
                 yield bucket, share
 
-    def _answer(self, bucket: int, share: Sequence[Slice], asking: Buckets, answers: Buckets) -> bool:
+    def _answer(self, bucket: int, share: Sequence[Slice], asking: Buckets, answers: Reordering) -> bool:
         """Answer some rows of one bucket, and tell whether it holds any of their keys."""
         table = pa.concat_tables(asking.read(share))
         found, rows = self._ask(bucket, table)
-        positions = table["row"].to_numpy()[rows.order]
-        answers.add(found.append_column("row", [positions]), positions // self._block_rows)
+        positions = table["row"].to_numpy().take(rows.order)
+        answers.add({name: found[query].values for name, query in self._queries.items()}, positions)
+        for query, empty in self._empty.items():
+            empty[positions.compress(found[query].empty)] = True
         return rows.matched
 
-    def _ask(self, bucket: int, asking: pa.Table) -> tuple[pa.Table, SortedRows]:
-        """A column for each node and then for each mask of empty rows, in the order of the sorted rows."""
+    def _ask(self, bucket: int, asking: pa.Table) -> tuple[dict[Query, Answer], SortedRows]:
+        """The answers for some rows of one bucket, and the order that they are in."""
         keys, sizes = self._events.keys(bucket)
         events = Events(keys, self._types, lambda: map(self._evaluate, self._events.pieces(bucket, sizes.sum())))
         id = asking.select(self._id) if self._id else None
         rows = SortedRows(asking.select(keys.column_names), asking["time"].to_numpy(), id, events)
         sort = partial(sort_within, most=self._events.piece_size, resources=self._resources)
-        found = answer(self._queries.values(), rows, events, sort)
-        values = {str(number): found[query].values for number, query in enumerate(self._queries.values())}
-        return pa.table(values | {name: found[query].empty for query, name in self._masks.items()}), rows
+        return answer(self._queries.values(), rows, events, sort), rows
 
     def _evaluate(self, piece: Piece) -> Piece:
         columns = {name: piece.columns[expr.id] for name, expr in self._inputs.items() if isinstance(expr, Column)}
         computed = self._program.run(piece.columns, self._resources.cursor if self._program.uses_sql else None)
         columns |= {name: computed[name].cast(self._types[name]) for name in computed.column_names}
         return replace(piece, columns=pa.table(columns))
-
-    def _restore(self, answers: Buckets, block: int) -> pa.Table:
-        """One block of the answers, in the rows' order."""
-        table = pa.concat_tables(answers.read(answers.slices(block)))
-        order = np.empty(table.num_rows, np.int64)
-        order[table["row"].to_numpy() - block * self._block_rows] = np.arange(table.num_rows)
-        return pa.table(take_rows(table.drop_columns("row"), order))
-
-    def _gather(self, tables: Iterable[pa.Table], *, on_disk: bool) -> pa.Table:
-        if not on_disk:
-            return pa.concat_tables(tables)
-        write_stream(path := self._resources.new_path(), tables)
-        return map_stream(path)

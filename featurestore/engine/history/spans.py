@@ -29,7 +29,11 @@ class Ranges:
 
     def only(self, kept: Mask) -> Self:
         before = running_total(kept)
-        return type(self)(before[self.start], before[self.stop], int(before[-1]))
+        return type(self)(before.take(self.start), before.take(self.stop), int(before[-1]))
+
+    def new_from(self) -> Ints:
+        """For each row, where those of its events start that no row before it sees."""
+        return np.maximum(self.start.min(axis=0), np.concatenate([[0], self.stop[:-1]]))
 
     @cached_property
     def count(self) -> Ints:
@@ -37,7 +41,7 @@ class Ranges:
 
     def total(self, values: Ints) -> Ints:
         before = running_total(values)
-        return before[self.stop] - before[self.start]
+        return before.take(self.stop) - before.take(self.start)
 
     def totals_in(self, period: Ints, wanted: Ints) -> Totals:
         """Totals over just those events whose `period` is the one `wanted` for the window and row."""
@@ -57,8 +61,8 @@ class Ranges:
             if level:
                 values = np.maximum(values[: -(2 ** (level - 1))], values[2 ** (level - 1) :])
             at = np.flatnonzero(levels == level)
-            first = start[at]
-            found[at] = np.maximum(values[first], values[first + count[at] - 2**level])
+            first = start.take(at)
+            found[at] = np.maximum(values.take(first), values.take(first + (count.take(at) - 2**level)))
         return found.reshape(self.start.shape)
 
     @cached_property

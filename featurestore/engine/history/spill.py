@@ -1,7 +1,7 @@
-"""Grouping and sorting more rows than fit in memory."""
+"""Grouping, sorting and reordering more rows than fit in memory."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from featurestore.engine.history.order import running_total, sort_in_memory
 from featurestore.engine.resources import Resources
-from featurestore.engine.streams import in_batches, write_stream
-from featurestore.expr.arrow import Ints, take_rows
+from featurestore.engine.streams import in_batches, map_stream, write_stream
+from featurestore.expr.arrow import Ints, flags, masked, slots, take_rows
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,80 @@ class Buckets:
                     file.seek(batch[0])
                     batch = pa.ipc.read_record_batch(file.read_buffer(batch[1]), self._schema)
                 yield pa.Table.from_batches([batch])
+
+
+class Reordering:
+    """Columns of `size` rows that arrive in any order. Threads may add at once. Use it as a context manager.
+
+    Values of a fixed width are put straight in their places. Text, lists and all that must stay `on_disk` are dealt
+    into blocks of `block_rows` neighbouring rows, each of which is put in order at the end.
+    """
+
+    def __init__(
+        self, types: Mapping[str, pa.DataType], size: int, block_rows: int, on_disk: bool, resources: Resources
+    ) -> None:
+        self._block_rows, self._on_disk, self._resources = block_rows, on_disk, resources
+        self._placed = {
+            name: _Places(type, size) for name, type in types.items() if pa.types.is_primitive(type) and not on_disk
+        }
+        self._dealt = [name for name in types if name not in self._placed]
+        self._count = -(-size // block_rows)
+        self._blocks = Buckets(self._count, resources)
+
+    def __enter__(self) -> "Reordering":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._blocks.__exit__()
+
+    def add(self, columns: Mapping[str, pa.Array], positions: Ints) -> None:
+        for name, places in self._placed.items():
+            places.put(columns[name], positions)
+        if self._dealt:
+            table = pa.table([positions, *(columns[name] for name in self._dealt)], ["", *self._dealt])
+            self._blocks.add(table, positions // self._block_rows)
+
+    def columns(self) -> dict[str, pa.Array | pa.ChunkedArray]:
+        """The columns by name, once every row has been added."""
+        columns = {name: places.array() for name, places in self._placed.items()}
+        if self._dealt:
+            on_disk, blocks = self._on_disk or self._blocks.spilled, range(self._count)
+            in_order = map(self._in_order, blocks) if on_disk else self._resources.map(self._in_order, blocks)
+            columns |= zip(self._dealt, gather(in_order, on_disk, self._resources).columns, strict=True)
+        return columns
+
+    def _in_order(self, block: int) -> pa.Table:
+        table = pa.concat_tables(self._blocks.read(self._blocks.slices(block)))
+        order = np.empty(table.num_rows, np.int64)
+        order[table[0].to_numpy() - block * self._block_rows] = np.arange(table.num_rows)
+        return pa.table(take_rows(table.remove_column(0), order))
+
+
+class _Places:
+    """A column of a fixed-width type that is filled in any order."""
+
+    def __init__(self, type: pa.DataType, size: int) -> None:
+        self._type, self._valid = type, np.ones(size, bool)
+        self._view = flags if pa.types.is_boolean(type) else slots
+        dtype = self._view(pa.array([], type)).dtype
+        # Arrow's allocator gives whole huge pages, so far fewer page faults than NumPy's.
+        self._values = np.frombuffer(pa.allocate_buffer(size * dtype.itemsize), dtype)
+
+    def put(self, values: pa.Array, positions: Ints) -> None:
+        self._values[positions] = self._view(values)
+        if values.null_count:
+            self._valid[positions.compress(flags(values.is_null()))] = False
+
+    def array(self) -> pa.Array:
+        return masked(self._values, self._valid).view(self._type)
+
+
+def gather(tables: Iterable[pa.Table], on_disk: bool, resources: Resources) -> pa.Table:
+    """The tables end to end, in memory or memory-mapped."""
+    if not on_disk:
+        return pa.concat_tables(tables)
+    write_stream(path := resources.new_path(), tables)
+    return map_stream(path)
 
 
 def sort_within(tables: Iterable[pa.Table], by: Sequence[str], most: int, resources: Resources) -> Iterator[pa.Table]:
