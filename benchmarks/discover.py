@@ -5,6 +5,7 @@
 
 import importlib.util
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,10 @@ from benchmarks.harness import CACHE, Contender, Options, dataset, race
 Definitions = dict[str, Any]
 SET = "problem"
 _PEERS = ("getml~=1.5.1", "featuretools~=1.31.0", "pandas<3", "setuptools<81", "psutil", "pyarrow", "scikit-learn")
+# getML's engine listens on every address, so the peers get a network of their own, which has only loopback.
+_ON_LOOPBACK = """#!/bin/sh
+exec unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh {} "$@"
+"""
 _TEST_FROM = "2017-10-01"
 _LOOK_BACK_DAYS = 90
 
@@ -151,8 +156,6 @@ def fastprop(data: Path, work: Path) -> Callable[[], Any]:
     import getml
     import psutil
 
-    if getml.communication.is_monitor_alive():
-        raise RuntimeError("a getML engine is already running. Stop it, since the benchmark needs one of its own.")
     rows, events = pd.read_parquet(data / "rows.parquet"), pd.read_parquet(data / "joined.parquet")
     rows["target"] = rows["target"].astype(float)
 
@@ -232,7 +235,9 @@ def peers_python() -> str:
         subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
         subprocess.run([*uv, "pip", "install", "--python", python, *_PEERS], check=True)
         (folder / "ready").touch()
-    return str(python)
+    (launcher := folder / "bin" / "python-on-loopback").write_text(_ON_LOOPBACK.format(shlex.quote(str(python))))
+    launcher.chmod(0o755)
+    return str(launcher)
 
 
 def _write_grocery(folder: Path, scale: float) -> None:
