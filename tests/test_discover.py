@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -164,3 +165,116 @@ def test_a_set_with_no_features_can_be_audited_like_any_other(define, cli):
     for command in ("build t", "show t", "list sets", "lineage t", "verify t", "diff t t", "report -o page.html"):
         cli(*command.split())
     assert json.loads(cli("list", "features", "--json").stdout) == []
+
+
+def test_a_timed_source_is_looked_up_though_it_shares_a_column_with_the_rows(store, define):
+    random, at = np.random.default_rng(0), START + np.arange(600) * DAY
+    reports = {"site": ["a"] * 600, "at": at - DAY / 2, "year": at.astype(str), "rain": random.random(600)}
+    rows = {"site": ["a"] * 600, "at": at, "year": [2024] * 600, "y": reports["rain"] > 0.5}
+    sources = {"rows": {"time": "at"}, "reports": {"key": "site", "time": "at"}}
+    define(rows, tables={"reports": reports}, sources=sources, label="y", split="time")
+    assert store.discover("t", max=1).features == ["reports_rain"]
+
+
+def trips(count=2_400):
+    """Each line always goes to one town, which is recorded late. A trip is slow while its town is having a bad day."""
+    random = np.random.default_rng(0)
+    line, at = random.integers(0, 60, count), START + np.arange(count) * DAY / 80
+    slow = (random.random((3, count)) < 0.5)[line % 3, np.arange(count) // 160]
+    return {"id": range(count), "line": [f"line {each}" for each in line], "at": at, "ended": at + DAY / 200} | {
+        "town": np.array(["x", "y", "z"])[line % 3],
+        "slow": slow,
+    }
+
+
+@pytest.mark.parametrize("refresh", [None, "live"])
+def test_a_category_that_comes_late_is_read_from_the_last_row_that_foretells_it(store, define, refresh):
+    source = {"time": "at", "available": "ended", "id": "id", "key": "line", "refresh": refresh}
+    define(rows := trips(), sources={"rows": source}, label="slow", split="time")
+    found = store.discover("t", "found.yaml", max=1)
+    assert found.features[0].startswith("rows_by_last_town_slow")
+    store.register("found.yaml")
+    assert_served_as_built(store, "t_plus", {"id": rows["id"][-1], "line": rows["line"][-1], "at": str(rows["at"][-1])})
+
+
+def assert_served_as_built(store, name, request):
+    """The `request` is for the set's last row."""
+    built = store.fetch(name)
+    expected = built.to_arrow().select(built.features).to_pylist()[-1]
+    store.publish(name, at=str(request["at"]))
+    with closing(store.online(name)) as online:
+        assert online.get(request).features == pytest.approx(expected)
+
+
+def test_a_found_set_on_a_grid_is_verified_and_served_live(store):
+    _, sales, products = shop()
+    keen = sales[(sales.customer < 40) | (sales["product"] % 30 > 9)].reset_index(names="id")
+    sources = {
+        "sales": {"data": keen, "key": "customer", "time": "at", "id": "id", "refresh": "live"},
+        "products": {"data": products, "key": "product"},
+        "grid": {"keys_of": "sales", "every": "7d", "start": "2024-02-01"},
+    }
+    features = {
+        "kind_of": {"transform": "lookup", "input": "products.kind"},
+        "buys": {
+            "transform": "outcome",
+            "input": "sales.product",
+            "agg": "any",
+            "within": "7d",
+            "where": "product < 9",
+        },
+    }
+    training_set = {"source": "grid", "label": "buys", "keep": ["customer", "at"], "split": "time"}
+    store.register({"sources": sources, "features": features, "training_sets": {"t": training_set}})
+    found = store.discover("t", "found.yaml", max=3)
+    assert not any(name.startswith("grid_") for name in found.table.feature)  # a grid's history cannot be served
+
+    store.register("found.yaml")
+    last = store.fetch("t_plus").to_arrow().select(["customer", "at"]).to_pylist()[-1]
+    assert store.verify("t_plus").ok
+    assert_served_as_built(store, "t_plus", last)
+
+
+@pytest.mark.parametrize("heavy", ["debt", "net income"])
+def test_the_rows_that_weigh_most_decide(store, define, heavy):
+    rows, is_heavy = table(900), np.arange(900) % 3 == 0
+    (light,) = {"debt", "net income"} - {heavy}
+    y = np.where(is_heavy, rows[heavy], rows[light]) > 1
+    define(rows | {"y": y, "w": np.where(is_heavy, 100.0, 1)}, label="y", weight="w", split="random")
+    found = store.discover("t", "found.yaml", max=1)
+    assert found.features == [f"rows.{heavy}"]
+    assert "rows.w" not in set(found.table.feature)
+    assert f"rows.{heavy} added" in found.definitions
+    store.register("found.yaml")
+    assert store.fetch("t_plus").features == [heavy]
+
+
+def test_what_only_tells_groups_apart_is_not_proposed_for_a_set_split_by_group(store, define):
+    random, patient = np.random.default_rng(0), np.repeat(range(300), 5)
+    rows = {
+        "patient": patient.astype(str),
+        "height": random.random(300)[patient],
+        "y": random.random(300)[patient] < 0.5,
+    }
+    define(rows, label="y", split="random")
+    assert store.discover("t", max=1).features
+    define(rows, label="y", split={"method": "random", "by": "patient"})
+    assert store.discover("t", max=1).features == []
+    define(rows | {"y": rows["height"] > 0.5}, label="y", split={"method": "random", "by": "patient"})
+    assert store.discover("t", max=1).features == ["rows.height"]
+
+
+def test_a_set_that_is_only_in_a_draft_is_searched(store, define, cli, tmp_path):
+    rows = table()
+    define(rows | {"y": rows["debt"]}, label="net income")
+    (tmp_path / "ideas.yaml").write_text("training_sets: {idea: {source: rows, label: y}}")
+    cli("--draft", "ideas.yaml", "discover", "idea", "--max", 1, "-o", "found.yaml")
+    assert [each["name"] for each in store.list("sets")] == ["t"]
+    store.register("found.yaml")
+    assert store.fetch("idea_plus").features == ["debt"]
+
+
+def test_a_sample_of_the_events_is_enough_to_find_a_rare_category(tmp_path, monkeypatch):
+    monkeypatch.setattr("featurestore.analysis.discovery.reach._MOST_EVENTS", 4_000)
+    found = open_shop(tmp_path, *shop()).discover("t", max=1)
+    assert "baby" in found.features[0]

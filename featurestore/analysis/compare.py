@@ -15,7 +15,7 @@ import pyarrow as pa
 from featurestore.analysis import models
 from featurestore.analysis.refits import TrainRows
 from featurestore.analysis.result import Analysis, FilePath, table_of
-from featurestore.analysis.scoring import Answers, Round, Scoring, each_round, standard_error
+from featurestore.analysis.scoring import Answers, Round, Scoring, Trial
 from featurestore.build.dataset import TrainingData
 from featurestore.engine.tables import output_path, write_file
 from featurestore.errors import DefinitionError, UnsuitableError
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LINES = 60
-_BASELINE = "the baseline"
 Row = dict[str, Any]
 
 
@@ -55,8 +54,8 @@ def compare(
     if len(kinds := {scoring.classifies(rows) for rows in samples}) > 1:
         raise UnsuitableError("some of these sets have classes for a label and others a quantity. Compare them apart.")
     metrics = scoring.metrics_for(samples, has_classes := kinds.pop())
-    trials = [_Trial(rows, scoring, metrics, has_classes) for rows in samples]
-    warned = [note for trial in trials for note in trial.run(backend)]
+    trials = [_Scores(rows, scoring, has_classes, metrics) for rows in samples]
+    warned = [note for trial in trials for note in trial.run(backend, trial.add)]
     rows = [row for trial in trials for row in trial.table(trials[0] if len(trials) > 1 else None)]
     builds, times = [data.build for data in sets], f", {scoring.repeats} times" * (scoring.repeats > 1)
     pieces = [piece for trial in trials for piece in trial.predictions]
@@ -78,34 +77,25 @@ def compare(
     return comparison
 
 
-class _Trial:
-    """One set's scores on each of its folds."""
+class _Scores(Trial):
+    """One set's scores and predictions on each of its folds."""
 
-    def __init__(self, rows: TrainRows, scoring: Scoring, metrics: list[str], has_classes: bool) -> None:
-        self.rows, self.has_classes = rows, has_classes
-        self.folds = scoring.folds_of(rows, has_classes)
-        self.estimators = models.candidates(scoring.model, scoring.k or [5], has_classes, scoring.seed)
+    def __init__(self, rows: TrainRows, scoring: Scoring, has_classes: bool, metrics: list[str]) -> None:
+        super().__init__(rows, scoring, has_classes)
         self.predictions: list[Row] = []
-        # By model and metric.
+        # By model and metric, and for a model that ignores the features, by metric and fold.
         self.scores: dict[tuple[str, str], list[float]] = defaultdict(list)
-        self._scoring, self._metrics = scoring, metrics
+        self._baselines: dict[str, dict[int, float]] = {metric: {} for metric in metrics}
 
-    def run(self, backend: Backend) -> list[str]:
-        """Score every fold, and give the model's warnings."""
-        return each_round(backend, self.rows, self.folds, self._scoring, partial(self._score, backend.settings.threads))
-
-    def _score(self, threads: int, fold: Round) -> None:
-        for name, estimator in self.estimators.items():
-            answers = Answers(fold.fit(self._scoring, name, estimator, threads))
-            for metric in self._metrics:
-                self.scores[name, metric].append(fold.score(name, answers, metric))
-            self.predictions.append(self._predictions(fold, name, answers))
-        guess = models.baseline(self.has_classes, fold.train.y, fold.train.weights)
-        for metric in self._metrics:
-            self.scores[_BASELINE, metric].append(fold.score_if_defined(guess, metric))
+    def add(self, fold: Round, model: str, fitted: Any) -> None:
+        answers, guess = Answers(fitted), models.baseline(self.has_classes, fold.train.y, fold.train.weights)
+        for metric, baselines in self._baselines.items():
+            self.scores[model, metric].append(fold.score(model, answers, metric))
+            baselines[fold.number] = fold.score_if_defined(guess, metric)
+        self.predictions.append(self._predictions(fold, model, answers))
 
     def _predictions(self, fold: Round, model: str, answers: Answers) -> Row:
-        (repeat, number), (X, y, _) = divmod(fold.number - 1, self._scoring.folds), fold.held_out
+        (repeat, number), (X, y, _) = divmod(fold.number - 1, self.scoring.folds), fold.held_out
         columns = {"set": self.rows.name, "model": model, "repeat": repeat + 1, "fold": number + 1}
         columns |= {ROW: self.rows.positions[self.folds[fold.number - 1].test], "label": y.to_numpy()}
         if hasattr(answers, "predict"):
@@ -115,36 +105,33 @@ class _Trial:
             columns |= zip(names, answers.predict_proba(X).T, strict=True)
         return columns
 
-    def is_paired_with(self, other: _Trial) -> bool:
+    def is_paired_with(self, other: _Scores) -> bool:
         """Whether both are scored on the same labels, with the same weights, in the same folds."""
         return all(map(np.array_equal, self._scored_on(), other._scored_on()))
 
     def _scored_on(self) -> list[Any]:
         return [self.rows.y, self.rows.weights, *(rows for fold in self.folds for rows in fold)]
 
-    def table(self, first: _Trial | None) -> Iterator[Row]:
+    def table(self, first: _Scores | None) -> Iterator[Row]:
         """With a `first` set, each row says how far it is from that set's."""
         is_paired = first is not None and first is not self and self.is_paired_with(first)
         for (model, metric), scores in self.scores.items():
-            if model == _BASELINE:
-                continue
             row = {"set": self.rows.name, "build": self.rows.data.build, "model": model, "rows": len(self.rows.y)}
             row |= {"metric": metric, "score": float(np.mean(scores)), "std": float(np.std(scores))}
             if first and is_paired:
                 gains = np.subtract(scores, first.scores[model, metric]).tolist()
-                row |= {"difference": float(np.mean(gains)), "error": standard_error(gains, self.folds)}
+                row |= {"difference": float(np.mean(gains)), "error": self.standard_error(gains)}
             elif first:
                 row |= {"difference": None, "error": None}
-            baseline = float(np.mean(self.scores[_BASELINE, metric]))
+            baseline = float(np.mean([*self._baselines[metric].values()]))
             yield row | {"baseline": baseline if np.isfinite(baseline) else None, "folds": scores}
 
 
-def _notes(trials: list[_Trial], scoring: Scoring) -> Iterator[str]:
+def _notes(trials: list[_Scores], scoring: Scoring) -> Iterator[str]:
     first = trials[0]
     for trial in trials:
         yield from trial.rows.notes
         yield f"Folds are {trial.rows.folding.describe(stratified=trial.has_classes, shuffled=scoring.shuffle)}."
-        yield from models.weight_notes(trial.estimators) if trial.rows.weights is not None else ()
     if any(trial.is_paired_with(first) for trial in trials[1:]):
         yield f"`difference` is from {first.rows.name}, fold by fold. Within twice its `error`, it may be chance."
     if apart := [trial.rows.name for trial in trials if not trial.is_paired_with(first)]:

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy import ndimage, special
 
-from featurestore.build.ranking.columns import codes, floats, is_number, plain
+from featurestore.build.ranking.association import Contingency
+from featurestore.build.ranking.columns import codes, commonest_codes, floats, is_number, plain, quantile_bins
 from featurestore.expr.arrow import Floats, Ints
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
@@ -74,10 +75,8 @@ def foremost(figure: Figure, sample: pa.Table, names: Sequence[str], label: str 
 
     def information(name: str) -> float:
         """Mutual information, less what chance would give so many groups."""
-        groups = _groups(rows[name])
-        cells = np.bincount(groups * (_GROUPS + 1) + target)
-        by_chance = (len(np.unique(groups)) - 1) * (len(np.unique(target)) - 1) / (2 * len(rows))
-        return _entropy(np.bincount(groups)) + _entropy(np.bincount(target)) - _entropy(cells) - by_chance
+        table = Contingency(_groups(rows[name]), target)
+        return table.information() - (table.shape[0] - 1) * (table.shape[1] - 1) / (2 * len(rows))
 
     _note(figure, f"Of {len(names):,} columns, the {most} that say most about {short(label)} are drawn.")
     return sorted(names, key=lambda name: -math.inf if name == label else -information(name))[:most]
@@ -85,16 +84,8 @@ def foremost(figure: Figure, sample: pa.Table, names: Sequence[str], label: str 
 
 def _groups(values: pa.ChunkedArray) -> Ints:
     """A few groups of rows: by quantile for numbers, and otherwise the commonest values and the rest."""
-    if is_number(values) and len(values.unique()) > _GROUPS:
-        x = floats(values)
-        edges = np.nanquantile(x, np.linspace(0, 1, _GROUPS + 1)[1:-1])
-        return np.where(np.isnan(x), _GROUPS, np.searchsorted(edges, x))
-    found = codes(values)
-    return np.asarray(np.argsort(np.argsort(-np.bincount(found)))[found].clip(max=_GROUPS))
-
-
-def _entropy(counts: Ints) -> float:
-    return float(special.entr(counts / counts.sum()).sum())
+    is_quantity = is_number(values) and len(values.unique()) > _GROUPS
+    return (quantile_bins if is_quantity else commonest_codes)(values, _GROUPS)
 
 
 def _note(figure: Figure, text: str) -> None:

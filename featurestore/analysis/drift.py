@@ -18,6 +18,7 @@ from featurestore.analysis.leakage import find_leaks
 from featurestore.analysis.recent_rows import Timeline, new_rows, odd_periods
 from featurestore.audit.distributions import Population, as_number, compare_distributions, is_categorical
 from featurestore.build.apply import RowReader, applying
+from featurestore.build.ranking.columns import sample
 from featurestore.build.replay import COLUMNS_AT_ONCE, Replay, replaying
 from featurestore.engine.resources import Resources
 from featurestore.errors import DataError, NotFoundError
@@ -60,8 +61,7 @@ class _Side:
         return Population(read, int(self.chosen.sum()))
 
     def sample(self) -> _Side:
-        kept = np.random.default_rng(0).random(len(self.chosen)) * self.chosen.sum() < _SAMPLE_ROWS
-        return self.only(kept, self.about["rows"])
+        return self.only(sample(self.chosen, _SAMPLE_ROWS, 1), self.about["rows"])
 
     def numbers(self, names: Sequence[str]) -> list[Floats]:
         table = pa.concat_tables(self.population().read(names))

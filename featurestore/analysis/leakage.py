@@ -8,8 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from featurestore.audit.distributions import as_number, is_categorical
+from featurestore.build.ranking.columns import commonest_codes, mean_ranks
 from featurestore.build.replay import COLUMNS_AT_ONCE, Replay
-from featurestore.engine.keys import group_numbers
 from featurestore.storage.registry.database import chunks
 from featurestore.transforms.fitting import quietly
 
@@ -35,21 +35,18 @@ def find_leaks(replay: Replay) -> Iterator[dict[str, Any]]:
     for names in chunks(list(plan.features), COLUMNS_AT_ONCE) if variance else ():
         sample = pa.concat_tables(replay.read({name: plan.features[name] for name in names}, chosen))
         for name in names:
-            values = _codes(sample[name]) if is_categorical(plan.features[name]) else _numbers(sample[name])
+            values = (
+                commonest_codes(sample[name], _LEAVES - 1)
+                if is_categorical(plan.features[name])
+                else _numbers(sample[name])
+            )
             # One half alone rules out nearly every feature, at a small part of the cost of a tree.
             if 1 - _least_error(values[halves[0]], target[halves[0]]) / variance < _ALMOST_ALL:
                 continue
-            ordered = values if is_categorical(plan.features[name]) else _ranks(values)
+            # Ranks, so that a few extreme values do not decide the score.
+            ordered = values if is_categorical(plan.features[name]) else mean_ranks(values)
             if (score := float(1 - _error(ordered[:, None], target, halves) / variance)) >= _ALMOST_ALL:
                 yield {"name": name, "score": score}
-
-
-def _codes(values: pa.ChunkedArray) -> NDArray[Any]:
-    """A number for each of the commonest categories, and one for all the rest."""
-    codes = group_numbers([values])
-    places = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
-    found: NDArray[Any] = np.minimum(places[codes], _LEAVES - 1)
-    return found
 
 
 def _numbers(values: pa.ChunkedArray) -> NDArray[Any]:
@@ -57,16 +54,10 @@ def _numbers(values: pa.ChunkedArray) -> NDArray[Any]:
     return np.asarray(as_number(values).fill_null(-np.inf).to_numpy())
 
 
-def _ranks(numbers: NDArray[Any]) -> NDArray[Any]:
-    """Ranks, so that a few extreme values do not decide the score. Equal values share the mean of theirs."""
-    _, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    return np.asarray((counts.cumsum() - (counts - 1) / 2)[places])
-
-
 def _target(label: pa.ChunkedArray, categorical: bool) -> NDArray[Any]:
     if categorical:
-        return np.eye(_LEAVES)[codes := _codes(label), : codes.max() + 1]
-    return _ranks(_numbers(label))[:, None]
+        return np.eye(_LEAVES)[codes := commonest_codes(label, _LEAVES - 1), : codes.max() + 1]
+    return mean_ranks(_numbers(label))[:, None]
 
 
 def _least_error(values: NDArray[Any], target: NDArray[Any]) -> float:

@@ -12,7 +12,6 @@ from sklearn.utils.validation import has_fit_parameter
 
 from featurestore.errors import DataError, UnsuitableError, counted
 from featurestore.expr.arrow import Floats
-from featurestore.transforms.fitting import without_autologging
 
 NAMES = ("linear", "knn", "tree", "forest", "boosting")
 _TAKE_NULLS = ("tree", "forest", "boosting")
@@ -51,11 +50,23 @@ def baseline(has_classes: bool, y: Any, weights: Floats | None) -> Any:
 def fit(model: Any, estimator: Any, X: pd.DataFrame, y: Any, weights: Floats | None, threads: int) -> Any:
     """A fitted copy of one of the model's candidates."""
     weighing = {} if weights is None else dict.fromkeys(_weight_parameters(estimator), weights)
-    with without_autologging():
-        if model != "forest":
-            return clone(estimator).fit(X, y, **weighing)
-        # Threads grow the same trees, but would add up their predictions in any order.
-        return clone(estimator).set_params(n_jobs=threads).fit(X, y, **weighing).set_params(n_jobs=None)
+    if model != "forest":
+        return clone(estimator).fit(X, y, **weighing)
+    # Threads grow the same trees, but would add up their predictions in any order.
+    return clone(estimator).set_params(n_jobs=threads).fit(X, y, **weighing).set_params(n_jobs=None)
+
+
+def as_input(estimator: Any, X: pd.DataFrame) -> pd.DataFrame | Floats:
+    """X as an array if the estimator would only make one of it, which scikit-learn does slowly and at every call.
+
+    That holds for numbers, and one of its own estimators with no setting that could name a column or hold another.
+    """
+    settings = estimator.get_params(deep=False).values()
+    is_plain = type(estimator).__module__.startswith("sklearn.") and all(
+        each is None or np.isscalar(each) for each in settings
+    )
+    is_numeric = all(map(pd.api.types.is_numeric_dtype, set(X.dtypes)))
+    return X.to_numpy(np.float64, copy=True, na_value=np.nan) if is_plain and is_numeric else X
 
 
 def weight_notes(estimators: Mapping[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore import limits
-from featurestore.analysis import origins, statistics
+from featurestore.analysis import statistics
 from featurestore.analysis.result import Analysis, one_of, sample_note, table_of
 from featurestore.analysis.stream import Stream
 from featurestore.build.dataset import TrainingData
@@ -23,13 +23,18 @@ from featurestore.build.ranking.columns import (
     is_flag,
     is_number,
     matrix,
+    reads,
     standardized,
 )
+from featurestore.build.replay import replaying
 from featurestore.definitions.version import Version
 from featurestore.errors import DataError, UnsuitableError, about, counted
-from featurestore.expr.plan import ROW
+from featurestore.expr.arrow import Floats
+from featurestore.expr.nodes import DRAW, NUMERIC, Column, Fill
+from featurestore.expr.plan import ROW, Plan
 from featurestore.names import ColumnNames
 from featurestore.storage.backend import Backend
+from featurestore.transforms.fitting import quietly
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,6 +54,8 @@ _MOST_CLASSES = 100
 _MOST_COMPONENTS = 10
 # A view's table, and how to draw it. The module that draws is passed in, as it is slow to import.
 View = tuple[pa.Table, Callable[[Any, "Figure"], None]]
+# A principal component's name, its share of the variance, and its loading on each input.
+Component = tuple[str, float, dict[str, float]]
 
 
 def find_source(backend: Backend, reference: str) -> Version | None:
@@ -131,9 +138,12 @@ class _Profile:
         if not self.data:
             raise UnsuitableError("a source has no transforms. Profile a set instead.")
         plan = self.data.stored.plan
-        if not (columns := origins.origins(plan, self.names)):
+        if not (columns := _origins(plan, self.names)):
             raise UnsuitableError("none of these columns is a transform of one column of numbers. Use another view.")
-        before = origins.values_at(self.job.backend, self.data, columns, self.sample[ROW])
+        with replaying(self.job.backend, self.data.stored) as replay:
+            chosen = np.zeros(replay.manifest.source_rows, bool)
+            chosen[self.sample[ROW].to_numpy()] = True
+            before = pa.concat_tables(replay.compute(columns, chosen))
         pairs = [((plan.name_of(each.id), before[name]), (name, self.sample[name])) for name, each in columns.items()]
         rows = [
             {"feature": pair[1][0], "stage": stage} | self._describe_sample(name, values)
@@ -180,12 +190,12 @@ class _Profile:
         return table, lambda drawing, figure: drawing.correlation(figure, self.sample, values, names, self.label)
 
     def loadings(self) -> View:
-        components = origins.fitted_loadings(self.data.stored.plan) if self.data else []
+        components = _fitted_loadings(self.data.stored.plan) if self.data else []
         if not components:
             names = self._correlated([name for name in self._numbers() if name != self.label])
             if not (values := standardized(matrix(self.sample.select(names)))).any():
                 raise DataError("no column of numbers varies, so there are no components.")
-            components = origins.own_loadings(names, values, _MOST_COMPONENTS)
+            components = _own_loadings(names, values, _MOST_COMPONENTS)
         rows = [
             {"component": name, "variance_share": share, "input": input, "loading": loading}
             for name, share, loadings in components
@@ -224,3 +234,37 @@ class _Profile:
 
     def _count_classes(self, stream: Stream) -> dict[str | None, int]:
         return statistics.count_values(stream, self.sample.field(self.label), _MOST_CLASSES, self.job.resources)
+
+
+def _origins(plan: Plan, names: list[str]) -> dict[str, Column]:
+    """For each of some features or labels that is made from one column of numbers, the start of that chain."""
+
+    def start(column: Column) -> Column:
+        inputs = reads(plan, column)
+        if inputs and isinstance(expr := plan.outputs[column.id][1].expr, Fill):
+            inputs = expr.args[0].columns()
+        numbers = [each for each in inputs if each.type in NUMERIC]
+        return start(numbers[0]) if len(numbers) == 1 and numbers[0].id != DRAW.id else column
+
+    columns = {name: each for name, each in {**plan.features, **plan.label}.items() if name in names}
+    return {name: found for name, each in columns.items() if (found := start(each)).id != each.id}
+
+
+def _fitted_loadings(plan: Plan) -> list[Component]:
+    """Each component of each `pca` in a plan."""
+    found = []
+    for step in (step for step in plan.steps if step.transform == "pca"):
+        inputs = [plan.name_of(arg.columns()[0].id) for arg in step.outputs[0].expr.args]
+        components = zip(step.outputs, step.params["explained_variance_ratio"], step.params["loadings"], strict=True)
+        found += [(output.name, share, dict(zip(inputs, each, strict=True))) for output, share, each in components]
+    return found
+
+
+def _own_loadings(names: list[str], values: Floats, most: int) -> list[Component]:
+    """As `_fitted_loadings`, for the leading components of some standardized columns."""
+    from sklearn.decomposition import PCA
+
+    with quietly():
+        pca = PCA(min(most, *values.shape), random_state=0).fit(values)
+    components = enumerate(zip(pca.explained_variance_ratio_.tolist(), pca.components_.tolist(), strict=True), 1)
+    return [(f"pc_{number}", share, dict(zip(names, each, strict=True))) for number, (share, each) in components]

@@ -98,38 +98,30 @@ def _by_statistic(data: TrainingData, method: str, by: str, threads: int) -> _Ra
 
 def _by_permutation(backend: Backend, data: TrainingData, by: str, model: Any, metric: str | None) -> _Ranking:
     """What a model loses on each fold's held-out rows when one column of them is shuffled."""
-    from featurestore.analysis import models
     from featurestore.analysis.refits import TrainRows
-    from featurestore.analysis.scoring import Round, Scoring, each_round, standard_error
+    from featurestore.analysis.scoring import Round, Scoring, Trial
 
     scoring = Scoring(model, metrics=[metric] if metric else [], sample=_MOST_PERMUTED_ROWS)
     rows = TrainRows.of(backend, data, scoring.sample, len(data.features), scoring.seed)
     (measure,) = scoring.metrics_for([rows], has_classes := scoring.classifies(rows))
-    estimators = models.candidates(model, [5], has_classes, scoring.seed)
-    ((name, estimator),), folds = estimators.items(), scoring.folds_of(rows, has_classes)
-    losses: list[dict[str, float]] = []
+    trial, losses = Trial(rows, scoring, has_classes), list[dict[str, float]]()
 
-    def permute(fold: Round) -> None:
-        fitted, X = fold.fit(scoring, name, estimator, backend.settings.threads), fold.held_out.X
+    def permute(fold: Round, name: str, fitted: Any) -> None:
         whole, random, lost = fold.score(name, fitted, measure), np.random.default_rng(fold.number), {}
-        for feature, column in zip(fold.plan.features, X.columns, strict=True):
-            values = X[column]
-            X[column] = values.array.take(random.permutation(len(X)))
+        is_array = isinstance(X := fold.held_out.X, np.ndarray)
+        for place, feature in enumerate(fold.plan.features):
+            column = np.s_[:, place] if is_array else X.columns[place]
+            values = X[column].copy() if is_array else X[column].array
+            X[column] = values.take(random.permutation(len(X)))
             lost[feature], X[column] = whole - fold.score(name, fitted, measure), values
         losses.append(_summed(fold.plan, lost) if by == "raw" else lost)
 
-    warned = each_round(backend, rows, folds, scoring, permute)
+    notes, (name,) = [*rows.notes, *dict.fromkeys(trial.run(backend, permute))], trial.estimators
     # A column that a fold lacks, such as a rare category's, is worth nothing there.
     by_column = {column: [each.get(column, 0.0) for each in losses] for column in dict.fromkeys(chain(*losses))}
     scores = (
-        Score(column, float(np.mean(each)), {"error": standard_error(each, folds)})
-        for column, each in by_column.items()
+        Score(column, float(np.mean(each)), {"error": trial.standard_error(each)}) for column, each in by_column.items()
     )
-    notes = [
-        *rows.notes,
-        *(models.weight_notes(estimators) if rows.weights is not None else ()),
-        *dict.fromkeys(warned),
-    ]
     meaning = f"{measure} lost when shuffled, on held-out folds"
     return _Ranking(_best_first(scores), meaning, len(rows.y), notes, {"model": name, "metric": measure})
 

@@ -18,7 +18,6 @@ from featurestore.analysis import models
 from featurestore.analysis.folds import MOST_FOLDS, is_of_classes
 from featurestore.analysis.refits import Part, TrainRows
 from featurestore.analysis.result import one_of, within
-from featurestore.build.fitting import Fold
 from featurestore.build.ranking.columns import floats, is_number
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, about
 from featurestore.expr.plan import Plan
@@ -78,16 +77,6 @@ class Scoring:
         ranks = isinstance(self.model, str) or any(hasattr(self.model, method) for method in _RESPONSES[1:])
         return ["roc_auc" if ranks and all(rows.y.nunique() == 2 for rows in sets) else "balanced_accuracy"]
 
-    def folds_of(self, rows: TrainRows, has_classes: bool) -> list[Fold]:
-        """The folds of each repeat in turn."""
-        if self.repeats > 1 and (rows.folding.is_by_time or not self.shuffle):
-            raise DefinitionError(
-                f"the folds of {rows.name} are not shuffled, so each repeat would be the same. Raise `folds` instead."
-            )
-        seeds = range(self.seed, self.seed + self.repeats) if self.shuffle else [None]
-        with about(f"set {rows.name}"):
-            return [fold for seed in seeds for fold in rows.folds(self.folds, seed, stratify=has_classes)]
-
 
 class Round(NamedTuple):
     """One fold, with its features refitted."""
@@ -97,14 +86,9 @@ class Round(NamedTuple):
     train: Part
     held_out: Part
 
-    def fit(self, scoring: Scoring, name: str, estimator: Any, threads: int) -> Any:
-        """A fitted copy of one of the model's candidates, which the messages call `name`."""
-        with self._naming_failures(f"{name} cannot be fitted"):
-            return models.fit(scoring.model, estimator, *self.train, threads)
-
     def score(self, name: str, fitted: Any, metric: str) -> float:
         X, y, weights = self.held_out
-        with self._naming_failures(f"{name} cannot be scored by {metric}"):
+        with _naming_failures(f"{name} cannot be scored by {metric} on fold {self.number}"):
             if metric == "roc_auc" and len(getattr(fitted, "classes_", ())) > 2:
                 raise ValueError("the label has more than two classes. Use roc_auc_ovr.")
             score = float(get_scorer(metric)(fitted, X, y, **({} if weights is None else {"sample_weight": weights})))
@@ -118,37 +102,58 @@ class Round(NamedTuple):
             return self.score("it", fitted, metric)
         return math.nan
 
-    @contextmanager
-    def _naming_failures(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise DataError(f"{what} on fold {self.number}: {error}") from error
+
+class Trial:
+    """A model's cross-validation on one set. `estimators` are its candidates, by what a table calls them."""
+
+    def __init__(self, rows: TrainRows, scoring: Scoring, has_classes: bool) -> None:
+        if scoring.repeats > 1 and (rows.folding.is_by_time or not scoring.shuffle):
+            raise DefinitionError(
+                f"the folds of {rows.name} are not shuffled, so each repeat would be the same. Raise `folds` instead."
+            )
+        seeds = range(scoring.seed, scoring.seed + scoring.repeats) if scoring.shuffle else [None]
+        with about(f"set {rows.name}"):
+            self.folds = [fold for seed in seeds for fold in rows.folds(scoring.folds, seed, stratify=has_classes)]
+        self.rows, self.scoring, self.has_classes = rows, scoring, has_classes
+        self.estimators = models.candidates(scoring.model, scoring.k or [5], has_classes, scoring.seed)
+
+    def run(self, backend: Backend, work: Callable[[Round, str, Any], None]) -> list[str]:
+        """Fit each estimator on each fold, and give `work` the fold, its name and the fit.
+
+        The result is notes, such as of what the model warned.
+        """
+        rows, model = self.rows, self.scoring.model
+        catching = warnings.catch_warnings(record=True, action="always", category=UserWarning)
+        with rows.recipe.job() as job, without_autologging(), catching as warned:
+            for number, fold in enumerate(self.folds, 1):
+                backend.progress(f"Scoring {rows.name}", number - 1, len(self.folds))
+                with about(f"fold {number}"):
+                    plan, *parts = rows.refit(job, fold)
+                for part in parts:
+                    models.check_input(model, part.X)
+                for name, estimator in self.estimators.items():
+                    train, held_out = (part._replace(X=models.as_input(estimator, part.X)) for part in parts)
+                    with _naming_failures(f"{name} cannot be fitted on fold {number}"):
+                        fitted = models.fit(model, estimator, *train, backend.settings.threads)
+                    work(Round(number, plan, train, held_out), name, fitted)
+        unweighted = models.weight_notes(self.estimators) if rows.weights is not None else []
+        return unweighted + ["The model warned: " + str(each.message).strip().split("\n")[0] for each in warned or ()]
+
+    def standard_error(self, values: Sequence[float]) -> float:
+        """The error of the mean of something that was measured on each fold.
+
+        Folds share most of their train rows, so the usual error is too small. This has Nadeau and Bengio's correction.
+        """
+        overlap = sum(len(fold.test) for fold in self.folds) / sum(len(fold.train) for fold in self.folds)
+        return math.sqrt((1 / len(values) + overlap) * np.var(values, ddof=1))
 
 
-def each_round(
-    backend: Backend, rows: TrainRows, folds: Sequence[Fold], scoring: Scoring, work: Callable[[Round], None]
-) -> list[str]:
-    """Do `work` on each fold. The result is notes, such as of what the model warned."""
-    catching = warnings.catch_warnings(record=True, action="always", category=UserWarning)
-    with rows.recipe.job() as job, without_autologging(), catching as warned:
-        for number, fold in enumerate(folds, 1):
-            backend.progress(f"Scoring {rows.name}", number - 1, len(folds))
-            with about(f"fold {number}"):
-                refitted = Round(number, *rows.refit(job, fold))
-            for part in (refitted.train, refitted.held_out):
-                models.check_input(scoring.model, part.X)
-            work(refitted)
-    return ["The model warned: " + str(each.message).strip().split("\n")[0] for each in warned or ()]
-
-
-def standard_error(values: Sequence[float], folds: Sequence[Fold]) -> float:
-    """The error of the mean of something that was measured on each fold.
-
-    Folds share most of their train rows, so the usual error is too small. This has Nadeau and Bengio's correction.
-    """
-    overlap = sum(len(fold.test) for fold in folds) / sum(len(fold.train) for fold in folds)
-    return math.sqrt((1 / len(values) + overlap) * np.var(values, ddof=1))
+@contextmanager
+def _naming_failures(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise DataError(f"{what}: {error}") from error
 
 
 class Answers:

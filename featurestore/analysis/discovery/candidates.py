@@ -68,29 +68,26 @@ class Candidates:
         if field.is_number:
             return [column]
         if field.type in TEMPORAL:
-            zone = self._reach.job.graph.source(field.source).timezone
+            zone = self._reach.source(field.source).timezone
             parts = {"weekday": "day_of_week", "month": "month"} | ({"hour": "hour"} if field.type != "date" else {})
             settings = {"transform": "date_parts", "input": column.name, "timezone": None if zone == "UTC" else zone}
-            stem, words = column.stem, column.words
             return [
-                namer.feature(f"{stem}_{name}", f"the {name} of {words}", [column], **settings, parts=[part])
+                namer.feature(f"{column.stem}_{name}", [column], **settings, parts=[part])
                 for name, part in parts.items()
             ]
         if not field.is_category or (field in self._reach.values and field not in self._reach.groups):
             return []
-        words = f"the number of train rows with the same {column.stem}"
-        count = namer.feature(f"{column.stem}_frequency", words, [column], transform="count_encode", input=column.name)
-        return [self._target_encoding(column, column.stem), count]
+        count = namer.feature(f"{column.stem}_frequency", [column], transform="count_encode", input=column.name)
+        return [self._target_encoding(column), count]
 
-    def _target_encoding(self, column: Candidate, what: str) -> Candidate:
-        words = f"the mean label of other train rows with the same {what}"
+    def _target_encoding(self, column: Candidate) -> Candidate:
         settings = {"transform": "target_encode", "input": column.name, "classes": len(self._classes) > 2 or None}
-        return self._namer.feature(f"{column.stem}_target", words, [column], **settings)
+        return self._namer.feature(f"{column.stem}_target", [column], **settings)
 
     def _series(self, events: Events, value: Candidate, *, is_number: bool) -> Series:
         source, by = events.source.name, {name: each.candidate.stem for name, each in events.by.items()}
         is_own, is_plain = events.source == self._reach.own, list(by) == list(by.values())
-        is_key = is_plain and tuple(by) == self._reach.job.graph.source(events.source).key
+        is_key = is_plain and tuple(by) == self._reach.source(events.source).key
         settings = {
             "input": value.name,
             "over": None if value.name.startswith(f"{source}.") else source,
@@ -99,7 +96,7 @@ class Candidates:
         series = Series(
             stem="_".join([source, *(() if is_key else ("by", *by.values()))]),
             value=value.stem or value.name,
-            events=f"{'earlier rows of ' * is_own}{source} with the same {' and '.join(by.values())}",
+            source=self._reach.source(events.source),
             settings=settings,
             reads=(value, *(each.candidate for each in events.by.values())),
             windows=events.windows,
@@ -144,7 +141,6 @@ class Candidates:
         series = replace(
             rows,
             stem=f"{rows.stem}_{value if isinstance(value, str) else f'{field.column}_{value}'}",
-            events=f"{rows.events} whose {field.column} is {value}",
             settings={**rows.settings, "where": f"{identifier(category.stem)} = {literal(value)}"},
             reads=(*rows.reads, category),
             windows=rows.windows[1::2] or rows.windows,
@@ -159,11 +155,11 @@ class Candidates:
             settings = {setting: outcome.get(setting) for setting in ("input", "over", "by", "where")}
             sources = job.graph.closure([link.key])
             same = next((each for each in self._events if each.source in sources), None)
-            value, events = str(outcome["input"]).rpartition(".")[2], f"earlier events of the kind that {name} counts"
-            windows = same.windows if same else [outcome["within"]]
-            series = Series(f"past_{name}", value, events, settings, (), windows, is_number=True)
+            source = self._reach.source(same.source if same else self._reach.own)
+            windows, value = same.windows if same else [outcome["within"]], str(outcome["input"]).rpartition(".")[2]
+            series = Series(f"past_{name}", source, value, settings, (), windows, is_number=True)
             if same and not (settings["where"] or settings["by"]):  # they are all of that source's events
-                series = replace(series, stem=(rows := self._rows_of(same)).stem, events=rows.events)
+                series = replace(series, stem=self._rows_of(same).stem)
             else:
                 yield self._counts(series)
             yield [self._namer.aggregate(series, "sum", window) for window in windows]
@@ -172,16 +168,16 @@ class Candidates:
         """The labels of earlier rows, if the definitions say when each became known."""
         job, namer = self._reach.job, self._namer
         review = job.review(self._reach.layout)
-        if not review.outcomes and not job.graph.source(self._reach.own).available:
+        if not review.outcomes and not self._reach.source(self._reach.own).available:
             return
         if not all(self._reach.can_serve(self._reach.own, each) for each in self._reach.label_sources):
             return
         for key, part in review.plain_label:
             name = "_".join(filter(None, [key.name, part]))
-            label = namer.column(key.name, part or "") if key.kind == "source" else Candidate(name, name)
+            label = namer.column(key.name, part or "") if key.kind == "source" else Candidate(name)
             stem = label.stem or name
             flags = [
-                namer.formula(f"{stem}_is_{each}", f"whether {stem} is {each}", f"{label.sql} = {literal(each)}")
+                namer.formula(f"{stem}_is_{each}", f"{label.sql} = {literal(each)}")
                 for each in self._classes[: 1 if len(self._classes) == 2 else _MOST_CLASSES]
             ]
             for value in flags or [label]:
@@ -204,30 +200,24 @@ class Candidates:
         found += (windows := [aggregate(series, agg, each) for each in nearby])
         if agg in ("count", "sum", "mean"):
             found += [aggregate(series, agg, half_life=each) for each in nearby]
-        for short, long in zip(windows, windows[3:], strict=False):
-            stem = f"{short.name}_over_{long.settings['window']}"
-            found.append(
-                self._ratio(stem, f"{short.words}, divided by that over {long.settings['window']}", short, long)
-            )
-        return found
+        pairs = zip(windows, windows[3:], strict=False)
+        return found + [self._ratio(f"{a.name}_over_{b.settings['window']}", a, b) for a, b in pairs]
 
-    def _ratio(self, stem: str, words: str, a: Candidate, b: Candidate) -> Candidate:
-        return self._namer.formula(stem, words, f"{a.sql} / nullif({b.sql}, 0)", a, b)
+    def _ratio(self, stem: str, a: Candidate, b: Candidate) -> Candidate:
+        return self._namer.formula(stem, f"{a.sql} / nullif({b.sql}, 0)", a, b)
 
     def _arithmetic(self, a: Candidate, b: Candidate) -> Family:
-        ratio = self._ratio(f"{a.stem}_per_{b.stem}", f"{a.words}, divided by {b.words}", a, b)
+        ratio = self._ratio(f"{a.stem}_per_{b.stem}", a, b)
         if a.series or b.series:
             return [ratio]
-        formula = self._namer.formula
-        return [ratio, formula(f"{a.stem}_minus_{b.stem}", f"{a.words} less {b.words}", f"{a.sql} - {b.sql}", a, b)]
+        return [ratio, self._namer.formula(f"{a.stem}_minus_{b.stem}", f"{a.sql} - {b.sql}", a, b)]
 
     def _cross(self, a: Candidate, b: Candidate) -> Family:
-        words, settings = f"{a.stem} and {b.stem}", {"transform": "join_text", "input": [a.name, b.name]}
-        return [self._target_encoding(self._namer.feature(words, f"{words} together", [a, b], **settings), words)]
+        both = self._namer.feature(f"{a.stem}_and_{b.stem}", [a, b], transform="join_text", input=[a.name, b.name])
+        return [self._target_encoding(both)]
 
     def _by_group(self, number: Candidate, category: Candidate) -> Family:
-        words = f"the mean {number.stem} of the train rows with the same {category.stem}"
         settings = {"transform": "group", "input": number.name, "by": category.name}
-        mean = self._namer.feature(f"{number.stem}_mean_by_{category.stem}", words, [number, category], **settings)
+        mean = self._namer.feature(f"{number.stem}_mean_by_{category.stem}", [number, category], **settings)
         stem, expr = f"{number.stem}_within_{category.stem}", f"{number.sql} - {mean.sql}"
-        return [mean, self._namer.formula(stem, f"{number.words}, less {words}", expr, number, mean)]
+        return [mean, self._namer.formula(stem, expr, number, mean)]

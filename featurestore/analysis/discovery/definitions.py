@@ -1,31 +1,21 @@
-"""A candidate: an ordinary definition, with a name that is free and words that say what it is."""
+"""A candidate: an ordinary definition, with a name that is free."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from featurestore.definitions.feature import FeatureSettings
 from featurestore.definitions.objects import Feature
+from featurestore.definitions.source import SourceSettings
 from featurestore.definitions.version import Head
 from featurestore.names import fold
+from featurestore.transforms.history import HistoryTransform
 
 FOUND = "Found by discover"
 _LEARNERS = ("target_encode", "count_encode", "group")
 _LONGEST_NAME = 100
-_STATISTICS = {
-    "count": "the number of",
-    "sum": "the total",
-    "mean": "the mean",
-    "min": "the least",
-    "max": "the greatest",
-    "std": "the spread of",
-    "last": "the latest",
-    "slope": "the daily trend of",
-    "count_distinct": "the number of different",
-    "time_since_last": "the seconds since the last of the",
-    "time_since_first": "the seconds since the first of the",
-}
-_OF_ROWS = ("count", "time_since_last", "time_since_first")
+_OF_ROWS = ("count", "time_since_last")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +23,22 @@ class Candidate:
     """A feature or, with no `settings`, a raw column that `name` spells as `source.column`."""
 
     name: str
-    words: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     # The candidates that its settings name.
     reads: tuple["Candidate", ...] = ()
     # For an aggregate, the events that it sums up.
     series: "Series | None" = None
+    # For history, the source that it reads.
+    source: SourceSettings | None = None
+
+    def describe(self) -> str:
+        """A sentence that says what it is."""
+        if not self.settings:
+            return f"The column {self.name}."
+        transform = FeatureSettings.parse(dict(self.settings)).transform
+        if self.source and isinstance(transform, HistoryTransform):
+            return transform.describe(self.source.key, bool(self.source.time))
+        return transform.describe()
 
     @property
     def stem(self) -> str:
@@ -60,9 +60,9 @@ class Series:
     """The events of one source that belong to a row, and one value of each."""
 
     stem: str
-    # Such as `amount` and `payments with the same card`.
+    source: SourceSettings
+    # What names call the value, such as `amount`.
     value: str
-    events: str
     # All of an aggregate's settings but its statistic and window.
     settings: Mapping[str, Any]
     reads: tuple[Candidate, ...]
@@ -81,27 +81,30 @@ class Namer:
 
     def column(self, source: str, column: str) -> Candidate:
         name = f"{source}.{column}"
-        return self._made.setdefault(name, Candidate(name, column))
+        return self._made.setdefault(name, Candidate(name))
 
     def feature(
-        self, stem: str, words: str, reads: Sequence[Candidate], series: Series | None = None, /, **settings: Any
+        self,
+        stem: str,
+        reads: Sequence[Candidate],
+        source: SourceSettings | None = None,
+        series: Series | None = None,
+        /,
+        **settings: Any,
     ) -> Candidate:
         settings = {setting: value for setting, value in settings.items() if value is not None}
         if (key := repr(sorted(settings.items()))) not in self._made:
-            self._made[key] = Candidate(self._free_name(stem, settings), words, settings, tuple(reads), series)
+            self._made[key] = Candidate(self._free_name(stem, settings), settings, tuple(reads), series, source)
         return self._made[key]
 
-    def formula(self, stem: str, words: str, expr: str, *reads: Candidate) -> Candidate:
-        return self.feature(stem, words, reads, transform="formula", expr=expr)
+    def formula(self, stem: str, expr: str, *reads: Candidate) -> Candidate:
+        return self.feature(stem, reads, transform="formula", expr=expr)
 
     def aggregate(self, series: Series, agg: str, window: str | None = None, half_life: str | None = None) -> Candidate:
         value = "" if agg in _OF_ROWS else series.value
-        words = f"{_STATISTICS[agg]} {value and f'{value} in '}{series.events}"
-        words += f", over the last {window}" if window else ""
-        words += f", each counting half as much after {half_life}" if half_life else ""
         stem = "_".join(filter(None, [series.stem, value, agg, window, half_life and f"fading_{half_life}"]))
         settings = {"transform": "aggregate", **series.settings, "agg": agg, "window": window, "half_life": half_life}
-        return self.feature(stem, words, series.reads, series, **settings)
+        return self.feature(stem, series.reads, series.source, series, **settings)
 
     def _free_name(self, stem: str, settings: dict[str, Any]) -> str:
         name = stem = re.sub(r"[\W_]+", "_", stem.lower())[:_LONGEST_NAME].strip("_") or "found"

@@ -325,12 +325,12 @@ def _log(search: Search, refused: dict[Candidate, str], *, passes: bool) -> Iter
         status = kept if step else "tried" if each in search.tried else "refused" if each in refused else "screened"
         yield {
             "feature": each.name,
-            "gain": step and step.gain,
-            "score": step and step.score,
+            "gain": step and round(step.gain, 4),
+            "score": step and round(step.score, 4),
             "status": status,
             "screening": search.screened.get(each),
             "loss_change": search.tried.get(each),
-            "meaning": each.words,
+            "meaning": None if each in refused else each.describe(),
             "refusal": refused.get(each),
         }
 

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import io
-import sys
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ruamel.yaml import YAML
-
 from featurestore.analysis.discovery.definitions import FOUND, Candidate, with_inputs
 from featurestore.analysis.discovery.search import LEVEL, Step, Verdict
+from featurestore.analysis.yaml_text import comment, entry, flow
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_WIDTH = 120
 
 
 @dataclass(frozen=True)
@@ -65,31 +59,24 @@ class Proposal:
 
     def text(self, notes: Sequence[str]) -> str:
         header = [f"{FOUND} for the set {self.training_set}.", self.conclusion, *notes]
-        lines = [line for each in header for line in _comment(each)]
+        lines = [line for each in header for line in comment(each)]
         return "\n".join([*lines, *(self._definitions() if self.passes else ())]) + "\n"
 
     def _definitions(self) -> Iterator[str]:
         added = {
-            step.candidate: f"It added {step.gain:.4f} to {self.metric} on the folds, making {step.score:.4f}."
+            step.candidate: f"added {step.gain:.4f} to {self.metric} on the folds, making {step.score:.4f}."
             for step in self.steps
         }
-        features = with_inputs(self.candidates)
+        found, features = f"{FOUND} for {self.training_set}.", with_inputs(self.candidates)
         yield from ["", "features:"] if features else ()
         for each in features:
-            words = f"{each.words[0].upper()}{each.words[1:]}." if each.words[0].islower() else f"{each.words}."
-            yield from _comment(f"{words} {added.get(each, 'Another feature reads it.')}", "  ")
-            how = added.get(each, "It is an input of another.")
-            yield f"  {_flow(each.name)}:"
-            settings = {**each.settings, "description": f"{words} {FOUND} for {self.training_set}. {how}"}
-            yield from (f"    {setting}: {_flow(value)}" for setting, value in settings.items())
+            how = f"It {added.get(each, 'is an input of another.')}"
+            yield from comment(f"{each.describe()} {how}", "  ")
+            yield from _block(each.name, {**each.settings, "description": f"{found} {how}"})
             yield ""
-        yield from ["training_sets:", f"  {_flow(self.name)}:"]
-        settings = self.new_settings | {"description": f"{self.training_set}, with more features. {FOUND}."}
-        yield from (f"    {setting}: {_flow(value)}" for setting, value in settings.items() if setting != "features")
-        yield "    features:"
-        yield from (f"      - {_flow(each)}" for each in self.settings.get("features", ()))
-        for each in self.candidates:
-            yield f"      - {_flow(each.name)}" + ("" if each.settings else f"  # {added[each]}")
+        columns = [f"{each.name} {added[each]}" for each in self.candidates if not each.settings]
+        settings = self.new_settings | {"description": " ".join([found, self.conclusion, *columns])}
+        yield from ["training_sets:", *_block(self.name, settings)]
 
     def draw(self, figure: Figure) -> None:
         from featurestore.analysis.drawing import BLUE, GREY, first, named_rows
@@ -104,17 +91,5 @@ class Proposal:
         axes.set_xlabel(f"{self.metric} on the search's folds, as features are added")
 
 
-def _comment(text: str, indent: str = "") -> list[str]:
-    """Names and values come from the data, so nothing in them may end the comment."""
-    printable = "".join(char if char.isprintable() else " " for char in text)
-    return textwrap.wrap(printable, _WIDTH, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
-
-
-def _flow(value: Any) -> str:
-    """A value as YAML on one line."""
-    yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.width = True, sys.maxsize
-    # A scalar alone would be written as a whole document, so it goes in a list whose brackets are cut off.
-    is_scalar = not isinstance(value, dict | list | tuple)
-    yaml.dump([value] if is_scalar else value, stream)
-    return stream.getvalue().strip()[1:-1] if is_scalar else stream.getvalue().strip()
+def _block(name: str, settings: Mapping[str, Any]) -> list[str]:
+    return [f"  {flow(name)}:", *(line for each in settings.items() for line in entry(*each, "    "))]

@@ -154,7 +154,7 @@ class Reach:
         self.groups = sorted([*shared, *stand_ins], key=lambda each: each.source != self.own)
         self.fields = [*usable, *stand_ins, *looked_up]
         # Those of the row's columns that together name a thing, as its key does.
-        key = tuple(each for each in shared if each.source == self.own and each.column in self._source(self.own).key)
+        key = tuple(each for each in shared if each.source == self.own and each.column in self.source(self.own).key)
         self.keys = list(dict.fromkeys(filter(None, [key, *stand_ins.values()])))
 
     def second_lookups(self) -> Iterator[Field]:
@@ -166,7 +166,7 @@ class Reach:
     def events(self) -> Iterator[Events]:
         """The events of each other source that the rows have the keys of."""
         for source, by in self._joins():
-            if not self._source(source).time:
+            if not self.source(source).time:
                 if self._is_unique(source, list(by)):
                     continue
                 if self.time and not self._untimed:
@@ -182,7 +182,7 @@ class Reach:
 
     def own_events(self, by: Sequence[Field]) -> Iterator[Events]:
         """The earlier rows of the set's own source that agree with a row in some fields."""
-        if self.time and not self._source(self.own).keys_of and all(self.can_serve(self.own, f.source) for f in by):
+        if self.time and not self.source(self.own).keys_of and all(self.can_serve(self.own, f.source) for f in by):
             keys = {each.candidate for each in self._matchable if each.is_key}
             fields = [each for each in self._columns(self.own) if each.is_number and each.candidate not in keys]
             names = [each.column if each.source == self.own else each.candidate.stem for each in by]
@@ -190,9 +190,9 @@ class Reach:
 
     def can_serve(self, events: Key, read: Key) -> bool:
         """Whether events can read another source online, where those of a live source can read only untimed ones."""
-        return events == read or self._source(events).refresh != "live" or not self._source(read).time
+        return events == read or self.source(events).refresh != "live" or not self.source(read).time
 
-    def _source(self, key: Key) -> SourceSettings:
+    def source(self, key: Key) -> SourceSettings:
         return self.job.graph.source(key)
 
     def _find(self, reference: str, sources: Sequence[Key]) -> tuple[str, str | None]:
@@ -209,7 +209,7 @@ class Reach:
 
     def _own_fields(self, known: Collection[str | None]) -> tuple[list[Field], list[Field], list[Field]]:
         """The row's columns that features may be made of, that history may be matched by, and that may come late."""
-        graph, settings, source = self.job.graph, self.layout.settings, self._source(self.own)
+        graph, settings, source = self.job.graph, self.layout.settings, self.source(self.own)
 
         def behind(references: Sequence[str | None]) -> set[str]:
             links = [self.layout.link(each) for each in references if each]
@@ -260,15 +260,14 @@ class Reach:
         for field, foretold in zip(late, np.transpose(shares), strict=True):
             if foretold.max() > 0.5:
                 by = list(groups)[foretold.argmax()]
-                names, column = [each.column for each in by], field.candidate
-                words = f"the {field.column} of the last row with the same {' and '.join(names)}"
-                settings = {"transform": "aggregate", "input": column.name, "by": names, "agg": "last"}
-                last = replace(field, candidate=self.namer.feature(f"last_{field.column}", words, [], **settings))
+                settings = {"input": field.candidate.name, "by": [each.column for each in by], "agg": "last"}
+                feature = self.namer.feature(f"last_{field.column}", [], transform="aggregate", **settings)
+                last = replace(field, candidate=feature)
                 self.values[last], found[last] = self.values[field], by
         return found
 
     def _columns(self, source: Key) -> list[Field]:
-        settings, snapshot = self._source(source), self.job.snapshot_of(source)
+        settings, snapshot = self.source(source), self.job.snapshot_of(source)
         roles = (*settings.id, settings.available, settings.valid_to, settings.deleted)
         skipped = {fold(name) for name in roles if name} - {fold(name or "") for name in (settings.time, *settings.key)}
         return [
@@ -291,7 +290,7 @@ class Reach:
         for source in self._others:
             theirs = {fold(name): name for name in self.job.snapshot_of(source).columns}
             ours = {fold(each.column): each for each in reversed(self._matchable) if each.source != source}
-            for key in (self._source(source).key, self._source(self.own).key):
+            for key in (self.source(source).key, self.source(self.own).key):
                 if key and all(fold(name) in ours and fold(name) in theirs for name in key):
                     yield source, {theirs[fold(name)]: ours[fold(name)] for name in key}
                     break
@@ -300,10 +299,10 @@ class Reach:
         """The columns of the sources that hold one row, or one at a time, for some of `fields`."""
         found, names = [], {fold(each.column) for each in fields}
         for source in self._others:
-            settings = self._source(source)
+            settings = self.source(source)
             key = set(map(fold, settings.key))
             # Events that share a key are siblings, and say nothing of each other.
-            is_sibling = rows != self.own and key == set(map(fold, self._source(rows).key))
+            is_sibling = rows != self.own and key == set(map(fold, self.source(rows).key))
             if source == rows or not key or not key <= names or is_sibling or not self._can_look_up(source):
                 continue
             # The newest value of a column that the rows have too is seldom more than a stale copy of theirs.
@@ -319,17 +318,16 @@ class Reach:
         return found
 
     def _can_look_up(self, source: Key) -> bool:
-        settings = self._source(source)
+        settings = self.source(source)
         if settings.time:  # a lookup of the label's source can find the very event that the label counts
             return source not in self.label_sources
         return bool(settings.key) and self._is_unique(source, settings.key)
 
     def _lookup(self, field: Field, by: dict[str, Field] | None = None) -> Field:
-        source, reads = field.source.name, [each.candidate for each in (by or {}).values()]
-        words = f"the {'latest ' * bool(self._source(field.source).time)}{field.column} in {source}"
+        stem, reads = f"{field.source.name}_{field.column}", [each.candidate for each in (by or {}).values()]
         matching = {name: each.candidate.stem for name, each in by.items()} if by else None
         settings = {"transform": "lookup", "input": field.candidate.name, "by": matching}
-        return replace(field, candidate=self.namer.feature(f"{source}_{field.column}", words, reads, **settings))
+        return replace(field, candidate=self.namer.feature(stem, reads, self.source(field.source), **settings))
 
     def _is_unique(self, source: Key, names: Sequence[str]) -> bool:
         """By a sample, if the source is large. Should that miss a repeat, the lookup is refused when it is tried."""
@@ -344,7 +342,7 @@ class Reach:
         self, source: Key, by: dict[str, Field], fields: list[Field], keys: Sequence[Field] = ()
     ) -> Iterator[Events]:
         """Nothing if no row has an event. `keys` stand for the names in `by`, if those are not all the source's own."""
-        settings, (binder, engine) = self._source(source), self._open(source)
+        settings, (binder, engine) = self.source(source), self._open(source)
         theirs = [(each.source, each.column) for each in keys] or [(source, name) for name in by]
         theirs += [(source, name) for name in (settings.time, settings.available or settings.time) if name]
         columns = {str(at): binder.source_column(*each) for at, each in enumerate(theirs)}

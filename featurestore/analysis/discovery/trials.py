@@ -15,7 +15,7 @@ from featurestore.analysis.refits import TrainRows
 from featurestore.build.apply import apply
 from featurestore.build.fitting import Fold
 from featurestore.build.job import Job
-from featurestore.build.ranking.columns import Codes, floats, is_number
+from featurestore.build.ranking.columns import Codes, floats, is_number, mean_ranks
 from featurestore.build.register import register
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.objects import Feature, TrainingSet
@@ -100,6 +100,5 @@ def ranks(columns: Floats) -> Ranks:
     result = np.full(columns.shape, MISSING, np.uint8)
     for values, ranked in zip(columns, result, strict=True):
         known = ~np.isnan(values)
-        _, places, counts = np.unique(values[known], return_inverse=True, return_counts=True)
-        ranked[known] = ((np.cumsum(counts) - counts / 2) * MISSING / max(len(places), 1)).astype(np.uint8)[places]
+        ranked[known] = (mean_ranks(values[known]) - 0.5) * MISSING / max(known.sum(), 1)
     return result

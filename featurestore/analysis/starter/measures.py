@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from featurestore.build.job import start_job
 from featurestore.build.ranking.association import Contingency
+from featurestore.build.ranking.columns import mean_ranks, sample
 from featurestore.definitions.reading import ReadOptions
 from featurestore.engine.answers import answer
 from featurestore.engine.frame import Frame
@@ -22,7 +23,6 @@ from featurestore.engine.keys import group_numbers
 from featurestore.engine.rows import Rows
 from featurestore.errors import DataError
 from featurestore.expr import NUMERIC, Column, Type, call, column
-from featurestore.expr.arrow import Floats
 from featurestore.names import ColumnNames
 from featurestore.settings import Settings
 from featurestore.sources.columns import arrow_of, column_of, frame_columns
@@ -135,14 +135,15 @@ def _labelled(rows: Rows, name: str, label: Column) -> Rows:
 def _measure(rows: Rows, columns: Mapping[str, Column], reading: Mapping[str, Any]) -> Iterator[Measures]:
     needs = {name: _needs(each) for name, each in columns.items()}
     answers = iter(answer([need for each in needs.values() for need in each.values()], rows))
-    sample = _sample(rows, min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(columns))).collect(columns)
+    every = np.ones(len(rows), bool) if rows.mask is None else rows.mask
+    some = replace(rows, mask=sample(every, min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(columns)), 1)).collect(columns)
     for name, each in columns.items():
         found = {measure: next(answers) for measure in needs[name]}
         if each.type == "list":
             found["distinct"] = found["distinct"].drop_null().num_rows
         remarks = {"doubt": reading["doubts"].get(name), "note": reading["notes"].get(name)}
         # A copy, since a large sample is mapped from a file that is about to be removed.
-        values = pa.chunked_array([pa.concat_arrays(sample[name].chunks)])
+        values = pa.chunked_array([pa.concat_arrays(some[name].chunks)])
         yield Measures(name, each.type, len(rows), sample=values, **found, **remarks)
 
 
@@ -151,18 +152,6 @@ def _needs(of: Column) -> dict[str, Need]:
         return {"known": Stat("count", of), "distinct": Grouped({"item": of}, {}, MOST_ITEMS + 1)}
     counts: dict[str, Need] = {"known": Stat("count", of), "distinct": Stat("count_distinct", of)}
     return counts if of.type == "string" else counts | {"least": Stat("min", of), "greatest": Stat("max", of)}
-
-
-def _sample(rows: Rows, most: int) -> Rows:
-    if len(rows) <= most:
-        return rows
-    chosen = np.zeros(len(rows), bool)
-    chosen[np.random.default_rng(0).choice(len(rows), most, replace=False)] = True
-    if rows.mask is None:
-        return replace(rows, mask=chosen)
-    mask = rows.mask.copy()
-    mask[rows.mask] = chosen
-    return replace(rows, mask=mask)
 
 
 FEW_CATEGORIES = 15
@@ -246,10 +235,4 @@ def _rank_correlation(column: Measures, label: Measures) -> float:
     ]
     if len(pairs[0]) < 2 * FEW_VALUES or any(each.min() == each.max() for each in pairs):
         return 0.0
-    return float(np.corrcoef(_ranks(pairs[0]), _ranks(pairs[1]))[0, 1])
-
-
-def _ranks(values: Floats) -> Floats:
-    """Equal values share the mean of their ranks. SciPy's takes longer to import than a small file does to read."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[places])
+    return float(np.corrcoef(*map(mean_ranks, pairs))[0, 1])

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import re
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +18,7 @@ from featurestore.analysis.starter.measures import (
 )
 from featurestore.analysis.starter.relations import Table, relate
 from featurestore.analysis.starter.treatments import IDENTIFIER, Names, Section, Treatments, is_reserved, objection
+from featurestore.analysis.yaml_text import comment, entry, flow
 from featurestore.definitions.loading import parse_yaml
 from featurestore.definitions.reading import ReadOptions
 from featurestore.definitions.validation import dump, validate
@@ -199,50 +198,3 @@ class _Writer:
             return
         has_few_values = label.type in ("string", "bool", "int") and label.distinct <= FEW_CATEGORIES
         yield f"    split: {{method: random, test: 0.2{', stratify: true' * has_few_values}}}"
-
-
-WIDTH = 116
-
-
-def flow(value: Any, space: str = " ") -> str:
-    """A value on one line, with `space` after each comma."""
-    match value:
-        case Mapping():
-            return "{" + f",{space}".join(f"{flow(key)}: {flow(item, space)}" for key, item in value.items()) + "}"
-        case list():
-            return "[" + f",{space}".join(flow(item, space) for item in value) + "]"
-        case str():
-            return _text(value)
-    return str(value).lower()
-
-
-def entry(name: str, value: Any, indent: str) -> list[str]:
-    """The lines of `name: value`, which break only after a comma."""
-    first, *pieces = flow(value, "\n").split("\n")
-    lines = [f"{indent}{flow(name)}: {first}"]
-    for piece in pieces:
-        if len(lines[-1]) + len(piece) < WIDTH:
-            lines[-1] += f" {piece}"
-        else:
-            lines.append(f"{indent}    {piece}")
-    return lines
-
-
-def comment(text: str, indent: str = "") -> list[str]:
-    """The lines of a comment."""
-    return textwrap.wrap(
-        _visible(text), WIDTH, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}#   ", break_on_hyphens=False
-    )
-
-
-def _text(text: str) -> str:
-    if re.fullmatch(r"(\.\./|/)*[^\W\d_][\w./-]*", text) and text.lower() not in ("true", "false", "null"):
-        return text
-    if text.isprintable():
-        return "'" + text.replace("'", "''") + "'"
-    return '"' + _visible(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
-
-
-def _visible(text: str) -> str:
-    """Python's escapes are also YAML's."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -47,6 +47,24 @@ def codes(values: pa.ChunkedArray) -> Codes:
     return (np.cumsum(np.bincount(places) > 0) - 1)[places]
 
 
+def commonest_codes(values: pa.ChunkedArray, count: int) -> Codes:
+    """A code for each of the `count` commonest values, from 0, and one more for all the rest."""
+    found = codes(values)
+    return np.asarray(np.argsort(np.argsort(-np.bincount(found), kind="stable"))[found].clip(max=count))
+
+
+def quantile_bins(numbers: pa.ChunkedArray, count: int) -> Codes:
+    """A code for each of `count` bins that hold about equally many values, and one more for NULL."""
+    x = floats(numbers)
+    return np.where(np.isnan(x), count, np.searchsorted(np.nanquantile(x, np.arange(1, count) / count), x))
+
+
+def mean_ranks(values: Floats) -> Floats:
+    """Ranks from 1, where equal values share their mean. SciPy's takes longer to import than a small file to read."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[places])
+
+
 def count_distinct(numbers: pa.ChunkedArray) -> int:
     """NULL is not counted."""
     pieces = [*map(known_numbers, numbers.chunks)]

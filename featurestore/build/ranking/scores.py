@@ -15,7 +15,16 @@ from scipy import special
 
 from featurestore import limits
 from featurestore.build.ranking.association import Contingency, information
-from featurestore.build.ranking.columns import MOST_CLASSES, Codes, codes, correlations, floats, is_number, standardized
+from featurestore.build.ranking.columns import (
+    MOST_CLASSES,
+    Codes,
+    codes,
+    correlations,
+    floats,
+    is_number,
+    quantile_bins,
+    standardized,
+)
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import Floats
 from featurestore.transforms.fitting import quietly
@@ -108,10 +117,7 @@ def cramers_v(values: pa.ChunkedArray, discrete: bool, label: Label) -> Found:
 
 
 def _binned(values: pa.ChunkedArray) -> Codes:
-    if (distinct := codes(values)).max() < MOST_CLASSES:
-        return distinct
-    x = floats(values)
-    return np.where(np.isnan(x), _BINS, np.searchsorted(np.nanquantile(x, np.arange(1, _BINS) / _BINS), x))
+    return distinct if (distinct := codes(values)).max() < MOST_CLASSES else quantile_bins(values, _BINS)
 
 
 def _independence(x: Codes, y: Codes) -> tuple[np.float64, float, int]:

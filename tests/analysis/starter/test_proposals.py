@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from featurestore import FeatureStore
-from featurestore.analysis.starter.proposal import comment, entry
+from featurestore.analysis.yaml_text import comment, entry
 from featurestore.errors import DataError, FeatureStoreError
 
 ROWS = 200
