@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -83,9 +84,16 @@ WORKLOADS = {
 def main(names: tuple[str, ...], repeats: int, scale: float, page_only: bool) -> None:
     """Time some workloads, or all, beside their peers, and rewrite docs/performance.md."""
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    failed = []
     for name in () if page_only else names or WORKLOADS:
         print(name, file=sys.stderr)
-        results[name] = WORKLOADS[name](Options(repeats, scale))
+        try:
+            results[name] = WORKLOADS[name](Options(repeats, scale))
+        except Exception:  # an hour's other workloads should not be lost with it
+            traceback.print_exc()
+            results.pop(name, None)
+            failed.append(name)
+            continue
         if scale != 1:
             print(json.dumps(results[name], indent=1))
             continue
@@ -93,6 +101,8 @@ def main(names: tuple[str, ...], repeats: int, scale: float, page_only: bool) ->
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     if scale == 1:
         page.write(results)
+    if failed:
+        raise click.ClickException(f"these workloads failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -100,7 +100,9 @@ class Materializer:
         slots = self._slots(plan)
         if settings.resample:
             fitted.engine.check_fits_on_driver("`resample`", sum(fitted.rows.values()) * len(slots))
-        self._write(self._reuse(slots), plan)
+        with self._job.resources.budget.start(save_plan, plan, self._job.staging) as saving:
+            self._write(self._reuse(slots), plan)
+            saved = saving.result()
         for name in plan.label:
             if count := self._table.columns[name].nulls:
                 raise null_refusal("label", name, count, settings.where)
@@ -111,7 +113,7 @@ class Materializer:
         if settings.resample:
             progress("Resampling", 0, 0)
             slots = self._resample(slots, plan, rows)
-        return self._manifest(plan, slots, rows), plan
+        return self._manifest(*saved, slots, rows), plan
 
     def _slots(self, plan: Plan) -> list[_Slot]:
         steps = self._fitted.planner
@@ -203,7 +205,7 @@ class Materializer:
         rows["train"] += resampled.num_rows - table.num_rows
         return slots
 
-    def _manifest(self, plan: Plan, slots: list[_Slot], rows: dict[str, int]) -> Manifest:
+    def _manifest(self, plan: StoredFile, parameters: Files, slots: list[_Slot], rows: dict[str, int]) -> Manifest:
         job, graph = self._job, self._job.graph
 
         def pin(key: Key) -> Pin:
@@ -211,7 +213,6 @@ class Materializer:
 
         features = [key for key in self._keys if key.kind == "feature"]
         sources = [key for key in self._keys if key.kind == "source"]
-        plan_file, parameters = save_plan(plan, job.staging)
         return Manifest(
             revision=REVISION,
             id=self._id,
@@ -228,7 +229,7 @@ class Materializer:
             row_changes=self._row_changes,
             rows=rows,
             choices=dict(self._fitted.choices),
-            plan=plan_file,
+            plan=plan,
             parameters=parameters,
             groups=tuple(self._table.groups),
             pieces=self._table.pieces,

@@ -278,10 +278,11 @@ class _GroupWriter:
         extra = {f"#{id}": behind[id] if id in self._at_hand else local.is_missing(behind[id]) for id in watched}
         extra |= {EMPTY + id: local.finds_nothing(id) for id in self._joins}
         self._rows = local.rows(columns.values(), mask)
-        self._program = self._rows.program({**{f".{name}": column for name, column in columns.items()}, **extra})
+        outputs = {**{f".{name}": column for name, column in columns.items()}, **extra}
+        self._program = cache(partial(self._rows.program, outputs))  # planned while other groups are being written
 
     def write(self, task: _Task, report: Callable[[int], None]) -> list[StoredPiece]:
-        batches = chain.from_iterable(map(partial(self._rows.batches, self._program), task.parts))
+        batches = chain.from_iterable(map(partial(self._rows.batches, self._program()), task.parts))
         streams = _cut(batches, [piece.rows for piece in task.planned])
         return [self._write(piece, stream, report) for piece, stream in zip(task.planned, streams, strict=True)]
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurestore.engine.frame import BATCH_ROWS
-from featurestore.engine.keys import Groups, SortedCodes, first_of_each, group_numbers, ordinals
+from featurestore.engine.keys import Groups, SortedCodes, first_of_each, group_numbers, ordinals, take_rising
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.statistics import MomentSums, interpolate
@@ -140,7 +140,7 @@ def _by_item(table: pa.Table, keys: Sequence[str]) -> pa.Table:
 
 def _as_table(groups: Groups, states: Mapping[str, Any], most: int | None) -> pa.Table:
     keys = {f"key{number}": values[:most] for number, values in enumerate(groups.keys)}
-    return pa.table(keys | {name: values.take(groups.filled[:most]) for name, values in states.items()})
+    return pa.table(keys | {name: take_rising(values, groups.filled[:most]) for name, values in states.items()})
 
 
 def _states_of(table: pa.Table, name: str) -> dict[str, pa.Array]:

@@ -1,20 +1,22 @@
 """Keys as whole numbers, so that NumPy can group and sort rows. `expr.keys` says which keys are equal."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Self
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.expr.arrow import HIGHEST, Ints, Mask, blocks, empty, flags, masked, slots, whole
+from featurestore.expr.arrow import HIGHEST, Ints, Mask, blocks, empty, masked, slots
 from featurestore.expr.keys import comparable
 from featurestore.threads import ONE_THREAD, ThreadBudget
 
-_ROWS_WORTH_THREADS = 2**18
+_ROWS_WORTH_RANGES = 2**18
 _SAMPLE_STEP = 256
-_MOST_RANGES = 8  # each costs a pass over the column
+_RANGES = 32
 
 
 def group_numbers(columns: Iterable[pa.ChunkedArray]) -> Ints:
@@ -53,13 +55,21 @@ class SortedCodes(NamedTuple):
         elif column.type == pa.int64() and (span := _short_span(column)):
             positions = (pc.subtract(chunk, span.start) for chunk in column.chunks)
             values = pa.array(np.arange(len(span)) + span.start)
-        elif pivots := _pivots(column := comparable(column), budget.count):
-            return cls._by_range(column, pivots, budget)
+        elif _has_many_values(column := comparable(column)):
+            return cls._by_range(column, budget)
         else:
-            chunks = pc.dictionary_encode(column).chunks
-            ranks, values = _sorted(chunks[-1].dictionary)
-            positions = (ranks.take(chunk.indices) for chunk in chunks)
-        codes, start = empty(len(column), np.int32), 0
+            return cls._hashed(column)
+        return cls._joined(positions, values, len(column))
+
+    @classmethod
+    def _hashed(cls, column: pa.ChunkedArray) -> Self:
+        chunks = pc.dictionary_encode(column).chunks
+        ranks, values = _sorted(chunks[-1].dictionary if chunks else pa.array([], column.type))
+        return cls._joined((ranks.take(chunk.indices) for chunk in chunks), values, len(column))
+
+    @classmethod
+    def _joined(cls, positions: Iterable[pa.Array], values: pa.Array, rows: int) -> Self:
+        codes, start = empty(rows, np.int32), 0
         for chunk in positions:
             codes[start : (start := start + len(chunk))] = slots(
                 chunk.fill_null(len(values)) if chunk.null_count else chunk
@@ -72,27 +82,60 @@ class SortedCodes(NamedTuple):
         return pa.DictionaryArray.from_arrays(codes, self.values[:-1], safe=False)
 
     @classmethod
-    def _by_range(cls, column: pa.ChunkedArray, pivots: list[pa.Scalar], budget: ThreadBudget) -> Self:
-        """A thread hashes and sorts the values between each two pivots, so the results need only be put end to end."""
-        ranges = np.zeros(len(column), np.int8)
-        for pivot in pivots:
-            ranges += flags(whole(pc.greater_equal(column, pivot).fill_null(True)))
-        members = [ranges == number for number in range(len(pivots) + 1)]
-        found = budget.map(lambda rows: cls.of(column.filter(rows)), members)
-        codes, values = empty(len(column), np.int32), list[pa.Array]()
-        for rows, each in zip(members, found, strict=True):
-            codes[np.flatnonzero(rows)] = each.codes + sum(map(len, values))
-            values.append(each.values[:-1])
-        return cls(codes, pa.concat_arrays([*values, pa.nulls(1, column.type)]))
+    def _by_range(cls, column: pa.ChunkedArray, budget: ThreadBudget) -> Self:
+        """Cut the values into ranges, each of which is hashed and sorted within the processor's cache."""
+        rough = _rough_order(column, budget)
+        sample = np.sort(rough(_sample(column).drop_null()))
+        pivots = sample[np.arange(1, _RANGES) * len(sample) // _RANGES]
+
+        def cut(chunk: pa.Array) -> tuple[Ints, list[pa.Array]]:
+            places, ranges = rough(chunk), np.zeros(len(chunk), np.int8)
+            for pivot in pivots:
+                ranges += (places > pivot).view(np.int8)
+            order, ends = np.argsort(ranges, kind="stable"), np.bincount(ranges, minlength=_RANGES).cumsum()
+            ordered = chunk.take(order)
+            return pc.inverse_permutation(order, output_type=pa.int32()), [
+                ordered[a:b] for a, b in pairwise([0, *ends])
+            ]
+
+        ways_back, pieces = zip(*budget.map(cut, column.chunks), strict=True)
+        found = budget.map(lambda each: cls._hashed(pa.chunked_array(each)), zip(*pieces, strict=True))
+        values, positions = list[pa.Array](), [list[pa.Array]() for _ in pieces]
+        for number, (codes, words) in enumerate(found):
+            start, shifted = 0, masked(codes + sum(map(len, values)), codes < len(words) - 1)
+            for own, of_chunk in zip(positions, pieces, strict=True):
+                own.append(shifted[start : (start := start + len(of_chunk[number]))])
+            values.append(words[:-1])
+        in_order = (pa.concat_arrays(own).take(back) for own, back in zip(positions, ways_back, strict=True))
+        return cls._joined(in_order, pa.concat_arrays(values), len(column))
 
 
-def _pivots(column: pa.ChunkedArray, threads: int) -> list[pa.Scalar]:
-    """Values that cut a long column of many distinct values into a range for each thread. Other columns get none."""
-    if threads == 1 or len(column) < _ROWS_WORTH_THREADS:
-        return []
-    sample = pa.concat_arrays([chunk[::_SAMPLE_STEP] for chunk in column.chunks])
-    distinct, count = sample.unique().drop_null().sort(), min(threads, _MOST_RANGES)
-    return [distinct[len(distinct) * at // count] for at in range(1, count)] if 2 * len(distinct) > len(sample) else []
+def _sample(column: pa.ChunkedArray) -> pa.Array:
+    return pa.concat_arrays([chunk[::_SAMPLE_STEP] for chunk in column.chunks])
+
+
+def _has_many_values(column: pa.ChunkedArray) -> bool:
+    """Whether a long column of texts or numbers has so many distinct values that a hash table of them would be slow."""
+    if len(column) < _ROWS_WORTH_RANGES or column.type not in (pa.string(), pa.int64(), pa.float64()):
+        return False
+    return 2 * pc.count_distinct(sample := _sample(column)).as_py() > len(sample) > 0
+
+
+def _rough_order(column: pa.ChunkedArray, budget: ThreadBudget) -> Callable[[pa.Array], NDArray[Any]]:
+    """Turns values of the column into numbers that never sort against them, but may tie. A NULL may get any."""
+    if column.type != pa.string():
+        return slots
+    ends = [
+        end.as_py().encode() for each in budget.map(pc.min_max, column.chunks) for end in each.values() if end.is_valid
+    ]
+    shared = len(os.path.commonprefix(ends))  # noqa: RUF071  # these are no paths
+
+    def next_eight_bytes(texts: pa.Array) -> NDArray[np.uint64]:
+        heads = pc.binary_slice(texts.fill_null("").view(pa.binary()), shared, shared + 8)
+        padded = pc.ascii_rpad(heads.view(pa.string()), 8, "\0")
+        return np.frombuffer(padded.buffers()[2] or b"", ">u8", len(texts)).astype(np.uint64)
+
+    return next_eight_bytes
 
 
 def _short_span(integers: pa.ChunkedArray) -> range | None:
@@ -149,13 +192,18 @@ class Groups:
         self.keys: list[pa.Array] = []
         for (_, values), old_cells in zip(reversed(keys), reversed(kept), strict=True):
             cells, positions = np.divmod(cells if old_cells is None else old_cells[cells], len(values))
-            self.keys.insert(0, values.take(positions))
+            self.keys.insert(0, values.take(positions) if len(keys) > 1 else take_rising(values, positions))
 
     def _drop_empty_cells(self) -> Ints:
         """Renumber the cells, and give the old number of each."""
         old_cells, self.cell = np.unique(self.cell, return_inverse=True)
         self.size = len(old_cells)
         return old_cells
+
+
+def take_rising(values: Any, positions: Ints) -> Any:
+    """`values.take(positions)`, for positions that rise. It needs no copy if they leave no gap."""
+    return values[: len(positions)] if len(positions) and positions[-1] < len(positions) else values.take(positions)
 
 
 def ordinals(values: pa.Array) -> tuple[Ints, Callable[[Ints], pa.Array]]:

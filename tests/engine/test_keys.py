@@ -36,7 +36,7 @@ def firsts(values):
 
 
 def test_every_numbering_of_keys_agrees_with_python(keys, resources, monkeypatch):
-    monkeypatch.setattr("featurestore.engine.keys._ROWS_WORTH_THREADS", 0)
+    monkeypatch.setattr("featurestore.engine.keys._ROWS_WORTH_RANGES", 0)
     monkeypatch.setattr("featurestore.engine.keys._SAMPLE_STEP", 15)
     whole = pa.array(keys)
     forms = [pa.chunked_array([whole[:7], whole[7:7], whole[7:]])]
@@ -48,10 +48,13 @@ def test_every_numbering_of_keys_agrees_with_python(keys, resources, monkeypatch
         assert firsts(as_text(column).to_pylist()) == firsts(keys)
 
 
-def test_threads_give_many_keys_their_sorted_places(resources, monkeypatch):
-    monkeypatch.setattr("featurestore.engine.keys._ROWS_WORTH_THREADS", 0)
-    words = [None if number % 9 == 0 else str(number) for number in np.random.default_rng(0).integers(5000, size=9000)]
-    places, values = SortedCodes.of(pa.chunked_array([words[:100], words[100:]]), resources.budget)
+@pytest.mark.parametrize(
+    "form", [str, "user-{:07}".format, lambda n: f"{'é' * (n % 7)}{n}", lambda n: n * 10**12 - 7, lambda n: -n / 3]
+)
+def test_many_keys_get_their_sorted_places_range_by_range(form, resources, monkeypatch):
+    monkeypatch.setattr("featurestore.engine.keys._ROWS_WORTH_RANGES", 0)
+    words = [None if n % 9 == 0 else form(n) for n in np.random.default_rng(0).integers(5000, size=9000).tolist()]
+    places, values = SortedCodes.of(pa.chunked_array([words[:100], [], words[100:]]), resources.budget)
     assert values.to_pylist() == [*sorted(set(words) - {None}), None]
     assert values.take(places).to_pylist() == words
 
