@@ -113,7 +113,7 @@ class Result(Shown, dict[str, Any]):
             return [*super().__dir__(), *self]
 
 
-class Definition(Result):
+class DefinitionSummary(Result):
     """One version of a source, a feature or a set, and what its authors say of it."""
 
     name: str
@@ -124,7 +124,7 @@ class Definition(Result):
     tags: list[str] | None
 
 
-class SourceSummary(Definition):
+class SourceSummary(DefinitionSummary):
     """A row of `list("sources")`."""
 
     location: str
@@ -132,7 +132,7 @@ class SourceSummary(Definition):
     time: str | None
 
 
-class FeatureSummary(Definition):
+class FeatureSummary(DefinitionSummary):
     """A row of `list("features")`."""
 
     transform: str
@@ -140,7 +140,7 @@ class FeatureSummary(Definition):
     allow_leak: bool
 
 
-class SetSummary(Definition):
+class SetSummary(DefinitionSummary):
     """A row of `list("sets")`. `builds` counts those of this version, and `aliases` has the build behind each."""
 
     source: str
@@ -162,7 +162,7 @@ class BuildSummary(Result):
     aliases: list[str]
 
 
-class VersionDetails(Definition):
+class VersionDetails(DefinitionSummary):
     """What `show` gives for a version.
 
     A set has `aliases`, and a source a `location` and its newest `snapshot`. A feature has its `fits`, and one

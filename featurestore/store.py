@@ -165,8 +165,7 @@ class FeatureStore:
         from featurestore.build.register import register
 
         vars(self).pop("_pushers", None)  # they know the sources as they were
-        retiring = [archive] if isinstance(archive, str) else [*archive]
-        done = register(self._backend, definitions, message, retiring, dry_run=dry_run, force=force)
+        done = register(self._backend, definitions, message, _several(archive), dry_run=dry_run, force=force)
         if not dry_run:
             return done
         from featurestore.audit.tracking.links import models_replaced
@@ -389,7 +388,7 @@ class FeatureStore:
         """
         from featurestore.build.register import archive
 
-        return Archival(archive(self._backend, name, message))
+        return archive(self._backend, name, message)
 
     def report(self, output: str | os.PathLike[str]) -> Path:
         """Write the whole store to `output`, as one HTML page that works offline.
@@ -479,7 +478,7 @@ class FeatureStore:
 
         def run() -> Analysis:
             subject = find_source(self._backend, _as_text(reference)) or self.fetch(reference)
-            return profile(self._backend, subject, view, [columns] if isinstance(columns, str) else columns, label)
+            return profile(self._backend, subject, view, _several(columns), label)
 
         return published(self._backend, plot, run)
 
@@ -536,14 +535,8 @@ class FeatureStore:
         from featurestore.analysis.scoring import Scoring
 
         self._check_output(output)
-        ks = [*map(int, k if isinstance(k, Iterable) else [k])]
-        metrics = [metric] if isinstance(metric, str) else [*(metric or ())]
-        backend, scoring = self._backend, Scoring(model, ks, folds, shuffle, metrics, sample, seed, repeats)
-        names = [
-            name
-            for given in references
-            for name in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
-        ]
+        scoring = Scoring(model, [*map(int, _several(k))], folds, shuffle, _several(metric), sample, seed, repeats)
+        backend, names = self._backend, [name for given in references for name in _several(given)]
         done = published(backend, plot, lambda: compare(backend, [*map(self.fetch, names)], scoring, output))
         return cast("Comparison", done)
 
@@ -574,8 +567,8 @@ class FeatureStore:
         from featurestore.analysis.result import published
 
         self._check_output(output)
-        known, exclude = ([names] if isinstance(names, str) else [*names] for names in (known, exclude))
-        backend, options = self._backend, Options(budget, max, sample, seed, known, exclude, untimed)
+        options = Options(budget, max, sample, seed, _several(known), _several(exclude), untimed)
+        backend = self._backend
         done = published(backend, plot, lambda: discover(backend, self.fetch(training_set), options, output))
         return cast("Discovery", done)
 
@@ -675,16 +668,10 @@ class FeatureStore:
         Example: `store.promote(store.build("churn").build, "prod")`
         """
         from featurestore.deployment.online.publish import moving_alias
-        from featurestore.storage.promotion import promote, remove_alias, roll_back
+        from featurestore.storage.promotion import move_alias
 
-        if (alias is not None) + back + remove != 1:
-            raise DefinitionError("`promote` takes exactly one of an alias (--as prod), --back and --remove.")
-        if remove:
-            return remove_alias(self._backend, _as_text(reference), message)
-        with moving_alias(self._backend) as prepare:
-            if alias is None:
-                return roll_back(self._backend, _as_text(reference), message, prepare)
-            return promote(self._backend, self._find(reference), alias, message, prepare)
+        reference = self._resolve(reference)
+        return move_alias(self._backend, reference, alias, message, moving_alias, back=back, remove=remove)
 
     def publish(self, reference: Reference, at: datetime | str | None = None, *, force: bool = False) -> Publication:
         """Write the history of a set's live and aliased builds, as of `at` or now, to the online store.
@@ -808,9 +795,8 @@ class FeatureStore:
         from featurestore.storage.gc import collect
         from featurestore.storage.retention import Retention
 
-        builds = [delete] if isinstance(delete, str) else delete
         models, retention = partial(models_of, self._backend), Retention(keep_last, older_than)
-        return collect(self._logged, builds, models, message, retention, force=force, dry_run=dry_run)
+        return collect(self._logged, _several(delete), models, message, retention, force=force, dry_run=dry_run)
 
     def erase(self, source: str, key: object, *, message: str = "", dry_run: bool = False) -> Erasure:
         """Remove one entity's rows from all that the store holds of a source, and from its later snapshots.
@@ -866,7 +852,7 @@ class Draft(FeatureStore):
     """
 
     publish, promote, log_model, link = map(_refused, ("publish", "promote", "log_model", "link"))
-    push, sync, gc, erase = map(_refused, ("push", "sync", "gc", "erase"))
+    push, consume, sync, gc, erase = map(_refused, ("push", "consume", "sync", "gc", "erase"))
 
     def __init__(self, parent: FeatureStore) -> None:
         from featurestore.storage.draft import DraftBackend
@@ -909,6 +895,13 @@ class Draft(FeatureStore):
     def close(self) -> None:
         """End the draft, and free all that was not committed."""
         self._draft.close()
+
+
+def _several(given: Any) -> list[Any]:
+    """An argument that takes several values may be given one, or None."""
+    if given is None:
+        return []
+    return [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _as_text(reference: Reference) -> str:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from featurestore.build.job import Job
-from featurestore.definitions.linker import Name
-from featurestore.definitions.version import Head, Key
+from featurestore.definitions.version import Head, Key, Name
 from featurestore.errors import FeatureStoreError
 from featurestore.hashing import content_hash
 from featurestore.storage.locations import find_source

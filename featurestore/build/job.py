@@ -36,7 +36,7 @@ from featurestore.storage.erasures import Erasures
 from featurestore.storage.files import CollectedError, Staging, StoredFile, leave_mark
 from featurestore.storage.locations import code_folders, find_source
 from featurestore.storage.manifest import REVISION, Manifest, Snapshot
-from featurestore.storage.registry.events import Signature
+from featurestore.storage.registry.events import Authorship
 from featurestore.storage.registry.ingests import Ingest, Ingests
 from featurestore.threads import Pending
 
@@ -103,7 +103,7 @@ class Job:
         return Erasures(self.backend)
 
     @cached_property
-    def signature(self) -> Pending[Signature]:
+    def signature(self) -> Pending[Authorship]:
         """Who is running the job. Git is asked in the background, from the first time that this is read."""
         return self.staging.waiting.start(sign)
 

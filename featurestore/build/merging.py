@@ -12,9 +12,8 @@ from typing import Any
 from filelock import FileLock
 
 from featurestore.definitions.feature import FeatureSettings
-from featurestore.definitions.linker import Name
 from featurestore.definitions.objects import Definition
-from featurestore.definitions.version import Head, reads_files
+from featurestore.definitions.version import Head, Name, reads_files
 from featurestore.errors import DefinitionError, about, counted
 from featurestore.hashing import content_hash
 from featurestore.storage.backend import Backend, write_whole

@@ -10,18 +10,18 @@ from featurestore.build.absent_data import StandIns, note_snapshots
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.build.merging import Bases, Merge, where
 from featurestore.definitions.changes import differences, setting_changes
-from featurestore.definitions.linker import Linker, Name, Proposed, dependents
+from featurestore.definitions.linker import Linker, Proposed, dependents
 from featurestore.definitions.loading import Definitions, load
 from featurestore.definitions.objects import Definition, Recorded, Source
-from featurestore.definitions.version import Head, Key, Version, reads_files
+from featurestore.definitions.version import Head, Key, Name, Version, reads_files
 from featurestore.errors import DefinitionError, FeatureStoreError, about, listed
 from featurestore.expr.modules import find_code
-from featurestore.results import Change, Registration
+from featurestore.results import Archival, Change, Registration
 from featurestore.storage.backend import Backend, sign
 from featurestore.storage.locations import find_path, record_path, record_source, record_url
 from featurestore.storage.manifest import Snapshot
 from featurestore.storage.registry import Registry
-from featurestore.storage.registry.events import Event, Signature
+from featurestore.storage.registry.events import Authorship, Event
 from featurestore.storage.registry.versions import split_reference
 
 log = logging.getLogger("featurestore")
@@ -31,10 +31,18 @@ log = logging.getLogger("featurestore")
 def register(
     backend: Backend, given: Definitions, message: str, archive: Sequence[str], *, dry_run: bool, force: bool = False
 ) -> Registration:
+    """Register definitions and archive names, all or nothing. The arguments are those of `FeatureStore.register`."""
     with backend.session():
         definitions = load(given)
         with start_job(backend) as job:
             return register_in(job, definitions, message, archive, dry_run=dry_run, force=force)
+
+
+def archive(backend: Backend, reference: str, message: str) -> Archival:
+    """Retire one name, as a registration that defines nothing."""
+    with start_job(backend) as job:
+        (change,) = register_in(job, [], message, [reference]).changes
+    return Archival({name: getattr(change, name) for name in ("kind", "name", "hash", "version", "action")})
 
 
 def register_in(
@@ -49,10 +57,11 @@ def register_in(
     """As `register`, in a job that may have more to commit."""
     backend, definitions = job.backend, {(each.kind, each.name): each for each in given}
     registry, bases = backend.registry, Bases(backend.files.home)
-    retiring = {name_to_archive(registry, reference)[:2] for reference in archive}
+    retiring = {_name_to_archive(registry, reference)[:2] for reference in archive}
     if both := sorted(retiring & definitions.keys()):
         raise DefinitionError(f"{definitions[both[0]].subject} is both defined and to be archived. Remove one.")
-    signature = job.staging.waiting.start(sign, given[0].folder, {file for each in given for file in _files_of(each)})
+    folder, files = given[0].folder if given else None, {file for each in given for file in _files_of(each)}
+    signature = job.staging.waiting.start(sign, folder, files)
     # Sources can take minutes to read, so the work is done outside the lock, and again if another got in first.
     while True:
         seen = registry.events.last()
@@ -127,7 +136,7 @@ class _Proposal:
         for name in self._behind:
             outcomes.setdefault(name, _Outcome(heads[name], _same_version(heads[name], "behind"), is_ours=False))
         staying = [key for name, key in (self._current | linked).items() if name not in self._retiring]
-        retired = (_retire(job, heads[name], staying) for name in sorted(self._retiring & self._current.keys()))
+        retired = (_retire(job, heads[name], staying) for name in sorted(self._retiring))
         return [*outcomes.values(), *retired]
 
     def _link(self, snapshot_of: Callable[[Key], Snapshot]) -> dict[Name, Key]:
@@ -178,8 +187,17 @@ class _Proposal:
 
 
 def _retire(job: Job, head: Head, staying: Iterable[Key]) -> _Outcome:
-    key = head.version.key
-    refuse_if_needed(key, (each for each in staying if any(read[:2] == key[:2] for read in job.graph.closure([each]))))
+    """Archive a name, unless a definition that stays reads any version of it, since one may have been pinned."""
+    if head.archived:
+        return _Outcome(head, _same_version(head, "unchanged"), is_ours=True)
+    kind, name, _ = head.version.key
+    readers = (key for key in staying if any(read[:2] == (kind, name) for read in job.graph.closure([key])))
+    if needing := sorted(readers, key=lambda key: key.kind != "set"):
+        names = listed((f"{key.kind} '{key.name}'" for key in needing), most=10)
+        raise DefinitionError(
+            f"{kind} '{name}' is still needed by {names}. "
+            f"Change or archive those first, or change them and retire it at once with `register --archive`."
+        )
     return _Outcome(replace(head, archived=True), _same_version(head, "archived"), is_ours=True)
 
 
@@ -236,7 +254,7 @@ def _changed_inputs(before: Version, after: Version) -> list[str]:
     return sorted({link.key.name for link in after.links.values() if old.get(link.key[:2], link.key) != link.key})
 
 
-def _event(outcome: _Outcome, message: str, signature: Signature) -> Event:
+def _event(outcome: _Outcome, message: str, signature: Authorship) -> Event:
     head, change, location = outcome.head, outcome.change, outcome.head.location
     details = {
         "previous": change.previous,
@@ -268,45 +286,8 @@ def _files_of(definition: Definition) -> list[Path]:
     return files
 
 
-def archive(backend: Backend, reference: str, message: str = "") -> dict[str, Any]:
-    registry = backend.registry
-    named = name_to_archive(registry, reference)
-    signature, bases = sign(), Bases(backend.files.home)
-    with bases.locked():
-        with registry.transaction():
-            head = registry.versions.head(named)
-            fields: dict[str, Any] = {**head.version.key._asdict(), "version": head.version.number}
-            if not head.archived:
-                refuse_if_needed(named, _readers(registry, head))
-                registry.versions.set_archived(named, True)
-                registry.events.append([Event(**signature, action="archived", message=message, **fields)])
-        bases.save([replace(head, archived=True)], {})
-    return fields | {"action": "unchanged" if head.archived else "archived"}
-
-
-def name_to_archive(registry: Registry, reference: str) -> Key:
+def _name_to_archive(registry: Registry, reference: str) -> Key:
     named = registry.versions.find(reference).key
     if split_reference(reference)[1:] != (named.name, None):
         raise DefinitionError(f"a name is archived with all its versions. Write '{named.name}', not '{reference}'.")
     return named
-
-
-def refuse_if_needed(retiring: Key, readers: Iterable[Key]) -> None:
-    """`readers` are the definitions that stay current and read any version of it, since one may have been pinned."""
-    if needing := sorted(readers, key=lambda key: key.kind != "set"):
-        names = listed((f"{key.kind} '{key.name}'" for key in needing), most=10)
-        raise DefinitionError(
-            f"{retiring.kind} '{retiring.name}' is still needed by {names}. "
-            f"Change or archive those first, or change them and retire it at once with `register --archive`."
-        )
-
-
-def _readers(registry: Registry, head: Head) -> list[Key]:
-    kind, name, _ = head.version.key
-    versions = registry.versions
-    readers = {each.key for each in versions.downstream(version.key for version in versions.history(kind, name))}
-    return [
-        each.version.key
-        for each in versions.heads()
-        if not each.archived and each != head and each.version.key in readers
-    ]

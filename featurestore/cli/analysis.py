@@ -1,4 +1,4 @@
-"""`profile`, `rank`, `compare` and `embed`."""
+"""`profile`, `rank`, `compare`, `embed` and `discover`."""
 
 from __future__ import annotations
 

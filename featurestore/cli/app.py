@@ -1,4 +1,4 @@
-"""A progress bar that appears on a terminal once work has gone on for a moment."""
+"""What every command shares: the root group and its options, refusals, shell completion and the progress bar."""
 
 from __future__ import annotations
 

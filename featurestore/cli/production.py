@@ -1,4 +1,4 @@
-"""Running a store in production: `promote`, `publish`, `push`, `serve`, `skew` and `gc`."""
+"""Running a store in production: `promote`, `publish`, `push`, `serve`, `skew`, `gc` and `erase`."""
 
 import signal
 import sys
@@ -20,14 +20,14 @@ from featurestore.errors import counted, listed
 @click.option("--remove", is_flag=True, help="End the alias.")
 @click.option("-m", "--message", default="", help="Why, for the audit log.")
 @json_option
-def promote(reference: str, alias: str | None, back: bool, remove: bool, message: str, as_json: bool) -> None:
+def promote(as_json: bool, **options: Any) -> None:
     """Point an alias, such as fraud@prod, at a build.
 
     An alias works wherever a build's id does, and `gc` keeps its build.
 
     Example: featurestore promote 5f0c2a9e --as prod -m "Better recall"
     """
-    done = open_store().promote(reference, alias, back=back, remove=remove, message=message)
+    done = open_store().promote(**options)
     now = f"is build {done.build}" if done.build else "is removed"
     before = f" It was {done.previous}." if done.previous not in (None, done.build) else ""
     print_json(done) if as_json else print_line(safe(f"{done.set}@{done.alias} {now}.{before}"))
@@ -114,7 +114,7 @@ def push(
 )
 @click.option("--log", is_flag=True, help="Keep every answer, for `skew`.")
 @json_option
-def serve(reference: str, host: str, port: int, max_staleness: str | None, log: bool, as_json: bool) -> None:
+def serve(as_json: bool, **options: Any) -> None:
     """Serve a set's features over HTTP, and print the address.
 
     A set's name follows the live build, and an alias follows its promotions. Any other reference keeps to its build.
@@ -126,7 +126,7 @@ def serve(reference: str, host: str, port: int, max_staleness: str | None, log: 
         freeze()  # or a full collection, searching all that was loaded, would stall a request
         print_json({"url": url}) if as_json else print_line(safe(url))
 
-    open_store().serve(reference, host, port, max_staleness=max_staleness, log=log, ready=ready)
+    open_store().serve(**options, ready=ready)
 
 
 @main.command()

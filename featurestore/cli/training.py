@@ -100,16 +100,14 @@ def schema(as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="Where you and a colleague have both changed a definition, keep yours.")
 @click.option("-m", "--message", default="", help="Why, for the audit trail.")
 @json_option
-def register(
-    paths: tuple[str, ...], archive: tuple[str, ...], dry_run: bool, force: bool, message: str, as_json: bool
-) -> None:
+def register(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Validate and register definitions, all or nothing.
 
     Each PATH is a YAML file or a folder of them.
 
     Example: featurestore register features.yaml -m "Use the median"
     """
-    result = open_store().register(*paths, message=message, archive=archive, dry_run=dry_run, force=force)
+    result = open_store().register(*paths, **options)
     if as_json:
         return print_json(result)
     changed = [change for change in result.changes if change.action not in ("unchanged", "behind")]
@@ -130,7 +128,7 @@ def register(
     if result.models:
         say(f"Models trained on a version that this replaces: {listed(result.models, most=20)}.")
     unchanged = f"{len(result.changes) - len(changed):,} unchanged"
-    done = "Would register" if dry_run else "Registered"
+    done = "Would register" if result.dry_run else "Registered"
     return say(f"{done} {counted(len(changed), 'change')}; {unchanged}." if changed else f"Nothing to do; {unchanged}.")
 
 

@@ -45,7 +45,7 @@ class Run:
 
 
 class Binder:
-    """The columns known so far.
+    """Finds the typed column behind each reference, among the sources' columns and the features defined so far.
 
     `own` is the source whose rows are being described, if there is one. `acts_as` names another source, whose columns
     stand for those of `own` that have the same names.

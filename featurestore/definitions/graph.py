@@ -18,7 +18,7 @@ GRID_TIME = "at"
 
 
 class Graph:
-    """Each version's settings are parsed once, when they are first needed."""
+    """Some versions, by their keys. Each one's settings are parsed once, when they are first needed."""
 
     def __init__(self, versions: Iterable[Version] = ()) -> None:
         self._versions = {version.key: version for version in versions}

@@ -20,7 +20,10 @@ SOURCE = "#source"
 
 
 class SetLayout:
-    """Each method needs a binder that knows the features behind the references that it reads."""
+    """One version of a set, with its source and its split, and the columns that its references stand for.
+
+    A method that takes a binder needs one that knows the features behind the references that it reads.
+    """
 
     def __init__(self, graph: Graph, key: Key) -> None:
         self.key = key

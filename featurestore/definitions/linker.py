@@ -18,7 +18,7 @@ from featurestore.definitions.selectors import Selector
 from featurestore.definitions.sketch import sketch, sketch_all
 from featurestore.definitions.training_set import SetSettings
 from featurestore.definitions.validation import dump, validate
-from featurestore.definitions.version import KINDS, Key, Kind, Link, Version
+from featurestore.definitions.version import KINDS, Key, Kind, Link, Name, Version
 from featurestore.errors import DefinitionError, LeakError, about, listed, suggest
 from featurestore.expr.formula import Formula
 from featurestore.names import ColumnNames, fold
@@ -93,9 +93,6 @@ class Namespace:
         for end in range(len(name) - 1, 0, -1):
             if name[end] == "_" and name[:end] in self._features:
                 yield Reference(False, name[:end], name[end + 1 :], pin)
-
-
-Name = tuple[Kind, str]
 
 
 @dataclass(frozen=True)

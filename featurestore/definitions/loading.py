@@ -13,7 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from featurestore import limits
 from featurestore.definitions.objects import Definition, Feature, Source, TrainingSet
-from featurestore.definitions.validation import SettingError, Steps
+from featurestore.definitions.validation import SettingError, SettingPath
 from featurestore.errors import DefinitionError, listed, suggest
 
 
@@ -21,9 +21,9 @@ from featurestore.errors import DefinitionError, listed, suggest
 class Document:
     value: Any
     name: str
-    lines: dict[Steps, int]
+    lines: dict[SettingPath, int]
 
-    def place(self, steps: Steps) -> str:
+    def place(self, steps: SettingPath) -> str:
         """`file:line: ` for the key that `steps` lead to, or for the nearest above it."""
         known = (self.lines[steps[:length]] for length in range(len(steps), 0, -1) if steps[:length] in self.lines)
         return f"{self.name}:{next(known, 1)}: "
@@ -88,10 +88,10 @@ class _Size:
                 raise DefinitionError(f"{self.name} holds over {limit:,} {what} once its aliases are expanded.")
 
 
-def _index(root: Node, name: str, size: _Size) -> dict[Steps, int]:
+def _index(root: Node, name: str, size: _Size) -> dict[SettingPath, int]:
     """The line of each key. Aliases are followed, so that their expansion is measured before it is built."""
-    lines: dict[Steps, int] = {}
-    pending: list[tuple[Steps, Node]] = [((), root)]
+    lines: dict[SettingPath, int] = {}
+    pending: list[tuple[SettingPath, Node]] = [((), root)]
     while pending:
         steps, node = pending.pop()
         if len(steps) > limits.DEFINITION_DEPTH:

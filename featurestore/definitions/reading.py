@@ -11,7 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 from featurestore.expr.nodes import Type
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
-Marker = Annotated[str, BeforeValidator(lambda given: given.isoformat() if isinstance(given, date) else given)]
+# YAML reads an unquoted date as a date, which these settings take as the text that was written.
+DateOrText = Annotated[str, BeforeValidator(lambda given: given.isoformat() if isinstance(given, date) else given)]
 
 
 class ReadOptions(BaseModel):
@@ -31,7 +32,7 @@ class ReadOptions(BaseModel):
         description="The types of some columns, such as `{zip: string}`. "
         "`unix_s` and `unix_ms` are times, counted in seconds or milliseconds from 1970.",
     )
-    nulls: tuple[Marker, ...] | dict[str, tuple[Marker, ...]] = Field(
+    nulls: tuple[DateOrText, ...] | dict[str, tuple[DateOrText, ...]] = Field(
         default=(),
         description="More markers of a missing value: a list for every column, or a list for each of some columns. "
         "`{country: []}` says that `NA` is a real value of `country`.",

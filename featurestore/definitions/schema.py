@@ -13,17 +13,17 @@ from featurestore.definitions.source import Location, SourceSettings
 from featurestore.definitions.training_set import SetSettings
 from featurestore.transforms.catalogue import all_transforms
 
-Schema = dict[str, Any]
+JsonSchema = dict[str, Any]
 
 
-def definitions_schema() -> Schema:
+def definitions_schema() -> JsonSchema:
     """It covers the plug-ins that are installed. It allows more than `register` does, which has the last word."""
     transforms = all_transforms()
     models: list[type[BaseModel]] = [About, Guards, Location, Selector, SetSettings, SourceSettings]
     references, found = models_json_schema([(each, "validation") for each in [*models, *transforms.values()]])
     parts = {name: _with_shorthands(schema) for name, schema in found["$defs"].items()}
 
-    def settings(*models: type[BaseModel], **others: Schema) -> Schema:
+    def settings(*models: type[BaseModel], **others: JsonSchema) -> JsonSchema:
         schemas = [parts[references[model, "validation"]["$ref"].rpartition("/")[2]] for model in models]
         own = {name: each for schema in schemas for name, each in schema["properties"].items() if name != "data"}
         required = [name for schema in schemas for name in schema.get("required", ())]
@@ -54,10 +54,10 @@ def definitions_schema() -> Schema:
     }
 
 
-def _with_shorthands(model: Schema) -> Schema:
+def _with_shorthands(model: JsonSchema) -> JsonSchema:
     """A list or a group of settings may be written as one value, as in `key: id` and `split: none`."""
 
-    def widened(setting: Schema) -> Schema:
+    def widened(setting: JsonSchema) -> JsonSchema:
         forms = setting.get("anyOf", [setting])
         items = [form["items"] for form in forms if form.get("items")]
         is_compound = any("$ref" in form or form.get("type") == "array" for form in forms)

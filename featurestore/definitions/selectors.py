@@ -5,12 +5,12 @@ A definition keeps them as they were written. Its version holds the columns that
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from featurestore.definitions.source import Names, SourceSettings
-from featurestore.definitions.validation import StrictModel
+from featurestore.definitions.validation import StrictModel, as_list
 from featurestore.errors import DefinitionError, listed
 from featurestore.expr.nodes import TEMPORAL, Type
 from featurestore.names import ColumnNames, fold
@@ -25,16 +25,12 @@ _TYPES: dict[Family, Sequence[Type]] = {
 _COLUMNS_SHOWN = 40
 
 
-def _as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str | Mapping) else given
-
-
 class Selector(StrictModel):
     """Some of a source's columns, in `input` or a set's `features`. Its key, id and times are never among them."""
 
     source: str = Field(description="The source whose columns are picked.")
     match: str = Field("*", description="A pattern for their names, in which `*` stands for any text.")
-    type: Annotated[tuple[Family, ...], BeforeValidator(_as_list)] = Field(
+    type: Annotated[tuple[Family, ...], BeforeValidator(as_list)] = Field(
         (), description="Only columns of this type, or of these."
     )
     excepted: Names = Field((), alias="except", description="Names or patterns to leave out.")
@@ -64,7 +60,7 @@ class Selector(StrictModel):
 
 
 # References and selectors, as `input` and a set's `features` take them.
-Choices = Annotated[tuple[str | Selector, ...], BeforeValidator(_as_list)]
+Choices = Annotated[tuple[str | Selector, ...], BeforeValidator(as_list)]
 
 
 def _named(text: str, names: ColumnNames) -> list[str]:

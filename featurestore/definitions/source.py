@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from featurestore.definitions.reading import ReadOptions
-from featurestore.definitions.validation import StrictModel
+from featurestore.definitions.reading import DateOrText, ReadOptions
+from featurestore.definitions.validation import StrictModel, as_list
 from featurestore.durations import microseconds
 from featurestore.names import fold
 from featurestore.transforms.history import Duration, Length
@@ -36,7 +36,7 @@ class SourceChecks(Checks):
     )
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
 
 class Location(StrictModel):
@@ -65,7 +65,6 @@ def _divides_a_day(refresh: str) -> str:
 
 
 Refresh = Annotated[Literal["live"] | Length, AfterValidator(_divides_a_day)]
-Moment = Annotated[str, BeforeValidator(lambda value: value.isoformat() if isinstance(value, date) else value)]
 _NEED_A_TIME = ("valid_to", "refresh", "delay", "known", "complete_until")
 _OF_A_GRID = ("every", "start", "end", "active")
 
@@ -98,14 +97,14 @@ class SourceSettings(ReadOptions):
     known: Literal["start", "end"] | None = Field(
         None, description="If rows have only dates: whether a day's row is known at its start or at its end."
     )
-    complete_until: Moment | None = Field(
+    complete_until: DateOrText | None = Field(
         None, description="The time up to which the source holds every row. By default, that of its newest row."
     )
 
     keys_of: str | None = Field(None, description="Make a grid, with a row for each key of this source at each step.")
     every: Length | None = Field(None, description="The length of a grid's steps, such as `14d`.")
-    start: Moment | None = Field(None, description="The date or time of a grid's first step.")
-    end: Moment | None = Field(None, description="The time at which a grid stops. By default, its source's newest.")
+    start: DateOrText | None = Field(None, description="The date or time of a grid's first step.")
+    end: DateOrText | None = Field(None, description="The time at which a grid stops. By default, its source's newest.")
     active: Length | None = Field(None, description="A grid has a key only while it has an event this recent.")
 
     @model_validator(mode="after")

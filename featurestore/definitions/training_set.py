@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from featurestore.definitions.selectors import Choices, Selector
 from featurestore.definitions.source import Names, SourceSettings
-from featurestore.definitions.validation import StrictModel
+from featurestore.definitions.validation import StrictModel, as_list
 from featurestore.expr.values import parse_time
 from featurestore.transforms.history import Duration
 
@@ -137,7 +137,7 @@ Sampler = Literal["random_under", "cluster_centroids", "tomek", "random_over", "
 class Resample(StrictModel):
     """Balance the classes of the train rows, after every fit. `_synthetic` marks rows that were made up."""
 
-    method: Annotated[tuple[Sampler, ...], BeforeValidator(lambda m: [m] if isinstance(m, str) else m)] = Field(
+    method: Annotated[tuple[Sampler, ...], BeforeValidator(as_list)] = Field(
         min_length=1, description="One method, or several to run in order."
     )
     ratio: float = Field(1.0, gt=0, le=1, description="The size of the smallest class over the largest, afterwards.")

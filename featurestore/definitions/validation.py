@@ -9,7 +9,8 @@ from pydantic_core import ErrorDetails
 from featurestore.errors import DefinitionError, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
-Steps = tuple[str | int, ...]
+# The keys and positions that lead to a setting.
+SettingPath = tuple[str | int, ...]
 
 
 class StrictModel(BaseModel):
@@ -21,7 +22,7 @@ class StrictModel(BaseModel):
 class SettingError(DefinitionError):
     """`steps` lead from a definition to the setting at fault, so that a file's line can be given."""
 
-    def __init__(self, message: str, steps: Steps = ()) -> None:
+    def __init__(self, message: str, steps: SettingPath = ()) -> None:
         super().__init__(message)
         self.steps = steps
 
@@ -56,12 +57,17 @@ def dump(model: BaseModel) -> dict[str, Any]:
     return model.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
+def as_list(given: Any) -> Any:
+    """A setting that takes a list may be given as its one item."""
+    return [given] if isinstance(given, str | Mapping) else given
+
+
 def take(settings: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
     """Remove the model's keys from `settings`, and return them."""
     return {name: settings.pop(name) for name in model.model_fields if name in settings}
 
 
-def _steps(error: ErrorDetails, value: Any) -> Steps:
+def _steps(error: ErrorDetails, value: Any) -> SettingPath:
     """The error's location without the names of union members."""
     steps = []
     for step in error["loc"]:
@@ -72,7 +78,7 @@ def _steps(error: ErrorDetails, value: Any) -> Steps:
     return tuple(steps)
 
 
-def _keys_beside(model: type[BaseModel], steps: Steps, also: Iterable[str]) -> list[str]:
+def _keys_beside(model: type[BaseModel], steps: SettingPath, also: Iterable[str]) -> list[str]:
     models, extra = [model], list(also) if len(steps) == 1 else []
     for step in steps[:-1]:
         fields = [field for each in models for name, field in each.model_fields.items() if step in (name, field.alias)]

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 Kind = Literal["source", "feature", "set"]
 KINDS: tuple[Kind, ...] = ("source", "feature", "set")
+# A definition, whichever version is current. Each kind has names of its own.
+Name = tuple[Kind, str]
 
 
 class Key(NamedTuple):

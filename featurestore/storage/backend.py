@@ -19,7 +19,7 @@ from featurestore.hashing import content_hash
 from featurestore.settings import Settings
 from featurestore.storage.registry import Registry
 from featurestore.storage.registry.builds import BuildEntry
-from featurestore.storage.registry.events import Signature
+from featurestore.storage.registry.events import Authorship
 
 if TYPE_CHECKING:
     from featurestore.definitions.review import Review
@@ -37,7 +37,10 @@ log = logging.getLogger("featurestore")
 
 
 class Backend:
-    """Listing needs only the registry, so what reads files is imported when it is first used."""
+    """What the work behind each call is given: one store's settings, registry and files.
+
+    Listing needs only the registry, so what reads files is imported when it is first used.
+    """
 
     def __init__(self, settings: Settings, progress: Progress | None = None, cluster: Any = None) -> None:
         self.settings = settings
@@ -152,9 +155,9 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def sign(folder: Path | None = None, files: Collection[Path] = ()) -> Signature:
+def sign(folder: Path | None = None, files: Collection[Path] = ()) -> Authorship:
     """The signature of a change made in `folder`. It waits for git, so get it before taking the registry's lock."""
-    return Signature(author=author(folder), git_commit=git_commit(folder, files))
+    return Authorship(author=author(folder), git_commit=git_commit(folder, files))
 
 
 def author(folder: Path | None = None) -> str:

@@ -31,7 +31,7 @@ _SORTED_PER_SOURCE = 2
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """A file or a folder in a cache. `kind` is `cache`, or `copies` for a copy of a bucket's file."""
 
     kind: str
@@ -65,7 +65,7 @@ def trim(files: Files) -> None:
         entry.remove()
 
 
-def surplus(files: Files, *, all_sorted: bool = False, everything: bool = False) -> list[Entry]:
+def surplus(files: Files, *, all_sorted: bool = False, everything: bool = False) -> list[CacheEntry]:
     """The entries that are past their bounds, or else all the sorted events, or those and all the copies."""
     folders = _entries(files.cache, "sorted/*")
     gone = folders if all_sorted or everything else [*{*_superseded(files), *_unused(folders)}]
@@ -84,7 +84,7 @@ def surplus(files: Files, *, all_sorted: bool = False, everything: bool = False)
     return sorted(gone, key=lambda entry: entry.path)
 
 
-def _superseded(files: Files) -> list[Entry]:
+def _superseded(files: Files) -> list[CacheEntry]:
     """A folder's name starts with a mark of its source, and a hyphen."""
     by_source = defaultdict(list)
     for entry in sorted(_entries(files.cache, "sorted/*"), key=lambda entry: entry.used_at):
@@ -92,27 +92,27 @@ def _superseded(files: Files) -> list[Entry]:
     return [entry for entries in by_source.values() for entry in entries[:-_SORTED_PER_SOURCE]]
 
 
-def _unused(entries: Iterable[Entry]) -> list[Entry]:
+def _unused(entries: Iterable[CacheEntry]) -> list[CacheEntry]:
     return [entry for entry in entries if time.time() - entry.used_at > _UNUSED_SECONDS]
 
 
-def _entries(folder: Path, pattern: str) -> list[Entry]:
+def _entries(folder: Path, pattern: str) -> list[CacheEntry]:
     """Whoever uses one of these sets its time of modification."""
     found = []
     with suppress(FileNotFoundError):
         for path in folder.glob(pattern):
             with suppress(FileNotFoundError):
-                found.append(Entry("cache", path, path.stat().st_mtime))
+                found.append(CacheEntry("cache", path, path.stat().st_mtime))
     return found
 
 
-def _copies(files: Files) -> Iterator[Entry]:
+def _copies(files: Files) -> Iterator[CacheEntry]:
     for path in files.local_paths() if files.bucket else ():
         with suppress(FileNotFoundError):
-            yield Entry("copies", path, files.checksums.used_at(path))
+            yield CacheEntry("copies", path, files.checksums.used_at(path))
 
 
-def _is_in_bucket(files: Files, copy: Entry) -> bool:
+def _is_in_bucket(files: Files, copy: CacheEntry) -> bool:
     """A file from before the store had a bucket is no copy, but the only one."""
     assert files.bucket
     return files.bucket.size(copy.path.relative_to(files.home).as_posix()) == copy.size

@@ -19,7 +19,7 @@ from typing import Any, Self
 
 from sqlalchemy import URL, Connection, Table, delete, func, insert, select
 
-from featurestore.definitions.version import Key, Kind
+from featurestore.definitions.version import Key, Name
 from featurestore.errors import StoreError
 from featurestore.expr.plan import Step
 from featurestore.settings import Settings
@@ -32,7 +32,6 @@ from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
 
 Row = dict[str, Any]
-Name = tuple[Kind, str]
 
 
 class DraftBackend(Backend):

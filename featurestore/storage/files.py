@@ -418,6 +418,7 @@ MARKS = "marks"
 
 
 def leave_mark(files: Files, chain: str) -> None:
+    """Note among the files which audit log wrote them, so that gc can refuse to judge them by another registry."""
     if files.bucket:
         files.bucket.touch(f"{MARKS}/{chain}")
     (files.home / MARKS).mkdir(exist_ok=True)

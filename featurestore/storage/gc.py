@@ -183,7 +183,10 @@ def _delete(files: Files, paths: list[str]) -> None:
 
 
 class Needs:
-    """`refresh` reads each manifest once, so that a second call, under the lock, is quick."""
+    """The files that builds, pushed rows and frames need, by their `paths` and `digests`.
+
+    `refresh` reads each manifest once, so that a second call, under the lock, is quick.
+    """
 
     def __init__(self, backend: Backend, ignored_builds: Collection[str]) -> None:
         self._backend = backend

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from featurestore.display import Shown
@@ -34,6 +35,27 @@ class Promotion(Shown):
     action: str
     build: str | None
     previous: str | None
+
+
+def move_alias(
+    backend: Backend,
+    reference: str,
+    alias: str | None,
+    message: str,
+    preparing: Callable[[Backend], AbstractContextManager[Prepare]],
+    *,
+    back: bool,
+    remove: bool,
+) -> Promotion:
+    """Do what `FeatureStore.promote` says. `preparing` gives the step that makes a build ready to be served."""
+    if (alias is not None) + back + remove != 1:
+        raise DefinitionError("`promote` takes exactly one of an alias (--as prod), --back and --remove.")
+    if remove:
+        return remove_alias(backend, reference, message)
+    with preparing(backend) as prepare:
+        if alias is None:
+            return roll_back(backend, reference, message, prepare)
+        return promote(backend, backend.find_build(reference), alias, message, prepare)
 
 
 def promote(backend: Backend, entry: BuildEntry, alias: str, message: str, prepare: Prepare) -> Promotion:

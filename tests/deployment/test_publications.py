@@ -16,7 +16,7 @@ import pytest
 from featurestore import FeatureStore
 from featurestore.deployment.online.publications import damaged_publications, open_store
 from featurestore.errors import DataError, NotFoundError, StoreError
-from featurestore.storage.registry.events import Events
+from featurestore.storage.registry.events import AuditLog
 from tests.storage.servers import postgres, postgres_server  # noqa: F401
 
 A, AT = {"customer": "a", "amount": 1.0}, datetime(2024, 1, 10, tzinfo=UTC)
@@ -80,7 +80,7 @@ def test_readers_the_log_and_gc_agree_wherever_a_publisher_stops(shop, each_stor
     stops = {
         "write": (kind, "write", lambda self, id, batches, write=kind.write: stop(write(self, id, batches))),
         "prepare": (kind, "move_head", stop),
-        "record": (Events, "append", stop),
+        "record": (AuditLog, "append", stop),
         "finish": (kind, "move_head", lambda self, old, new: move(self, old, new) if new.pending else stop()),
     }
     with monkeypatch.context() as patch:
@@ -131,11 +131,11 @@ def test_a_publisher_that_is_killed_leaves_the_log_and_the_store_in_step(shop, e
 import os, signal
 from featurestore import FeatureStore
 from featurestore.storage.files import Staging
-from featurestore.storage.registry.events import Events
+from featurestore.storage.registry.events import AuditLog
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 if {call!r} != "write":
-    setattr(Events if {call!r} == "append" else Staging, {call!r}, die)
+    setattr(AuditLog if {call!r} == "append" else Staging, {call!r}, die)
 progress = lambda doing, *_: die() if (doing, {call!r}) == ("Publishing", "write") else None
 FeatureStore(progress=progress).publish({new!r}, "2024-01-10")
 """
@@ -283,7 +283,7 @@ def test_a_registry_that_goes_away_before_the_commit_leaves_the_old_build_live(s
         builds.append(shared.build("t").build)
     old, new = builds
     shared.publish(old, AT)
-    running, append = shared.online("t"), Events.append
+    running, append = shared.online("t"), AuditLog.append
 
     def append_and_disconnect(self, events):
         append(self, events)
@@ -291,7 +291,7 @@ def test_a_registry_that_goes_away_before_the_commit_leaves_the_old_build_live(s
             connection.exec_driver_sql("SELECT pg_terminate_backend(pg_backend_pid())")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Events, "append", append_and_disconnect)
+        patch.setattr(AuditLog, "append", append_and_disconnect)
         with pytest.raises(StoreError, match="cannot use the registry"):
             shared.publish(new, AT)
     assert running.get(A, AT).build == shared.online("t").get(A, AT).build == logged(shared)[-1] == old

@@ -191,7 +191,7 @@ def test_an_erasure_ends_a_draft_and_what_compare_remembers(tmp_path):
     assert not list((store.path / "tmp").iterdir())
 
 
-@pytest.mark.parametrize("verb", ["publish", "promote", "push", "log_model", "sync", "gc"])
+@pytest.mark.parametrize("verb", ["publish", "promote", "push", "consume", "log_model", "sync", "gc"])
 def test_what_would_outlast_a_draft_is_refused(tmp_path, verb):
     with pytest.raises(FeatureStoreError, match=f"a draft cannot `{verb}`"):
         getattr(FeatureStore(tmp_path / "new").draft(), verb)("t")

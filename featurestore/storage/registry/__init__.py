@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager
 
 from featurestore.settings import Settings
 from featurestore.storage.registry.aliases import Aliases
-from featurestore.storage.registry.builds import Builds, Runs
+from featurestore.storage.registry.builds import Builds, LinkedRuns
 from featurestore.storage.registry.database import Database
-from featurestore.storage.registry.events import Events
+from featurestore.storage.registry.events import AuditLog
 from featurestore.storage.registry.ingests import Ingests
 from featurestore.storage.registry.versions import Versions
 
@@ -17,8 +17,8 @@ class Registry:
         self.versions = Versions(self.database)
         self.aliases = Aliases(self.database)
         self.builds = Builds(self.database, self.aliases)
-        self.runs = Runs(self.database)
-        self.events = Events(self.database)
+        self.runs = LinkedRuns(self.database)
+        self.events = AuditLog(self.database)
         self.ingests = Ingests(self.database)
 
     def transaction(self) -> AbstractContextManager[object]:

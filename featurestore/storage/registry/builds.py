@@ -11,7 +11,7 @@ from featurestore.display import Shown
 from featurestore.errors import NotFoundError, suggest
 from featurestore.storage.registry.aliases import Aliases, split_alias
 from featurestore.storage.registry.database import Database, chunks
-from featurestore.storage.registry.events import Event, Signature
+from featurestore.storage.registry.events import Authorship, Event
 from featurestore.storage.registry.tables import builds, heads, results, runs, versions
 from featurestore.storage.registry.versions import HASH_PREFIX
 
@@ -26,7 +26,7 @@ class BuildEntry:
     created_at: str
     mlflow_run: str | None = field(default=None, kw_only=True)
 
-    def event(self, action: str, signature: Signature, details: dict[str, Any], message: str = "") -> Event:
+    def event(self, action: str, signature: Authorship, details: dict[str, Any], message: str = "") -> Event:
         """An audit event about this build. Its set's name is added to the `details`."""
         return Event(
             **signature,
@@ -135,7 +135,7 @@ class LinkedRun(Shown):
         return f"runs:/{self.run_id}"
 
 
-class Runs:
+class LinkedRuns:
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -17,7 +17,7 @@ def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-class Signature(TypedDict):
+class Authorship(TypedDict):
     """The fields of an event that say who made a change, and from which code."""
 
     author: str
@@ -48,7 +48,7 @@ class Event:
         return content_hash(vars(self) | {"chain": previous})
 
 
-class Events:
+class AuditLog:
     def __init__(self, database: Database) -> None:
         self._database = database
 

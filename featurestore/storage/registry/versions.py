@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import CTE, ColumnElement, Row, bindparam, delete, func, insert, select, update
+from sqlalchemy import CTE, ColumnElement, Row, bindparam, delete, func, insert, select
 
-from featurestore.definitions.version import KINDS, Head, Key, Kind, Version
+from featurestore.definitions.version import KINDS, Head, Key, Kind, Name, Version
 from featurestore.errors import NotFoundError, listed, suggest
 from featurestore.storage.registry.aliases import split_alias
 from featurestore.storage.registry.database import Database, chunks
@@ -83,7 +83,7 @@ class Versions:
         queries = (select(versions).where(versions.c.id.in_(some)) for some in chunks([*self._ids(keys).values()]))
         return [_version(row) for query in queries for row in self._database.rows(query)]
 
-    def latest_numbers(self) -> dict[tuple[Kind, str], int]:
+    def latest_numbers(self) -> dict[Name, int]:
         """The number of the last version that each name has been given."""
         query = select(versions.c.kind, versions.c.name, func.max(versions.c.number))
         rows = self._database.rows(query.group_by(versions.c.name, versions.c.kind))
@@ -106,10 +106,6 @@ class Versions:
             connection.execute(delete(heads).where(*same_name), [key._asdict() for key in keys])
             connection.execute(insert(heads), [_head_row(head, ids[head.version.key]) for head in changed])
 
-    def set_archived(self, key: Key, archived: bool) -> None:
-        with self._database.writing() as connection:
-            connection.execute(update(heads).filter_by(kind=key.kind, name=key.name).values(archived=archived))
-
     def _where(self, *conditions: ColumnElement[bool]) -> list[Version]:
         return [
             _version(row) for row in self._database.rows(select(versions).where(*conditions).order_by(versions.c.id))
@@ -124,13 +120,13 @@ class Versions:
     def _walk(self, keys: Iterable[Key], *, down: bool) -> list[Version]:
         ids = [*self._ids(keys).values()]
         queries = (
-            select(versions).where(versions.c.id.in_(select(reachable(some, down=down)))) for some in chunks(ids)
+            select(versions).where(versions.c.id.in_(select(_reachable(some, down=down)))) for some in chunks(ids)
         )
         found = {row.id: row for query in queries for row in self._database.rows(query)}
         return [_version(found[id]) for id in sorted(found)]
 
 
-def reachable(ids: Sequence[int], *, down: bool) -> CTE:
+def _reachable(ids: Sequence[int], *, down: bool) -> CTE:
     """`ids`, and the versions that they read or, going `down`, that read them."""
     here, there = (inputs.c.input_id, inputs.c.version_id) if down else (inputs.c.version_id, inputs.c.input_id)
     found = select(versions.c.id).where(versions.c.id.in_(ids)).cte(recursive=True)
