@@ -27,7 +27,7 @@ _FOLDER, _ARCHIVE = "pipeline", "pipeline.zip"
 _MOST_LOOSE_TABLES = 4
 
 
-class Index(Record):
+class BundleIndex(Record):
     """The content of `pipeline.json`: which build this is, where its files are, and how its rows were read."""
 
     format: int = FORMAT
@@ -50,7 +50,9 @@ class Index(Record):
 class Bundle:
     """A build's plan and its index. `locate` gives the path of each file that the index names."""
 
-    def __init__(self, index: Index, plan: Plan, locate: Locate, levels: Callable[[], Levels] | None = None) -> None:
+    def __init__(
+        self, index: BundleIndex, plan: Plan, locate: Locate, levels: Callable[[], Levels] | None = None
+    ) -> None:
         self.index = index
         self.plan = plan
         self._locate = locate
@@ -67,7 +69,7 @@ class Bundle:
             data = json.loads((folder / _INDEX).read_bytes())
             if data["format"] > FORMAT:
                 raise StoreError(f"the pipeline in {folder} is from a newer release. Upgrade featurestore.")
-            index = Index.model_validate(data)
+            index = BundleIndex.model_validate(data)
         except (OSError, ValueError, LookupError, TypeError):
             raise StoreError(f"{folder} holds no readable {_INDEX}. Name a folder that `save` wrote.") from None
         files = Files(folder.absolute())
@@ -108,7 +110,7 @@ def bundle_of(build: Build) -> Bundle:
             reading[id] = recorded.get("columns", {}).get(raw.name, {}) | {"trimmed": recorded.get("trimmed", False)}
             dates += [id] if raw.name in recorded.get("dates", ()) else []
             flags |= {id: words} if (words := recorded.get("flags", {}).get(raw.name)) else {}
-    index = Index(
+    index = BundleIndex(
         build=manifest.id,
         set=manifest.set,
         plan=manifest.plan,

@@ -51,7 +51,7 @@ class Pipeline:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self._plan, self.needs = bundle.plan, Inputs(bundle)
+        self._plan, self.needs = bundle.plan, PipelineInputs(bundle)
         self._forward = Program(self.needs.fields, self._plan.features, self.needs.definitions)
         self._backward = lru_cache(maxsize=16)(self._plan_backward)
 
@@ -97,7 +97,7 @@ class Pipeline:
 
     def transform(self, frame: Any) -> Any:
         """The features of a pandas, Polars or Arrow frame, as one of the same kind. In pandas, as `xy` has them."""
-        features = self._forward.frame(frame)
+        features = like(frame, self._forward.table(*columns_of(frame)))
         return for_models(features, self._model_names, self.bundle.levels) if hasattr(features, "iloc") else features
 
     def inverse_row(self, features: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class Pipeline:
         return {name if uses[name := self.needs.name_of(id)] == 1 else id: expr for id, expr in outputs.items()}
 
 
-class Inputs:
+class PipelineInputs:
     """What a plan's features are computed from, once history is left to the caller.
 
     `fields` is what a caller gives: the row's `raw` columns, then the `history` values that features read.
@@ -252,9 +252,6 @@ class Program:
             except KeyError:  # a field is missing, or is spelled another way
                 pass
         return self._read_and_run({name: row[given] for name, given in self.fields.find(names_of(row)).items()})
-
-    def frame(self, frame: Any) -> Any:
-        return like(frame, self.table(*columns_of(frame)))
 
     def table(self, columns: Mapping[str, Any], rows: int) -> pa.Table:
         found = self.fields.find(columns)

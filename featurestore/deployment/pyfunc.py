@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 
 from featurestore.deployment import loader
 from featurestore.deployment.bundle import Bundle, bundle_of, pack
-from featurestore.deployment.pipeline import Inputs
+from featurestore.deployment.pipeline import PipelineInputs
 from featurestore.engine.model_frames import model_names
 from featurestore.expr.nodes import Type
 from featurestore.expr.vectors import METHODS, vectors_behind
@@ -57,7 +57,7 @@ def write_model(
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the pipeline, the code that loads it, its requirements, and the file `MLmodel` that describes them."""
-    types = {field.name: field.type for field in Inputs(bundle).fields}
+    types = {field.name: field.type for field in PipelineInputs(bundle).fields}
     pack(bundle, folder / DATA)
     _write_code(folder / _CODE)
     vectors = vectors_behind(bundle.plan.features.values(), bundle.plan.definitions(new_rows=True))

@@ -5,8 +5,10 @@ from datetime import UTC, datetime
 
 import pandas as pd
 import pyarrow.parquet as pq
+import pytest
 
 from featurestore import FeatureStore
+from featurestore.errors import DataError
 from tests.audit.traces import areas, holds, traces
 from tests.deployment.conftest import payment, spend
 
@@ -40,6 +42,8 @@ def test_pushed_rows_go_from_the_store_and_the_feed_and_later_ones_are_dropped(c
     assert (online.get({"card": KEY}).features["spend"], spend(online)) == (0.0, 25.0)
     pushed = online.push("payments", [payment(7, 16.0, card=KEY), payment(8, 32.0), payment(6, 8.0)])
     assert (pushed.rows, pushed.new) == (3, 1)
+    with pytest.raises(DataError, match="row 1: field 'paid'"):
+        online.push("payments", [payment(9, None, card=KEY), payment(10, None)])
     each_store.publish("t")
     each_store.gc()
     assert (traces(each_store.path, KEY), in_redis(each_store), spend(online)) == ([], False, 57.0)

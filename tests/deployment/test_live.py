@@ -233,7 +233,7 @@ def test_a_request_touches_few_of_a_busy_keys_events(store, define, monkeypatch)
     online, touched = store.online("t"), []
     online.get({"k": "a"}, end)
     monkeypatch.setattr(
-        "featurestore.deployment.online.timeline.digits", lambda values: touched.extend(values) or digits(values)
+        "featurestore.deployment.online.windows.digits", lambda values: touched.extend(values) or digits(values)
     )
     online.push("e", {"id": 30_000, "k": "a", "v": -1.0, "time": START + timedelta(seconds=30_000), "known": end})
     store.publish("t", end)

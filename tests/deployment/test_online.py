@@ -25,6 +25,14 @@ def test_an_answer_has_the_published_history_and_says_where_it_is_from(shop, eac
     assert online.get_many([A | {"customer": "z"}, A | {"customer": None}], at=AT).features == [nothing, nothing]
 
 
+def test_a_models_inputs_are_the_raw_fields_and_the_history(shop, store):
+    shop()
+    store.publish("t", AT)
+    inputs = store.online("t").model_inputs(A, at=AT)
+    assert inputs == {"amount": 1.0, "spend": 5.0, "idle": 2 * 86_400.0, "tier": "gold"}
+    assert store.pipeline("t").transform_row(inputs)["size"] == 0.25
+
+
 def test_max_age_and_time_since_last_follow_the_requests_time(shop, each_store):
     shop()
     each_store.publish("t", AT)
@@ -159,7 +167,7 @@ def test_readers_never_see_a_mixture_while_publishers_race(shop, each_store):
 
 def test_many_keys_are_published_in_several_batches(store, define, monkeypatch):
     monkeypatch.setattr("featurestore.deployment.online.tables._VALUES_PER_BATCH", 7)
-    monkeypatch.setattr("featurestore.deployment.online.publish._MOST_BUCKETS_PER_BATCH", 7)
+    monkeypatch.setattr("featurestore.deployment.online.buckets._MOST_BUCKETS_PER_BATCH", 7)
     monkeypatch.setattr("featurestore.engine.frame.BATCH_ROWS", 30)
     other = {"id": [f"k{number}" for number in range(100)], "value": list(range(100))}
     define({"id": ["k1"]}, features=["other.value"], tables={"other": other}, sources={"other": {"key": "id"}})
@@ -211,7 +219,7 @@ def test_redis_keeps_one_hash_and_its_password_is_never_shown(shop, store, redis
 
 @pytest.mark.slow
 def test_a_publication_that_redis_partly_lost_is_not_swapped_in(shop, store, redis_server, monkeypatch):
-    monkeypatch.setattr("featurestore.deployment.online.publish._MOST_BUCKETS_PER_BATCH", 1)
+    monkeypatch.setattr("featurestore.deployment.online.buckets._MOST_BUCKETS_PER_BATCH", 1)
 
     def restart(doing, done, total):
         if doing == "Publishing" and done < total:

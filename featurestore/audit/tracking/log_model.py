@@ -20,7 +20,7 @@ from featurestore.audit.tracking import locations
 from featurestore.audit.tracking.client import LONG_SECONDS, Client, upload_seconds
 from featurestore.audit.tracking.links import active_run, link
 from featurestore.deployment.bundle import Bundle, bundle_of, modules_of, write_modules
-from featurestore.deployment.pipeline import Inputs
+from featurestore.deployment.pipeline import PipelineInputs
 from featurestore.deployment.predictor import FUNCTIONS, MODEL, WIRING
 from featurestore.deployment.pyfunc import DATA, write_model
 from featurestore.engine.model_frames import model_names
@@ -47,7 +47,7 @@ def log_model(
 ) -> ModelInfo:
     """Save the model with the build's pipeline in front of it, link the active run, and log the two as one."""
     bundle = bundle_of(backend.open(entry))
-    Inputs(bundle)  # Refuse a set that cannot be served before anything is logged.
+    PipelineInputs(bundle)  # Refuse a set that cannot be served before anything is logged.
     features = _features_read(model, bundle)
     modules = modules_of(bundle.plan)
     if not (run_id := active_run()):

@@ -15,16 +15,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from featurestore.build.job import Job, start_job, surviving_gc
-from featurestore.build.pushed import KIND, PushedPart, pushed_parts
+from featurestore.build.pushed import PushedPart, pushed_parts
 from featurestore.definitions.version import Key
-from featurestore.deployment.online.publications import Publications, RacedError, open_feed
+from featurestore.deployment.online.feed_index import index_names, live_version, prepare_feed
+from featurestore.deployment.online.flush import move_into_store, source_event, stage_pushed
+from featurestore.deployment.online.publications import Publications, RacedError, open_feed, published_sets
 from featurestore.deployment.online.publish import publish_again
-from featurestore.deployment.online.push import index_names, live_version, move_into_store, prepare_feed, stage_pushed
 from featurestore.deployment.online.request_log import FEATURE, HISTORY, log_files, log_folder
 from featurestore.errors import FeatureStoreError, StoreError, counted
 from featurestore.expr.arrow import Mask
 from featurestore.sources.erased import are_erased, erased_rows, write_blanked
-from featurestore.storage.backend import Backend, author, git_commit, write_whole
+from featurestore.storage.backend import Backend, write_whole
 from featurestore.storage.erasures import REDIRECTED, ErasedKeys
 from featurestore.storage.files import CollectedError
 from featurestore.storage.registry.events import Event
@@ -41,7 +42,7 @@ def erase_pushed(backend: Backend, name: str, keys: Sequence[ErasedKeys], *, dry
     """
     with start_job(backend) as job, closing(open_feed(backend.settings, name)) as feed:
         live, source = live_version(job, name), backend.registry.versions.find(name, "source").key
-        has_feed = feed.exists() and bool(feed.state().id)
+        has_feed = feed.is_prepared()
         if has_feed and dry_run:
             stage_pushed(job, name, feed)
         elif has_feed:
@@ -68,16 +69,7 @@ def _redirect(job: Job, source: Key, found: Sequence[tuple[PushedPart, Mask]]) -
     for part, rows in found:
         sha256 = write_blanked(staging.path(part.file), rows, path := staging.new_path(), job.resources.budget)
         files[part.file.path] = staging.add("snapshots", path, sha256).model_dump()
-    event = Event(
-        author=author(),
-        action=REDIRECTED,
-        kind=KIND,
-        name=source.name,
-        version=job.graph[source].number,
-        hash=source.hash,
-        git_commit=git_commit(),
-        details={"files": files},
-    )
+    event = source_event(job, source, REDIRECTED, {"files": files})
     with job.committing():
         if not files.keys() <= {part.file.path for part in pushed_parts(job.backend.registry, source.name)}:
             raise CollectedError(f"another erasure has changed the rows pushed to '{source.name}'. Run it again.")
@@ -92,7 +84,7 @@ def erase_online(
     What is left of the source's feed is then freed.
     """
     cleaned = []
-    for name in sorted({event.details["set"] for event in backend.registry.events.of_action("published")} & {*sets}):
+    for name in sorted(published_sets(backend) & {*sets}):
         with closing(Publications(backend, name)) as publications:
             head = publications.store.head()
             live = publications.event(publication=publications.live_id(head))
@@ -114,7 +106,7 @@ def erase_online(
 def _free_feed(backend: Backend, name: str) -> None:
     """Trim the entries that are now in the store, and replace the index of the files that have been rewritten."""
     with closing(open_feed(backend.settings, name)) as feed:
-        if not (feed.exists() and feed.state().id):
+        if not feed.is_prepared():
             return
         with start_job(backend) as job, closing(Publications(backend, name)) as publications:
             if source := live_version(job, name):

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Self
 from filelock import FileLock
 from pydantic_core import from_json, to_json
 
-from featurestore.deployment.online.layout import Buckets, DamagedError, StaleError
+from featurestore.deployment.online.layout import BucketCodec, DamagedError, StaleError
 from featurestore.errors import StoreError
 from featurestore.expr.nodes import Type
 
@@ -51,7 +51,7 @@ class FeedState(NamedTuple):
     last: int = 0
 
 
-class Entry(NamedTuple):
+class FeedEntry(NamedTuple):
     """The rows of one push, by column, as records hold values.
 
     `replaced` says, for each row, when the next of the states that were already held is available, if there is one.
@@ -62,11 +62,11 @@ class Entry(NamedTuple):
     replaced: list[int | None]
 
     def pack(self, feed: str) -> bytes:
-        return Buckets(feed).sealed(0, to_json(self))
+        return BucketCodec(feed).sealed(0, to_json(self))
 
     @classmethod
     def unpack(cls, feed: str, content: bytes) -> Self:
-        return cls(*from_json(Buckets(feed).verified(0, content)[:-4]))
+        return cls(*from_json(BucketCodec(feed).verified(0, content)[:-4]))
 
 
 class LayoutChangedError(Exception):
@@ -111,9 +111,9 @@ class Feed(ABC):
     def forget(self, names: Sequence[bytes]) -> None:
         """Take out of the index the pushed states that have these names."""
 
-    def exists(self) -> bool:
-        """False if it is known to be empty, and asking for its state would create it."""
-        return True
+    def is_prepared(self) -> bool:
+        """Whether it has been given a layout. Asking creates nothing."""
+        return bool(self.state().id)
 
     def vacuum(self) -> None:  # noqa: B027 (a server frees its own memory)
         """Overwrite what has been freed."""
@@ -124,14 +124,14 @@ class Feed(ABC):
     @abstractmethod
     def _entries(self, after: int, most: int) -> list[tuple[int, bytes]]: ...
 
-    def since(self, id: str, after: int) -> Iterator[tuple[int, Entry]]:
+    def since(self, id: str, after: int) -> Iterator[tuple[int, FeedEntry]]:
         """The entries of the feed `id` that come after a number, with their own. It is refused if any are gone."""
         last = self._still_has(id, after).last
         while after < last:
             found = self._entries(after, _ENTRIES_PER_READ)
             self._still_has(id, after)
             try:
-                entries = [(number, Entry.unpack(id, content)) for number, content in found]
+                entries = [(number, FeedEntry.unpack(id, content)) for number, content in found]
             except DamagedError:
                 entries = []
             if not entries:
@@ -208,8 +208,8 @@ class EmbeddedFeed(Feed):
         with self._writing() as database:
             database.executemany("DELETE FROM held WHERE generation = ? AND name = ?", [(PUSHED, n) for n in names])
 
-    def exists(self) -> bool:
-        return self._path.exists()
+    def is_prepared(self) -> bool:
+        return self._path.exists() and super().is_prepared()
 
     def vacuum(self) -> None:
         self._select("VACUUM")

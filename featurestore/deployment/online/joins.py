@@ -4,12 +4,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from featurestore.deployment.online.layout import (
-    Buckets,
+    BucketCodec,
     EventTable,
     Header,
     ValueTable,
@@ -27,13 +27,15 @@ from featurestore.expr.nodes import Expr
 from featurestore.expr.plan import upstream
 from featurestore.expr.scalar import RowProgram
 
-# A row's values by id. Under TIME is its time in microseconds, and under OVERRIDE any history that its caller gave.
-Values = dict[str, Any]
-TIME, OVERRIDE = "#time", "#override"
+# A row's values by id. Under ROW_TIME is its time in microseconds, and under OVERRIDE any history that its caller gave.
+RowValues = dict[str, Any]
+ROW_TIME, OVERRIDE = "#time", "#override"
 # Gives some buckets of the publication.
 Read = Callable[[Sequence[int]], list[bytes | None]]
 # Gives, for a row's time, the `start` and the `end` of the times that it sees, and its as-of moment.
 Bounds = Callable[[int], tuple[int, int, int]]
+# Given a table of events and some history that shares its arguments, makes what gives rows their values of it.
+EventJoins = Callable[[EventTable, Mapping[str, History]], Callable[[list[RowValues]], None]]
 # Gives a history value, from a record's slots and the row's time.
 _Reader = Callable[[list[Any], int], Any]
 
@@ -60,11 +62,6 @@ def bounds_of(node: History) -> Bounds:
     return lambda time: (time + start, time + end, time + as_of)
 
 
-class EventJoins(Protocol):
-    def __call__(self, table: EventTable, nodes: Mapping[str, History]) -> Callable[[list[Values]], None]:
-        """What gives rows the values of `nodes`, which share their arguments, from a table of events."""
-
-
 @dataclass
 class _ValueJoin:
     """The history values that one record of a `ValueTable` holds."""
@@ -81,30 +78,30 @@ class _ValueJoin:
 class Stage:
     """The joins whose keys are known once the earlier stages are done. `compute` gives the keys that are formulas."""
 
-    buckets: Buckets
+    buckets: BucketCodec
     size: int
-    compute: Callable[[Values], Values] | None
+    compute: Callable[[RowValues], RowValues] | None
     on_values: list[_ValueJoin] = field(default_factory=list)
-    on_events: list[Callable[[list[Values]], None]] = field(default_factory=list)
+    on_events: list[Callable[[list[RowValues]], None]] = field(default_factory=list)
 
-    def keys(self, rows: list[Values]) -> tuple[list[bytes], list[int]]:
+    def keys(self, rows: list[RowValues]) -> tuple[list[bytes], list[int]]:
         """The keys of the records that the rows need, and the buckets in which to look for them."""
         keys = []
         for values in rows:
             if self.compute:
                 values |= self.compute(values)
             for join in self.on_values:
-                number = join.number + bisect_right(join.changes, values[TIME])
+                number = join.number + bisect_right(join.changes, values[ROW_TIME])
                 keys.append(record_key(number, [values[id] for id in join.key]))
         return keys, buckets_of(keys, self.size)
 
-    def fill(self, rows: list[Values], keys: list[bytes], numbers: list[int], found: list[bytes | None]) -> None:
+    def fill(self, rows: list[RowValues], keys: list[bytes], numbers: list[int], found: list[bytes | None]) -> None:
         """Give the rows this stage's values, from the buckets that `keys` asked for."""
         for fill in self.on_events:
             fill(rows)
         records = map(self.buckets.find, keys, numbers, found)
         for values in rows:
-            time = values[TIME]
+            time = values[ROW_TIME]
             for join in self.on_values:
                 slots = next(records) or join.defaults
                 for id, read in join.readers:
@@ -126,7 +123,7 @@ def plan_stages(definitions: Mapping[str, Expr], header: Header | None, on_event
     for level in range(1 + max(map(depth, history), default=0)):
         nodes = {id: node for id, node in history.items() if depth(id) == level}
         computed = {read.id: read for node in nodes.values() for read in node.row_columns if read.id in formulas}
-        buckets, size = (Buckets(header.id), header.buckets) if header else (Buckets(""), 0)
+        buckets, size = (BucketCodec(header.id), header.buckets) if header else (BucketCodec(""), 0)
         stages.append(stage := Stage(buckets, size, RowProgram(computed, formulas).run if computed else None))
         for table, joined in _by_record(nodes, header) if header else ():
             if isinstance(table, ValueTable):
@@ -137,7 +134,7 @@ def plan_stages(definitions: Mapping[str, Expr], header: Header | None, on_event
     return stages
 
 
-def run_stages(stages: Sequence[Stage], rows: list[Values], read: Read) -> None:
+def run_stages(stages: Sequence[Stage], rows: list[RowValues], read: Read) -> None:
     for stage in stages:
         keys, numbers = stage.keys(rows)
         stage.fill(rows, keys, numbers, read(numbers))

@@ -20,6 +20,7 @@ from zlib import crc32
 import pyarrow as pa
 from pydantic_core import from_json, to_json
 
+from featurestore.engine.history.keys import DAY
 from featurestore.engine.history.timing import known_from
 from featurestore.errors import StoreError
 from featurestore.expr import call, const
@@ -36,9 +37,9 @@ HEADER = -1
 MICROSECOND = timedelta(microseconds=1)
 # The columns with which each record of events begins. States are in the order of the first three.
 TIME, AVAILABLE, POSITION, REPLACED, ID = CLOCKS = range(5)
+Refresh = Literal["untimed", "never", "periodic", "live"]
 # The CRC-32 of any bytes that end in their own CRC-32.
 _INTACT = 0x2144DF1C
-_DAY = 86_400_000_000
 
 
 class DamagedError(StoreError):
@@ -52,7 +53,7 @@ class StaleError(StoreError):
     """The online store's history is too old for the request."""
 
 
-class Table(Record):
+class OnlineTable(Record):
     """Some history of one `source`, for requests from the time `periods[0]` until just before `periods[-1]`.
 
     `refresh` says how it is kept. With `never`, values stand as of the publication. A `periodic` table has a period for
@@ -60,18 +61,18 @@ class Table(Record):
     """
 
     source: str  # its name
-    refresh: Literal["untimed", "never", "periodic", "live"]
+    refresh: Refresh
     periods: list[int]
 
 
-class ValueTable(Table):
+class ValueTable(OnlineTable):
     # The number in its records' keys. Each later period has the next.
     number: int
     # The slots of its records in order, each with its value for a key that has no record.
     slots: dict[str, Any]
 
 
-class EventTable(Table):
+class EventTable(OnlineTable):
     """The number in its records' keys is its position among the header's `events`."""
 
     # For each slot, the positions in a record of its `event_inputs`.
@@ -146,7 +147,7 @@ class Header(Record):
     @classmethod
     def unpack(cls, id: str, bucket: bytes | None) -> Self:
         """Read the header of the publication `id` from its bucket."""
-        content = Buckets(id).verified(HEADER, bucket)[:-4]
+        content = BucketCodec(id).verified(HEADER, bucket)[:-4]
         if (format := from_json(content)["format"]) > FORMAT:
             raise StoreError("the publication is from a newer release. Upgrade featurestore.")
         if format < FORMAT:
@@ -154,14 +155,14 @@ class Header(Record):
         return cls.model_validate_json(content)
 
     def pack(self) -> bytes:
-        return Buckets(self.id).sealed(HEADER, self.model_dump_json().encode())
+        return BucketCodec(self.id).sealed(HEADER, self.model_dump_json().encode())
 
     def table_of(self, slot: str) -> ValueTable | EventTable | None:
         tables: list[ValueTable | EventTable] = [*self.events, *self.tables]
         return next((table for table in tables if slot in table.slots), None)
 
 
-class Buckets:
+class BucketCodec:
     """Writes and reads the buckets of one publication or segment. A checksum covers its id and their number too."""
 
     def __init__(self, id: str) -> None:
@@ -241,7 +242,7 @@ def event_inputs(nodes: Iterable[History]) -> list[list[Expr]]:
 def encoded(values: pa.ChunkedArray) -> list[Any]:
     """A column as records hold it."""
     if pa.types.is_date(values.type):
-        return [days and days * _DAY for days in values.cast(pa.int32()).to_pylist()]
+        return [days and days * DAY for days in values.cast(pa.int32()).to_pylist()]
     return list((values.cast(pa.int64()) if pa.types.is_timestamp(values.type) else values).to_pylist())
 
 
@@ -261,7 +262,7 @@ def decoder(type: Type) -> Callable[[Any], Any] | None:
 
 def decoded_column(values: list[Any], type: Type) -> pa.Array:
     """The Arrow form of values that a record holds."""
-    return pa.array([count and count // _DAY for count in values] if type == "date" else values, ARROW_TYPES[type])
+    return pa.array([count and count // DAY for count in values] if type == "date" else values, ARROW_TYPES[type])
 
 
 def instants_of(counts: list[Any], type: Type, zone: str, *, at_end: bool = False) -> list[Any]:

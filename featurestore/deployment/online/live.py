@@ -4,24 +4,21 @@ A reader follows each live source's feed, and keeps its rows in memory until a l
 the timelines of the keys that it was last asked about. A timeline catches up with the feed when it is next used.
 """
 
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from functools import reduce
 from typing import Any
 
-from featurestore.deployment.online.feeds import Entry, Feed
-from featurestore.deployment.online.joins import TIME, Bounds, Read, Values, bounds_of, plan_stages, run_stages
+from featurestore.deployment.online.feeds import Feed, FeedEntry
+from featurestore.deployment.online.joins import ROW_TIME, Bounds, Read, RowValues, bounds_of, plan_stages, run_stages
 from featurestore.deployment.online.layout import (
     AVAILABLE,
     CLOCKS,
     ID,
     POSITION,
     REPLACED,
-    Buckets,
-    Cursor,
+    BucketCodec,
     EventTable,
     Header,
     StaleError,
@@ -34,15 +31,15 @@ from featurestore.deployment.online.layout import (
     record_key,
     slot_of,
 )
-from featurestore.deployment.online.layout import TIME as EVENT_TIME
 from featurestore.deployment.online.silence import Pulse, watches
 from featurestore.deployment.online.stores import OnlineStore
-from featurestore.deployment.online.timeline import State, States, Timeline, Window
+from featurestore.deployment.online.timeline import State, States, Timeline
+from featurestore.deployment.online.windows import Statistic, Window, statistic_of
+from featurestore.deployment.pipeline import Pipeline
 from featurestore.engine.history.read import derived_in
 from featurestore.expr.arrow import HIGHEST, LOWEST
 from featurestore.expr.history import History
 from featurestore.expr.nodes import Column, Expr
-from featurestore.expr.plan import Plan
 from featurestore.expr.scalar import RowProgram
 from featurestore.names import ColumnNames
 from featurestore.sources.fields import Field, FieldError
@@ -51,9 +48,6 @@ from featurestore.sources.fields import Field, FieldError
 _KEPT_STATES, _MOST_PER_KEY, _LEAST_PER_KEY = 300_000, 1_000, 10
 # A pushed state's position is its entry's number and then its row, which puts it after every published one.
 _ROW_BITS = 32
-
-# Gives a history value from the events in its window, the row's time, and its `Bounds`.
-_Statistic = Callable[[Window, int, tuple[int, int, int]], Any]
 
 
 class MovedError(Exception):
@@ -74,8 +68,8 @@ class _Kept:
 class Timelines:
     """The timelines that were last used for one build. They serve every publication that has the same first segment."""
 
-    def __init__(self, build: str, header: Header) -> None:
-        self.origin = build, header.segments[0].id
+    def __init__(self, origin: tuple[str, str]) -> None:
+        self.origin = origin  # the ids of that build and that segment
         self.lock = threading.Lock()
         self.kept: OrderedDict[tuple[int, bytes], _Kept] = OrderedDict()
         self._weight = 0
@@ -118,7 +112,7 @@ class _Tail:
         return (*state[:REPLACED], min(state[REPLACED], *later), *state[ID:]) if later else state
 
 
-class Events:
+class EventReader:
     """Serves one build's joins from the events of one publication, and of the feeds after it. Threads may share it.
 
     `timelines` are those of the publication before, if there was one. `read` gives this one's buckets.
@@ -126,44 +120,41 @@ class Events:
 
     def __init__(
         self,
-        build: str,
-        plan: Plan,
+        pipeline: Pipeline,
         header: Header,
         store: OnlineStore,
-        feed_of: Callable[[str], Feed],
+        feeds: Mapping[str, Feed],
         read: Read,
         timelines: Timelines | None,
     ) -> None:
-        self.plan, self.header, self.store, self.read = plan, header, store, read
-        is_kept = timelines and timelines.origin == (build, header.segments[0].id)
-        self.timelines = timelines if timelines and is_kept else Timelines(build, header)
-        self._feed_of = feed_of
+        self.plan, self.header, self.store, self.read = pipeline.bundle.plan, header, store, read
+        origin = pipeline.build, header.segments[0].id
+        self.timelines = timelines if timelines and timelines.origin == origin else Timelines(origin)
+        self._feeds = feeds
         self._joins: list[_EventJoin] = []
-        self._feeds: dict[str, tuple[Feed, Cursor, list[_EventJoin]]] = {}
+        # By the name of each live source that is read, the last entry that has been taken from its feed.
         self._through: dict[str, int] = {}
-        self._pulses: dict[str, tuple[Bounds, Pulse]] = {}
+        self._pulses = {
+            watch.node.source: (bounds_of(watch.node), Pulse(watch.node.source.partition("@")[0], silence))
+            for watch in watches(pipeline.needs.history.values())
+            if (silence := header.silences.get(watch.name))
+        }
 
-    def __call__(self, table: EventTable, nodes: Mapping[str, History]) -> Callable[[list[Values]], None]:
+    def join(self, table: EventTable, nodes: Mapping[str, History]) -> Callable[[list[RowValues]], None]:
+        """What gives rows the values of `nodes`, which share their arguments, from a table of events."""
         self._joins.append(join := _EventJoin(self, len(self._joins), table, nodes))
         if table.refresh == "live":
-            name, cursor = table.source, self.header.cursors[table.source]
-            self._feeds.setdefault(name, (self._feed_of(name), cursor, []))[2].append(join)
-            self._through[name] = cursor.through
+            self._through[table.source] = self.header.cursors[table.source].through
         return join.fill
-
-    def watch(self, nodes: Mapping[str, History]) -> None:
-        """Refuse requests at times when a live source of these nodes is silent."""
-        for watch in watches(nodes.values()):
-            if silence := self.header.silences.get(watch.name):
-                source = watch.node.source
-                self._pulses[source] = bounds_of(watch.node), Pulse(source.partition("@")[0], silence)
 
     def catch_up(self, times: Sequence[int]) -> None:
         """Take in every row whose push has been acknowledged, and refuse `times` at which a source is silent."""
-        for name, (feed, cursor, joins) in self._feeds.items():
-            if (state := feed.state()).last > self._through[name] or state.id != cursor.feed:
+        for name, through in self._through.items():
+            feed, id = self._feeds[name], self.header.cursors[name].feed
+            if (state := feed.state()).last > through or state.id != id:
+                joins = [join for join in self._joins if join.followed == name]
                 with self.timelines.lock:
-                    for number, entry in feed.since(cursor.feed, self._through[name]):
+                    for number, entry in feed.since(id, self._through[name]):
                         # Whatever can fail comes first, so that an entry is taken by every join or by none.
                         for join, rows in [(join, join.read(entry)) for join in joins]:
                             join.take(number, entry, rows, self._pulses.get(join.source, (None, None))[1])
@@ -176,25 +167,26 @@ class Events:
 class _EventJoin:
     """The history `nodes` that read one table of events by the same columns of the row."""
 
-    def __init__(self, events: Events, number: int, table: EventTable, nodes: Mapping[str, History]) -> None:
+    def __init__(self, events: EventReader, number: int, table: EventTable, nodes: Mapping[str, History]) -> None:
         self._events, self._number, self._tail = events, number, _Tail()
         self._table = next(place for place, each in enumerate(events.header.events) if each is table)
         self._node = node = next(iter(nodes.values()))
-        self.source = node.source
+        # The source's version, and its name if its feed is followed.
+        self.source, self.followed = node.source, table.source if table.refresh == "live" else None
         self._row_key, self._row_id = [read.id for read in node.row_keys], [read.id for read in node.row_id]
         # By their positions in a record, the values that a state has here.
         self._inputs: dict[int, Expr] = {}
         # By what decides its bounds, each window, with the statistics that are taken of each of its columns.
-        windows: dict[object, tuple[Bounds, dict[int, list[tuple[str, _Statistic]]]]] = {}
+        windows: dict[object, tuple[Bounds, dict[int, list[tuple[str, Statistic]]]]] = {}
         for (id, each), inputs in zip(nodes.items(), event_inputs(nodes.values()), strict=True):
             places = table.slots[slot_of(id, each)]
             self._inputs |= zip(places, inputs, strict=True)
             columns = [len(CLOCKS) + list(self._inputs).index(place) for place in places]
             _, by_column = windows.setdefault((each.window, each.offset, each.agg == "lookup"), (bounds_of(each), {}))
-            by_column.setdefault(columns[0], []).append((id, _statistic(each, columns)))
+            by_column.setdefault(columns[0], []).append((id, statistic_of(each, columns)))
         self._places = [*CLOCKS, *self._inputs]
         self._windows = [(bounds, list(by_column.items())) for bounds, by_column in windows.values()]
-        if table.refresh == "live":
+        if self.followed:
             derived = derived_in(nodes.values())
             formulas = {id: expr for id, expr in derived.items() if not isinstance(expr, History)}
             outputs = (*node.keys, *self._inputs.values())
@@ -202,13 +194,13 @@ class _EventJoin:
             self._hops = plan_stages(derived, events.header, None) if len(formulas) < len(derived) else []
             self._stored = {read.id: read for each in nodes.values() for read in each.stored_columns()}
 
-    def fill(self, rows: list[Values]) -> None:
+    def fill(self, rows: list[RowValues]) -> None:
         keys = [record_key(self._table, [values[id] for id in self._row_key]) for values in rows]
         own_ids = event_ids([[values[id] for values in rows] for id in self._row_id]) if self._row_id else None
         with self._events.timelines.lock:
             timelines = self._timelines(keys)
             for number, values in enumerate(rows):
-                timeline, time, own = timelines[keys[number]], values[TIME], own_ids and own_ids[number]
+                timeline, time, own = timelines[keys[number]], values[ROW_TIME], own_ids and own_ids[number]
                 for bounds, by_column in self._windows:
                     spans = timeline.spans(*(limits := bounds(time)), own)
                     for column, statistics in by_column:
@@ -246,21 +238,21 @@ class _EventJoin:
         found: dict[bytes, list[States]] = {key: [] for key in behind}
         for segment in self._events.header.segments:
             if keys := [key for key, kept in behind.items() if not kept or kept.segment < segment.number]:
-                numbers, find = buckets_of(keys, segment.buckets), Buckets(segment.id).find
+                numbers, find = buckets_of(keys, segment.buckets), BucketCodec(segment.id).find
                 records = map(find, keys, numbers, self._events.store.read_segment(segment.id, numbers))
                 for key, record in zip(keys, records, strict=True):
                     if record:
                         found[key].append(States(record[at] for at in self._places))
         return found
 
-    def read(self, entry: Entry) -> list[Values]:
+    def read(self, entry: FeedEntry) -> list[RowValues]:
         """An entry's rows, each with its stored and derived columns by id."""
         columns = {id: self._column(entry, read) for id, read in self._stored.items()}
-        rows = [dict(zip(columns, row, strict=True)) | {TIME: 0} for row in zip(*columns.values(), strict=True)]
+        rows = [dict(zip(columns, row, strict=True)) | {ROW_TIME: 0} for row in zip(*columns.values(), strict=True)]
         run_stages(self._hops, rows, self._events.read)
         return [values | self._compute(values) for values in rows]
 
-    def take(self, number: int, entry: Entry, rows: list[Values], pulse: Pulse | None) -> None:
+    def take(self, number: int, entry: FeedEntry, rows: list[RowValues], pulse: Pulse | None) -> None:
         """Add to the tail the `rows` that `read` gave for the entry of that number."""
         node, tail = self._node, self._tail
         assert node.time
@@ -291,7 +283,7 @@ class _EventJoin:
         if pulse:
             pulse.hear([LOWEST if time is None else time for time in times], available)
 
-    def _column(self, entry: Entry, read: Column) -> list[Any]:
+    def _column(self, entry: FeedEntry, read: Column) -> list[Any]:
         """One of an entry's columns, in the Python form of the type that the build was fitted on."""
         name = self._events.plan.raw[read.id].name
         if name not in entry.types:
@@ -304,78 +296,3 @@ class _EventJoin:
             return values if entry.types[name] == read.type else list(map(Field(name, "", read.type).read, values))
         except FieldError as error:
             raise StaleError(f"a row that was pushed to {self.source} does not suit this build: {error}") from None
-
-
-def _statistic(node: History, columns: list[int]) -> _Statistic:
-    """The one-row form of a lookup or an aggregate. `columns` are the places of its `event_inputs` in a state."""
-    if node.agg == "count" and not node.half_life:
-        return lambda window, *_: window.count
-    work = _lookup(node, columns) if node.agg == "lookup" else _aggregate(node, columns[0])
-    zero = {"int": 0, "float": 0.0, "bool": False}
-    if_empty = zero[node.type] if node.agg in ("count", "count_distinct", "sum", "any") else None
-    finishes: dict[str, Callable[[Any], Any]] = {"int": _if_fits, "float": _if_finite, "list": copy}
-    finish = finishes.get(node.type) or decoder(node.type)
-
-    def statistic(window: Window, time: int, limits: tuple[int, int, int]) -> Any:
-        if not window.count:
-            return if_empty
-        try:
-            value = work(window, time, limits)
-        except ArithmeticError:
-            return None
-        return finish(value) if finish and value is not None else value
-
-    return statistic
-
-
-def _lookup(node: History, columns: list[int]) -> _Statistic:
-    def find(window: Window, _: int, limits: tuple[int, int, int]) -> Any:
-        state = window.state(-1)
-        assert state
-        if node.valid_to and (valid_to := state[columns[2]]) is not None:
-            has_expired = instants_of([valid_to], node.valid_to.type, node.clock.zone)[0] < limits[1]
-            return None if has_expired else state[columns[1]]
-        return state[columns[1]]
-
-    return find
-
-
-def _aggregate(node: History, column: int) -> _Statistic:
-    if half_life := node.half_life:
-        return lambda window, _, limits: _decayed(window, node.agg, half_life, limits[2])
-    rank = node.nth - 1 if node.agg.endswith("first") else -node.nth
-    if node.agg.startswith("time_since"):
-        return lambda window, time, _: (state := window.state(rank)) and (time - state[EVENT_TIME]) / 1e6
-    statistics: dict[str, Callable[[Window], Any]] = {
-        "sum": Window.sum if node.type == "float" else Window.whole_sum,
-        "mean": lambda window: window.sum() / window.count,
-        "var": Window.variance,
-        "std": lambda window: math.sqrt(window.variance()),
-        "min": Window.least,
-        "max": Window.greatest,
-        "range": lambda window: window.greatest() - window.least(),
-        "any": Window.greatest if node.value.type == "bool" else lambda _: True,
-        "median": lambda window: window.quantile(0.5),
-        "quantile": lambda window: window.quantile(node.q or 0),
-        "count_distinct": Window.distinct,
-        "mode": Window.mode,
-        "slope": Window.slope,
-    }
-    statistics["first"] = statistics["last"] = lambda window: (state := window.state(rank)) and state[column]
-    work = statistics[node.agg]
-    return lambda window, _, __: work(window)
-
-
-def _decayed(window: Window, agg: str, half_life: int, as_of: int) -> float:
-    newest, total = window.decayed(half_life, is_counted=agg == "count")
-    if agg == "mean":
-        return total / window.decayed(half_life, is_counted=True)[1]
-    return float(total * 2.0 ** ((newest - as_of) / half_life))
-
-
-def _if_fits(value: int) -> int | None:
-    return value if LOWEST <= value <= HIGHEST else None
-
-
-def _if_finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None

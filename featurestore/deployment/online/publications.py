@@ -22,7 +22,7 @@ from sqlalchemy import func, select
 
 from featurestore.build.pushed import pushed_parts
 from featurestore.deployment.online.feeds import EmbeddedFeed, Feed
-from featurestore.deployment.online.layout import HEADER, Buckets, Header
+from featurestore.deployment.online.layout import HEADER, BucketCodec, Header
 from featurestore.deployment.online.stores import EmbeddedStore, Head, OnlineStore
 from featurestore.errors import StoreError, about, missing_package
 from featurestore.settings import Settings
@@ -54,6 +54,20 @@ def open_feed(settings: Settings, source_name: str) -> Feed:
         return EmbeddedFeed(settings.home / "online", source_name)
     feed: Feed = _redis(settings).RedisFeed(settings.online, source_name)
     return feed
+
+
+class Feeds(dict[str, Feed]):
+    """Feeds by their sources' names. Each is opened when it is first asked for."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def __missing__(self, name: str) -> Feed:
+        return self.setdefault(name, open_feed(self._settings, name))
+
+    def close(self) -> None:
+        for feed in self.values():
+            feed.close()
 
 
 def _redis(settings: Settings) -> ModuleType:
@@ -166,9 +180,8 @@ class Publications:
     def settle(self, id: str, segments: tuple[str, ...]) -> None:
         """Make the pending publication the head's live one, unless a later publisher has."""
         for _ in range(_ATTEMPTS):
-            if (head := self.store.head()).pending != id or self.store.move_head(
-                head, Head(id, "", head.stamp, segments)
-            ):
+            head = self.store.head()
+            if head.pending != id or self.store.move_head(head, Head(id, "", head.stamp, segments)):
                 return
 
     def restamp(self) -> None:
@@ -204,12 +217,17 @@ class Publications:
                     if found is None or (is_segment and self.store.head() != head):
                         return  # it has just been replaced
                     for number, bucket in zip(numbers, found, strict=True):
-                        Buckets(id).verified(number, bucket)
+                        BucketCodec(id).verified(number, bucket)
+
+
+def published_sets(backend: Backend) -> set[str]:
+    """The name of each set that has ever been published."""
+    return {event.details["set"] for event in backend.registry.events.of_action("published")}
 
 
 def damaged_publications(backend: Backend, set_name: str | None = None) -> Iterator[tuple[str, str]]:
     """The name of each published set, or only of `set_name`, that cannot be served whole, and why."""
-    names = {event.details["set"] for event in backend.registry.events.of_action("published")}
+    names = published_sets(backend)
     for name in sorted(names & {set_name} if set_name else names):
         try:
             with closing(Publications(backend, name)) as publications:

@@ -2,28 +2,25 @@
 
 import logging
 import secrets
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
 from typing import NamedTuple
-from zlib import crc32
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from filelock import FileLock
 
 from featurestore.build.apply import history
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.deployment.bundle import bundle_of
-from featurestore.deployment.online.feeds import Feed
+from featurestore.deployment.online.buckets import SpooledRecords
+from featurestore.deployment.online.feed_index import live_version, prepare_feed
+from featurestore.deployment.online.flush import move_into_store
 from featurestore.deployment.online.joins import bounds_of
 from featurestore.deployment.online.layout import (
     HEADER,
     MICROSECOND,
-    Buckets,
     Cursor,
     Extent,
     Header,
@@ -32,13 +29,18 @@ from featurestore.deployment.online.layout import (
     microseconds,
     shown,
 )
-from featurestore.deployment.online.publications import Publications, RacedError, new_id, open_feed, set_named
-from featurestore.deployment.online.push import live_version, move_into_store, prepare_feed
+from featurestore.deployment.online.publications import Feeds, Publications, RacedError, new_id, set_named
 from featurestore.deployment.online.retrieval import AT, RowTime, missing_history
 from featurestore.deployment.online.silence import Pulse, measure, watches
 from featurestore.deployment.online.stores import Batch, Head
-from featurestore.deployment.online.tables import Join, Records, States, Values, distinct_joins, plan_joins
-from featurestore.deployment.pipeline import Inputs
+from featurestore.deployment.online.tables import (
+    EventRecords,
+    OnlineJoin,
+    ValueRecords,
+    distinct_joins,
+    plan_joins,
+)
+from featurestore.deployment.pipeline import PipelineInputs
 from featurestore.display import Shown
 from featurestore.durations import microseconds as length_of
 from featurestore.errors import DataError, NotFoundError, StoreError, UnsuitableError, about
@@ -50,10 +52,6 @@ from featurestore.storage.promotion import Prepare
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
 
-_RECORDS = pa.schema({"hash": pa.int64(), "record": pa.large_binary()})
-_BYTES_PER_BATCH, _MOST_BUCKETS_PER_BATCH = 2**23, 50_000
-# Small records share buckets of about this size, which take no longer to read than one record does.
-_BUCKET_BYTES = 512
 _ATTEMPTS = 4
 # A new segment takes in the one before unless that is this many times as large. So there are few, and a state is seldom
 # written again.
@@ -89,8 +87,8 @@ class _Served(NamedTuple):
 
     entry: BuildEntry
     plan: Plan
-    inputs: Inputs
-    joins: list[Join]
+    inputs: PipelineInputs
+    joins: list[OnlineJoin]
 
 
 def publish(backend: Backend, reference: str, at: datetime | str | None, *, force: bool = False) -> Publication:
@@ -126,7 +124,7 @@ def moving_alias(backend: Backend) -> Iterator[Prepare]:
             def is_ready() -> bool:
                 if not publications.event(place=publications.place) or not (header := publications.current().header):
                     return True
-                return not missing_history(Inputs(bundle_of(backend.open(entry))), header)
+                return not missing_history(PipelineInputs(bundle_of(backend.open(entry))), header)
 
             if not is_ready():
                 _until_unraced(backend, name, lambda publisher: publisher.add(entry))
@@ -147,25 +145,28 @@ def _until_unraced(
             publications = stack.enter_context(closing(Publications(backend, name)))
             job = stack.enter_context(start_job(backend))
             stack.enter_context(FileLock(backend.settings.home / "online" / f"{name}.lock"))
-            return work(_Publisher(job, publications, stack, force=force))
+            return work(stack.enter_context(closing(_Publisher(job, publications, force=force))))
     raise StoreError(f"the publication of '{name}' in {publications.store} kept changing meanwhile. Publish again.")
 
 
 class _Publisher:
     """One attempt at a publication. It raises RacedError if what it was based on has changed by the time it commits."""
 
-    def __init__(self, job: Job, publications: Publications, stack: ExitStack, *, force: bool) -> None:
-        self._job, self._backend, self._stack, self._force = job, job.backend, stack, force
+    def __init__(self, job: Job, publications: Publications, *, force: bool) -> None:
+        self._job, self._backend, self._force = job, job.backend, force
         self._publications, self._store = publications, publications.store
         self._head = publications.store.head()
         self._aliases = self._backend.registry.aliases.of_set(publications.name)
-        self._feeds: dict[str, Feed] = {}
+        self._feeds = Feeds(job.backend.settings)
         self.refuses_silence = True
         # The ids of the publication and the segment that it has begun to write.
         self._written: list[str] = []
         self._old: Header | None = None
         with suppress(StoreError):  # one that is damaged is replaced
             self._old = publications.current().header
+
+    def close(self) -> None:
+        self._feeds.close()
 
     def publish(self, reference: str, at: datetime | None) -> Publication:
         kept = self._publications.live_build(self._head) if reference == self._publications.name else None
@@ -212,7 +213,7 @@ class _Publisher:
             self._job.load([entry.set])
             build = self._backend.open(entry)
             try:
-                inputs = Inputs(bundle_of(build))
+                inputs = PipelineInputs(bundle_of(build))
                 with about(f"publishing {build.manifest.set}"):
                     builds.append(_Served(entry, build.plan, inputs, plan_joins(self._job, build.plan, inputs, at)))
             except UnsuitableError as error:
@@ -221,16 +222,15 @@ class _Publisher:
                 log.warning("Build %s has an alias, and is not served: %s", entry.id, error)
         return builds
 
-    def _move_pushed_rows(self, joins: Sequence[Join]) -> tuple[dict[str, Cursor], int]:
+    def _move_pushed_rows(self, joins: Sequence[OnlineJoin]) -> tuple[dict[str, Cursor], int]:
         """Move into the store the rows that were pushed to any source of the builds. The job then reads them."""
         job, cursors, moved = self._job, dict[str, Cursor](), 0
         followed = {join.source: job.source(join.node.source) for join in joins if join.refresh == "live"}
         for name in sorted({key.name for key in job.graph if key.kind == "source"}):
             if source := live_version(job, name) or followed.get(name):
-                feed = self._feeds[name] = self._stack.enter_context(closing(open_feed(self._backend.settings, name)))
                 if name in followed:
-                    prepare_feed(job, source, feed)
-                cursor, rows = move_into_store(job, source, feed)
+                    prepare_feed(job, source, self._feeds[name])
+                cursor, rows = move_into_store(job, source, self._feeds[name])
                 cursors |= {name: cursor} if name in followed else {}
                 moved += rows
         return cursors, moved
@@ -255,7 +255,7 @@ class _Publisher:
         self,
         live: BuildEntry,
         at: datetime,
-        joins: Sequence[Join],
+        joins: Sequence[OnlineJoin],
         cursors: dict[str, Cursor],
         silences: dict[str, Silence],
     ) -> tuple[Header, int]:
@@ -263,14 +263,16 @@ class _Publisher:
         job, values, number = self._job, [], 0
         for join in joins:
             if not join.needs_events:
-                values.append(Values(job, join, number))
+                values.append(ValueRecords(job, join, number))
                 number += len(join.periods) - 1
-        states = [States(job, join, place) for place, join in enumerate(join for join in joins if join.needs_events)]
+        states = [
+            EventRecords(job, join, place) for place, join in enumerate(join for join in joins if join.needs_events)
+        ]
         hops = (hop for each in states for node in each.join.nodes.values() for hop in [*node.hops()][1:])
         inner = sorted({job.snapshot_of(job.source(hop.source)).id for hop in hops})
         recipe = content_hash([inner, [[[*each.table.slots.items()], each.table.refresh] for each in states]])
         segments = self._segments(states, self._reusable(states, recipe, at)) if states else []
-        records = _Records(job, chain.from_iterable(each.records() for each in values))
+        records = SpooledRecords(job, chain.from_iterable(each.records() for each in values))
         header = Header(
             id=new_id(),
             build=live.id,
@@ -288,7 +290,7 @@ class _Publisher:
         self._store_records(header.id, records, [(HEADER, header.pack())])
         return header, keys
 
-    def _reusable(self, tables: Sequence[States], recipe: str, at: datetime) -> list[Segment]:
+    def _reusable(self, tables: Sequence[EventRecords], recipe: str, at: datetime) -> list[Segment]:
         """The segments of the last publication, if the sources have only grown since."""
         if self._force or not (old := self._old) or old.recipe != recipe or at < old.at:
             return []
@@ -297,7 +299,7 @@ class _Publisher:
         is_whole = all(self._store.read_segment(each.id, [0])[0] for each in old.segments)
         return list(old.segments) if has_grown and is_whole else []
 
-    def _segments(self, tables: Sequence[States], kept: list[Segment]) -> list[Segment]:
+    def _segments(self, tables: Sequence[EventRecords], kept: list[Segment]) -> list[Segment]:
         """Write a segment with whatever those that are `kept` lack, unless that is nothing."""
         sources = {each.join.node.source: each for each in tables}
         files = {source: (Extent.of(each.files[0]), Extent.of(each.files[1])) for source, each in sources.items()}
@@ -313,7 +315,9 @@ class _Publisher:
         while kept and (kept[-1].rows < _GROWTH * rows or len(kept) >= _MOST_SEGMENTS):
             rows += kept.pop().rows
         since = kept[-1].files if kept else {}
-        records = _Records(self._job, chain.from_iterable(t.records(since.get(t.join.node.source)) for t in tables))
+        records = SpooledRecords(
+            self._job, chain.from_iterable(t.records(since.get(t.join.node.source)) for t in tables)
+        )
         id = secrets.token_hex(5)
         self._store_records(id, records)
         return [
@@ -321,7 +325,7 @@ class _Publisher:
             Segment(id=id, number=number, buckets=records.buckets, rows=rows, keys=records.count, files=files),
         ]
 
-    def _store_records(self, id: str, records: "_Records", *first: Batch) -> None:
+    def _store_records(self, id: str, records: SpooledRecords, *first: Batch) -> None:
         self._written.append(id)
         with closing(records.batches(id)) as batches:
             self._store.write(id, chain(first, batches))
@@ -386,39 +390,6 @@ class _Publisher:
                 **({"feeds": cursors, "segments": [each.id for each in header.segments]} if header.segments else {}),
             },
         )
-
-
-class _Records:
-    """Records, which wait on disk until they are sorted into buckets."""
-
-    def __init__(self, job: Job, records: Records) -> None:
-        self._job, self._path, self.count, size = job, job.staging.new_path(), 0, 0
-        with pq.ParquetWriter(self._path, _RECORDS, use_dictionary=False, write_statistics=False) as writer:
-            for keys, contents in records:
-                if keys:
-                    writer.write_table(table := pa.table([[*map(crc32, keys)], contents], _RECORDS))
-                    self.count, size = self.count + len(keys), size + table.nbytes
-        self.buckets = min(self.count, size // _BUCKET_BYTES) + 1
-        self._batch_size = min(_BYTES_PER_BATCH * self.buckets // (size + 1) + 1, _MOST_BUCKETS_PER_BATCH)
-
-    def batches(self, id: str) -> Generator[Batch, None, None]:
-        """Every bucket of the publication or segment `id` in order, empty ones included."""
-        pack, size = Buckets(id).pack, self._batch_size
-        with self._job.resources.new_cursor() as cursor:
-            unsorted = pq.ParquetFile(self._path).iter_batches(size)
-            cursor.register("records", pa.RecordBatchReader.from_batches(_RECORDS, unsorted))
-            in_order = cursor.sql(f"SELECT hash % {self.buckets} AS bucket, record FROM records ORDER BY bucket")
-            pairs = (
-                zip(b[0].to_numpy().tolist(), b[1].to_pylist(), strict=True) for b in in_order.to_arrow_reader(size)
-            )
-            first, held = 0, defaultdict[int, list[bytes]](list)
-            # After the last record, a number past the last bucket brings out the rest.
-            for bucket, record in chain(chain.from_iterable(pairs), [(self.buckets + size, b"")]):
-                while bucket >= first + size and first < self.buckets:
-                    numbers = range(first, first := min(first + size, self.buckets))
-                    yield [(number, pack(number, held.pop(number, ()))) for number in numbers]
-                    self._job.progress("Publishing", first, self.buckets)
-                held[bucket].append(record)
 
 
 def _past_time(at: datetime | str | None) -> datetime | None:

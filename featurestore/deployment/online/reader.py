@@ -11,11 +11,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar
 
 from featurestore.deployment.bundle import bundle_of
-from featurestore.deployment.online.feeds import Feed
-from featurestore.deployment.online.joins import Values
+from featurestore.deployment.online.joins import RowValues
 from featurestore.deployment.online.layout import DamagedError, StaleError
 from featurestore.deployment.online.live import MovedError
-from featurestore.deployment.online.publications import Current, Publications, open_feed, set_named
+from featurestore.deployment.online.publications import Current, Feeds, Publications, set_named
 from featurestore.deployment.online.push import Pushed, Pushers
 from featurestore.deployment.online.request_log import RequestLog, log_folder
 from featurestore.deployment.online.retrieval import Retriever, missing_history
@@ -86,7 +85,7 @@ class OnlineFeatures:
         self._pinned = None if self._alias or reference == self._name else backend.find_build(reference).id
         self._publications = Publications(backend, self._name)
         self.store, self._pushers = self._publications.store, Pushers(backend)
-        self._feeds: dict[str, Feed] = {}
+        self._feeds = Feeds(backend.settings)
         self._pipeline_of = lru_cache(maxsize=2)(self._load_pipeline)
         self._loading = threading.Lock()
         self._loaded = self._load(None)
@@ -100,9 +99,10 @@ class OnlineFeatures:
 
     def close(self) -> None:
         """Write what the request log still holds, and close the connections to the online store."""
-        for each in (self._log, self._pushers, self.store, *self._feeds.values()):
-            if each:
-                each.close()
+        if self._log:
+            self._log.close()
+        for each in (self._pushers, self.store, self._feeds):
+            each.close()
 
     @property
     def inputs(self) -> dict[str, Type]:
@@ -127,6 +127,20 @@ class OnlineFeatures:
         if not isinstance(rows, list | tuple):
             raise FieldError(f"rows must be a list of dicts, but this is of type {type(rows).__name__}.")
         return self._confirmed(self._answer, rows, at, override, True)
+
+    def model_inputs(self, row: Row, at: Time = None, *, override: Row | None = None) -> dict[str, Any]:
+        """What the build's pipeline, or a model from `log_model`, takes for one `row`: its raw fields and its history.
+
+        The arguments are as for `get`. Open the reader with the model's URI, so that the two have the same build:
+
+            model.predict(pd.DataFrame([store.online("models:/churn/1").model_inputs({"customer_id": 17})]))
+        """
+
+        def joined(served: Retriever) -> dict[str, Any]:
+            served.join(rows := served.rows([row], at, override, numbered=False))
+            return {field.name: rows[0][field.id] for field in served.pipeline.needs.fields}
+
+        return self._confirmed(joined)
 
     async def get_async(self, rows: Row | list[Row], at: Time = None, *, override: Row | None = None) -> Answer:
         """`get` for a row, or `get_many` for a list, without holding up an event loop. Use it from one loop only."""
@@ -163,9 +177,9 @@ class OnlineFeatures:
         served.join(values := served.rows(rows, at, override, numbered=numbered))
         return self._computed(served, values)
 
-    def _computed(self, served: Retriever, rows: list[Values]) -> Answer:
+    def _computed(self, served: Retriever, rows: list[RowValues]) -> Answer:
         features = list(map(served.pipeline.compute, rows))
-        if self._log:
+        if self._log and rows:
             self._log.add(served, rows, features)
         return Answer(features, served.build, served.at)
 
@@ -202,7 +216,7 @@ class OnlineFeatures:
             )
         if not served or (served.build, served.id) != (pipeline.build, current.id):
             timelines = served.events.timelines if served and served.events else None
-            served = Retriever(pipeline, current.header, self.store, self._feed, self._max_staleness, timelines)
+            served = Retriever(pipeline, current.header, self.store, self._feeds, self._max_staleness, timelines)
         served.head = current.head
         recheck = time.monotonic() + _RECHECK_SECONDS if current.is_provisional or self._alias else None
         return _Loaded(current, served, recheck)
@@ -232,8 +246,3 @@ class OnlineFeatures:
                 "Publish it from this store, and give each store a Redis database of its own."
             )
         return Pipeline(bundle_of(self._backend.open(entry)))
-
-    def _feed(self, source: str) -> Feed:
-        if source not in self._feeds:
-            self._feeds[source] = open_feed(self._backend.settings, source)
-        return self._feeds[source]

@@ -92,7 +92,7 @@ redis.call('XTRIM', KEYS[2], 'MINID', ARGV[1] .. '-1')
 """
 
 
-class _Connection:
+class _Client:
     """The Redis at `url`, which may name any node of a cluster, for the set or the source with this `name`."""
 
     def __init__(self, url: str, name: str) -> None:
@@ -153,7 +153,7 @@ class _Connection:
         return StoreError(f"cannot use {self}: {reason}. Check the server, and the setting 'online'.")
 
 
-class RedisStore(_Connection, OnlineStore):
+class RedisStore(_Client, OnlineStore):
     """One set's publications in Redis."""
 
     def __init__(self, url: str, set_name: str) -> None:
@@ -235,7 +235,7 @@ class RedisStore(_Connection, OnlineStore):
         return self._key if id == head.live else self._staged(id)
 
 
-class RedisFeed(_Connection, Feed):
+class RedisFeed(_Client, Feed):
     """One source's feed in Redis."""
 
     def __init__(self, url: str, name: str) -> None:

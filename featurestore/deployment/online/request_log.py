@@ -18,7 +18,7 @@ from weakref import WeakSet
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from featurestore.deployment.online.joins import OVERRIDE, TIME, Values
+from featurestore.deployment.online.joins import OVERRIDE, ROW_TIME, RowValues
 from featurestore.deployment.online.retrieval import Retriever
 from featurestore.expr.arrow import ARROW_TYPES
 from featurestore.storage.backend import Backend
@@ -58,12 +58,12 @@ class RequestLog:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lost = folder, 0
-        self._waiting: deque[tuple[Retriever, int, list[Values], list[dict[str, Any]]]] = deque()
+        self._waiting: deque[tuple[Retriever, int, list[RowValues], list[dict[str, Any]]]] = deque()
         self._writing, self._closed = threading.Lock(), threading.Event()
         _open_logs.add(self)
         threading.Thread(target=self._run, name="featurestore-request-log", daemon=True).start()
 
-    def add(self, served: Retriever, rows: list[Values], features: list[dict[str, Any]]) -> None:
+    def add(self, served: Retriever, rows: list[RowValues], features: list[dict[str, Any]]) -> None:
         if len(self._waiting) < _MOST_WAITING:  # the caller may change the features that it is given
             self._waiting.append((served, time.time_ns() // 1_000, rows, [each.copy() for each in features]))
         else:
@@ -75,7 +75,7 @@ class RequestLog:
 
     def flush(self) -> None:
         with self._writing:
-            by_build: dict[str, tuple[Retriever, list[tuple[int, Values, dict[str, Any]]]]] = {}
+            by_build: dict[str, tuple[Retriever, list[tuple[int, RowValues, dict[str, Any]]]]] = {}
             for _ in range(len(self._waiting)):
                 served, at, rows, features = self._waiting.popleft()
                 answered = by_build.setdefault(served.build, (served, []))[1]
@@ -105,8 +105,8 @@ class RequestLog:
                 partial.unlink()
 
 
-def _table(served: Retriever, answered: list[tuple[int, Values, dict[str, Any]]]) -> pa.Table:
-    request, (times, rows, features) = served.request, zip(*answered, strict=True) if answered else ((), (), ())
+def _table(served: Retriever, answered: list[tuple[int, RowValues, dict[str, Any]]]) -> pa.Table:
+    request, (times, rows, features) = served.request, zip(*answered, strict=True)
     columns = {
         BUILD: pa.repeat(served.build, len(rows)),
         SERVED_AT: pa.array(times, ARROW_TYPES["timestamp"]),
@@ -118,6 +118,6 @@ def _table(served: Retriever, answered: list[tuple[int, Values, dict[str, Any]]]
     for name, field in (*named, *((field.name, field) for field in (*request.required, *request.ids))):
         columns[name] = pa.array([values[field.id] for values in rows], ARROW_TYPES[field.type])
     for field in request.times:
-        moments = [request.row_time.value(values[TIME], field.type) for values in rows]
+        moments = [request.row_time.value(values[ROW_TIME], field.type) for values in rows]
         columns[field.name] = pa.array(moments, ARROW_TYPES[field.type])
     return pa.table(columns)

@@ -1,25 +1,25 @@
 """Answering requests for one build from one publication: reading the rows, checking their times, and joining them."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from featurestore.deployment.online.feeds import Feed
-from featurestore.deployment.online.joins import OVERRIDE, TIME, Values, plan_stages, run_stages, table_of
+from featurestore.deployment.online.joins import OVERRIDE, ROW_TIME, RowValues, plan_stages, run_stages, table_of
 from featurestore.deployment.online.layout import (
     MICROSECOND,
     Header,
+    OnlineTable,
     StaleError,
-    Table,
     microseconds,
     shown,
     shown_length,
 )
-from featurestore.deployment.online.live import Events, MovedError, Timelines
+from featurestore.deployment.online.live import EventReader, MovedError, Timelines
 from featurestore.deployment.online.stores import Head, OnlineStore
-from featurestore.deployment.pipeline import Inputs, Pipeline
+from featurestore.deployment.pipeline import Pipeline, PipelineInputs
 from featurestore.errors import FeatureStoreError, StoreError, suggest
 from featurestore.expr.arrow import HIGHEST, LOWEST
 from featurestore.expr.plan import upstream
@@ -35,7 +35,7 @@ _MOST_IGNORED_NAMES = 10_000
 class RowTime:
     """The column that times a build's rows, and the moment at which such a row would stand."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: PipelineInputs) -> None:
         # One field for each version of the rows' source.
         zones = {node.row_time.id: node.clock.row_zone for node in inputs.history.values() if node.row_time}
         self.fields = [inputs.field(id) for id in sorted(zones)]
@@ -60,7 +60,7 @@ class RowTime:
 class RequestFields:
     """What a request's row has. It must give the `required` fields, and may give its `times` and its event's `ids`."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: PipelineInputs) -> None:
         nodes, self.row_time = inputs.history.values(), RowTime(inputs)
         keys = [id for node in nodes for key in node.row_keys for id in upstream([key], inputs.definitions)]
         # The ids of the row's own columns that keys and features are computed from.
@@ -79,7 +79,7 @@ class RequestFields:
         return [*self.required, *self.times, *self.ids]
 
 
-def missing_history(inputs: Inputs, header: Header | None) -> str | None:
+def missing_history(inputs: PipelineInputs, header: Header | None) -> str | None:
     """The name of a history value that a build reads and the publication lacks, if there is one."""
     lacking = (id for id, node in inputs.history.items() if not (header and table_of(id, node, header)))
     return next(map(inputs.name_of, lacking), None)
@@ -96,7 +96,7 @@ class Retriever:
         pipeline: Pipeline,
         header: Header | None,
         store: OnlineStore,
-        feed_of: Callable[[str], Feed],
+        feeds: Mapping[str, Feed],
         max_staleness: int | None,
         timelines: Timelines | None = None,
     ) -> None:
@@ -119,7 +119,7 @@ class Retriever:
         self._at = self._row_time.as_in_training(microseconds(header.at)) if header else LOWEST
         self.at = EPOCH + self._at * MICROSECOND if header else None
         tables = (table_of(id, node, header) for id, node in inputs.history.items()) if header else ()
-        self._tables: list[Table] = list({id(table): table for table in tables if table}.values())
+        self._tables: list[OnlineTable] = list({id(table): table for table in tables if table}.values())
         self.live_sources = sorted({table.source for table in self._tables if table.refresh == "live"})
         self._max_staleness = max_staleness if inputs.history else None
         lag = 0 if max_staleness is None and self._never_refreshed() else self._max_staleness
@@ -128,9 +128,8 @@ class Retriever:
 
         self.events = None
         if header and any(table in header.events for table in self._tables):
-            self.events = Events(self.build, pipeline.bundle.plan, header, store, feed_of, self.read, timelines)
-            self.events.watch(inputs.history)
-        self.stages = plan_stages({**inputs.definitions, **inputs.history}, header, self.events)
+            self.events = EventReader(pipeline, header, store, feeds, self.read, timelines)
+        self.stages = plan_stages({**inputs.definitions, **inputs.history}, header, self.events and self.events.join)
 
     @property
     def needs_one_read(self) -> bool:
@@ -142,31 +141,31 @@ class Retriever:
             raise MovedError
         return found
 
-    def rows(self, rows: Sequence[Mapping[str, Any]], at: Any, override: Any, *, numbered: bool) -> list[Values]:
+    def rows(self, rows: Sequence[Mapping[str, Any]], at: Any, override: Any, *, numbered: bool) -> list[RowValues]:
         """Read `rows`, whose time by default is `at` or else now. With `numbered`, a refusal says which row it is."""
         moment = self.now() if at is None else self._row_time.as_in_training(self._given_time(AT, at))
-        given, read = None if override is None else self._overridden(override), list[Values]()
+        given, read = None if override is None else self._overridden(override), list[RowValues]()
         try:
             for row in rows:
                 values = self.fields.read(row)
-                values[TIME] = moment
+                values[ROW_TIME] = moment
                 if given:
                     values[OVERRIDE] = given
                 if self.request.ids or not (type(row) is dict and row.keys() <= self._plain_names):
                     self._read_optional(row, values)
-                if not self._first <= values[TIME] < self._stop:
-                    raise self._refusal(values[TIME], AT if values[TIME] == moment else self.request.times[0])
+                if not self._first <= values[ROW_TIME] < self._stop:
+                    raise self._refusal(values[ROW_TIME], AT if values[ROW_TIME] == moment else self.request.times[0])
                 for each in self._computed_times:
-                    values[each.id] = self._row_time.value(values[TIME], each.type)
+                    values[each.id] = self._row_time.value(values[ROW_TIME], each.type)
                 read.append(values)
         except FieldError as error:
             raise FieldError(f"row {len(read)}: {error}" if numbered else str(error), error.field) from None
         return read
 
-    def join(self, rows: list[Values]) -> None:
+    def join(self, rows: list[RowValues]) -> None:
         """Give the rows their history. Raises MovedError if the publication is no longer the one to serve."""
         if self.events:
-            self.events.catch_up([values[TIME] for values in rows])
+            self.events.catch_up([values[ROW_TIME] for values in rows])
         run_stages(self.stages, rows, self.read)
 
     def now(self) -> int:
@@ -186,7 +185,7 @@ class Retriever:
             self.events.catch_up([now])
         return self.confirmed()
 
-    def _read_optional(self, row: Mapping[str, Any], values: Values) -> None:
+    def _read_optional(self, row: Mapping[str, Any], values: RowValues) -> None:
         """Read the row's time, its id and its `override`, and refuse a field that is named after history."""
         values |= dict.fromkeys(each.id for each in self.request.ids)
         for name in names_of(row):
@@ -194,7 +193,7 @@ class Retriever:
                 continue
             folded = fold(name)
             if timed := [each for each in self.request.times if fold(each.name) == folded]:
-                values[TIME] = self._given_time(timed[0], row[name])
+                values[ROW_TIME] = self._given_time(timed[0], row[name])
             if ids := [each for each in self.request.ids if fold(each.name) == folded]:
                 values |= {each.id: each.read(row[name]) for each in ids}
             if timed or ids:
@@ -210,7 +209,7 @@ class Retriever:
             elif len(self._plain_names) < _MOST_IGNORED_NAMES:
                 self._plain_names = self._plain_names | {name}
 
-    def _overridden(self, given: Any) -> Values:
+    def _overridden(self, given: Any) -> RowValues:
         if not isinstance(given, Mapping):
             raise FieldError("`override` must map the names of history values to values.", "override")
         values = {}
@@ -254,6 +253,6 @@ class Retriever:
             )
         return StaleError(
             f"{subject}, and source '{self._never_refreshed()}' has no `refresh`, so at {shown(moment)} its values "
-            "are older than training saw. Say how the source is kept, with `refresh: live` or such as `refresh: 1d` "
-            "and a `delay`, or accept the lag with `max_staleness`."
+            "are older than training saw. Accept the lag with `max_staleness` or, unless the source is a grid, say "
+            "how it is kept: `refresh: live`, or such as `refresh: 1d` and a `delay`."
         )

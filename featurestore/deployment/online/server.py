@@ -180,10 +180,8 @@ class _Api:
             rows, options = _parse(await _body(request), ("at", "override"))
             response = _json((await self._online.get_async(rows, **options))._asdict())
             self._metrics.rows.inc(len(rows) if isinstance(rows, list) else 1)
-        except FeatureStoreError as error:
+        except (FeatureStoreError, ClientDisconnect) as error:
             response = _refusal(error)
-        except ClientDisconnect:
-            response = Response(status_code=499)
         self._metrics.observe(response.status_code, time.perf_counter() - started)
         return response
 
@@ -198,10 +196,8 @@ class _Api:
             return _json(pushed)
         except NotFoundError as error:
             return _json({"error": str(error)}, 404)
-        except FeatureStoreError as error:
+        except (FeatureStoreError, ClientDisconnect) as error:
             return _refusal(error)
-        except ClientDisconnect:
-            return Response(status_code=499)
 
     async def health(self, request: Request) -> Response:
         details: dict[str, Any]
@@ -253,7 +249,9 @@ def _parse(body: bytearray, optional: tuple[str, ...]) -> tuple[Any, dict[str, A
     return rows, options
 
 
-def _refusal(error: FeatureStoreError) -> Response:
+def _refusal(error: FeatureStoreError | ClientDisconnect) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=499)
     status = 413 if isinstance(error, TooLargeError) else 422 if isinstance(error, DataError) else 503
     named = {"field": error.field} if isinstance(error, FieldError) and error.field else {}
     return _json({"error": str(error), **named, **({"row": error.row} if isinstance(error, RowError) else {})}, status)

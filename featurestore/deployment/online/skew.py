@@ -14,11 +14,12 @@ import pyarrow.compute as pc
 from featurestore.build.apply import apply
 from featurestore.build.job import Job, start_job, surviving_gc
 from featurestore.deployment.bundle import bundle_of
+from featurestore.deployment.online.feed_index import live_version
+from featurestore.deployment.online.flush import stage_pushed
 from featurestore.deployment.online.publications import open_feed, set_named
-from featurestore.deployment.online.push import live_version, stage_pushed
 from featurestore.deployment.online.request_log import FEATURE, OVERRIDDEN, SERVED_AT, log_files, log_folder
 from featurestore.deployment.online.retrieval import RequestFields
-from featurestore.deployment.pipeline import Inputs
+from featurestore.deployment.pipeline import PipelineInputs
 from featurestore.display import Shown
 from featurestore.engine.frame import Frame
 from featurestore.engine.local import LocalEngine
@@ -104,7 +105,7 @@ def _compare(
 ) -> int:
     """Add one build's answers to what was `found`, and count them. Those whose caller overrode history are left out."""
     build, rows = job.backend.open(entry), 0
-    plan, fields = build.plan.for_new_rows, RequestFields(Inputs(bundle_of(build))).all
+    plan, fields = build.plan.for_new_rows, RequestFields(PipelineInputs(bundle_of(build))).all
     logged: dict[str, Type] = {FEATURE + name: each.type for name, each in plan.features.items()}
     logged |= {OVERRIDDEN: "bool", SERVED_AT: "timestamp"}
     stored = {name: (name, type) for name, type in logged.items()} | {

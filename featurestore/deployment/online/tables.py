@@ -3,14 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
-from typing import Any, Literal
+from functools import cached_property, reduce
+from itertools import groupby
+from operator import iadd, itemgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic_core import to_json
 
 from featurestore.build.apply import history
 from featurestore.build.job import Job
@@ -21,6 +21,7 @@ from featurestore.deployment.online.layout import (
     ID,
     EventTable,
     Extent,
+    Refresh,
     ValueTable,
     encoded,
     event_ids,
@@ -31,7 +32,7 @@ from featurestore.deployment.online.layout import (
     time_slot,
 )
 from featurestore.deployment.online.retrieval import AT, RowTime
-from featurestore.deployment.pipeline import Inputs
+from featurestore.deployment.pipeline import PipelineInputs
 from featurestore.engine.blanks import are_blank
 from featurestore.engine.frame import BATCH_ROWS, Frame
 from featurestore.engine.history.keys import DAY
@@ -47,9 +48,8 @@ from featurestore.expr.history import History
 from featurestore.expr.nodes import Expr, column, identity
 from featurestore.expr.plan import Plan
 
-# Batches of keys, and of their records.
-Records = Iterator[tuple[list[bytes], list[bytes]]]
-Refresh = Literal["untimed", "never", "periodic", "live"]
+# Each key, as `record_key` writes it, with the content of its record.
+Records = Iterator[tuple[bytes, Sequence[Any]]]
 # A live source also answers for rows this long before the publication, such as those that were on their way.
 LOOK_BACK = 3_600 * 10**6
 # The as-of moments of a periodic source that one publication holds, if its delay is many times its refresh.
@@ -59,7 +59,7 @@ _AT = column(AT.id, AT.type)
 
 
 @dataclass(frozen=True)
-class Join:
+class OnlineJoin:
     """The history, by slot, that one build's `plan` reads of one source by the same keys, and when it is served."""
 
     plan: Plan
@@ -81,7 +81,7 @@ class Join:
         return self.refresh == "live" or bool(self.node.row_id)
 
 
-def plan_joins(job: Job, plan: Plan, inputs: Inputs, at: int) -> list[Join]:
+def plan_joins(job: Job, plan: Plan, inputs: PipelineInputs, at: int) -> list[OnlineJoin]:
     """The joins that serve a build from the moment `at` on. It refuses history that they would not give exactly."""
     row_time, nodes = RowTime(inputs), dict(inputs.history)
     for id, node in inputs.history.items():
@@ -98,7 +98,7 @@ def plan_joins(job: Job, plan: Plan, inputs: Inputs, at: int) -> list[Join]:
         refresh, now = _refresh(job, node := next(iter(slots.values()))), row_time.as_in_training(at)
         first = {"untimed": LOWEST, "never": now, "live": now - LOOK_BACK}
         periods = _periods(node, row_time, at) if refresh == "periodic" else [first[refresh], HIGHEST]
-        joins.append(Join(plan, slots, refresh, periods))
+        joins.append(OnlineJoin(plan, slots, refresh, periods))
     return joins
 
 
@@ -147,10 +147,10 @@ def _periods(node: History, row_time: RowTime, at: int) -> list[int]:
     return starts if len(starts) > 2 else [first_to_read(moment(starts[0] - 1)), *starts]
 
 
-class Values:
+class ValueRecords:
     """A table of finished values: each key's, at each of a join's periods, computed as a build would."""
 
-    def __init__(self, job: Job, join: Join, number: int) -> None:
+    def __init__(self, job: Job, join: OnlineJoin, number: int) -> None:
         self._job, self._join, self.number = job, join, number
         self._slots: dict[str, History] = {}
         for slot, node in join.nodes.items():
@@ -187,8 +187,8 @@ class Values:
                 chosen = scanned.filter(has_record[start : start + len(scanned)])
                 for first in range(0, len(chosen), self._batch_size):
                     batch = chosen.slice(first, self._batch_size)
-                    names = [record_key(number, key) for key in zip(*(encoded(batch[k.id]) for k in keys), strict=True)]
-                    yield names, [name + to_json(row) for name, row in zip(names, self._encoded(batch), strict=True)]
+                    found = zip(*(encoded(batch[key.id]) for key in keys), strict=True)
+                    yield from zip([record_key(number, key) for key in found], self._encoded(batch), strict=True)
 
     def _encoded(self, values: pa.Table) -> Iterator[tuple[Any, ...]]:
         def slot(name: str, node: History) -> list[Any]:
@@ -224,10 +224,10 @@ def _time_behind(node: History) -> History:
     return replace(node, type=node.time.type, value=counted, agg=node.agg.removeprefix("time_since_"))
 
 
-class States:
+class EventRecords:
     """A table of events: the states of each key, in order, with what a join reads of them."""
 
-    def __init__(self, job: Job, join: Join, number: int) -> None:
+    def __init__(self, job: Job, join: OnlineJoin, number: int) -> None:
         self._job, self.join, self._number = job, join, number
         self._source = job.source(join.node.source)
         self._inputs: dict[object, Expr] = {}
@@ -324,29 +324,21 @@ class States:
         """Turn states that are in order into records. A key's states may run on from one batch into the next."""
         node = self.join.node
         ids, values = ID + len(node.keys), ID + len(node.keys) + len(node.id)
-        last: list[tuple[Sequence[Any], list[list[Any]]]] = []
-        for batch in batches:
-            read = [encoded(pa.chunked_array([each])) for each in batch.columns]
-            keys = list(zip(*read[ID:ids], strict=True))
-            columns = [*read[:ID], event_ids(read[ids:values]), *read[values:]]
-            starts = [at for at in range(len(keys)) if not at or keys[at] != keys[at - 1]]
-            found = last
-            for first, stop in pairwise([*starts, len(keys)]):
-                if not first and found and found[-1][0] == keys[0]:
-                    for record, more in zip(found[-1][1], columns, strict=True):
-                        record.extend(more[:stop])
-                else:
-                    found.append((keys[first], [each[first:stop] for each in columns]))
-            yield self._packed(found[:-1])
-            last = found[-1:]
-        yield self._packed(last)
 
-    def _packed(self, found: Sequence[tuple[Sequence[Any], list[list[Any]]]]) -> tuple[list[bytes], list[bytes]]:
-        names = [record_key(self._number, key) for key, _ in found]
-        return names, [name + to_json(record) for name, (_, record) in zip(names, found, strict=True)]
+        def runs() -> Iterator[tuple[Any, list[list[Any]]]]:
+            for batch in batches:
+                read = [encoded(pa.chunked_array([each])) for each in batch.columns]
+                columns, stop = [*read[:ID], event_ids(read[ids:values]), *read[values:]], 0
+                for key, alike in groupby(zip(*read[ID:ids], strict=True)):
+                    here = slice(stop, stop := stop + len(list(alike)))
+                    yield key, [each[here] for each in columns]
+
+        for key, own in groupby(runs(), itemgetter(0)):
+            record = reduce(lambda first, more: list(map(iadd, first, more)), (columns for _, columns in own))
+            yield record_key(self._number, key), record
 
 
-def distinct_joins(joins: Sequence[Join]) -> list[Join]:
+def distinct_joins(joins: Sequence[OnlineJoin]) -> list[OnlineJoin]:
     """The joins of several builds, each less the slots that an earlier one has."""
     seen: set[str] = set()
     found = []
