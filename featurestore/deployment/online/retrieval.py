@@ -253,6 +253,6 @@ class Retriever:
             )
         return StaleError(
             f"{subject}, and source '{self._never_refreshed()}' has no `refresh`, so at {shown(moment)} its values "
-            "are older than training saw. Accept the lag with `max_staleness` or, unless the source is a grid, say "
-            "how it is kept: `refresh: live`, or such as `refresh: 1d` and a `delay`."
+            "are older than training saw. Say how the source is kept, with `refresh: live` or such as `refresh: 1d` "
+            "and a `delay`, or accept the lag with `max_staleness`, which is the only way for a grid."
         )
