@@ -197,7 +197,7 @@ def rewrite(store, change):
     """Change each bucket of records, in either kind of store. A change to None removes it."""
     online = open_store(store._backend.settings, "t")
     head = online.head()
-    numbers = range(4)
+    numbers = range(1)  # so few records share one
     changed = dict(zip(numbers, map(change, online.read(head, head.live, numbers)), strict=True))
     if client := getattr(online, "_node", None):
         for number, content in changed.items():

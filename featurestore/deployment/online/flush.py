@@ -18,7 +18,7 @@ from featurestore.deployment.online.layout import (
 )
 from featurestore.deployment.online.publications import RacedError
 from featurestore.expr.nodes import Type
-from featurestore.storage.backend import author, git_commit
+from featurestore.storage.backend import sign
 from featurestore.storage.registry.events import Event
 
 _ROWS_PER_GROUP = 200_000
@@ -69,10 +69,7 @@ def move_into_store(job: Job, source: Key, feed: Feed) -> tuple[Cursor, int]:
 
 def source_event(job: Job, source: Key, action: str, details: dict[str, Any]) -> Event:
     """An audit event about the rows that were pushed to a source."""
-    subject: dict[str, Any] = {
-        "kind": KIND,
-        "name": source.name,
-        "version": job.graph[source].number,
-        "hash": source.hash,
-    }
-    return Event(author=author(), action=action, git_commit=git_commit(), details=details, **subject)
+    number = job.graph[source].number
+    return Event(
+        **sign(), action=action, kind=KIND, name=source.name, version=number, hash=source.hash, details=details
+    )

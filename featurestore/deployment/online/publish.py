@@ -47,7 +47,7 @@ from featurestore.errors import DataError, NotFoundError, StoreError, Unsuitable
 from featurestore.expr.plan import Plan
 from featurestore.expr.values import EPOCH
 from featurestore.hashing import content_hash
-from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.backend import Backend, sign
 from featurestore.storage.promotion import Prepare
 from featurestore.storage.registry.builds import BuildEntry
 from featurestore.storage.registry.events import Event
@@ -371,25 +371,16 @@ class _Publisher:
 
     def _event(self, entry: BuildEntry, header: Header, done: Publication) -> Event:
         cursors: Mapping[str, object] = {name: [each.feed, each.through] for name, each in header.cursors.items()}
-        return Event(
-            author=author(),
-            action="published",
-            kind="build",
-            name=entry.id,
-            version=entry.version,
-            hash=entry.set.hash,
-            git_commit=git_commit(),
-            details={
-                "set": done.set,
-                "as_of": shown(done.at),
-                "keys": done.keys,
-                "store": done.store,
-                "place": self._publications.place,
-                "publication": header.id,
-                "snapshots": {source.short: snapshot.id for source, snapshot in self._job.snapshots.items()},
-                **({"feeds": cursors, "segments": [each.id for each in header.segments]} if header.segments else {}),
-            },
-        )
+        details = {
+            "as_of": shown(done.at),
+            "keys": done.keys,
+            "store": done.store,
+            "place": self._publications.place,
+            "publication": header.id,
+            "snapshots": {source.short: snapshot.id for source, snapshot in self._job.snapshots.items()},
+            **({"feeds": cursors, "segments": [each.id for each in header.segments]} if header.segments else {}),
+        }
+        return entry.event("published", sign(), details)
 
 
 def _past_time(at: datetime | str | None) -> datetime | None:

@@ -129,7 +129,8 @@ class Retriever:
         self.events = None
         if header and any(table in header.events for table in self._tables):
             self.events = EventReader(pipeline, header, store, feeds, self.read, timelines)
-        self.stages = plan_stages({**inputs.definitions, **inputs.history}, header, self.events and self.events.join)
+        on_events = self.events.join if self.events else None
+        self.stages = plan_stages({**inputs.definitions, **inputs.history}, header, on_events)
 
     @property
     def needs_one_read(self) -> bool:

@@ -7,13 +7,11 @@ a window is a few slices of a few nodes, however many events it holds, and a new
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, compress
 from operator import add, attrgetter, itemgetter
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from featurestore.deployment.online.layout import AVAILABLE, ID, POSITION, REPLACED, TIME
 from featurestore.expr.arrow import HIGHEST, LOWEST
@@ -22,6 +20,8 @@ from featurestore.expr.arrow import HIGHEST, LOWEST
 State = tuple[Any, ...]
 # How many items a node is given. It is split at twice as many.
 _FAN_OUT = 128
+# Inserting one state takes about as long as loading so many.
+_LOADS_PER_INSERT = 40
 _ORDER = itemgetter(TIME, AVAILABLE, POSITION)
 
 
@@ -56,20 +56,25 @@ class States:
         return events
 
     def updated(self, later: States) -> States:
-        """These states, with those of a `later` segment in place of any of the same events."""
+        """These states, with `later` ones in place of any of the same events."""
         ids, own = set(later.columns[ID]), self.columns[ID]
         kept = self if ids.isdisjoint(own) else self.where([id not in ids for id in own])
         both = kept + later
         if not kept or _ORDER(kept[-1]) < _ORDER(later[0]):
             return both
-        return States(map(itemgetter(*np.lexsort(_ORDER(both.columns)[::-1]).tolist()), both.columns))
+        order = sorted(range(len(both)), key=list(zip(*_ORDER(both.columns), strict=True)).__getitem__)
+        return States(map(itemgetter(*order), both.columns))
 
 
 class Timeline:
     """The states of one key's events."""
 
     def __init__(self, states: States) -> None:
+        self._load(states)
+
+    def _load(self, states: States) -> None:
         self._loaded = states
+        vars(self).pop("events", None)
         nodes = [_Node(states[at : at + _FAN_OUT]) for at in range(0, len(states) or 1, _FAN_OUT)]
         while len(nodes) > 1:
             nodes = [_Node(nodes[at : at + _FAN_OUT]) for at in range(0, len(nodes), _FAN_OUT)]
@@ -91,6 +96,10 @@ class Timeline:
 
     def put(self, events: Mapping[Any, tuple[State, ...]]) -> None:
         """Give some events, by id, these states in place of those that they had."""
+        if len(events) > 2 + len(self.events) // _LOADS_PER_INSERT:
+            later = sorted(chain.from_iterable(events.values()), key=_ORDER)
+            self._load(self._root.states().updated(States(zip(*later, strict=True))))
+            return
         for id, states in events.items():
             old, self.events[id] = self.states_of(id), states
             for state in old:
@@ -154,6 +163,11 @@ class _Node:
         if not self.is_leaf:
             items[at].remove(state)
         self._hold(items[:at] + items[at + 1 :] if self.is_leaf else items)
+
+    def states(self) -> States:
+        if isinstance(self.items, States):
+            return self.items
+        return States(map(chain.from_iterable, zip(*(node.states().columns for node in self.items), strict=True)))
 
     def _holder(self, state: State) -> int:
         """The position of the only item that could be the state, or hold it."""
@@ -244,10 +258,10 @@ class NodeColumn:
         at = bisect_right(self.counts, rank) - 1
         return tuple(self.items[at].state(rank - self.counts[at]))
 
-    def read(self, column: int, first: int = 0, stop: int | None = None) -> Iterator[Any]:
+    def read(self, column: int, first: int = 0, stop: int | None = None) -> Iterable[Any]:
         """Any `column` of the states."""
         if self.is_leaf:
-            return iter(self.items.columns[column][first:stop])
+            return tuple(self.items.columns[column][first:stop])
         return chain.from_iterable(child.read(column) for child in self.items[first:stop])
 
 

@@ -53,6 +53,20 @@ class Signature:
         return " or ".join(forms) + (" of one type" if self._forms[0][0] in ("any", "scalar") else "")
 
 
+class Conversion(Signature):
+    """The typing rule of an operation that takes one value of any of `types`, and gives the one in its option `to`."""
+
+    def __init__(self, types: Sequence[Type]) -> None:
+        self._types = types
+
+    def overloads(self, count: int, options: Options) -> Iterator[Overload]:
+        to = cast(Type, one_of(options.get("to"), self._types, "type"))
+        return (([type], to) for type in self._types if count == 1)
+
+    def __str__(self) -> str:
+        return "(value)"
+
+
 @dataclass(frozen=True)
 class PerCall:
     """A Python form that `make` builds once for each call, from its types and options."""

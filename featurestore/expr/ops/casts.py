@@ -5,13 +5,21 @@ DuckDB, Python and the reader of sources all agree, and gives NULL for the rest.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, date, datetime, time
-from typing import cast
 
 from featurestore.errors import UnsuitableError
 from featurestore.expr.nodes import Call, Expr, Type
-from featurestore.expr.ops.base import TYPES, Function, Op, Options, Overload, PerCall, Signature, finite, one_of, text
+from featurestore.expr.ops.base import (
+    TYPES,
+    Conversion,
+    Function,
+    Op,
+    Options,
+    PerCall,
+    finite,
+    text,
+)
 from featurestore.expr.ops.times import in_calendar
 from featurestore.expr.values import FLAGS, INT_MAX, INT_MIN, as_type, parse_time
 
@@ -74,15 +82,6 @@ _CASTS: dict[tuple[Type, Type], tuple[str, Function]] = {
 }
 
 
-class _CastSignature(Signature):
-    def overloads(self, count: int, options: Options) -> Iterator[Overload]:
-        to = cast(Type, one_of(options.get("to"), TYPES, "type"))
-        return (([type], to) for type in TYPES if count == 1)
-
-    def __str__(self) -> str:
-        return "(value)"
-
-
 def _options(args: Sequence[Expr], to: Type) -> Options:
     if args[0].type != to and (args[0].type, to) not in _CASTS:
         raise UnsuitableError(f"there is no conversion from {args[0].type} to {to}.")
@@ -103,7 +102,7 @@ OPS = [
     Op(
         "cast",
         "The value as the type `to`, or NULL. A float goes to the nearest integer, and a half to the even one.",
-        _CastSignature(),
+        Conversion(TYPES),
         lambda node: _forms(node)[0],
         PerCall(lambda node: _forms(node)[1]),
         _options,

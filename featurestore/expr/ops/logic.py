@@ -1,11 +1,12 @@
 """Comparisons, three-valued logic, and choosing or replacing values."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 from featurestore.expr.nodes import Call, Constant, Expr, Lookup, ParamTable, Type
 from featurestore.expr.ops.base import (
     TYPES,
+    Conversion,
     Function,
     Kernel,
     Op,
@@ -15,7 +16,6 @@ from featurestore.expr.ops.base import (
     Signature,
     arrow_function,
     inlined,
-    one_of,
     slots,
     variadic,
 )
@@ -152,18 +152,6 @@ def _in(node: Call) -> Function:
     return (lambda value: value in members or None) if None in members else members.__contains__
 
 
-_SCALARS = TYPES[:-1]
-
-
-class _RecodeSignature(Signature):
-    def overloads(self, count: int, options: Options) -> Iterator[Overload]:
-        to = cast(Type, one_of(options.get("to"), _SCALARS, "type"))
-        return (([type], to) for type in _SCALARS if count == 1)
-
-    def __str__(self) -> str:
-        return "(value)"
-
-
 def _recode_options(args: Sequence[Expr], pairs: Iterable[Sequence[Any]], to: Type, default: Any = None) -> Options:
     checked = [[as_json(as_type(old, args[0].type)), as_json(as_type(new, to))] for old, new in pairs]
     return {"pairs": checked, "to": to, "default": as_json(as_type(default, to))}
@@ -267,7 +255,7 @@ OPS = [
     Op(
         "recode",
         "The second of the one of `pairs` whose first is the value, or else `default`. NULL is a value like any other.",
-        _RecodeSignature(),
+        Conversion(TYPES[:-1]),
         Kernel(_recode_batch),
         PerCall(_recode),
         _recode_options,
