@@ -1,135 +1,197 @@
-"""One request through a small model's features: a dozen fields as a form sends them, some as text and some empty."""
+"""Table and Edit on another shape: orders with times, integer ids, skewed text and formulas, split by date."""
+
+from datetime import UTC, datetime
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from benchmarks.common import OURS, open_store
+from benchmarks.common import OURS, assert_same, open_store, result_in
 from benchmarks.harness import Contender, dataset, race
-from benchmarks.serving import agree, each_call
+from benchmarks.table.workloads import EDIT
 
-ROWS, SMOOTHING, BINS = 50_000, 10.0, 5
-_CATEGORIES = {"plan": 4, "device": 3, "channel": 6, "city": 300, "merchant": 3_000}
-_NUMBERS = ["age", "income", "amount", "items", "distance", "tenure"]
-_PARTS = ["month", "day_of_week", "hour"]
+ROWS, CUSTOMERS, PRODUCTS = 4_000_000, 300_000, 20_000
+CHANNELS = ["app", "phone", "shop", "web"]
+TEST_FROM = datetime(2025, 10, 1, tzinfo=UTC)
+LEAST_ORDERS = 500  # of a product that is not rare
 
 
-def orders_data():
+def orders_data(rows):
     def make(folder):
-        import pandas as pd
+        random = np.random.default_rng(3)
+        start = int(datetime(2025, 1, 1, tzinfo=UTC).timestamp())
+        products = pa.array([f"SKU-{number:05}" for number in range(PRODUCTS)])
+        table = {
+            "at": pa.array(
+                (start + np.sort(random.integers(365 * 86_400, size=rows))) * 10**6, pa.timestamp("us", "UTC")
+            ),
+            "customer": random.integers(CUSTOMERS, size=rows) * 7_919 + 10**9,
+            "product": products.take((random.zipf(1.2, rows) - 1) % PRODUCTS),
+            "channel": pa.array(CHANNELS).take(random.integers(len(CHANNELS), size=rows)),
+            "price": random.lognormal(3, 1, rows).round(2),
+            "quantity": random.geometric(0.4, rows),
+            "discount": pa.array(random.integers(0, 30, rows) / 100, mask=random.random(rows) < 0.4),
+            "returned": (random.random(rows) < 0.1).astype(np.int64),
+        }
+        pq.write_table(pa.table(table), folder / "rows.parquet")
 
-        random = np.random.default_rng(0)
-        seconds = pd.to_timedelta(random.integers(365 * 86_400, size=ROWS), "s")
-        rows = pd.DataFrame(
-            {
-                "age": pd.array(random.integers(18, 90, ROWS), "Int64"),
-                "income": random.lognormal(10, 0.6, ROWS).round(2),
-                "amount": random.lognormal(3, 1, ROWS).round(2),
-                "items": random.integers(1, 12, ROWS),
-                "distance": random.gamma(2, 20, ROWS),
-                "tenure": random.exponential(400, ROWS).round(1),
-                **{name: [f"v{n}" for n in random.integers(size, size=ROWS)] for name, size in _CATEGORIES.items()},
-                "ordered_at": (pd.Timestamp("2026-01-01") + seconds).strftime("%Y-%m-%dT%H:%M:%SZ"),
-                "part": np.where(random.random(ROWS) < 0.1, "test", "train"),
-                "returned": (random.random(ROWS) < 0.2).astype(int),
-            }
-        )
-        for name in ("age", "income", "distance"):
-            rows[name] = rows[name].mask(random.random(ROWS) < 0.1)
-        rows.to_csv(folder / "orders.csv", index=False)
-
-    return dataset("orders", make)
+    return dataset(f"orders-{rows}", make)
 
 
-def _rows(data):
-    """The train rows as a frame, and the others as requests. Their time and two of their numbers are text."""
-    import pandas as pd
-
-    rows = pd.read_csv(data / "orders.csv", float_precision="round_trip")
-    test = rows[rows["part"] == "test"].drop(columns=["part", "returned"])
-    test = test.astype({"age": "Int64", "amount": str, "items": str}).astype(object)
-    return rows[rows["part"] == "train"], test.where(test.notna(), None).to_dict("records")
-
-
-def build(data, work):
-    def step(transform, input, **settings):
-        return {"transform": transform, "input": input, **settings}
-
-    filled = {f"{name}_filled": step("impute", f"orders.{name}", strategy="median") for name in _NUMBERS}
+def definitions(data, highest_price):
     features = {
-        "age_z": step("standardize", "age_filled"),
-        "items_z": step("standardize", "items_filled"),
-        "income_power": step("yeo_johnson", "income_filled"),
-        "amount_power": step("yeo_johnson", "amount_filled"),
-        "distance_rank": step("quantile_scale", "distance_filled"),
-        "tenure_bin": step("bin", "tenure_filled", method="quantile", bins=BINS, closed="left"),
-        **{f"{name}_is": step("one_hot", f"orders.{name}") for name in ("plan", "device", "channel")},
-        **{f"{n}_rate": step("target_encode", f"orders.{n}", smoothing=SMOOTHING) for n in ("city", "merchant")},
-        "city_amount": step("group", "orders.amount", by="orders.city", agg=["mean", "std"]),
-        "ordered": step("date_parts", "orders.ordered_at", parts=_PARTS),
-        "unit_price": {"transform": "formula", "expr": "ln(1 + orders.amount / orders.items)"},
+        "discount_filled": {"transform": "impute", "input": "orders.discount"},
+        "no_discount": {"transform": "missing_flag", "input": "orders.discount"},
+        "total": {"transform": "formula", "expr": "orders.price * orders.quantity * (1 - discount_filled)"},
+        "total_scaled": {"transform": "robust_scale", "input": "total"},
+        "price_capped": {"transform": "formula", "expr": f"least(orders.price, {highest_price})"},
+        "quantity_unit": {"transform": "min_max", "input": "orders.quantity"},
+        "placed": {"transform": "date_parts", "input": "orders.at", "parts": ["month", "day", "hour"]},
+        "channel_is": {"transform": "one_hot", "input": "orders.channel"},
+        "common_product": {"transform": "rare", "input": "orders.product", "min_count": LEAST_ORDERS},
+        "product_orders": {"transform": "count_encode", "input": "common_product"},
+        "customer_orders": {"transform": "count_encode", "input": "orders.customer"},
+        "customer_price": {
+            "transform": "group",
+            "input": "orders.price",
+            "by": "orders.customer",
+            "agg": ["mean", "max"],
+        },
+        "usual_price": {"transform": "group", "input": "orders.price", "by": ["orders.product", "orders.channel"]},
+        "price_ratio": {"transform": "formula", "expr": "orders.price / usual_price"},
     }
-    chosen = {"source": "orders", "label": "returned", "split": {"column": "part"}, "features": list(features)}
-    sources, store = {"orders": {"path": str(data / "orders.csv")}}, open_store(work)
-    store.register({"sources": sources, "features": filled | features, "training_sets": {"orders": chosen}})
-    return lambda: store.build("orders")
+    shown = [name for name in features if name not in ("common_product", "usual_price")]
+    split = {"method": "time", "test": TEST_FROM.isoformat()}
+    return {
+        "sources": {"orders": {"path": str(data / "rows.parquet"), "time": "at"}},
+        "features": features,
+        "training_sets": {"orders_set": {"source": "orders", "label": "returned", "split": split, "features": shown}},
+    }
 
 
-def through_pipeline(data, work):
-    return each_call(open_store(work).pipeline("orders").transform_row, _rows(data)[1], work)
+def build(data, work, highest_price=200, **settings):
+    store = open_store(work, **settings)
+
+    def run():
+        store.register(definitions(data, highest_price))
+        store.build("orders_set")
+
+    return run
 
 
-def _scikit_learn_steps(train):
-    """Each step has the names of its columns."""
-    import pandas as pd
-    from sklearn import preprocessing as steps
-    from sklearn.impute import SimpleImputer
-    from sklearn.pipeline import make_pipeline
+def edit(data, work):
+    return build(data, work, highest_price=300)
 
-    by_city = train.groupby("city")["amount"].agg(["mean", "std"])
 
-    def filled(step):
-        return make_pipeline(SimpleImputer(strategy="median"), step)
+def polars(data, work):
+    import polars as pl
 
-    def date_parts(rows):
-        moments = pd.to_datetime(rows["ordered_at"], format="ISO8601").dt
-        return np.column_stack([getattr(moments, part) for part in _PARTS])
+    def run():
+        rows, is_train, price = pl.read_parquet(data / "rows.parquet"), pl.col("at") < TEST_FROM, pl.col("price")
+        discount = pl.col("discount").fill_null(pl.col("discount").filter(is_train).mean())
+        rows = rows.with_columns(discount_filled=discount, total=price * pl.col("quantity") * (1 - discount))
+        train, total, quantity = rows.lazy().filter(is_train), pl.col("total"), pl.col("quantity")
+        is_rare = pl.col("n") < LEAST_ORDERS
+        fitted, products, customers, usual = pl.collect_all(
+            [
+                train.select(
+                    median=total.median(),
+                    spread=total.quantile(0.75, "linear") - total.quantile(0.25, "linear"),
+                    least=quantity.min(),
+                    most=quantity.max(),
+                    mean=price.mean(),
+                    max=price.max(),
+                ),
+                train.group_by("product").agg(n=pl.len()),
+                train.group_by("customer").agg(orders=pl.len(), mean=price.mean(), max=price.max()),
+                train.group_by("product", "channel").agg(usual=price.mean()),
+            ]
+        )
+        fit, out = fitted.row(0, named=True), rows.lazy()
+        for table, keys in (
+            (products.filter(~is_rare), "product"),
+            (customers, "customer"),
+            (usual, ["product", "channel"]),
+        ):
+            out = out.join(table.lazy(), on=keys, how="left", maintain_order="left")
+        at = pl.col("at").dt
+        out.select(
+            "discount_filled",
+            "total",
+            "returned",
+            *((pl.col("channel") == name).cast(pl.Int8).alias(f"channel_is_{name}") for name in CHANNELS),
+            _split=pl.when(is_train).then(pl.lit("train")).otherwise(pl.lit("test")),
+            no_discount=pl.col("discount").is_null().cast(pl.Int8),
+            total_scaled=(total - fit["median"]) / fit["spread"],
+            price_capped=price.clip(upper_bound=200),
+            quantity_unit=(quantity - fit["least"]) / (fit["most"] - fit["least"]),
+            placed_month=at.month(),
+            placed_day=at.day(),
+            placed_hour=at.hour(),
+            product_orders=pl.col("n").fill_null(products.filter(is_rare)["n"].sum()),
+            customer_orders=pl.col("orders").fill_null(0),
+            customer_price_mean=pl.col("mean").fill_null(fit["mean"]),
+            customer_price_max=pl.col("max").fill_null(fit["max"]),
+            price_ratio=price / pl.col("usual").fill_null(fit["mean"]),
+        ).sink_parquet(work / "out.parquet", compression="snappy")
 
-    def unit_price(rows):
-        amount, items = rows.to_numpy(float).T
-        return np.log1p(amount / items)[:, None]
+    return run
 
-    few = ["plan", "device", "channel"]
-    bins = steps.KBinsDiscretizer(BINS, encode="ordinal", quantile_method="linear", subsample=None)
-    in_city = steps.FunctionTransformer(lambda rows: by_city.reindex(rows["city"]).to_numpy())
-    return [
-        (["age_z", "items_z"], filled(steps.StandardScaler()), ["age", "items"]),
-        (["income_power", "amount_power"], filled(steps.PowerTransformer(standardize=False)), ["income", "amount"]),
-        (["distance_rank"], filled(steps.QuantileTransformer(subsample=None)), ["distance"]),
-        (["tenure_bin"], filled(bins), ["tenure"]),
-        (
-            [f"{name}_is_v{code}" for name in few for code in range(_CATEGORIES[name])],
-            steps.OneHotEncoder(sparse_output=False, handle_unknown="ignore"),
-            few,
-        ),
-        (["city_rate", "merchant_rate"], steps.TargetEncoder(smooth=SMOOTHING), ["city", "merchant"]),
-        (["city_amount_mean", "city_amount_std"], in_city, ["city"]),
-        ([f"ordered_{part}" for part in _PARTS], steps.FunctionTransformer(date_parts), ["ordered_at"]),
-        (["unit_price"], steps.FunctionTransformer(unit_price), ["amount", "items"]),
+
+def duckdb(data, work):
+    """Its joins may reorder rows, so it writes each row's position rather than pay for a sort."""
+    import duckdb
+
+    def run():
+        db = duckdb.connect()
+        db.sql(f"""
+            SET TimeZone = 'UTC';
+            CREATE VIEW rows AS SELECT *, "at" < '{TEST_FROM}' AS is_train
+            FROM read_parquet('{data / "rows.parquet"}', file_row_number = true);
+            CREATE VIEW train AS FROM rows WHERE is_train;
+            CREATE TABLE products AS SELECT product, count(*) AS n FROM train GROUP BY ALL""")
+        discount, least, most, mean, highest = db.sql(
+            "SELECT avg(discount), min(quantity), max(quantity), avg(price), max(price) FROM train"
+        ).fetchall()[0]
+        filled = f"coalesce(discount, {discount}::DOUBLE)"
+        total = f"price * quantity * (1 - {filled})"
+        low, median, high = db.sql(f"SELECT quantile_cont({total}, [0.25, 0.5, 0.75]) FROM train").fetchall()[0][0]
+        (rare,) = db.sql(f"SELECT coalesce(sum(n), 0) FROM products WHERE n < {LEAST_ORDERS}").fetchall()[0]
+        flags = ", ".join(f"(channel = '{name}')::TINYINT AS channel_is_{name}" for name in CHANNELS)
+        db.sql(f"""
+            COPY (
+                WITH customers AS (SELECT customer, count(*) AS orders, avg(price) AS mean, max(price) AS max
+                                   FROM train GROUP BY ALL),
+                usual AS (SELECT product, channel, avg(price) AS usual FROM train GROUP BY ALL)
+                SELECT file_row_number AS position, if(is_train, 'train', 'test') AS _split, returned, {flags},
+                    {filled} AS discount_filled, (discount IS NULL)::TINYINT AS no_discount, {total} AS total,
+                    ({total} - {median}::DOUBLE) / {high - low}::DOUBLE AS total_scaled,
+                    least(price, 200) AS price_capped, (quantity - {least}) / {most - least} AS quantity_unit,
+                    month("at"::TIMESTAMP) AS placed_month, day("at"::TIMESTAMP) AS placed_day,
+                    hour("at"::TIMESTAMP) AS placed_hour, if(n >= {LEAST_ORDERS}, n, {rare}) AS product_orders,
+                    coalesce(orders, 0) AS customer_orders, coalesce(mean, {mean}::DOUBLE) AS customer_price_mean,
+                    coalesce(max, {highest}::DOUBLE) AS customer_price_max,
+                    price / coalesce(usual, {mean}::DOUBLE) AS price_ratio
+                FROM rows LEFT JOIN products USING (product) LEFT JOIN customers USING (customer)
+                LEFT JOIN usual USING (product, channel)
+            ) TO '{work / "out.parquet"}'""")
+
+    return run
+
+
+def agree(folders):
+    ours = result_in(folders[OURS])
+    for name in folders.keys() - {OURS, EDIT}:
+        theirs = result_in(folders[name])
+        theirs = theirs.sort_by("position") if "position" in theirs.column_names else theirs
+        assert_same(name, theirs, ours, ours.column_names[1:])
+
+
+def orders(options):
+    contenders = [
+        Contender(OURS, build),
+        Contender("DuckDB by hand", duckdb),
+        Contender("Polars by hand", polars),
+        Contender(EDIT, edit, before=build),
     ]
-
-
-def through_scikit_learn(data, work):
-    import pandas as pd
-    from sklearn.compose import ColumnTransformer
-
-    train, requests = _rows(data)
-    steps = _scikit_learn_steps(train)
-    names = [name for outputs, _, _ in steps for name in outputs]
-    fitted = ColumnTransformer([(outputs[0], step, inputs) for outputs, step, inputs in steps])
-    fitted.fit(train[list(requests[0])], train["returned"])
-    frames = [pd.DataFrame([request]).astype(dict.fromkeys(_NUMBERS, float)) for request in requests[:50]]
-    return each_call(fitted.transform, frames, work, lambda values: dict(zip(names, values[0], strict=True)))
-
-
-def one_row(options):
-    contenders = [Contender(OURS, through_pipeline, before=build), Contender("scikit-learn", through_scikit_learn)]
-    return race(contenders, orders_data(), options, agree)
+    return race(contenders, orders_data(int(ROWS * options.scale)), options, agree)
