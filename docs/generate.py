@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from featurestore import FeatureStore, Pipeline, TrainingData, check_transform, errors, limits, results
 from featurestore.cli import main
 from featurestore.definitions import feature, objects, selectors, source, training_set
-from featurestore.expr.formula import ALIASES, FUNCTIONS
+from featurestore.expr.functions import ALIASES, FUNCTIONS
 from featurestore.transforms.catalogue import all_transforms
 
 FOLDER = Path(__file__).with_name("reference")

@@ -1,4 +1,4 @@
-"""For authors of transforms: run one on rows in memory, and check that it keeps the contract."""
+"""For authors of transforms: a check, on rows in memory, that one keeps the contract."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def check_transform(transform: Transform, data: Any, *, label: str | None = None
         check_transform(MyTransform(input="price"), frame, label="sold")
     """
     rows = engine_rows(data, np.arange(len(data)) % 5 != 4)
-    with _scratch_resources() as resources:
+    with scratch_resources() as resources:
         for each in _one_input_each(transform):
             trial = Trial(each, rows, label, resources)
             _check_settings(trial)
@@ -247,33 +247,6 @@ def _same(found: Any, wanted: Any, tolerance: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """A transform's parameters, and its `columns` for the rows that it was given.
-
-    Several columns are named by their suffixes, and a single one is `value`. The last field is None without an inverse.
-    """
-
-    params: Params
-    columns: pa.Table
-    inverted: pa.Table | None
-
-
-def fit_transform(
-    transform: Transform, data: Any, *, label: str | None = None, train: Sequence[bool] | None = None
-) -> Fitted:
-    """Fit on the rows that `train` marks (by default, all), and apply to every row.
-
-    `data` is a pandas or Arrow table whose columns the transform's references name. A transform that runs on each of a
-    list of inputs must be given one.
-    """
-    with _scratch_resources() as resources:
-        trial = Trial(transform, engine_rows(data, train), label, resources)
-        params = trial.fit()
-        columns = trial.apply(params)
-        return Fitted(params, columns, trial.invert(params, columns))
-
-
-@dataclass(frozen=True)
 class Trial:
     """A transform and some rows in memory, on the engine of a build. The train rows are those that have a draw.
 
@@ -351,7 +324,7 @@ def _no_events(*_: object) -> NoReturn:
 
 
 @contextmanager
-def _scratch_resources() -> Iterator[Resources]:
+def scratch_resources() -> Iterator[Resources]:
     with TemporaryDirectory() as scratch, Resources(Path(scratch), threads=1, memory_limit=2**31) as resources:
         yield resources
 

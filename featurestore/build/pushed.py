@@ -19,7 +19,8 @@ from featurestore.expr.arrow import ARROW_TYPES, Mask
 from featurestore.expr.nodes import Column, Type, column
 from featurestore.hashing import content_hash
 from featurestore.names import ColumnNames
-from featurestore.sources.columns import CellError, read_frame_column
+from featurestore.sources.columns import CellError
+from featurestore.sources.frames import read_frame_column
 from featurestore.sources.new_rows import recorded_rule
 from featurestore.storage.erasures import REDIRECTED, redirected
 from featurestore.storage.files import Record, Staging, StoredFile

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from featurestore.errors import DefinitionError, about
-from featurestore.expr.functions import ALIASES, FUNCTIONS, Step, Value
+from featurestore.expr.functions import Step, Value
 from featurestore.expr.nodes import Expr
 from featurestore.limits import FORMULA_LENGTH
-
-__all__ = ["ALIASES", "FUNCTIONS", "Formula"]
 
 
 class Formula:

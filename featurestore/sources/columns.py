@@ -1,4 +1,4 @@
-"""Columns of cells, as Arrow arrays: making them from a frame or from Python's objects, and reading them by a rule.
+"""Columns of cells, as Arrow arrays: making them from Python's objects, and reading them by a rule.
 
 Canonical spellings are read in bulk, and so are formatted numbers and times that `read_value` shows how to make
 canonical. Every other cell goes to `read_value`, once for each distinct value.
@@ -6,7 +6,6 @@ canonical. Every other cell goes to `read_value`, once for each distinct value.
 
 import math
 import re
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform, flags, slots, whole
 from featurestore.expr.nodes import Type
 from featurestore.expr.values import EPOCH, FIRST_TIME, LAST_TIME, in_utc
@@ -30,7 +28,6 @@ from featurestore.sources.values import (
     MICROSECONDS,
     Rule,
     UnreadableError,
-    lost_word_advice,
     python_value,
     read_value,
 )
@@ -39,7 +36,6 @@ _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _MICROSECOND, _DAY = timedelta(microseconds=1), 86_400 * 10**6
 _FIRST, _LAST = (FIRST_TIME - EPOCH) // _MICROSECOND, (LAST_TIME - EPOCH) // _MICROSECOND
 _WALL_TIME = pa.timestamp("us")
-_SLICE_ROWS = 2**18
 _ZERO, _NINE = b"09"
 _FEWEST_FORMATTED = 100  # fewer values are read sooner one by one
 _MOST_DIGITS = 25
@@ -144,55 +140,21 @@ def column_of(cells: Sequence[Any]) -> pa.Array:
         parts = [column_of([cell if type(cell) is kind else None for cell in cells]) for kind in kinds]
         return _joined(parts)
     if list in types:
-        return pa.array([cell and [item if item is None else _printed(item) for item in cell] for cell in cells])
+        return pa.array([cell and [item if item is None else printed(item) for item in cell] for cell in cells])
     if types == {int}:  # some need more than 64 bits
         with suppress(pa.ArrowException):
             return pa.array(cells, pa.decimal256(76))
-    return pa.array([cell if cell is None else _printed(cell) for cell in cells], pa.string())
+    return pa.array([cell if cell is None else printed(cell) for cell in cells], pa.string())
 
 
-def _printed(cell: object) -> str:
+def printed(cell: object) -> str:
+    """Any object as text that Arrow can hold."""
     return str(Decimal(cell) if type(cell) is int else cell).encode(errors="backslashreplace").decode()
 
 
 def _joined(parts: Sequence[pa.Array]) -> pa.Array:
     empty = reduce(pc.and_, (part.is_null() for part in parts))
     return pa.StructArray.from_arrays(parts, list(map(str, range(len(parts)))), mask=empty)
-
-
-def frame_columns(frame: Any) -> list[tuple[str, Any]]:
-    """The names and columns of a pandas, Polars or Arrow frame. A named pandas index is a column."""
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(frame, pandas.DataFrame):
-        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        named = [*((name, pandas.Series(frame.index.get_level_values(name))) for name in levels), *frame.items()]
-        return [(str(name), column) for name, column in named]
-    if isinstance(frame, pa.RecordBatchReader):
-        frame = frame.read_all()  # an error in making its rows is not this one
-    try:
-        table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
-    except (pa.ArrowException, TypeError, ValueError):
-        one = " For one row, use `transform_row` or `inverse_row`." if isinstance(frame, dict) else ""
-        raise DataError(
-            f"a {type(frame).__name__} cannot be read as rows. Pass a pandas, Polars or Arrow frame.{one}"
-        ) from None
-    return list(zip(table.column_names, table.columns, strict=True))
-
-
-def arrow_of(column: Any) -> pa.Array | pa.ChunkedArray | None:
-    """A frame's column as Arrow holds it, or None if only Python's objects can."""
-    if isinstance(column, pa.Array | pa.ChunkedArray):
-        return column
-    if column.dtype.name == "category" and arrow_of(categories := column.cat.categories) is None:
-        # Such as the intervals of `pd.cut`.
-        labels = pa.array([_printed(python_value(category)) for category in categories], pa.string())
-        codes = column.cat.codes.to_numpy()
-        return pa.DictionaryArray.from_arrays(codes, labels, mask=codes < 0, ordered=column.cat.ordered)
-    if column.dtype.name.startswith(("object", "interval", "period", "Sparse", "complex")):
-        return None
-    with suppress(pa.ArrowException, TypeError):
-        return pa.array(column, from_pandas=True)
-    return None
 
 
 def bytes_of(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
@@ -281,45 +243,6 @@ def read_cells(cells: Sequence[Any], rule: Rule) -> list[Any]:
     except UnreadableError as error:
         raise CellError(len(values), cells[len(values)], error.advice) from None
     return values
-
-
-def read_frame_column(column: Any, rule: Rule) -> pa.ChunkedArray:
-    """`read_column` for one of `frame_columns`, or for a NumPy array."""
-    assert rule.type
-    if (values := arrow_of(column)) is None:
-        cells = cells_of(column, rule)
-        if not _is_text(cells):
-            return pa.chunked_array([pa.array(read_cells(cells, rule), ARROW_TYPES[rule.type])])
-        values = pa.array(cells, pa.string())
-    elif rule.words and values.null_count:
-        cells_of(column, rule)
-    pieces = []
-    for start in range(0, len(values), _SLICE_ROWS):
-        try:
-            pieces.append(read_column(simplified(values.slice(start, _SLICE_ROWS)), rule))
-        except CellError as error:
-            error.row += start
-            raise
-    return pa.chunked_array(pieces, ARROW_TYPES[rule.type])
-
-
-def _is_text(cells: Sequence[Any]) -> bool:
-    return all(cell is None or (type(cell) is str and cell.isascii()) for cell in cells)
-
-
-def cells_of(column: Any, rule: Rule) -> list[Any]:
-    """A frame's column as Python's objects. Raises CellError if pandas may have turned a category into NaN."""
-    if isinstance(column, pa.Array | pa.ChunkedArray):
-        cells = simplified(column).to_pylist()
-        return [None if cell != cell else cell for cell in cells] if rule.words else list(cells)
-    cells = column.tolist()
-    if rule.words and (gaps := [row for row, cell in enumerate(cells) if type(cell) is float and cell != cell]):
-        # A column that still holds the word was read with care, so its NaNs are missing values.
-        if not any(type(cell) is str and cell in rule.words for cell in cells):
-            raise CellError(gaps[0], cells[gaps[0]], lost_word_advice(rule))
-        for row in gaps:
-            cells[row] = None
-    return list(cells)
 
 
 def _in_bulk(values: pa.Array, rule: Rule) -> pa.Array | None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from featurestore.definitions.reading import ReadOptions
+from featurestore.engine.frame import BATCH_ROWS
 from featurestore.engine.resources import Resources
 from featurestore.errors import DataError, listed
 from featurestore.expr.arrow import ARROW_TYPES
@@ -33,8 +34,8 @@ from featurestore.sources.inference import (
 )
 from featurestore.sources.origins import UserFile, copy_and_hash, hash_file, is_parquet
 from featurestore.sources.parquet import Parquet
-from featurestore.sources.stored import Writer, hash_values, leading_files, rows_from
-from featurestore.sources.tables import Batch, RawTable
+from featurestore.sources.stored import CopyWriter, hash_values, leading_files, rows_from
+from featurestore.sources.tables import RawBatch, RawTable
 from featurestore.sources.values import Rule
 from featurestore.storage.erasures import ErasedKeys
 from featurestore.storage.files import Staging, StoredFile
@@ -43,6 +44,7 @@ from featurestore.threads import ThreadBudget
 
 T = TypeVar("T")
 _ROWS_WORTH_THREADS = 10_000
+_MOST_GROWTH = 8
 
 
 Stored = list[tuple[StoredFile, int]]  # stored files, each with its number of rows
@@ -76,7 +78,7 @@ class Copier:
 
     def facts(self, file: UserFile) -> FirstPass | None:
         """None if the files cannot be a pack. A file that has no hash yet is given it meanwhile."""
-        with self.resources.budget.start(lambda: file.sha256 or hash_file(self.staging, file)) as hashing:
+        with self.resources.budget.start(lambda: None if file.sha256 else hash_file(self.staging, file)) as hashing:
             try:
                 with self._open(file) as rows:
                     found = self._first_pass(rows, file.name)
@@ -130,13 +132,15 @@ class Copier:
         if same := [(file, rows) for file, rows, _ in earlier if file.sha256 == copy.sha256]:
             return same[:1]
         total, earlier = pq.read_metadata(copy.path).num_rows, [each for each in earlier if each[1]]
-        count = leading_files(copy.path, [path for *_, path in earlier]) if earlier else 0
+        # To share a sliver of a large file is not worth decoding it and writing the rest again.
+        is_worth_it = earlier and total <= max(_MOST_GROWTH * sum(rows for _, rows, _ in earlier), BATCH_ROWS)
+        count = leading_files(copy.path, [path for *_, path in earlier]) if is_worth_it else 0
         shared = [(file, rows) for file, rows, _ in earlier[:count]]
         if not (known := sum(rows for _, rows in shared)):
             return [(staging.add("snapshots", copy.path, copy.sha256), total)]
         if known == total:
             return shared
-        with Writer(path := staging.new_path(), budget) as writer:
+        with CopyWriter(path := staging.new_path(), budget) as writer:
             for table in rows_from(copy.path, known):
                 writer.write(table)
         return [*shared, (staging.add("snapshots", path, writer.sha256), total - known)]
@@ -183,14 +187,13 @@ class TableReader:
         self._chosen = _chosen(every, table.nested, options) if options else [True] * len(every)
         self.names = list(compress(every, self._chosen))
         self.left_out = [name for name, is_chosen in zip(every, self._chosen, strict=True) if not is_chosen]
-        self._files = len(partitions)
         if not self.names:
             raise DataError(f"`columns` and `exclude` leave none of its columns, which are {listed(every, most=12)}.")
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RawBatch]:
         for batch in self.table.batches():
             constants = [values.take(self.table.files_of(batch.numbers)) for values in self.partition.values()]
-            yield Batch(list(compress([*batch.columns, *constants], self._chosen)), batch.numbers)
+            yield RawBatch(list(compress([*batch.columns, *constants], self._chosen)), batch.numbers)
 
     def first_pass(self, options: ReadOptions, path: Path) -> FirstPass:
         """Gather the facts of every row, while writing a copy by the rules that the first batch suggests.
@@ -202,8 +205,8 @@ class TableReader:
         columns: dict[str, Facts] = {name: {} for name in self.names}
         found = FileFacts(columns, table.layout, unnamed, nested, table.is_text, self.left_out)
         guess: FileRules | None = None
-        known, counts = 0, np.zeros(self._files, np.int64)
-        with Writer(path, self.budget) as writer:
+        known, counts = 0, np.zeros(len(table.starts), np.int64)
+        with CopyWriter(path, self.budget) as writer:
             for number, batch in enumerate(self.batches()):
                 self._add_facts(found, batch, given)
                 counts += table.rows_by_file(batch)
@@ -223,14 +226,14 @@ class TableReader:
 
     def write(self, rules: FileRules, path: Path) -> Copy:
         rules = rules or {"": (self.names[0], Rule())}  # a Parquet file with no columns forgets how many rows it has
-        with Writer(path, self.budget) as writer:
+        with CopyWriter(path, self.budget) as writer:
             types = {name: ARROW_TYPES[rule.type] if rule.type else pa.null() for name, (_, rule) in rules.items()}
             writer.write(pa.schema(types).empty_table())
             for batch in self.batches():
                 writer.write(self._converted(batch, rules))
         return Copy(path, writer.sha256, rules)
 
-    def _converted(self, batch: Batch, rules: FileRules) -> pa.Table:
+    def _converted(self, batch: RawBatch, rules: FileRules) -> pa.Table:
         columns = dict(zip(self.names, batch.columns, strict=True))
 
         def values_of(name: str) -> pa.Array:
@@ -246,7 +249,7 @@ class TableReader:
 
         return pa.table(self._map(values_of, rules, batch), list(rules))
 
-    def _add_facts(self, found: FileFacts, batch: Batch, given: Mapping[str, Rule]) -> None:
+    def _add_facts(self, found: FileFacts, batch: RawBatch, given: Mapping[str, Rule]) -> None:
         columns, place = dict(zip(self.names, batch.columns, strict=True)), _place(self.table, batch)
 
         def facts_of(name: str) -> Facts:
@@ -257,7 +260,7 @@ class TableReader:
         for name, facts in zip(given, self._map(facts_of, given, batch), strict=True):
             found.columns[name] = merge([found.columns[name], facts])
 
-    def _map(self, work: Callable[[str], T], names: Iterable[str], batch: Batch) -> list[T]:
+    def _map(self, work: Callable[[str], T], names: Iterable[str], batch: RawBatch) -> list[T]:
         return self.budget.map(work, names) if len(batch) >= _ROWS_WORTH_THREADS else list(map(work, names))
 
 
@@ -272,7 +275,7 @@ def _chosen(names: Sequence[str], nested: Collection[str], options: ReadOptions)
     return list(map(is_chosen, names))
 
 
-def _place(table: RawTable, batch: Batch) -> Place:
+def _place(table: RawTable, batch: RawBatch) -> Place:
     return lambda row: table.place(batch.numbers[row])
 
 

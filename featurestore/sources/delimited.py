@@ -18,8 +18,8 @@ from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError, counted
 from featurestore.expr.arrow import whole
 from featurestore.sources.columns import bytes_of, shown, trimmed
-from featurestore.sources.grids import HEAD_ROWS, Grid, Head, filled, find_header, is_value
-from featurestore.sources.tables import Batch
+from featurestore.sources.headers import HEAD_ROWS, Head, HeadedTable, filled, find_header, is_value
+from featurestore.sources.tables import RawBatch
 from featurestore.threads import ThreadBudget
 
 _SEPARATORS = "\t;|,"  # on a tie, commas are the likeliest to be part of the values
@@ -29,7 +29,7 @@ _MANY_COLUMNS = 64
 _QUOTE, _LF, _CR = b'"\n\r'
 
 
-class Delimited(Grid):
+class Delimited(HeadedTable):
     """The file at `path` is in UTF-8."""
 
     unit = "line"
@@ -76,10 +76,10 @@ class Delimited(Grid):
                     footer.append((number, line))
         return found | dict(footer)
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RawBatch]:
         return self.data_in(self._batches())
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[RawBatch]:
         line, is_small = self._first_line, self._path.stat().st_size <= _BLOCK_BYTES
         is_usual = self._options.quote != "'" and not self._options.escape and max(self.skipped, default=0) < line
         blocks = self._blocks() if is_usual else [None]
@@ -90,7 +90,7 @@ class Delimited(Grid):
                 return
             columns, heights = parsed
             ends = line + heights.cumsum()
-            batch = Batch(columns, ends - heights)
+            batch = RawBatch(columns, ends - heights)
             if not self._options.quote and (tall := heights > 1).any():
                 for place, column in enumerate(columns):
                     if (suspect := pc.and_(pc.match_substring(column, self._separator), tall)).true_count:

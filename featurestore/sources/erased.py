@@ -11,7 +11,7 @@ from featurestore.engine.frame import BATCH_ROWS
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.expr.arrow import Mask, conform, python_values
 from featurestore.sources.columns import type_of
-from featurestore.sources.stored import Writer
+from featurestore.sources.stored import CopyWriter
 from featurestore.storage.erasures import ErasedKeys
 from featurestore.threads import ThreadBudget
 
@@ -48,7 +48,7 @@ def must_be_rewritten(path: Path, rows: Mask) -> bool:
 
 def write_blanked(path: Path, rows: Mask, target: Path, budget: ThreadBudget) -> str:
     """Copy a Parquet file with NULL in every column of `rows`, and give the copy's SHA-256."""
-    with pq.ParquetFile(path) as file, Writer(target, budget) as writer:
+    with pq.ParquetFile(path) as file, CopyWriter(target, budget) as writer:
         writer.write(_blanked(file.schema_arrow.empty_table(), rows[:0]))
         start = 0
         for batch in file.iter_batches(BATCH_ROWS):

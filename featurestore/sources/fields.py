@@ -16,7 +16,8 @@ from featurestore.errors import DataError, suggest
 from featurestore.expr.nodes import Type
 from featurestore.expr.values import INT_MAX, INT_MIN, in_utc, parse_time
 from featurestore.names import ColumnNames, fold
-from featurestore.sources.columns import CellError, cells_of, frame_columns, read_frame_column, shown
+from featurestore.sources.columns import CellError, shown
+from featurestore.sources.frames import cells_of, frame_columns, read_frame_column
 from featurestore.sources.values import Rule, UnreadableError, read_value
 
 _WHOLE, _DECIMAL = re.compile(r"-?[0-9]{1,18}"), re.compile(r"-?[0-9]{1,18}(?:\.[0-9]+)?")

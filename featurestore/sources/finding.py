@@ -71,7 +71,7 @@ def _on_disk(origin: Path) -> Found:
     with readable():
         root, names = (origin.parent, [origin.name]) if origin.is_file() else _names_at(origin)
         files = [_local_file(root / name, name) for name in _in_natural_order(names)]
-    inner = [origin] if origin.is_file() else {root, *(f"{root}/{name.rpartition('/')[0]}" for name in names)}
+    inner = {str(origin)} if origin.is_file() else {f"{root}/{name.rpartition('/')[0]}" for name in ("", *names)}
     folders = {os.path.realpath(folder).replace(os.sep, "/") + "/" for folder in inner}
     for folder, kind in _tables_around(folders, None).items():
         raise _as_plain_files(folder, kind)

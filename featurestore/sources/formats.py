@@ -20,9 +20,10 @@ from featurestore.definitions.reading import DatabaseQuery, ReadOptions
 from featurestore.errors import DataError, about, listed
 from featurestore.sources.delimited import Delimited
 from featurestore.sources.finding import is_hidden
+from featurestore.sources.frames import InMemory
 from featurestore.sources.origins import UserFile, is_parquet
 from featurestore.sources.parquet import Parquet
-from featurestore.sources.tables import InMemory, RawTable
+from featurestore.sources.tables import RawTable
 from featurestore.storage.files import Staging
 from featurestore.threads import ThreadBudget
 

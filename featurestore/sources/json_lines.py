@@ -21,7 +21,7 @@ from featurestore import limits
 from featurestore.errors import DataError
 from featurestore.expr.arrow import whole
 from featurestore.sources.columns import column_of, simplified, trimmed
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches, check_width, in_runs
+from featurestore.sources.tables import CELLS_IN_BATCH, RawBatch, RawTable, SpilledBatches, check_width, in_runs
 from featurestore.threads import ThreadBudget
 
 _HEAD_LINES = 500
@@ -32,7 +32,7 @@ _MOST_FIELDS = 200
 _Keys = tuple[str, ...]  # the way from a record to one of its fields
 
 
-class _Run(NamedTuple):
+class _Lines(NamedTuple):
     """The lines of one batch, and the types and columns that were known when they were read."""
 
     lines: list[str]
@@ -66,7 +66,7 @@ class JsonLines(RawTable):
         self.is_regular = all(len(own) <= _MOST_FIELDS for own in self._fields.values())
         self._batches = batches or self._read()
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RawBatch]:
         return iter(self._batches)
 
     def _read(self) -> SpilledBatches:
@@ -80,10 +80,10 @@ class JsonLines(RawTable):
             if self._columns == known:
                 if columns is None:
                     columns = [trimmed(column_of([_cell(record, keys) for record in records])) for keys in known]
-                batches.append(Batch(columns, run.numbers))
+                batches.append(RawBatch(columns, run.numbers))
         return batches if self._columns == known else SpilledBatches(self._folder)
 
-    def _runs(self, size: int | None = None) -> Iterator[_Run]:
+    def _runs(self, size: int | None = None) -> Iterator[_Lines]:
         self.empty_rows, number = 0, 1
         with self._path.open(encoding="utf-8-sig") as file:
             while lines := next(in_runs(file, size or max(CELLS_IN_BATCH // max(len(self._columns), 1), 1), len), None):
@@ -91,7 +91,7 @@ class JsonLines(RawTable):
                 numbers, number = number + np.flatnonzero(filled), number + len(lines)
                 self.empty_rows += len(lines) - len(numbers)
                 if len(numbers):
-                    yield _Run(list(compress(lines, filled.tolist())), numbers, dict(self._types), self._columns)
+                    yield _Lines(list(compress(lines, filled.tolist())), numbers, dict(self._types), self._columns)
 
     def _learn(self, records: list[dict[str, Any]]) -> None:
         """Note each key, and the type to expect of it from now on."""
@@ -148,23 +148,23 @@ def _field(values: pa.Array, keys: _Keys) -> pa.Array:
     return values
 
 
-def _records(run: _Run) -> list[dict[str, Any]]:
+def _records(run: _Lines) -> list[dict[str, Any]]:
     records = []
     for number, line in zip(run.numbers.tolist(), run.lines, strict=True):
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
+            record, fault = json.loads(line), "it is another kind of value"
+        except (ValueError, RecursionError) as error:
+            record, fault = None, str(error).replace("line 1 ", "")
         if not isinstance(record, dict):
             raise DataError(
-                f"line {number} is not a JSON object: it starts {line.strip()[:40]!r}. "
+                f"line {number} is not a JSON object: {fault}. It starts {line.strip()[:40]!r}. "
                 "Write one object on each line, or one array of objects."
             )
         records.append(record)
     return records
 
 
-def _quick_columns(run: _Run) -> list[pa.Array] | None:
+def _quick_columns(run: _Lines) -> list[pa.Array] | None:
     """The columns as Arrow reads them, or None unless Python's reader would agree."""
     block = "".join(run.lines).encode()
     # Arrow pays no heed to lines. No object can span these breaks, so as many rows as lines means one on each.

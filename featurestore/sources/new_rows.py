@@ -15,11 +15,12 @@ from featurestore.engine.resources import Resources
 from featurestore.errors import DataError
 from featurestore.expr.nodes import Type
 from featurestore.names import ColumnNames
-from featurestore.sources.columns import CellError, frame_columns, largest, read_column, read_frame_column
+from featurestore.sources.columns import CellError, largest, read_column
 from featurestore.sources.copies import TableReader, is_ready, misfit
 from featurestore.sources.finding import find_files
 from featurestore.sources.formats import open_file, open_rows
-from featurestore.sources.grids import filled, is_value
+from featurestore.sources.frames import frame_columns, read_frame_column
+from featurestore.sources.headers import filled, is_value
 from featurestore.sources.inference import FileRules
 from featurestore.sources.origins import UserFile, fetch_all, holding_still
 from featurestore.sources.parquet import Parquet

@@ -19,10 +19,10 @@ from featurestore.engine.frame import BATCH_ROWS
 from featurestore.errors import DataError
 from featurestore.expr.arrow import flags
 from featurestore.sources.delimited import Delimited
-from featurestore.sources.grids import may_be_footers, may_be_labels
+from featurestore.sources.headers import may_be_footers, may_be_labels
 from featurestore.sources.origins import SMALL_BYTES, UserFile, read_bytes
 from featurestore.sources.parquet import Parquet
-from featurestore.sources.tables import BATCH_BYTES, Batch, RawTable, numbered
+from featurestore.sources.tables import BATCH_BYTES, RawBatch, RawTable, numbered
 
 _MOST_UNPACKED = 16 * SMALL_BYTES
 _BARE_RETURN = re.compile(rb"\r(?!\n)")
@@ -55,13 +55,13 @@ class ParquetPack(Pack):
         self._model = Parquet(files[0].path)
         _require(self._model.is_plain())
         super().__init__(self._model, files)
+        self.starts = [sys.maxsize] * len(files)  # each is known once its file is reached
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RawBatch]:
         return numbered(pa.Table.from_batches(blocks, self._model.schema).columns for blocks in self._blocks())
 
     def _blocks(self) -> Iterator[list[pa.RecordBatch]]:
-        self.starts, number = [sys.maxsize] * len(self._files), 1  # each is known once its file is reached
-        waiting, rows, size = list[pa.RecordBatch](), 0, 0
+        waiting, number, rows, size = list[pa.RecordBatch](), 1, 0, 0
         for position, file in enumerate(self._files):
             self.starts[position] = number
             blocks = self._model.blocks_of_twin(read_bytes(file.path))
@@ -119,7 +119,7 @@ class TextPack(Pack):
         self._table, self._open_alone = table, open_alone
         self.starts, self._lines, self._header_lines = starts[:-1], np.diff(starts), starts[0] - 1
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RawBatch]:
         table, count, is_csv = self._table, len(self._files), isinstance(self._table, Delimited)
         rows, begun, unusual = np.zeros(count, np.int64), self._lines == 0, np.zeros(count, bool)
         for batch in table.batches():
@@ -138,12 +138,12 @@ class TextPack(Pack):
                 _require({*alone.names} - {*alone.nested} == {*self.names} - {*self.nested})
 
 
-def _odd_ends(batch: Batch, firsts: np.ndarray) -> np.ndarray:
+def _odd_ends(batch: RawBatch, firsts: np.ndarray) -> np.ndarray:
     """For each run of rows that starts at one of `firsts`, whether its first or last row may not be data."""
     return np.asarray(may_be_labels(batch, firsts) | may_be_footers(batch, np.append(firsts[1:], len(batch)) - 1))
 
 
-def _lacks_keys(table: RawTable, batch: Batch, firsts: np.ndarray) -> np.ndarray:
+def _lacks_keys(table: RawTable, batch: RawBatch, firsts: np.ndarray) -> np.ndarray:
     """For each run of rows that starts at one of `firsts`, whether some column has no value in it."""
     columns = (column for name, column in zip(table.names, batch.columns, strict=True) if name not in table.nested)
     has_values = [np.logical_or.reduceat(flags(column.is_valid()), firsts) for column in columns]

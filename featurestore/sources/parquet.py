@@ -15,7 +15,7 @@ from featurestore.sources.columns import type_of
 from featurestore.sources.facts import type_facts
 from featurestore.sources.inference import Facts
 from featurestore.sources.origins import CHUNK_BYTES
-from featurestore.sources.tables import BATCH_BYTES, Batch, RawTable, numbered
+from featurestore.sources.tables import BATCH_BYTES, RawBatch, RawTable, numbered
 from featurestore.sources.values import EXACT_FLOATS, Rule
 
 _SAMPLE_ROWS = 256
@@ -46,7 +46,7 @@ class Parquet(RawTable):
             page_checksum_verification=True,
         )
 
-    def batches(self, names: list[str] | None = None) -> Iterator[Batch]:
+    def batches(self, names: list[str] | None = None) -> Iterator[RawBatch]:
         """With `names`, which only a plain file takes, just those columns."""
         return numbered(self._blocks(names))
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -17,7 +18,7 @@ from featurestore.definitions.reading import DatabaseQuery
 from featurestore.errors import DataError
 from featurestore.expr.values import ENDLESS
 from featurestore.sources.columns import column_of, trimmed
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, SpilledBatches, in_runs, text_size
+from featurestore.sources.tables import CELLS_IN_BATCH, RawBatch, RawTable, SpilledBatches, in_runs, text_size
 from featurestore.storage.files import Staging
 
 _ROWS_PER_FETCH = 2_000
@@ -46,10 +47,10 @@ class QueryResult(RawTable):
             for rows in in_runs(fetched, CELLS_IN_BATCH // len(self.names), text_size):
                 columns = map(column_of, zip(*rows, strict=True))
                 numbers, first = first + np.arange(len(rows)), first + len(rows)
-                self._batches.append(Batch(list(map(trimmed, columns) if self.is_text else columns), numbers))
+                self._batches.append(RawBatch(list(map(trimmed, columns) if self.is_text else columns), numbers))
 
-    def batches(self) -> Iterator[Batch]:
-        return iter(self._batches or [Batch([pa.nulls(0)] * len(self.names), np.arange(0))])
+    def batches(self) -> Iterator[RawBatch]:
+        return iter(self._batches or [RawBatch([pa.nulls(0)] * len(self.names), np.arange(0))])
 
 
 @contextmanager
@@ -60,12 +61,19 @@ def _connected(template: str) -> Iterator[sa.Connection]:
         with _engine(url).connect() as connection:
             if statement := _READ_ONLY.get(connection.dialect.name):
                 connection.exec_driver_sql(statement)
+            driver: Any = connection.connection.driver_connection
             if connection.dialect.driver == "psycopg":
-                _load_infinite_times(connection.connection.driver_connection)
+                _load_infinite_times(driver)
+            elif connection.dialect.driver == "pysqlite":  # ATTACH and VACUUM INTO would still create files
+                driver.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
             yield connection
         return
     except ImportError as error:
         message = f"the database's driver is missing. Install the package that provides '{error.name}'."
+    except sa.exc.NoSuchModuleError:
+        message = (
+            f"no installed driver reads '{url.drivername}'. Use a name such as postgresql, or install its dialect."
+        )
     except (sa.exc.SQLAlchemyError, FileNotFoundError, TypeError, ValueError) as error:
         message = f"the query failed. Check `url` and `query`: {str(getattr(error, 'orig', error)).strip()}"
     for secret in sorted(secrets, key=len, reverse=True):

@@ -53,7 +53,7 @@ class Memo(Protocol):
 
 
 @dataclass
-class _Group:
+class _FileGroup:
     """Consecutive files that were read as one: what they showed, and the stored files that hold their rows."""
 
     origins: list[Origin]
@@ -110,7 +110,7 @@ def take_snapshot(
     place = str(origin) if isinstance(origin, Path | S3Path) else None
     key = content_hash([REVISION, name or place, origin.sql if isinstance(origin, DatabaseQuery) else None, settings])
     key = _without(erased, key)
-    reader = _Reader(options, staging, resources, each_file, [*map(_Group.from_json, memo.get(key) or ())], erased)
+    reader = _Reader(options, staging, resources, each_file, [*map(_FileGroup.from_json, memo.get(key) or ())], erased)
 
     if isinstance(origin, Path | S3Path):
         files, version = find_files(origin)
@@ -141,15 +141,15 @@ class _Reader:
     staging: Staging
     resources: "Resources"
     each_file: EachFile
-    earlier: list[_Group]
+    earlier: list[_FileGroup]
     erased: Sequence[ErasedKeys]
 
-    def read_rows(self, origin: object) -> tuple[list[_Group], Inference]:
+    def read_rows(self, origin: object) -> tuple[list[_FileGroup], Inference]:
         earlier = self._located(copy for group in self.earlier for copy in group.copies)
         found, inference, own, copies = self._copier.copy_rows(origin, earlier)
-        return [_Group([own], replace(found, columns={}), copies=copies)], inference
+        return [_FileGroup([own], replace(found, columns={}), copies=copies)], inference
 
-    def read_files(self, files: Sequence[UserFile]) -> tuple[list[_Group], Inference]:
+    def read_files(self, files: Sequence[UserFile]) -> tuple[list[_FileGroup], Inference]:
         # A large file of a new size must be read whatever its hash, and need not wait for it.
         sizes = {group.size for group in self.earlier}
         novel = {file.name for file in files if file.size >= _BYTES_WORTH_OVERLAP and file.size not in sizes}
@@ -164,10 +164,10 @@ class _Reader:
         groups |= self._with_copies(heads, groups, inference.by_file)
         return [groups[head.name] for head in heads], inference
 
-    def _recognised(self, files: Sequence[UserFile]) -> tuple[dict[str, _Group], list[Sequence[UserFile]]]:
+    def _recognised(self, files: Sequence[UserFile]) -> tuple[dict[str, _FileGroup], list[Sequence[UserFile]]]:
         """The earlier groups whose files are unchanged, by first name, and the other files in runs to read as one."""
         earlier = {group.origins[0].name: group for group in self.earlier}
-        groups: dict[str, _Group] = {}
+        groups: dict[str, _FileGroup] = {}
         runs: list[list[UserFile]] = []
         position = room = 0
         while position < len(files):
@@ -186,7 +186,7 @@ class _Reader:
             position, room = position + 1, room - size
         return groups, [*runs]
 
-    def _with_facts(self, runs: list[Sequence[UserFile]]) -> dict[str, _Group]:
+    def _with_facts(self, runs: list[Sequence[UserFile]]) -> dict[str, _FileGroup]:
         """Read each run. One that cannot be a pack is halved, so an odd file ends up alone, with its own errors."""
         groups = {}
         while runs:
@@ -200,14 +200,14 @@ class _Reader:
                     continue
                 facts, counts, copy = found
                 origins = [Origin(file.name, file.sha256, rows) for file, rows in zip(run, counts, strict=True)]
-                groups[run[0].name] = _Group(origins, facts, run[0].size, first_copy=copy)
+                groups[run[0].name] = _FileGroup(origins, facts, run[0].size, first_copy=copy)
                 _tell_of_skipped_rows(origins, facts)
             runs = halves
         return groups
 
     def _with_copies(
-        self, heads: Sequence[UserFile], groups: Mapping[str, _Group], rules: Mapping[str, FileRules]
-    ) -> dict[str, _Group]:
+        self, heads: Sequence[UserFile], groups: Mapping[str, _FileGroup], rules: Mapping[str, FileRules]
+    ) -> dict[str, _FileGroup]:
         """The groups that had no copies by their `rules`, with those."""
         staging = self.staging
         hashes = {name: _hash_of(own) for name, own in rules.items()}
@@ -259,7 +259,7 @@ def _hash_of(rules: FileRules) -> str:
 
 
 def _snapshot(
-    groups: Sequence[_Group],
+    groups: Sequence[_FileGroup],
     partitions: Sequence[Mapping[str, str | None]],
     inference: Inference,
     settings: Mapping[str, Any],

@@ -26,7 +26,7 @@ _PAGE_BYTES = 2**20
 _WIDENINGS = (("int", "float"), ("date", "timestamp"))
 
 
-class Writer:
+class CopyWriter:
     """Writes tables to one Parquet file, in row groups of a useful size, while the caller makes the next.
 
     The bytes are hashed and synced as they are written. `sha256` is there once the `with` block has ended.

@@ -1,4 +1,4 @@
-"""A source's rows before their types are decided: the form that every format is read into, and frames in that form."""
+"""A source's rows before their types are decided: the form that every format is read into."""
 
 import json
 import uuid
@@ -14,11 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore import limits
-from featurestore.engine.frame import BATCH_ROWS
 from featurestore.engine.streams import map_stream, write_stream
 from featurestore.errors import DataError
 from featurestore.expr.arrow import whole
-from featurestore.sources.columns import arrow_of, column_of, frame_columns, simplified
+from featurestore.sources.columns import simplified
 from featurestore.sources.inference import Facts, Sighting
 
 CELLS_IN_BATCH = 500_000  # as Python objects
@@ -29,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Batch:
+class RawBatch:
     """Consecutive rows, and the line or row of the source that each came from."""
 
     columns: list[pa.Array]
@@ -68,7 +67,7 @@ class RawTable(ABC):
         self.starts = [0]  # the number of each file's first line or row, if it has several
 
     @abstractmethod
-    def batches(self) -> Iterator[Batch]: ...
+    def batches(self) -> Iterator[RawBatch]: ...
 
     def place(self, number: int) -> str:
         """Where a row is, in a message's words."""
@@ -78,7 +77,7 @@ class RawTable(ABC):
         """For each of some rows, which of the table's files holds it."""
         return np.searchsorted(self.starts, numbers, "right") - 1
 
-    def rows_by_file(self, batch: Batch) -> np.ndarray:
+    def rows_by_file(self, batch: RawBatch) -> np.ndarray:
         """How many of a batch's rows each of the table's files holds."""
         return np.diff(batch.numbers.searchsorted(self.starts), append=len(batch))
 
@@ -127,36 +126,13 @@ def text_size(cells: Iterable[object]) -> int:
     return sum(len(cell) for cell in cells if isinstance(cell, str | bytes))
 
 
-def numbered(batches: Iterable[Collection[pa.Array]]) -> Iterator[Batch]:
+def numbered(batches: Iterable[Collection[pa.Array]]) -> Iterator[RawBatch]:
     """Batches of typed columns, with their rows counted from 1."""
     first = 1
     for columns in batches:
         rows = len(next(iter(columns), ()))
-        yield Batch([simplified(column) for column in columns], np.arange(first, first + rows))
+        yield RawBatch([simplified(column) for column in columns], np.arange(first, first + rows))
         first += rows
-
-
-class InMemory(RawTable):
-    """A pandas, Polars or Arrow frame."""
-
-    def __init__(self, frame: Any) -> None:
-        if not (named := frame_columns(frame)):
-            raise DataError("the frame has no columns.")
-        super().__init__([name for name, _ in named], {"format": "frame"})
-        # Arrow's arrays, or lists of Python's objects.
-        self._columns = [column.tolist() if (held := arrow_of(column)) is None else held for _, column in named]
-        self.note_orders(pa.nulls(0) if isinstance(column, list) else column for column in self._columns)
-
-    def batches(self) -> Iterator[Batch]:
-        for start in range(0, max(len(self._columns[0]), 1), BATCH_ROWS):
-            slices = [column[start : start + BATCH_ROWS] for column in self._columns]
-            columns = [_of_objects(cells) if isinstance(cells, list) else simplified(cells) for cells in slices]
-            yield Batch(columns, start + 1 + np.arange(len(columns[0])))
-
-
-def _of_objects(cells: list[Any]) -> pa.Array:
-    """In a pandas column of objects, NaN stands for a missing value of any type."""
-    return column_of([None if type(cell) is float and cell != cell else cell for cell in cells])
 
 
 class SpilledBatches:
@@ -169,11 +145,11 @@ class SpilledBatches:
     def __len__(self) -> int:
         return len(self._paths)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[RawBatch]:
         for path in self._paths:
             numbers, *columns = map(whole, map_stream(path).columns)
-            yield Batch(columns, numbers.to_numpy())
+            yield RawBatch(columns, numbers.to_numpy())
 
-    def append(self, batch: Batch) -> None:
+    def append(self, batch: RawBatch) -> None:
         self._paths.append(self._folder / f"{uuid.uuid4().hex}.arrow")
         write_stream(self._paths[-1], [pa.table([batch.numbers, *batch.columns], [""] * (1 + len(batch.columns)))])

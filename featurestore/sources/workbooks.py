@@ -12,9 +12,9 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from featurestore import limits
 from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError, listed, suggest
-from featurestore.sources.grids import HEAD_ROWS, Grid
+from featurestore.sources.headers import HEAD_ROWS, HeadedTable
 from featurestore.sources.inference import Sighting
-from featurestore.sources.tables import Batch
+from featurestore.sources.tables import RawBatch
 from featurestore.sources.values import EXACT_FLOATS
 
 _Range = tuple[tuple[int, int], tuple[int, int]]  # the first and last cells, as rows and columns counted from 0
@@ -25,7 +25,7 @@ _UNSAVED = re.compile(_CELL + rb'(?![^>]*"str")[^>]*><f\b[^>]*(?:/>|>[^<]*</f>)(
 _SMALL_XML = 2**24
 
 
-class Sheet(Grid):
+class Sheet(HeadedTable):
     """A sheet is read whole, as it has at most a million rows."""
 
     has_numbers = True
@@ -64,7 +64,7 @@ class Sheet(Grid):
                 seen = Sighting(1, place=f"cell {letters.decode()}{row.decode()}")
                 self.facts[self.names[_position(letters) - 1]] = {"unsaved": seen}
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RawBatch]:
         return self.data_in(self.batches_of(self._rows.items()))
 
     def _unmerge(self, merged: list[_Range]) -> None:

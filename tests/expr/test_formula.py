@@ -6,7 +6,8 @@ import pytest
 
 from featurestore.errors import DefinitionError
 from featurestore.expr import column
-from featurestore.expr.formula import ALIASES, FUNCTIONS, Formula
+from featurestore.expr.formula import Formula
+from featurestore.expr.functions import ALIASES, FUNCTIONS
 from featurestore.expr.values import type_of
 from featurestore.limits import FORMULA_DEPTH, FORMULA_LENGTH
 

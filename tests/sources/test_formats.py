@@ -194,6 +194,13 @@ def test_a_query_cannot_change_a_sqlite_database(read, tmp_path, statement):
     assert (tmp_path / "shop.db").read_bytes() == before
 
 
+@pytest.mark.parametrize("statement", ["vacuum into '{}'", "attach '{}' as other"])
+def test_a_query_cannot_create_another_sqlite_database(read, tmp_path, statement):
+    with pytest.raises(DataError, match="the query failed"):
+        read(DatabaseQuery(database(tmp_path, "create table t (a)"), statement.format(tmp_path / "other.db")))
+    assert not (tmp_path / "other.db").exists()
+
+
 @pytest.mark.parametrize(
     ("query", "is_secret"),
     [

@@ -244,3 +244,9 @@ def test_long_rows_are_read_a_few_at_a_time(read, tmp_path, monkeypatch, suffix)
     monkeypatch.setattr(copies, "find_facts", lambda *given: sizes.append(given[0].nbytes) or add_facts(*given))
     assert read(path, nulls=["?"]).values["id"] == list(range(1500))
     assert max(sizes) < 20e6
+
+
+def test_a_large_file_does_not_share_a_sliver_of_its_rows(read, tmp_path):
+    for rows in (10, 300_000):
+        pq.write_table(pa.table({"id": range(rows)}), path := tmp_path / "rows.parquet")
+        assert [count for _, count in stored(read(path))] == [rows]

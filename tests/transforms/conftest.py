@@ -7,8 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from featurestore.build.contract import fit_transform
 from featurestore.transforms.catalogue import find_transform
+from tests.transforms.fitting import fit_transform
 
 
 def packaged(package, name, **options):

@@ -17,10 +17,11 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, SplineTransformer, StandardScaler
 
-from featurestore.build.contract import engine_rows, fit_transform
+from featurestore.build.contract import engine_rows
 from featurestore.errors import DataError, DefinitionError
 from featurestore.expr import DRAW
 from featurestore.expr.estimators import load_estimator
+from tests.transforms.fitting import fit_transform
 
 SIZES = ["bill", "depth", "flipper"]
 OWN = """

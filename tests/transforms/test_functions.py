@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
-from featurestore.build.contract import fit_transform
 from featurestore.expr import Invoke
 from featurestore.expr.modules import find_code, load
+from tests.transforms.fitting import fit_transform
 
 MAIN = '''"""Features."""
 import math, os

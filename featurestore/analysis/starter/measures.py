@@ -25,7 +25,8 @@ from featurestore.errors import DataError
 from featurestore.expr import NUMERIC, Column, Type, call, column
 from featurestore.names import ColumnNames
 from featurestore.settings import Settings
-from featurestore.sources.columns import arrow_of, column_of, frame_columns
+from featurestore.sources.columns import column_of
+from featurestore.sources.frames import arrow_of, frame_columns
 from featurestore.sources.snapshots import take_snapshot
 from featurestore.storage.backend import Backend
 from featurestore.storage.manifest import Snapshot

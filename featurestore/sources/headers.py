@@ -15,7 +15,7 @@ from featurestore.definitions.reading import ReadOptions
 from featurestore.errors import DataError
 from featurestore.sources.columns import column_of, parts_of, shown, texts_in, trimmed
 from featurestore.sources.facts import facts_of
-from featurestore.sources.tables import CELLS_IN_BATCH, Batch, RawTable, in_runs, text_size
+from featurestore.sources.tables import CELLS_IN_BATCH, RawBatch, RawTable, in_runs, text_size
 from featurestore.sources.values import MARKERS
 
 HEAD_ROWS = 100
@@ -26,7 +26,7 @@ _REMARK = re.compile(r"\S\s+\S+\s+\S|:(\s|$)|^[*#©(\[]")
 _TOTAL = re.compile(r"(?i)((grand|sub) ?)?totals?:?|sum")
 
 
-class Grid(RawTable):
+class HeadedTable(RawTable):
     """A table whose header is one of the rows of its `head`, unless `header_row` is 0."""
 
     is_text = True
@@ -48,13 +48,13 @@ class Grid(RawTable):
         are_words = all(name and not is_value(name) and not _is_number(name) for name in names)
         self.is_regular = self.header_row == 1 and len(names) > 1 and are_words
 
-    def batches_of(self, rows: Iterable[tuple[int, Sequence[object]]]) -> Iterator[Batch]:
+    def batches_of(self, rows: Iterable[tuple[int, Sequence[object]]]) -> Iterator[RawBatch]:
         """Numbered rows of cells, as trimmed columns."""
         for chunk in in_runs(rows, CELLS_IN_BATCH // len(self.names), lambda row: text_size(row[1])):
             numbers, cells = zip(*chunk, strict=True)
-            yield Batch([trimmed(column_of(column)) for column in zip(*cells, strict=True)], np.array(numbers))
+            yield RawBatch([trimmed(column_of(column)) for column in zip(*cells, strict=True)], np.array(numbers))
 
-    def data_in(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def data_in(self, batches: Iterable[RawBatch]) -> Iterator[RawBatch]:
         """The rows that are data. One that may be a second header, a footnote or a total is refused."""
         last = None
         for batch in self._without_empty_rows(batches):
@@ -66,7 +66,7 @@ class Grid(RawTable):
             self._refuse_footnotes(last)
             yield self._without_total(last)
 
-    def _without_empty_rows(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _without_empty_rows(self, batches: Iterable[RawBatch]) -> Iterator[RawBatch]:
         """Skip and count wholly empty rows. Between the values of a single column, they are NULLs."""
         self.empty_rows = 0
         waiting = np.empty(0, np.int64)
@@ -77,18 +77,18 @@ class Grid(RawTable):
                 used = np.ones(len(batch), bool)
             if len(self.names) == 1 and used.any():
                 if len(waiting):
-                    yield Batch([pa.nulls(len(waiting))], waiting)
+                    yield RawBatch([pa.nulls(len(waiting))], waiting)
                     self.empty_rows, waiting = 0, waiting[:0]
                 used[: np.flatnonzero(used)[-1]] = True
             if not used.all():
                 self.empty_rows += int((~used).sum())
                 if len(self.names) == 1:
                     waiting = np.append(waiting, batch.numbers[~used])
-                batch = Batch([column.filter(used) for column in batch.columns], batch.numbers[used])
+                batch = RawBatch([column.filter(used) for column in batch.columns], batch.numbers[used])
             if len(batch):
                 yield batch
 
-    def _refuse_second_header(self, batch: Batch) -> None:
+    def _refuse_second_header(self, batch: RawBatch) -> None:
         """Files that were joined end to end each bring their own."""
         named = [(name, column) for name, column in zip(self._header, batch.columns, strict=True) if name]
         if len(named) < 2 or all(is_value(name) for name, _ in named):
@@ -101,7 +101,7 @@ class Grid(RawTable):
             rows = rows[np.array(same.fill_null(False))]
         raise DataError(f"{self.unit} {batch.numbers[rows[0]]} repeats the header. List it under `skip_rows`.")
 
-    def _refuse_footnotes(self, batch: Batch) -> None:
+    def _refuse_footnotes(self, batch: RawBatch) -> None:
         """Last rows that hold nothing but a remark would be rows of NULLs."""
         if self._options.skip_footer is not None or (len(self.names) - len(self.unnamed) < 2 and self.header_row):
             return
@@ -115,7 +115,7 @@ class Grid(RawTable):
                 f"Set `skip_footer: {count}` if it is, or `skip_footer: 0` if it is data."
             )
 
-    def _without_total(self, batch: Batch) -> Batch:
+    def _without_total(self, batch: RawBatch) -> RawBatch:
         """A spreadsheet's last row may add up the others, and would then be a wild outlier in every column."""
         label, *others = _row(batch, len(batch) - 1)
         is_total = others and _TOTAL.fullmatch(label)
@@ -126,23 +126,23 @@ class Grid(RawTable):
                 f"row {batch.numbers[-1]}, the last, starts with {label!r}. "
                 "Set `total_row` to true if it is a sum to skip, or to false if it is data."
             )
-        return Batch([column[:-1] for column in batch.columns], batch.numbers[:-1])
+        return RawBatch([column[:-1] for column in batch.columns], batch.numbers[:-1])
 
 
-def may_be_labels(batch: Batch, rows: np.ndarray) -> np.ndarray:
+def may_be_labels(batch: RawBatch, rows: np.ndarray) -> np.ndarray:
     """For each of some rows of text, whether it could be taken for labels if it came first."""
     cells = zip(*(column.take(rows).to_pylist() for column in batch.columns), strict=True)
     return np.array([not any(map(is_value, filter(None, row))) for row in cells], bool)
 
 
-def may_be_footers(batch: Batch, rows: np.ndarray) -> np.ndarray:
+def may_be_footers(batch: RawBatch, rows: np.ndarray) -> np.ndarray:
     """For each of some rows of text, whether it could be taken for a footnote or a total if it came last."""
     columns = [column.take(rows) for column in batch.columns]
     is_lone = np.sum([np.array(column.is_valid()) for column in columns], axis=0) < 2
     return np.asarray(is_lone | [bool(_TOTAL.fullmatch(label)) for label in pc.coalesce(*columns).to_pylist()])
 
 
-def _row(batch: Batch, row: int) -> list[str]:
+def _row(batch: RawBatch, row: int) -> list[str]:
     """The cells of a row that are not empty."""
     cells = (part[row] for column in batch.columns for part in parts_of(column) or [column])
     return [str(cell) for cell in cells if cell.is_valid]
