@@ -431,6 +431,8 @@ def test_every_transform_has_a_recipe():
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_path_gives_the_same_values_or_the_same_refusal(store, monkeypatch, seed):
+    if seed % 2:  # as a build of many rows does
+        monkeypatch.setattr("featurestore.engine.local._ROWS_WORTH_KEEPING", 0)
     sets = register(store, seed)
     paths, source = Paths(store, "every", monkeypatch), pq.read_table("rows.parquet")
     held_out = paths.data.to_arrow("test", ["_row", *paths.data.features])

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from featurestore.errors import DataError
-from featurestore.expr.arrow import conform
+from featurestore.expr.arrow import conform, plain_numbers
 from featurestore.expr.nodes import Type
 
 PART_ROWS = 1_000_000
@@ -82,29 +82,30 @@ class Frame:
             return self.of_table(_empty(self.stored)).attach(pa.table({id: v[:0] for id, v in self.attached.items()}))
         return replace(self, parts=parts, attached={id: values[start:stop] for id, values in self.attached.items()})
 
-    def stores_plain_text(self, id: str) -> bool:
-        """Whether a column is read from the files as text, and not as codes."""
-        name, type = self.stored.get(id, ("", None))
-        first = self.parts[0]
-        is_stored_text = type == "string" and id not in self.attached and name in first.leaves
-        return is_stored_text and not _repeats(first.metadata, first.leaves[name])
-
     def bytes_of(self, id: str) -> int:
-        """About how much memory a stored column would take."""
-        name = self.stored[id][0]
-        return sum((p.stop - p.start) * _row_bytes(p, [p.leaves[name]]) for p in self.parts if name in p.leaves)
+        """About how much memory a stored column would take, with text that repeats as codes."""
+        name, type = self.stored[id]
+        holding = (part for part in self.parts if name in part.leaves and type in ("string", "list"))
+        return 8 * len(self) + sum((part.stop - part.start) * _row_bytes(part, [part.leaves[name]]) for part in holding)
 
-    def scan(self, ids: Sequence[str], part: Part | None = None, at_least: int = 0) -> Iterator[tuple[int, pa.Table]]:
+    def scan(
+        self, ids: Sequence[str], part: Part | None = None, at_least: int = 0, *, coded: bool = False
+    ) -> Iterator[tuple[int, pa.Table]]:
         """Each batch of one part or of all, after the position of its first row. Text may be dictionary-encoded.
 
-        Batches have `at_least` so many rows, where a part and memory allow.
+        With `coded`, so may numbers. Batches have `at_least` so many rows, where a part and memory allow.
         """
         for piece in [part] if part else self.parts:
             start = piece.start
             for batch in self._read([id for id in ids if id not in self.attached], piece, at_least):
                 rows = batch.num_rows
-                columns = [self.attached[id].slice(start, rows) if id in self.attached else batch[id] for id in ids]
-                yield start, pa.table(columns, names=list(ids)) if ids else batch
+                columns = [
+                    _sliced(self.attached[id], start, rows, coded) if id in self.attached else batch[id] for id in ids
+                ]
+                yield (
+                    start,
+                    pa.table(columns, names=list(ids)) if ids else batch,
+                )
                 start += batch.num_rows
 
     def _read(self, ids: Sequence[str], part: Part, at_least: int) -> Iterator[pa.Table]:
@@ -114,8 +115,8 @@ class Frame:
                 yield pa.table({id: conform(nulls, lacking[id]) if id in lacking else batch[id] for id in ids})
             return
         if not ids:
-            for start in range(part.start, max(part.stop, 1), BATCH_ROWS):
-                yield blank(min(BATCH_ROWS, part.stop - start))
+            for start in range(part.start, max(part.stop, 1), size := max(BATCH_ROWS, at_least)):
+                yield blank(min(size, part.stop - start))
             return
         columns = {id: self.stored[id] for id in ids}
         wanted = sorted({part.leaves[name] for name, _ in columns.values()})
@@ -145,6 +146,15 @@ class Frame:
             raise DataError(f"the Parquet data is damaged, and cannot be read: {error}") from None
         finally:
             reader.close()
+
+
+def _sliced(values: pa.ChunkedArray, start: int, rows: int, coded: bool) -> pa.ChunkedArray:
+    """Some rows of an attached column. Codes are held as narrow as they can be, and are read as 32-bit integers."""
+    values = values.slice(start, rows)
+    if not pa.types.is_dictionary(values.type):
+        return values
+    values = values.cast(pa.dictionary(pa.int32(), values.type.value_type))
+    return values if coded else plain_numbers(values)
 
 
 def _describe(path: Path) -> tuple[pq.FileMetaData, dict[str, int]]:

@@ -78,7 +78,8 @@ class SortedCodes(NamedTuple):
 
     def as_dictionary(self) -> pa.DictionaryArray:
         """The column again, in a form whose codes `of` takes up with no hashing or sorting."""
-        codes = masked(self.codes, self.codes < len(self.values) - 1)
+        narrow = self.codes.astype(np.min_scalar_type(-len(self.values)), copy=False)
+        codes = masked(narrow, known) if not (known := self.codes < len(self.values) - 1).all() else pa.array(narrow)
         return pa.DictionaryArray.from_arrays(codes, self.values[:-1], safe=False)
 
     @classmethod

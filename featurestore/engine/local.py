@@ -24,7 +24,7 @@ from featurestore.expr import call
 from featurestore.expr.arrow import Mask, flags, masked, take, whole
 from featurestore.expr.history import History
 from featurestore.expr.keys import comparable
-from featurestore.expr.nodes import DRAW, Column, Element, Expr, Fill, Invoke, Type, column
+from featurestore.expr.nodes import DRAW, NUMERIC, Column, Element, Expr, Fill, Invoke, Type, column, identity
 from featurestore.expr.plan import upstream
 from featurestore.transforms.needs import Grouped, Need
 
@@ -36,6 +36,7 @@ OUT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 # `reads` that are given with it.
 Work = Callable[["LocalEngine"], T]
 _SHORT_CHAIN = 2  # a feature and the column that it reads
+_ROWS_WORTH_KEEPING = 2**17
 _MISSING = "#missing "
 # Before the id of a column of history, it names the column that flags the rows which found nothing.
 EMPTY = "#empty "
@@ -158,7 +159,7 @@ class LocalEngine:
 
     def answer(self, needs: Sequence[Need], reads: Iterable[Expr]) -> list[Any]:
         self._keep_chain_ends(list(reads))
-        self._keep_codes(key for need in needs if isinstance(need, Grouped) for key in need.keys.values())
+        self._keep_inputs(needs)
         return answer(needs, self.train([expr for need in needs for expr in reads_of(need)]))
 
     def gather(self, step: str, columns: Sequence[Column]) -> Rows:
@@ -185,14 +186,30 @@ class LocalEngine:
             self.frame = self.frame.without(self._ends).attach(values)
             self._ends, self._gaps = set(ends), self._gaps | gaps.keys()
 
-    def _keep_codes(self, keys: Iterable[Expr]) -> None:
-        """Keep keys of many distinct texts as codes, or each later pass would decode and hash the text again."""
-        for key in keys:
-            if isinstance(key, Column) and self.frame.stores_plain_text(key.id):
-                kept = sum(values.nbytes for values in self.frame.attached.values())
-                if kept + self.frame.bytes_of(key.id) <= self.resources.memory_limit // 8:
-                    codes = SortedCodes.of(self.collect([key])[0], self.resources.budget)
-                    self.frame = self.frame.attach(pa.table({key.id: codes.as_dictionary()}))
+    def _keep_inputs(self, needs: Sequence[Need]) -> None:
+        """Keep in memory the stored columns that a fit reads, if they are few, since applying it reads them again.
+
+        Keys come first, and are kept as codes, which also spares hashing them again.
+        """
+        if len(self) < _ROWS_WORTH_KEEPING:
+            return
+        frame, computed = self.frame, {id: expr for id, expr in self.definitions.items() if id not in self.frame}
+        reads = upstream([expr for need in needs for expr in reads_of(need)], computed)
+        stored = [each for id, each in reads.items() if id in frame.stored and id not in frame.attached]
+        grouped_by = {identity(key) for need in needs if isinstance(need, Grouped) for key in need.keys.values()}
+        keys = [each for each in stored if each.id in grouped_by and each.type in ("string", "int")]
+        numbers = [each for each in stored if each not in keys and each.type in NUMERIC]
+
+        def read(each: Column) -> pa.Array | pa.ChunkedArray:
+            (values,) = Rows(frame, {}, self.resources).collect({"": each}, encoded=True).columns
+            return SortedCodes.of(values, self.resources.budget).as_dictionary() if each in keys else values
+
+        for columns in (keys, numbers):
+            held = sum(values.get_total_buffer_size() for values in self.frame.attached.values())
+            if held + sum(frame.bytes_of(each.id) for each in columns) <= self.resources.memory_limit // 12:
+                self.frame = self.frame.attach(
+                    pa.table(self.resources.map(read, columns), [each.id for each in columns])
+                )
 
     def _attach(self, values: pa.Array, type: Type) -> Column:
         new = nameless(type)

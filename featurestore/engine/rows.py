@@ -47,7 +47,8 @@ class Rows:
             return program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
 
         scan = _cut(
-            self.frame.scan([column.id for column in program.inputs], part, program.largest_table), program.most_rows
+            self.frame.scan([column.id for column in program.inputs], part, program.largest_table, coded=True),
+            program.most_rows,
         )
         is_long = part is None and len(self.frame) > BATCH_ROWS
         return self.resources.budget.map_ahead(run, scan) if is_long else map(run, scan)

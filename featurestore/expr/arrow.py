@@ -87,6 +87,12 @@ def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values
 
 
+def plain_numbers(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The values with no dictionary, unless they are text."""
+    is_coded = pa.types.is_dictionary(values.type) and values.type.value_type != pa.string()
+    return values.cast(values.type.value_type) if is_coded else values
+
+
 def empty(size: int, dtype: DTypeLike) -> NDArray[Any]:
     """As `np.empty`, for a long array. Arrow's allocator reuses memory, where NumPy's has the kernel clear more."""
     return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)

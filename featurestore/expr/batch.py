@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.errors import DataError
-from featurestore.expr.arrow import ARROW_TYPES, conform
+from featurestore.expr.arrow import ARROW_TYPES, conform, plain_numbers
 from featurestore.expr.matching import MANY_KEYS, Answers, Index
 from featurestore.expr.modules import invoke, load
 from featurestore.expr.nodes import Call, Column, Constant, Element, Expr, Invoke, Lookup, SharedWork, Vector
@@ -41,6 +41,8 @@ class _Batch:
     rows: int
     values: dict[Expr, pa.ChunkedArray]  # A vector's is a NumPy matrix, with a row for each element.
     cursor: DuckDBPyConnection | None
+    # The inputs as they came. A key is found faster from its codes, if it has any.
+    given: Mapping[Expr, pa.ChunkedArray]
     matches: dict[Hashable, pa.ChunkedArray] = field(default_factory=dict)
 
     def column(self, node: Expr) -> pa.ChunkedArray:
@@ -83,6 +85,9 @@ class BatchProgram:
         self.invokes = any(isinstance(node, Invoke | Vector) for node in graph.nodes)
         # The most rows that a batch should have, since each row's vectors are held whole.
         self.most_rows = _VECTOR_VALUES // max(sum(node.width for node in graph.nodes if isinstance(node, Vector)), 1)
+        # The inputs whose values are needed, and not only their codes.
+        operands = (node.args[len(node.keys) :] if isinstance(node, Lookup) else node.args for node in graph.nodes)
+        self._computed_on = {arg for args in operands for arg in args if isinstance(arg, Column)}
         last_readers = {node: step for step in self._steps for node in step.reads}
         for node in last_readers.keys() - graph.outputs.values():
             last_readers[node].spent.append(node)
@@ -90,13 +95,15 @@ class BatchProgram:
     def run(self, table: pa.Table, cursor: DuckDBPyConnection | None, *, encoded: bool = False) -> pa.Table:
         """The outputs for each row of `table`, whose columns are named by id. A flag comes out as int8.
 
-        With `encoded`, text that is passed through keeps its dictionary.
+        With `encoded`, a column that is passed through keeps its dictionary.
         """
         if not self._outputs:
             return table.select([])
         if not table.num_rows:
             return pa.table({name: pa.array([], output_type(node)) for name, node in self._outputs.items()})
-        batch = _Batch(table.num_rows, {node: table[node.id] for node in self.inputs}, cursor)
+        given = {node: table[node.id] for node in self.inputs}
+        batch = _Batch(table.num_rows, {**given}, cursor, given)
+        batch.values |= {node: plain_numbers(given[node]) for node in self._computed_on}
         for step in self._steps:
             if isinstance(step.work, Query):
                 assert cursor
@@ -106,10 +113,11 @@ class BatchProgram:
                 batch.values[node] = compute(batch)
             for node in step.spent:
                 batch.values.pop(node, None)
-        columns = {name: batch.column(node) for name, node in self._outputs.items()}
+        columns = {name: given[node] if node in given else batch.column(node) for name, node in self._outputs.items()}
         for name, node in self._outputs.items():
-            if columns[name].type != (type := output_type(node)) and not (encoded and node.type == "string"):
-                columns[name] = columns[name].cast(type)
+            if columns[name].type != (type := output_type(node)):
+                stays_encoded = encoded and pa.types.is_dictionary(columns[name].type)
+                columns[name] = columns[name] if stays_encoded else columns[name].cast(type)
         return pa.table(columns)
 
     def _plan(self, graph: SharedWork) -> Iterator[_Step]:
@@ -167,7 +175,9 @@ class BatchProgram:
 
         def compute(batch: _Batch) -> pa.ChunkedArray:
             if match not in batch.matches:
-                batch.matches[match] = index().find([*map(batch.column, keys)], batch.cursor)
+                batch.matches[match] = index().find(
+                    [batch.given[key] if key in batch.given else batch.column(key) for key in keys], batch.cursor
+                )
             return answers().read(batch.matches[match], *map(batch.column, pick))
 
         return compute

@@ -59,7 +59,7 @@ class _Finder:
         words, found = getattr(self._recent, "search", (None, pa.nulls(0)))
         if words is None or not words.equals(chunk.dictionary):
             words = chunk.dictionary
-            found = pc.index_in(pa.concat_arrays([words, pa.nulls(1, pa.string())]), self._known)
+            found = pc.index_in(pa.concat_arrays([words, pa.nulls(1, words.type)]), self._known)
             self._recent.search = words, found
         return found.take(chunk.indices.fill_null(len(words)) if chunk.indices.null_count else chunk.indices)
 

@@ -59,7 +59,9 @@ def test_many_keys_get_their_sorted_places_range_by_range(form, resources, monke
     assert values.take(places).to_pylist() == words
 
 
-def test_every_verb_agrees_with_python(keys, store, tmp_path):
+@pytest.mark.parametrize("kept_from", [0, 10**9], ids=["kept as codes", "read again"])
+def test_every_verb_agrees_with_python(keys, kept_from, store, tmp_path, monkeypatch):
+    monkeypatch.setattr("featurestore.engine.local._ROWS_WORTH_KEEPING", kept_from)
     first, is_list = firsts(keys), isinstance(keys[0], list)
     distinct = sorted(set(first))
     pq.write_table(pa.table({"k": keys, "n": range(len(keys))}), rows := tmp_path / "rows.parquet")
@@ -88,9 +90,10 @@ def test_every_verb_agrees_with_python(keys, store, tmp_path):
         store.build("once_each")
 
 
-def test_a_key_of_many_texts_is_fitted_and_applied_through_its_codes(store, tmp_path):
+@pytest.mark.parametrize("form", ["customer-{}".format, lambda number: number * 10**9, lambda number: number % 128])
+def test_a_long_column_of_keys_is_fitted_and_applied_through_its_codes(form, store, tmp_path):
     random = np.random.default_rng(0)
-    words = [None if number < 50 else f"customer-{number}" for number in random.integers(30_000, size=40_000)]
+    words = [None if number < 50 else form(number) for number in random.integers(200_000, size=270_000).tolist()]
     rows = pa.table({"word": words, "part": random.choice(["train", "test"], len(words))})
     pq.write_table(rows, tmp_path / "rows.parquet", use_dictionary=False)
     table = {"source": "rows", "features": ["seen"], "keep": ["word"], "split": {"column": "part"}}
