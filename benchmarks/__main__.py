@@ -37,6 +37,7 @@ RESULTS = Path(__file__).with_name("results.json")
 WORKLOADS = {
     "table": table.table,
     "small-table": lambda options: table.table(replace(options, scale=1_000 / table.ROWS)),
+    "orders": orders.orders,
     "ten-times": table.ten_times,
     "fetch": table.fetch,
     "tracking": tracking.tracking,

@@ -25,6 +25,8 @@ class Contender:
     # Untimed, in an earlier process and the same folder.
     before: Entrant | None = None
     python: str = sys.executable
+    # For a peer that is many times slower than another, and so decides no ratio.
+    once: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def race(
     runs: dict[str, list[dict[str, float]]] = {contender.name: [] for contender in contenders}
     folders = {contender.name: CACHE / "work" / str(number) for number, contender in enumerate(contenders)}
     for repeat in range(options.repeats):
-        for contender in contenders:
+        for contender in (each for each in contenders if not (repeat and each.once)):
             shutil.rmtree(work := folders[contender.name], ignore_errors=True)
             work.mkdir(parents=True)
             if contender.before:

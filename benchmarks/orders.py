@@ -79,8 +79,8 @@ def build(data, work, highest_price=200, **settings):
     return run
 
 
-def edit(data, work):
-    return build(data, work, highest_price=300)
+def edit(data, work, **settings):
+    return build(data, work, highest_price=300, **settings)
 
 
 def polars(data, work):

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from traceback import walk_stack
 
-from benchmarks import shapes
+from benchmarks import calls, orders, shapes
 from benchmarks.common import open_store
 from benchmarks.harness import Contender, race
 from benchmarks.history import workloads as history
@@ -16,14 +16,14 @@ from benchmarks.table.data import ROWS, table_data
 
 # A sample counts for the first of these that has a module on its stack.
 ACTIVITIES = {
-    "Copying and hashing sources": ("ingest",),
-    "The registry, and git": ("registry", "backend.authorship"),
-    "Hashing and syncing output": ("artifacts.files", "artifacts.scratch", "artifacts.marks"),
-    "Decoding Parquet": ("compute.frame",),
-    "Joining history": ("history",),
-    "Computing columns": ("expr.batch",),
-    "Splitting and fitting": ("engine.answers", "engine.workspace.LocalEngine._rest", "offline.splits"),
-    "Encoding and writing Parquet": ("offline.writer.write_parquet", "artifacts.build.save_plan.<locals>.write"),
+    "Copying and hashing sources": ("sources",),
+    "The registry, and git": ("storage.registry", "storage.backend"),
+    "Hashing and syncing output": ("storage.files",),
+    "Decoding Parquet": ("engine.frame.Frame._read", "build.dataset._stream_group"),
+    "Joining history": ("engine.history",),
+    "Computing columns": ("expr.batch.BatchProgram.run",),
+    "Splitting and fitting": ("engine.answers", "engine.local.LocalEngine._keep", "build.splits"),
+    "Encoding and writing files": ("build.writer._write_batches", "storage.build.save_plan.<locals>", "engine.tables"),
     "Checking and planning definitions": ("",),
 }
 _INTERVAL = 0.002
@@ -58,21 +58,25 @@ def of_table(data, work):
     return sampled(table.build(data, work, threads=1))
 
 
+def of_orders(data, work):
+    return sampled(orders.build(data, work, threads=1))
+
+
+def of_edit(data, work):
+    return sampled(orders.edit(data, work, threads=1))
+
+
+def of_export(data, work):
+    store = open_store(work, threads=1)
+    return sampled(lambda: store.fetch("table").write(work / "out.parquet"))
+
+
 def of_history(data, work, kind):
     return sampled(history.build(data, work, kind, threads=1))
 
 
 def of_shape(data, work, shape):
     return sampled(shapes.ours(data, work, shape, threads=1))
-
-
-def of_one_feature(data, work):
-    store = open_store(work, threads=1)
-    features = {"unit": {"transform": "min_max", "input": "rows.x0"}, "one": {"transform": "formula", "expr": "1"}}
-    sets = {name: {"source": "rows", "features": name} for name in features}
-    store.register(shapes.definitions(data, "deep") | {"features": features, "training_sets": sets})
-    store.build("one")
-    return sampled(lambda: store.build("unit"))
 
 
 def profiles(options):
@@ -83,15 +87,18 @@ def profiles(options):
         return Contender(name, of_shape, {"shape": name.partition("-")[0]}), shapes.shape_data(name, options.scale)
 
     events = history_data(options.scale, skewed_text=False)
+    order_rows = orders.orders_data(int(orders.ROWS * options.scale))
     runs = {
         "Table": (Contender("table", of_table), table_data(int(ROWS * options.scale))),
+        "Orders": (Contender("orders", of_orders), order_rows),
+        "Orders, Edit": (Contender("edit", of_edit, {}, orders.build), order_rows),
         "Lookup": (after_snapshot("lookup"), events),
         "Windows": (after_snapshot("windows"), events),
         "1,000 rows": (Contender("table", of_table), table_data(1_000)),
         "2,000 features": shape("wide-2000"),
         "30 deep": shape("deep"),
         "1M categories": shape("million"),
-        "One `min_max`": (Contender("min_max", of_one_feature), shapes.shape_data("deep", options.scale)),
+        "Export": (Contender("export", of_export, {}, calls.built), table_data(int(calls.ROWS * options.scale))),
     }
     once = replace(options, repeats=1)
     return {title: race([contender], data, once)[contender.name] for title, (contender, data) in runs.items()}

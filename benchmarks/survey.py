@@ -20,8 +20,10 @@ COMMANDS = {
     "register": "register features.yaml",
     "build": "build {set}",
     "build, reused": "build {set}",
+    "--draft build": "--draft edited.yaml build {set}",
     "register an edit": "register edited.yaml",
     "build the edit": "build {set}",
+    "build --as-of": "build {set} --as-of 2025-10-01",
     "list": "list features",
     "show": "show {set}",
     "fetch a preview": "fetch {set}",
@@ -39,11 +41,14 @@ COMMANDS = {
     "rank": "rank {set}",
     "compare": "compare {set} --model {model}",
     "embed": "embed {set} --sample 1000",
+    "discover": "discover {set} -o found.yaml",
+    "promote": "promote {set} --as prod",
     "publish": "publish {set} --at 2027-01-01",
+    "erase": "erase events --key customer-0000007",
     "sync": "sync",
     "gc": "gc",
 }
-_NEED_A_LABEL, _NEED_HISTORY = {"rank", "compare"}, {"publish"}
+_NEED_HISTORY = {"build --as-of", "discover", "publish", "erase"}
 
 
 def _table(rows):
@@ -51,7 +56,13 @@ def _table(rows):
 
 
 def _history(scale):
-    return history.definitions(history.history_data(scale, skewed_text=True), "windows")
+    """Windows on text keys, for a grid of every key each quarter, with the label of a large purchase within a month."""
+    defined = history.definitions(history.history_data(scale, skewed_text=True), "windows")
+    defined["sources"]["quarters"] = {"keys_of": "events", "every": "90d", "start": "2025-02-01"}
+    label = {"transform": "outcome", "input": "events.a", "agg": "any", "within": "30d", "where": "a > 150"}
+    defined["features"]["splurges"] = label
+    defined["training_sets"]["history"] = {"source": "quarters", "label": "splurges", "features": ["w"]}
+    return defined
 
 
 SHAPES = {
@@ -60,7 +71,7 @@ SHAPES = {
     "2,000 features": lambda scale: shapes.definitions(shapes.shape_data("wide-2000", scale), "wide", label="y"),
     "30 deep": lambda scale: shapes.definitions(shapes.shape_data("deep", scale), "deep", label="y"),
     "1M categories": lambda scale: shapes.definitions(shapes.shape_data("million", scale), "million", label="y"),
-    "Text keys": _history,
+    "A grid": _history,
 }
 
 
@@ -80,7 +91,7 @@ def _run_all(definitions):
     (work / "edited.yaml").write_text(json.dumps(definitions | {"features": features | {feature: edit}}, indent=1))
     words = {"set": name, "feature": feature, "rows": shlex.quote(definitions["sources"]["rows"]["path"])}
     words["model"] = "boosting" if len(features) < 100 else "linear"  # group means have NULLs, which linear refuses
-    skipped = _NEED_HISTORY if "label" in training_set else _NEED_A_LABEL
+    skipped = () if "events" in definitions["sources"] else _NEED_HISTORY
     found = {title: _run(line.format(**words), work) for title, line in COMMANDS.items() if title not in skipped}
     shutil.rmtree(work)
     return found

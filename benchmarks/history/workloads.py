@@ -53,7 +53,7 @@ def revised(options):
 
 def two_hops(options):
     others = [
-        Contender("DuckDB window frames", peers.duckdb_two_hops),
+        Contender("DuckDB window frames", peers.duckdb_two_hops, once=True),
         Contender("DuckDB daily totals", peers.duckdb_two_hops_by_day),
     ]
     return race(_ours("two hops") + others, two_hops_data(options.scale), options, agree)

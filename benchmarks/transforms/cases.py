@@ -112,6 +112,13 @@ def cyclical(rows):
     return pd.DataFrame({"sin": np.sin(angle), "cos": np.cos(angle)})
 
 
+def text_stats(rows):
+    text, length = rows.code.str, rows.code.str.len()
+    kinds = {"digits": r"\d", "capitals": "[A-Z]", "punctuation": "[[:punct:]]"}
+    shares = {name: text.count(pattern) / length for name, pattern in kinds.items()}
+    return pd.DataFrame({"length": length, "words": text.count(r"\S+"), **shares})
+
+
 def pca(rows):
     return PCA(2).fit_transform(pre.StandardScaler().fit_transform(rows))
 
@@ -165,6 +172,15 @@ CASES = {
     "join_text": Case(["colour", "city"], "pandas", lambda rows: rows.colour + "_" + rows.city),
     "date_parts": Case(["at"], "Series.dt", date_parts),
     "cyclical": Case(["hour"], "np.sin, np.cos", cyclical, {"period": 24}),
+    "unpack": Case(["vector"], "np.stack", lambda rows: np.stack(rows.vector)),
+    "text_stats": Case(["code"], "Series.str.count", text_stats),
+    "sklearn": Case(
+        POINT,
+        "Normalizer",
+        pre.Normalizer().fit_transform,
+        {"estimator": "sklearn.preprocessing.Normalizer"},
+        delegated=True,
+    ),
     "pca": Case(POINT, "PCA", pca, {"components": 2}),
     "kmeans": Case(POINT, "KMeans", kmeans, {"clusters": CLUSTERS}, delegated=True, agree=same_clusters),
     "python": Case(

@@ -15,7 +15,7 @@ POINT = ["p0", "p1", "p2", "p3"]
 
 
 def transforms_data(rows: int) -> Path:
-    return dataset(f"transforms-{rows}", lambda folder: pq.write_table(_rows(rows), folder / "rows.parquet"))
+    return dataset(f"transform-inputs-{rows}", lambda folder: pq.write_table(_rows(rows), folder / "rows.parquet"))
 
 
 def _rows(count: int) -> pa.Table:
@@ -42,6 +42,7 @@ def _rows(count: int) -> pa.Table:
             "at": pa.array(random.integers(1_500_000_000, 1_800_000_000, count) * 10**6, pa.timestamp("us", "UTC")),
             "hour": random.integers(24, size=count),
             "price": random.random(cities)[city] + random.normal(0, 0.05, count),
+            "vector": pa.FixedSizeListArray.from_arrays(random.random(4 * count), 4).cast(pa.list_(pa.float64())),
             "step": cluster + random.normal(0, 0.1, count),
         }
     )

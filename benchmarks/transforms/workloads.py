@@ -18,7 +18,8 @@ from featurestore.transforms.catalogue import all_transforms
 
 SIZES = (10_000, 2_000_000)
 _FEWEST_ROWS = 1_000
-_TIMED_ELSEWHERE = {"lookup", "aggregate"}
+# Other workloads time these. `text_embed` spends its time in a model that the user supplies.
+_TIMED_ELSEWHERE = {"lookup", "aggregate", "outcome", "tfidf", "text_embed"}
 
 
 def transforms(options, only=()):
