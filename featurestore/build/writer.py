@@ -83,8 +83,9 @@ def write_rows(
 ) -> Written:
     """Write `columns` whole, and whatever pieces the groups of `begun` lack. For `tapered`, see `piece_limit`."""
     writer = _Writer(local, staging, progress, tapered)
-    splits = begun.splits and writer.finish_splits(begun.splits)
-    groups = writer.finish([*begun.groups, *_grouped(columns, local)])
+    with local.resources.budget.start(lambda: begun.splits and writer.finish_splits(begun.splits)) as writing:
+        groups = writer.finish([*begun.groups, *_grouped(columns, local)])
+        splits = writing.result()
     counts = {id: int(np.count_nonzero(empty & writer.members)) for id, empty in local.found_nothing.items()}
     return Written(splits, groups, Counter(counts))
 
@@ -152,10 +153,13 @@ def _grouped(columns: Mapping[str, Column], local: LocalEngine) -> list[Group]:
     names = [name for name in columns if name not in grouped]
     # Opening a file costs time for each of its columns, so a wide table is read in fewer, wider groups.
     width = max(_COLUMNS_PER_GROUP, len(names) // 32)
-    some = [*together, *(names[start : start + width] for start in range(0, len(names), width))]
+    # History is in memory once it is joined. In groups of its own, any thread can write any piece of it.
+    history = {name for name, each in columns.items() if isinstance(local.definitions.get(each.id), History)}
+    kinds = [[name for name in names if (name in history) == is_history] for is_history in (False, True)]
+    some = [*together, *(kind[start : start + width] for kind in kinds for start in range(0, len(kind), width))]
 
     def group_of(names: Sequence[str]) -> Group:
-        joined = (columns[name].id for name in names if isinstance(local.definitions.get(columns[name].id), History))
+        joined = (columns[name].id for name in names if name in history)
         return Group({name: columns[name] for name in names}, flags={id: at for at, id in enumerate(joined)})
 
     return list(map(group_of, some))
@@ -205,7 +209,9 @@ class _Writer:
             engine.rows(columns)  # even with no rows, since a join refuses faulty events
             mask = self.members if gaps is None else None
             writers = {number: _GroupWriter(groups[number], engine, mask, self._staging) for number in numbers}
-            work += [(number, writer, task) for number, writer in writers.items() for task in tasks]
+            for number, writer in writers.items():
+                own = self._by_piece(tasks) if gaps is None and writer.reads_no_file else tasks
+                work += [(number, writer, task) for task in own]
         total, finished = sum(piece.rows for *_, task in work for piece in task.planned), list[int]()
 
         def report(rows: int) -> None:
@@ -225,6 +231,10 @@ class _Writer:
                 runs.append([])
             runs[-1].append(part)
         return self._local, [_Task(run, self._plan(run[0].start, run[-1].stop)) for run in runs]
+
+    def _by_piece(self, tasks: Sequence[_Task]) -> list[_Task]:
+        pieces, offset = (piece for task in tasks for piece in task.planned), self._local.start
+        return [_Task([Part(piece.start - offset, piece.stop - offset)], [piece]) for piece in pieces]
 
     def _rows_in(self, gaps: Sequence[tuple[int, int]], columns: Sequence[Column]) -> tuple[LocalEngine, list[_Task]]:
         """An engine on just the set's rows in some ranges, with a task for each piece."""
@@ -280,6 +290,8 @@ class _GroupWriter:
         self._rows = local.rows(columns.values(), mask)
         outputs = {**{f".{name}": column for name, column in columns.items()}, **extra}
         self._program = cache(partial(self._rows.program, outputs))  # planned while other groups are being written
+        attached = self._rows.frame.attached
+        self.reads_no_file = all(read.id in attached for expr in outputs.values() for read in expr.columns())
 
     def write(self, task: _Task, report: Callable[[int], None]) -> list[StoredPiece]:
         batches = chain.from_iterable(map(partial(self._rows.batches, self._program()), task.parts))

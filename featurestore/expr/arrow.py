@@ -43,8 +43,9 @@ def slots(values: pa.Array) -> NDArray[Any]:
 def flags(values: pa.Array) -> NDArray[np.bool_]:
     """Booleans, with NULL as false. NumPy unpacks bits ten times as fast as Arrow does."""
     values = values.fill_null(False) if values.null_count else values
-    bits = np.unpackbits(np.frombuffer(values.buffers()[1] or b"", np.uint8), bitorder="little")
-    return bits[values.offset : values.offset + len(values)].view(np.bool_)
+    first, skipped = divmod(values.offset, 8)
+    packed = np.frombuffer(values.buffers()[1] or b"", np.uint8)[first:]
+    return np.unpackbits(packed, count=skipped + len(values), bitorder="little")[skipped:].view(np.bool_)
 
 
 def type_from_arrow(arrow: pa.DataType) -> Type:
