@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.calls import CALLS
 from benchmarks.profiles import ACTIVITIES
 from benchmarks.spark.estimate import estimate
 from benchmarks.survey import COMMANDS
@@ -33,9 +32,9 @@ def describe_machine() -> str:
 def write(results: dict) -> None:
     """`page.md` is the text. Each `{{name}}` in it becomes a table."""
     text = Path(__file__).with_name("page.md").read_text(encoding="utf-8")
-    forms = {"machine": str, "transforms": _transforms, "survey": _survey, "profiles": _profiles}
+    forms = {"machine": str, "transforms": _transforms, "survey": _survey, "profiles": _profiles, "tracking": _tracking}
     parts = {name: forms.get(name, _times)(measured) for name, measured in results.items()}
-    parts |= {"targets": _targets(results), "bounds": _bounds(results), "calls": _calls(results)}
+    parts |= {"targets": _targets(results), "bounds": _bounds(results)}
     absent = "`python -m benchmarks {}` has not been run."
     text = re.sub(r"{{([\w-]+)}}", lambda found: parts.get(found[1]) or absent.format(found[1]), text)
     (DOCS / "performance.md").write_text(f"<!-- Written by `python -m benchmarks`. -->\n\n{text}", encoding="utf-8")
@@ -62,12 +61,8 @@ _MEASURES = {
     "p99": ("p99", _duration),
     "seconds": ("Time", _duration),
     "peak_gb": ("Peak memory", "{:.2f} GB".format),
-    "driver_gb": ("Driver's peak memory", "{:.2f} GB".format),
-    "store_gb": ("The store", "{:.2f} GB".format),
-    "data_gb": ("The source and one table", "{:.2f} GB".format),
     "columns": ("Columns", "{:.0f}".format),
     "auc": ("Test AUC", "{:.3f}".format),
-    "runs": ("Runs", str),
 }
 
 
@@ -87,17 +82,26 @@ def _verdict(target, ratio: float) -> str:
 
 def _targets(results: dict) -> str:
     def row(target):
-        ratio, must = target.ratio(results), _ratio(target.must) if target.must else ""
+        ratio, peer, times = target.ratio(results), target.best_peer(results), results[target.workload]
+        must = _ratio(target.must) if target.must else ""
+        theirs = f"{peer.partition(', ')[0]}: {_cost(times[peer])}"
         return [
             target.title,
-            target.best_peer(results).partition(", ")[0],
+            _cost(times[target.ours]),
+            theirs,
             _ratio(ratio),
             must,
             _ratio(target.goal),
             _verdict(target, ratio),
         ]
 
-    return table(["Workload", "Fastest peer", "Our speed", "Target", "Goal", ""], [*map(row, _measured(results))])
+    return table(
+        ["Workload", "Ours", "Fastest peer", "Our speed", "Target", "Goal", ""], [*map(row, _measured(results))]
+    )
+
+
+def _cost(measured: dict) -> str:
+    return f"{_duration(measured['seconds'])}, {measured['peak_gb']:.1f} GB"
 
 
 def _bounds(results: dict) -> str:
@@ -113,10 +117,12 @@ def _measured(results: dict) -> list:
     return [target for target in TARGETS if target.workload in results]
 
 
-def _calls(results: dict) -> str:
-    titles = {target.workload: target.title for target in _measured(results) if target.workload in CALLS}
-    times = {f"{title}: {who}": each for name, title in titles.items() for who, each in results[name].items()}
-    return _times(times) if times else ""
+def _tracking(times: dict) -> str:
+    cases = dict.fromkeys(name.rpartition(", ")[0] for name in times)
+    rows = [
+        [case, *(_duration(times[f"{case}, tracking {state}"]["seconds"]) for state in ("off", "on"))] for case in cases
+    ]
+    return table(["", "Tracking off", "Tracking on"], rows)
 
 
 def _survey(shapes: dict) -> str:

@@ -11,6 +11,7 @@ from benchmarks.spark.workloads import PEER
 from benchmarks.table.workloads import EDIT
 
 BY_HAND = ("DuckDB by hand", "Polars by hand")
+FEAST = ("Feast on DuckDB",)
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,10 @@ class Target:
         return times[self.best_peer(results)]["seconds"] / times[self.ours]["seconds"]
 
 
-def _history(workload: str, keys: str) -> list[Target]:
-    if workload.startswith("lookup"):
-        return [
-            Target(f"Lookup, {keys}", workload, 2, 4, WARM),
-            Target(f"Lookup, {keys}, empty store", workload, 2, 4, COLD, ("Feast on DuckDB",)),
-        ]
+def _history(title: str, workload: str, must: float, cold: float = 1, cold_peers: tuple[str, ...] = ()) -> list[Target]:
     return [
-        Target(f"Windows, {keys}", workload, 3, 8, WARM),
-        Target(f"Windows, {keys}, empty store", workload, 1, 2, COLD),
+        Target(title, workload, must, max(2 * must, 8), WARM),
+        Target(f"{title}, empty store", workload, cold, 2 * cold, COLD, cold_peers),
     ]
 
 
@@ -53,17 +49,22 @@ def _spark(name: str) -> list[Target]:
 
 
 TARGETS = [
-    Target("Table", "table", 1.3, peers=BY_HAND),
+    Target("Table", "table", 1.5, peers=BY_HAND),
     Target("Table, against scikit-learn", "table", 9, 14, peers=("scikit-learn and pandas",)),
-    Target("Edit", "table", 10, 20, EDIT, BY_HAND),
-    *_history("lookup", "integer keys"),
-    *_history("lookup-text", "text keys"),
-    *_history("windows", "integer keys"),
-    *_history("windows-text", "text keys"),
-    Target("Revised", "revised", 3, 8, WARM),
-    Target("Revised, empty store", "revised", 1, 2, COLD),
-    Target("Two hops", "two-hops", 3, 8, WARM),
-    Target("Two hops, empty store", "two-hops", 1, 2, COLD),
+    Target("Orders", "orders"),
+    Target("Edit of Table", "table", 20, 40, EDIT, BY_HAND),
+    Target("Edit of Orders", "orders", 20, 40, EDIT),
+    Target("1,000 rows", "small-table", 0.35, 1, peers=BY_HAND),
+    Target("1,000 rows, against scikit-learn", "small-table", 1.3, peers=("scikit-learn and pandas",)),
+    Target("2,000 features", "wide-2000", 0.7),
+    Target("A chain 30 deep", "deep", 1),
+    Target("A million categories", "million", 1.3),
+    *_history("Lookup", "lookup", 4, 2, FEAST),
+    *_history("Lookup, text keys", "lookup-text", 4, 2, FEAST),
+    *_history("Windows", "windows", 8),
+    *_history("Windows, text keys", "windows-text", 8),
+    *_history("Revised", "revised", 3),
+    *_history("Two hops", "two-hops", 3),
     Target("Daily", "daily", 15, 40),
     Target("Text", "text", 1, 2),
     Target("Text, one row", "text-row", 20, 50),
@@ -73,6 +74,7 @@ TARGETS = [
     Target("Online read", "online", 2, 5),
     Target("HTTP", "http", 2),
     Target("Live read", "live-read", 1, 2),
+    Target("Live read, a key's first", "live-read", ours=f"{OURS}, a key's first request"),
     Target("Live read over HTTP", "live-http", 1, 2),
     Target("Busy key", "busy-key", 1 / 3, 1 / 1.5, BUSY, (OURS,)),
     Target("Push, one row", "push-1", 2, 5),
@@ -90,14 +92,10 @@ TARGETS = [
     Target("One more feature, ridge", "idea-ridge", 1),
     Target("One more feature, boosting", "idea-boosting", 1),
     Target("`xy`", "xy"),
-    Target("`write`, Parquet", "write-parquet"),
-    Target("`write`, CSV", "write-csv"),
+    Target("`write`, Parquet", "write-parquet", 1),
+    Target("`write`, CSV", "write-csv", 0.8),
     Target("`transform`", "transform"),
     Target("`profile`", "profile"),
-    Target("Table, 1,000 rows", "small-table"),
-    Target("2,000 features", "wide-2000"),
-    Target("A chain 30 deep", "deep"),
-    Target("A million categories", "million"),
 ]
 
 
@@ -120,7 +118,7 @@ def _logging(size: str) -> Bound:
     def added(times: dict[str, Any]) -> float:
         return times[f"{size}, tracking on"]["seconds"] - times[f"{size}, tracking off"]["seconds"]
 
-    return Bound(f"Time that MLflow adds, {size}", ("tracking",), added, 3, " s")
+    return Bound(f"Time that MLflow adds, {size}", ("tracking",), added, 1.2, " s")
 
 
 BOUNDS = [
@@ -145,6 +143,8 @@ BOUNDS = [
     ),
     _logging("36 features"),
     _logging("2,000 features"),
+    _logging("a new store"),
+    _logging("a script"),
     *(
         Bound(
             f"Spark driver's memory for four times the rows, {name}",
