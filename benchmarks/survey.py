@@ -58,7 +58,7 @@ def _table(rows):
 def _history(scale):
     """Windows on text keys, for a grid of every key each quarter, with the label of a large purchase within a month."""
     defined = history.definitions(history.history_data(scale, skewed_text=True), "windows")
-    defined["sources"]["quarters"] = {"keys_of": "events", "every": "90d", "start": "2026-02-01"}
+    defined["sources"]["quarters"] = {"keys_of": "events", "every": "90d", "start": "2026-02-01T06:00:00"}
     label = {"transform": "outcome", "input": "events.a", "agg": "any", "within": "30d", "where": "a > 150"}
     defined["features"]["splurges"] = label
     defined["training_sets"]["history"] = {"source": "quarters", "label": "splurges", "features": ["w"]}

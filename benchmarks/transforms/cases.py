@@ -33,6 +33,10 @@ def same_clusters(ours, theirs):
     assert adjusted_rand_score(ours, theirs) > 0.999, "the clusters differ"
 
 
+def nearly_all(ours, theirs):
+    assert np.mean(ours != theirs) < 0.01, "more rows differ than other folds would explain"
+
+
 @dataclass(frozen=True)
 class Case:
     """`reference` gets a frame of `inputs`, and of any `by` and `label`. `agree` gets each pair of number columns."""
@@ -85,8 +89,17 @@ def cluster_bins(rows):
 
 
 def tree_bins(rows):
-    tree = DecisionTreeRegressor(max_leaf_nodes=CLUSTERS).fit(rows[["p0"]][:SAMPLE], rows.step[:SAMPLE]).tree_
-    return np.searchsorted(np.sort(tree.threshold[tree.feature == 0]), rows.p0)
+    """Bins that learn from the label would leak it, unless each row's come from a tree that did not see the row."""
+
+    def edges(train):
+        tree = DecisionTreeRegressor(max_leaf_nodes=CLUSTERS).fit(train[["p0"]], train.step).tree_
+        return np.sort(tree.threshold[tree.feature == 0])
+
+    sample, folds = rows[:SAMPLE], np.arange(len(rows)) % 5
+    bins = np.searchsorted(edges(sample), rows.p0)  # new rows use this tree
+    for fold in range(5):
+        bins[folds == fold] = np.searchsorted(edges(sample[folds[:SAMPLE] != fold]), rows.p0[folds == fold])
+    return bins
 
 
 def multi_hot(rows):
@@ -155,7 +168,9 @@ CASES = {
     "bin": Case(AMOUNT, "pd.cut", lambda rows: pd.cut(rows.amount, 5, labels=False)),
     "bin quantile": Case(AMOUNT, "pd.qcut", lambda rows: pd.qcut(rows.amount, 5, labels=False), {"method": "quantile"}),
     "bin kmeans": Case(["p0"], "KBinsDiscretizer", cluster_bins, {"method": "kmeans"}, delegated=True),
-    "bin tree": Case(["p0"], "DecisionTreeRegressor", tree_bins, {"method": "tree"}, label="step", delegated=True),
+    "bin tree": Case(
+        ["p0"], "DecisionTreeRegressor", tree_bins, {"method": "tree"}, label="step", delegated=True, agree=nearly_all
+    ),
     "one_hot": estimator(["colour"], lambda: pre.OneHotEncoder(sparse_output=False, dtype=np.int8)),
     "multi_hot": Case(["tags"], "MultiLabelBinarizer", multi_hot, {"separator": "|"}),
     "ordinal": estimator(["city"], lambda: pre.OrdinalEncoder(dtype=np.int64)),
