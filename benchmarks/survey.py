@@ -56,12 +56,12 @@ def _table(rows):
 
 
 def _history(scale):
-    """Windows on text keys, for a grid of every key each quarter, with the label of a large purchase within a month."""
+    """Windows on text keys, for a grid of every key each month, with the label of a large purchase within a month."""
     defined = history.definitions(history.history_data(scale, skewed_text=True), "windows")
-    defined["sources"]["quarters"] = {"keys_of": "events", "every": "90d", "start": "2026-02-01T06:00:00"}
+    defined["sources"]["months"] = {"keys_of": "events", "every": "30d", "start": "2026-02-01T06:00:00"}
     label = {"transform": "outcome", "input": "events.a", "agg": "any", "within": "30d", "where": "a > 150"}
     defined["features"]["splurges"] = label
-    defined["training_sets"]["history"] = {"source": "quarters", "label": "splurges", "features": ["w"]}
+    defined["training_sets"]["history"] = {"source": "months", "label": "splurges", "features": ["w"]}
     return defined
 
 
