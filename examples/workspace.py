@@ -26,7 +26,7 @@ def open_workspace(script: str) -> Path:
 
 def edit(path: Path, old: str, new: str) -> None:
     """Change a definition, as a person would in an editor."""
-    print(f"\n# In {path.name}, '{old}' becomes '{new}'.")
+    print(f"\n# In {path.name}, '{old}' becomes '{new}'.".replace("\n    ", ", "))
     path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
 
 

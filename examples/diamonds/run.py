@@ -21,7 +21,7 @@ def train():
 featurestore(folder, "register", "features.yaml", "-m", "First try")
 train()
 
-by_grade = "input: diamonds.clarity, order: [I1, SI2, SI1, VS2, VS1, VVS2, VVS1, IF]"
+by_grade = "input: diamonds.clarity\n    order: [I1, SI2, SI1, VS2, VS1, VVS2, VVS1, IF]"
 edit(folder / "features.yaml", "input: diamonds.clarity", by_grade)
 featurestore(folder, "register", "features.yaml", "-m", "Order clarity by grade, not by alphabet")
 train()

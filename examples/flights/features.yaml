@@ -20,22 +20,61 @@ features:
     agg: mean
     window: [6h, 7d]
     description: The share of the carrier's recent flights that were late
-  origin_delay: {transform: aggregate, input: flights.arr_delay, by: origin, agg: [mean, count], window: 24h}
-  dest_delay: {transform: aggregate, input: flights.arr_delay, by: dest, agg: mean, window: 24h}
-  route_late: {transform: aggregate, input: late, by: [carrier, flight], agg: mean, window: 30d}
+  origin_delay:
+    transform: aggregate
+    input: flights.arr_delay
+    by: origin
+    agg: [mean, count]
+    window: 24h
+    description: How late recent flights from the same airport arrived, and how many there were
+  dest_delay:
+    transform: aggregate
+    input: flights.arr_delay
+    by: dest
+    agg: mean
+    window: 24h
+    description: How late recent flights to the same airport arrived
+  route_late:
+    transform: aggregate
+    input: late
+    by: [carrier, flight]
+    agg: mean
+    window: 30d
+    description: How often this flight number was late in the past month
 
   sky:
     transform: lookup
     input: [weather.wind_speed, weather.visib, weather.precip, weather.humid]
     max_age: 3h
     description: The last report at the airport of departure
-  plane_age: {transform: formula, expr: flights.year - planes.year}
-  seats: {transform: impute, input: planes.seats, strategy: median}
+  plane_age:
+    transform: formula
+    expr: flights.year - planes.year
+    description: The plane's age in years
+  seats:
+    transform: impute
+    input: planes.seats
+    strategy: median
+    description: The plane's size, with the median for one that is not on record
 
-  departs: {transform: date_parts, input: flights.departs_at, parts: [hour, day_of_week], timezone: America/New_York}
-  origin_is: {transform: one_hot, input: flights.origin}
-  dest_risk: {transform: target_encode, input: flights.dest}
-  log_distance: {transform: log, input: flights.distance}
+  departs:
+    transform: date_parts
+    input: flights.departs_at
+    parts: [hour, day_of_week]
+    timezone: America/New_York
+    description: When it is due to leave, on New York's clocks
+  origin_is:
+    transform: one_hot
+    input: flights.origin
+    description: Which of New York's three airports it leaves from
+  dest_risk:
+    transform: target_encode
+    input: flights.dest
+    description: How often flights to this destination are late
+  log_distance:
+    transform: log
+    input: flights.distance
+    description: The length of the flight, on a log scale
 
 training_sets:
   late_arrivals:

@@ -23,7 +23,7 @@ def train():
 featurestore(folder, "register", "features.yaml", "-m", "First try")
 train()
 
-edit(folder / "features.yaml", "count], window: 24h", "count], window: [3h, 24h]")
+edit(folder / "features.yaml", "count]\n    window: 24h", "count]\n    window: [3h, 24h]")
 featurestore(folder, "register", "features.yaml", "-m", "Add the last few hours at the airport")
 train()
 

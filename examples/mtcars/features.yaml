@@ -16,7 +16,13 @@ features:
     clusters: 4
     standardize: false            # a component that explains more should count for more
     n_init: 10
-  gearbox: {transform: map, input: cars.am, mapping: {0: automatic, 1: manual}, default: null}
+    description: Which of four kinds of design the car has
+  gearbox:
+    transform: map
+    input: cars.am
+    mapping: {0: automatic, 1: manual}
+    default: null
+    description: The kind of gearbox, in words
 
 training_sets:
   designs:

@@ -16,9 +16,21 @@ features:
     input: &columns [pima.pregnancies, measured, pima.pedigree, pima.age]
     strategy: constant
     value: 0
-  by_mean: {transform: impute, input: *columns, strategy: mean}
-  by_median: {transform: impute, input: *columns, strategy: median}
-  z: {transform: standardize, input: by_median}
+    description: The measurements, with zero in each gap
+  by_mean:
+    transform: impute
+    input: *columns
+    strategy: mean
+    description: The measurements, with the mean in each gap
+  by_median:
+    transform: impute
+    input: *columns
+    strategy: median
+    description: The measurements, with the median in each gap
+  z:
+    transform: standardize
+    input: by_median
+    description: The filled measurements on one scale
 
 training_sets:
   # What should be done about the gaps? Cross-validation will hold rows out, so these need no split.
