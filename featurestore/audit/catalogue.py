@@ -103,7 +103,7 @@ def show(backend: Backend, reference: str) -> VersionDetails | BuildDetails:
     return VersionDetails(_of_version(backend, backend.registry.versions.find(reference)))
 
 
-def parameters(step: Step, most_rows: int = _TABLE_ROWS) -> dict[str, Any]:
+def _parameters(step: Step) -> dict[str, Any]:
     """A step's fitted parameters as JSON."""
     from featurestore.expr.plan import map_tables  # `list` starts without these
     from featurestore.expr.values import abridged
@@ -111,7 +111,8 @@ def parameters(step: Step, most_rows: int = _TABLE_ROWS) -> dict[str, Any]:
 
     def shown(table: ParamTable) -> dict[str, Any]:
         rows = [
-            {name: abridged(value) for name, value in row.items()} for row in table.rows.slice(0, most_rows).to_pylist()
+            {name: abridged(value) for name, value in row.items()}
+            for row in table.rows.slice(0, _TABLE_ROWS).to_pylist()
         ]
         file = {"file": table.file.path} if isinstance(table, StoredTable) else {}
         return {"rows": rows, "row_count": table.rows.num_rows, **file}
@@ -160,7 +161,7 @@ def _computes(registry: Registry, feature: Key) -> str:
 
 
 def _of_step(step: Step) -> dict[str, Any]:
-    return {"columns": [output.name for output in step.outputs], "parameters": parameters(step)}
+    return {"columns": [output.name for output in step.outputs], "parameters": _parameters(step)}
 
 
 def _of_build(build: Build, entry: BuildEntry) -> dict[str, Any]:

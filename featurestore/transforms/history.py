@@ -178,9 +178,9 @@ class _Statistics(HistoryTransform):
     def _settings_agree(self) -> Self:
         if ("quantile" in self._aggs) != (self.q is not None):
             raise ValueError("`q` and `agg: quantile` go together; give both or neither.")
-        if any(window and not microseconds(window) for window in self._windows):
+        if any(window and not microseconds(window) for window in self.windows):
             raise ValueError("a window of no length holds no rows.")
-        if any(len(set(listed)) < len(listed) for listed in (self._aggs, self._windows, self._per_values)):
+        if any(len(set(listed)) < len(listed) for listed in (self._aggs, self.windows, self._per_values)):
             raise ValueError("an aggregate, a window or a value of `per` is listed twice.")
         if self.nth > 1:
             self._only_with("nth", ("first", "last"))
@@ -201,7 +201,7 @@ class _Statistics(HistoryTransform):
         raise NotImplementedError
 
     @property
-    def _windows(self) -> tuple[str | None, ...]:
+    def windows(self) -> tuple[str | None, ...]:
         return self._window_setting if isinstance(self._window_setting, tuple) else (self._window_setting,)
 
     @property
@@ -229,7 +229,7 @@ class _Statistics(HistoryTransform):
         return outputs if outputs[0][0] else outputs[0][1]
 
     def _statistics(self) -> list[_Statistic]:
-        return [_Statistic(*each) for each in product(self._aggs, self._windows, self._per_values)]
+        return [_Statistic(*each) for each in product(self._aggs, self.windows, self._per_values)]
 
     def _suffix(self, column: _Statistic) -> str:
         """What tells one column from the others. It is empty for a feature of one column."""
@@ -315,7 +315,7 @@ class Aggregate(_Statistics):
     def describe(self, key: Sequence[str] = ("key",), timed: bool = True) -> str:
         end = _before_row(self.offset)
         if self.window:
-            windows = each_of(f"the {duration(window)}" for window in self._windows if window)
+            windows = each_of(f"the {duration(window)}" for window in self.windows if window)
             period = f"over {windows} {'up to' if self.offset else 'before'} {end}"
         else:
             period = f"at any time {'up to' if self.offset else 'before'} {end}" if timed else ""

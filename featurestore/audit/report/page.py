@@ -3,27 +3,27 @@
 import base64
 import hashlib
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 from typing import Any
 
-from featurestore.audit.catalogue import location_of, summarize_build
-from featurestore.audit.changes import changed_inputs
+from featurestore.audit.catalogue import summarize_build
 from featurestore.audit.events import builds_using
 from featurestore.audit.lineage import whole
+from featurestore.audit.report.definitions import Definitions
 from featurestore.audit.report.fits import fits
+from featurestore.audit.report.history import history, told
 from featurestore.audit.tracking.links import models_by_run
-from featurestore.definitions.changes import setting_changes
-from featurestore.definitions.version import Head, Key, Version
 from featurestore.errors import DataError, StoreError
 from featurestore.storage.backend import Backend
 from featurestore.storage.registry.builds import BuildEntry
-from featurestore.storage.registry.events import Event, now
+from featurestore.storage.registry.events import now
+from featurestore.storage.retention import live_publications
 
-_SCRIPTS = ("elements.js", "charts.js", "lineage.js", "catalogue.js", "builds.js", "app.js")
+_SCRIPTS = ("elements", "search", "fits", "history", "lineage", "labels", "catalogue", "builds", "production", "app")
 _LARGEST_EXACT = 2**53
 
 
@@ -39,7 +39,7 @@ def write_report(backend: Backend, output: Path) -> Path:
 
 
 def _page(data: dict[str, Any]) -> str:
-    style, script = _asset("style.css"), "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
+    style, script = _asset("style.css"), "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
     return Template(_asset("page.html")).substitute(
         style=style,
         script=script,
@@ -60,7 +60,9 @@ def _digest(text: str) -> str:
 
 
 def _exact(value: Any) -> Any:
-    """Integers that JavaScript would round become text."""
+    """Integers that JavaScript would round, and floats that JSON lacks, become text."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
     if isinstance(value, dict):
         return {name: _exact(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -71,9 +73,17 @@ def _exact(value: Any) -> Any:
 def _content(backend: Backend) -> dict[str, Any]:
     """All that the page shows, as plain data."""
     registry = backend.registry
-    versions = {version.key: version for version in registry.versions.history()}
-    using, links = builds_using(registry, versions), registry.runs.all()
-    graph, models = whole(backend), models_by_run(backend, links)
+    # Versions are read last, so that they include any that a registration adds meanwhile.
+    events, heads, links = registry.events.all(), registry.versions.heads(), registry.runs.all()
+    named = {head.version.key[:2] for head in heads}
+    definitions = Definitions([each for each in registry.versions.history() if each.key[:2] in named], heads, events)
+    using, aliases = builds_using(registry, definitions.versions), registry.aliases.by_build()
+    fitted = fits(backend, definitions.versions, using)
+    uses = {
+        key: {"builds": [entry.id for entry in using.get(key, [])], "fits": fitted.get(key, [])}
+        for key in definitions.versions
+    }
+    graph, models = whole(backend, every_version=True), models_by_run(backend, links)
     graph.add_models(models)
     runs = defaultdict(list)
     for link in links:
@@ -81,56 +91,19 @@ def _content(backend: Backend) -> dict[str, Any]:
     return {
         "project": backend.settings.home.parent.name,
         "written_at": now(),
-        "definitions": list(_definitions(backend, versions, using)),
-        "builds": [_build(backend, entry) | {"runs": runs[entry.id]} for entry in reversed(registry.builds.all())],
+        "definitions": list(definitions.by_name(uses)),
+        "builds": [
+            _build(backend, entry) | {"runs": runs[entry.id], "aliases": aliases.get(entry.id, [])}
+            for entry in reversed(registry.builds.all())
+        ],
+        "events": history(events, definitions),
+        "live": [told(event) for event in live_publications(registry)],
         "nodes": [
             {field: node.get(field) for field in ("id", "kind", "name", "label", "version", "source", "transform")}
             for node in graph.nodes.values()
         ],
         "edges": [[*ends, role] for ends, role in graph.edges.items()],
     }
-
-
-def _definitions(
-    backend: Backend, versions: Mapping[Key, Version], using: Mapping[Key, Sequence[BuildEntry]]
-) -> Iterator[dict[str, Any]]:
-    fitted, by_name, events = fits(backend, using), defaultdict(list), defaultdict(list)
-    for key, version in versions.items():
-        builds = [entry.id for entry in using.get(key, [])]
-        own = {"number": version.number, "hash": key.hash, "settings": version.settings}
-        by_name[key[:2]].append(own | {"builds": builds, "fits": fitted.get(key, [])})
-    for event in backend.registry.events.all():
-        events[event.kind, event.name].append(event)
-    for head in backend.registry.versions.heads():
-        key = head.version.key
-        history = list(_history(key, events[key[:2]], versions))
-        yield _about(head) | {"versions": by_name[key[:2]], "history": history[::-1]}
-
-
-def _about(head: Head) -> dict[str, Any]:
-    key = head.version.key
-    return {
-        "kind": key.kind,
-        "name": key.name,
-        "current": head.version.number,
-        "archived": head.archived,
-        "location": location_of(head) if key.kind == "source" else None,
-        **{"description": "", "owner": "", "tags": []} | head.about,
-    }
-
-
-def _history(key: Key, events: Sequence[Event], versions: Mapping[Key, Version]) -> Iterator[dict[str, Any]]:
-    """Each event, with how its version differs from the one that was current until then."""
-    before = None
-    for event in events:
-        after, changes = versions.get(key._replace(hash=event.hash)), list[dict[str, Any]]()
-        if before and after:
-            inputs = ((versions[old], versions[new]) for old, new in changed_inputs(before, after))
-            changes = setting_changes(before, after)
-            changes += [{"name": "input", "before": str(old), "after": str(new)} for old, new in inputs]
-        fields = ("at", "author", "action", "version", "message", "git_commit")
-        yield {field: getattr(event, field) for field in fields} | {"changes": changes}
-        before = after
 
 
 def _build(backend: Backend, entry: BuildEntry) -> dict[str, Any]:
@@ -143,11 +116,12 @@ def _build(backend: Backend, entry: BuildEntry) -> dict[str, Any]:
         ]
     except StoreError as error:
         return summarize_build(entry) | {"error": str(error)}
-    fields = {"author", "engine", "allow_leak", "row_changes", "libraries"}
+    fields = {"author", "engine", "as_of", "allow_leak", "source_rows", "row_changes", "libraries", "erased"}
     return (
         summarize_build(entry)
-        | manifest.model_dump(include=fields)
+        | manifest.model_dump(mode="json", include=fields)
         | {
+            "outdated": not manifest.is_current,
             "split": manifest.choices.get("split"),
             "files": files,
             "features": [[pin.name, pin.version] for pin in manifest.features],

@@ -22,25 +22,35 @@ const svg = (tag, attributes = {}, ...children) =>
 
 const address = (...parts) => "#" + parts.map(encodeURIComponent).join("/");
 const link = (text, ...parts) => el("a", { href: address(...parts) }, text);
+const versionLink = (kind, name, number) => link(`${name}@${number}`, "catalogue", kind, name, number);
 const badge = (text, kind = "") => el("span", { class: `badge ${kind}` }, text);
-const quiet = (text) => el("span", { class: "quiet" }, text);
+const quiet = (...children) => el("span", { class: "quiet" }, children);
 const section = (heading, ...children) => el("section", {}, el("h2", {}, heading), children);
-const title = (text, ...children) => el("div", { class: "title" }, el("h1", {}, text), children);
+const pair = (...sections) => el("div", { class: "pair" }, sections);
+const title = (text, ...children) => el("div", { class: "title" }, el("h1", { tabindex: -1 }, text), children);
 const lead = (text) => (text ? el("p", { class: "lead" }, text) : null);
+const hash = (text) => el("code", { title: text }, text.slice(0, 16));
 
-const when = (time) => `${time.slice(0, 16).replace("T", " ")} UTC`;
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const whole = (count) => count.toLocaleString("en");
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const joined = (texts) => new Intl.ListFormat("en-GB").format(texts);
+const when = (time) => `${new Date(time).toISOString().slice(0, -8).replace("T", " ")} UTC`;
 const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
 
-/** Any JSON value, on one line. Fractions are rounded to `digits`. */
+/** Only none is 0%, and only all is 100%. */
+function percent(share) {
+  if (share > 0 && share < 0.001) return "<0.1%";
+  return share < 1 && share > 0.999 ? ">99.9%" : `${Number((100 * share).toFixed(1))}%`;
+}
+
+/** Any JSON value, on one line. A fraction is rounded to `digits`, but keeps its whole part and two decimals. */
 function shown(value, digits = 6) {
   const nested = (item) => (Array.isArray(item) ? `[${shown(item, digits)}]` : shown(item, digits));
-  if (Array.isArray(value)) {
-    const more = value.length > 40 ? ` and ${value.length - 40} more` : "";
-    return value.slice(0, 40).map(nested).join(", ") + more;
-  }
+  if (Array.isArray(value)) return value.map(nested).join(", ");
   if (isObject(value)) return Object.entries(value).map(([name, item]) => `${name}: ${nested(item)}`).join(", ");
-  return String(typeof value === "number" && !Number.isInteger(value) ? Number(value.toPrecision(digits)) : value);
+  if (typeof value !== "number") return String(value ?? "NULL");
+  return String(Number(value.toPrecision(Math.min(17, Math.max(digits, Math.log10(Math.abs(value)) + 3)))));
 }
 
 /** Names and values. A value is an element or JSON; an empty one is left out. */
@@ -51,60 +61,47 @@ function facts(entries, digits) {
   return el("dl", {}, rows.map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
 }
 
-function table(headers, rows) {
-  const cell = (value) => el("td", {}, value instanceof Node ? value : shown(value));
-  const head = el("tr", {}, headers.map((header) => el("th", {}, header)));
-  return el("div", { class: "scroll" }, el("table", {}, head, rows.map((row) => el("tr", {}, row.map(cell)))));
-}
-
-/** Adds `items` to `parent` a page at a time. */
-function paged(parent, items, draw, size = PAGE) {
+/** Adds `items` to `parent` a page at a time. `wrap` makes the button for the rest a fit child of `parent`. */
+function paged(parent, items, draw, size = PAGE, wrap = (button) => button) {
   fill(parent, {}, items.slice(0, size).map(draw));
   if (items.length > size) {
-    const onclick = (event) => {
-      event.target.remove();
-      paged(parent, items.slice(size), draw, PAGE);
+    const onclick = () => {
+      const next = parent.children.length - 1;
+      more.remove();
+      const first = paged(parent, items.slice(size), draw, PAGE, wrap).children[next];
+      fill(first, { tabindex: first.href ? null : -1 }, []).focus({ preventScroll: true });
     };
-    parent.append(el("button", { onclick }, `Show more (${(items.length - size).toLocaleString("en")})`));
+    const more = wrap(el("button", { onclick }, `Show more (${whole(items.length - size)})`));
+    parent.append(more);
   }
   return parent;
 }
 
-/** A searchable list. An item has `kind`, `name`, `note`, `href` and the `words` by which it is found. */
-function searchList(items, placeholder) {
-  const texts = items.map((item) => [item.name, item.note, item.words].flat().join(" ").toLowerCase());
-  const kinds = [...new Set(items.map((item) => item.kind))];
-  const input = el("input", { type: "search", placeholder, "aria-label": placeholder, oninput: refresh });
-  const options = kinds.map((kind) => el("option", { value: kind }, `${kind}s`));
-  const filter = el("select", { "aria-label": "Kind", onchange: refresh }, el("option", { value: "" }, "all"), options);
-  const [count, results] = [quiet(""), el("div", { class: "results" })];
-  let current = null;
+const links = (items, draw, size) => paged(el("div", { class: "links" }), items, draw, size);
 
-  function row({ kind, name, note, href }) {
-    const attributes = { class: kind, href, title: name, "aria-current": href === current };
-    return el("a", attributes, el("b", {}, name), el("small", {}, note));
+/** A cell is an element or JSON. The header stays in view, and a long table can be searched. */
+function table(headers, rows) {
+  const text = (value) => (value instanceof Node ? value.textContent : shown(value));
+  const cell = (value) =>
+    el("td", { title: typeof value === "number" && value }, value instanceof Node ? value : text(value));
+  const wrap = (button) => el("tr", {}, el("td", { colspan: headers.length }, button));
+  const [body, count] = [el("tbody"), quiet()];
+  let texts;
+
+  function draw(query) {
+    if (query) texts ??= rows.map((row) => row.map(text).join(" ").toLowerCase());
+    const found = query ? rows.filter((_, at) => texts[at].includes(query)) : rows;
+    count.textContent = `${query ? `${whole(found.length)} of ` : ""}${counted(rows.length, "row")}`;
+    body.replaceChildren();
+    paged(body, found, (row) => el("tr", {}, row.map(cell)), 5 * PAGE, wrap);
   }
 
-  function refresh() {
-    const query = input.value.trim().toLowerCase();
-    const words = query.split(/\s+/);
-    const found = items.filter(
-      (item, at) => (!filter.value || item.kind === filter.value) && words.every((word) => texts[at].includes(word)),
-    );
-    const closeness = ({ name }) => (name.toLowerCase() === query) + name.toLowerCase().includes(query);
-    count.textContent = `${found.length.toLocaleString("en")} of ${items.length.toLocaleString("en")}`;
-    results.replaceChildren();
-    paged(results, found.sort((a, b) => closeness(b) - closeness(a)), row);
-  }
-
-  function select(href) {
-    current = href;
-    for (const each of results.querySelectorAll("a")) {
-      each.ariaCurrent = each.getAttribute("href") === href ? "true" : null;
-    }
-  }
-
-  refresh();
-  const controls = el("div", { class: "search" }, input, el("div", {}, count, kinds.length > 1 && filter));
-  return { element: el("aside", {}, controls, results), first: items[0]?.href, select };
+  draw("");
+  const oninput = (event) => draw(event.target.value.trim().toLowerCase());
+  const search = el("input", { type: "search", placeholder: "Search rows", "aria-label": "Search rows", oninput });
+  const head = el("thead", {}, el("tr", {}, headers.map((header) => el("th", { scope: "col" }, header))));
+  return [
+    rows.length > 10 && el("div", { class: "filter" }, search, count),
+    el("div", { class: "scroll" }, el("table", {}, head, body)),
+  ];
 }
