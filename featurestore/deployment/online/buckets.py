@@ -10,9 +10,7 @@ import pyarrow.parquet as pq
 from pydantic_core import to_json
 
 from featurestore.build.job import Job
-from featurestore.deployment.online.layout import (
-    BucketCodec,
-)
+from featurestore.deployment.online.layout import BucketCodec
 from featurestore.deployment.online.stores import Batch
 from featurestore.deployment.online.tables import Records
 

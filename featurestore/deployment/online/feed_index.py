@@ -18,12 +18,7 @@ from featurestore.definitions.source import SourceSettings
 from featurestore.definitions.validation import dump, validate
 from featurestore.definitions.version import Key
 from featurestore.deployment.online.feeds import Feed
-from featurestore.deployment.online.layout import (
-    Extent,
-    encoded,
-    event_ids,
-    instants_of,
-)
+from featurestore.deployment.online.layout import Extent, encoded, event_ids, instants_of
 from featurestore.engine.blanks import are_blank
 from featurestore.engine.frame import Frame
 from featurestore.expr.nodes import Type

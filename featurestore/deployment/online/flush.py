@@ -11,11 +11,7 @@ from featurestore.build.pushed import ACTION, KIND, PushedPart, pushed_parts, wr
 from featurestore.definitions.version import Key
 from featurestore.deployment.online.feed_index import Columns
 from featurestore.deployment.online.feeds import Feed, FeedEntry
-from featurestore.deployment.online.layout import (
-    Cursor,
-    StaleError,
-    decoded_column,
-)
+from featurestore.deployment.online.layout import Cursor, StaleError, decoded_column
 from featurestore.deployment.online.publications import RacedError
 from featurestore.expr.nodes import Type
 from featurestore.storage.backend import sign

@@ -33,13 +33,7 @@ from featurestore.deployment.online.publications import Feeds, Publications, Rac
 from featurestore.deployment.online.retrieval import AT, RowTime, missing_history
 from featurestore.deployment.online.silence import Pulse, measure, watches
 from featurestore.deployment.online.stores import Batch, Head
-from featurestore.deployment.online.tables import (
-    EventRecords,
-    OnlineJoin,
-    ValueRecords,
-    distinct_joins,
-    plan_joins,
-)
+from featurestore.deployment.online.tables import EventRecords, OnlineJoin, ValueRecords, distinct_joins, plan_joins
 from featurestore.deployment.pipeline import PipelineInputs
 from featurestore.display import Shown
 from featurestore.durations import microseconds as length_of

@@ -18,13 +18,7 @@ from featurestore.build.checks import conditions_of
 from featurestore.build.job import start_job, surviving_gc
 from featurestore.deployment.online.feed_index import INDEXED, Columns, FeedLayout, live_version, prepare_feed
 from featurestore.deployment.online.feeds import Feed, FeedEntry, LayoutChangedError
-from featurestore.deployment.online.layout import (
-    decoded_column,
-    decoder,
-    encoded,
-    encoded_values,
-    shown,
-)
+from featurestore.deployment.online.layout import decoded_column, decoder, encoded, encoded_values, shown
 from featurestore.deployment.online.publications import Feeds
 from featurestore.display import Shown
 from featurestore.engine.history.keys import DAY

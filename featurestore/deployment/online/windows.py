@@ -29,6 +29,9 @@ _SCALE = -_LOWEST_PLACE * BITS
 # A sum is one integer with a lane of this many bits for each place, so that places never carry into each other.
 _LANE = 64
 
+# Gives a history value from the events in its window, the row's time, and its `Bounds`.
+Statistic = Callable[["Window", int, tuple[int, int, int]], Any]
+
 
 def _sums(states: States, column: int) -> Ranges:
     values = np.array(states.columns[column])
@@ -160,10 +163,6 @@ def _rounded(places: dict[int, int]) -> float:
     for place in reversed(places):
         total += math.ldexp(places[place], BITS * place)
     return total
-
-
-# Gives a history value from the events in its window, the row's time, and its `Bounds`.
-Statistic = Callable[[Window, int, tuple[int, int, int]], Any]
 
 
 def statistic_of(node: History, columns: list[int]) -> Statistic:
