@@ -268,7 +268,9 @@ class Program:
         with self._database.cursor() as cursor:
             cursor.execute("SET enable_progress_bar = false")
             starts = range(0, rows, _BATCH_ROWS)
-            return pa.concat_tables([self._batch.run(table.slice(start, _BATCH_ROWS), cursor) for start in starts])
+            return pa.concat_tables(
+                [self._batch.run(table.slice(start, _BATCH_ROWS), lambda: cursor) for start in starts]
+            )
 
     @cached_property
     def _read_and_run(self) -> Run:

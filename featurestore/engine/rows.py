@@ -44,7 +44,7 @@ class Rows:
             start, batch = scanned
             if self.mask is not None:
                 batch = choose_rows(batch, self.mask[start : start + batch.num_rows])
-            return program.run(batch, self.resources.cursor if program.uses_sql else None, encoded=encoded)
+            return program.run(batch, lambda: self.resources.cursor, encoded=encoded)
 
         scan = _cut(
             self.frame.scan([column.id for column in program.inputs], part, program.largest_table, coded=True),

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform, plain_numbers
-from featurestore.expr.matching import MANY_KEYS, Answers, Index
+from featurestore.expr.matching import Answers, Cursor, Index
 from featurestore.expr.modules import invoke, load
 from featurestore.expr.nodes import Call, Column, Constant, Element, Expr, Invoke, Lookup, SharedWork, Vector
 from featurestore.expr.ops import OPS
@@ -40,7 +40,7 @@ class _Batch:
 
     rows: int
     values: dict[Expr, pa.ChunkedArray]  # A vector's is a NumPy matrix, with a row for each element.
-    cursor: DuckDBPyConnection | None
+    cursor: Cursor
     # The inputs as they came. A key is found faster from its codes, if it has any.
     given: Mapping[Expr, pa.ChunkedArray]
     matches: dict[Hashable, pa.ChunkedArray] = field(default_factory=dict)
@@ -79,8 +79,6 @@ class BatchProgram:
         # The most rows in a fitted table. Each batch hashes them anew, so batches should be no smaller.
         self.largest_table = 0
         self._steps = list(self._plan(graph))
-        # If not, `run` needs no cursor.
-        self.uses_sql = self.largest_table > MANY_KEYS or any(isinstance(step.work, Query) for step in self._steps)
         # Whether it runs a user's function or a model, which need accept only the rows that are wanted.
         self.invokes = any(isinstance(node, Invoke | Vector) for node in graph.nodes)
         # The most rows that a batch should have, since each row's vectors are held whole.
@@ -92,7 +90,7 @@ class BatchProgram:
         for node in last_readers.keys() - graph.outputs.values():
             last_readers[node].spent.append(node)
 
-    def run(self, table: pa.Table, cursor: DuckDBPyConnection | None, *, encoded: bool = False) -> pa.Table:
+    def run(self, table: pa.Table, cursor: Cursor, *, encoded: bool = False) -> pa.Table:
         """The outputs for each row of `table`, whose columns are named by id. A flag comes out as int8.
 
         With `encoded`, a column that is passed through keeps its dictionary.
@@ -106,8 +104,7 @@ class BatchProgram:
         batch.values |= {node: plain_numbers(given[node]) for node in self._computed_on}
         for step in self._steps:
             if isinstance(step.work, Query):
-                assert cursor
-                batch.values |= step.work.run(batch.values, batch.rows, cursor)
+                batch.values |= step.work.run(batch.values, batch.rows, cursor())
             else:
                 node, compute = step.work
                 batch.values[node] = compute(batch)

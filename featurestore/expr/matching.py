@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Past so many keys a hash table outgrows the processor's cache, and DuckDB's takes half of the time of Arrow's.
 MANY_KEYS = 250_000
+# Gives this thread's cursor. It is called only if there is a query to run, since a database is slow to open.
+Cursor = Callable[[], "DuckDBPyConnection"]
 
 
 def _comparable(values: Any, type: Type) -> Any:
@@ -33,12 +35,12 @@ class _Finder:
         self._type = type
         self._recent = threading.local()
 
-    def __call__(self, column: pa.ChunkedArray, cursor: DuckDBPyConnection | None = None) -> pa.ChunkedArray:
+    def __call__(self, column: pa.ChunkedArray, cursor: Cursor | None = None) -> pa.ChunkedArray:
         if pa.types.is_dictionary(column.type):
             return pa.chunked_array(map(self._through_dictionary, column.chunks), pa.int32())
         values = _comparable(column, self._type)
         if cursor and len(self._known) > MANY_KEYS:
-            return self._through_join(values, cursor)
+            return self._through_join(values, cursor())
         return pc.index_in(values, self._known)
 
     def _through_join(self, values: pa.ChunkedArray, cursor: DuckDBPyConnection) -> pa.ChunkedArray:
@@ -93,7 +95,7 @@ class Index:
     def _pair(self, first: Any, second: Any) -> Any:
         return pc.add(pc.multiply(first.cast(pa.int64()), self._size), second)
 
-    def find(self, keys: Sequence[pa.ChunkedArray], cursor: DuckDBPyConnection | None = None) -> pa.ChunkedArray:
+    def find(self, keys: Sequence[pa.ChunkedArray], cursor: Cursor | None = None) -> pa.ChunkedArray:
         """The row for each key. One that is not there gets the position after the last row."""
         found, *others = (find(key, cursor) for find, key in zip(self._finders, keys, strict=True))
         for codes, pairs in zip(others, self._pairs, strict=True):

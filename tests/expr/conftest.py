@@ -25,10 +25,10 @@ def evaluate(cursor):
         batch, row = (program({"out": expr}, definitions or {}) for program in (BatchProgram, RowProgram))
         types = {column.id: ARROW_TYPES[column.type] for column in batch.inputs}
         table = pa.table({id: pa.array(values, types.get(id)) for id, values in columns.items()})
-        result = batch.run(table, cursor)["out"]
+        result = batch.run(table, lambda: cursor)["out"]
         if any(OPS[node.op].arrow(node) for node in expr.walk() if isinstance(node, Call)):
             with mock.patch("featurestore.expr.batch._arrow_form", return_value=None):
-                assert BatchProgram({"out": expr}, definitions or {}).run(table, cursor)["out"].equals(result)
+                assert BatchProgram({"out": expr}, definitions or {}).run(table, lambda: cursor)["out"].equals(result)
         assert result.type == (pa.int8() if getattr(expr, "op", None) == "flag" else ARROW_TYPES[expr.type])
         computed = python_values(result, expr.type)
         assert computed.count(None) == result.null_count, "NaN or an infinity got out"

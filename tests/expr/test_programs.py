@@ -27,7 +27,7 @@ def test_columns_constants_and_lookups_need_no_cursor():
 def test_a_flag_is_narrow_only_as_an_output(cursor):
     flag = column("flag", "int")
     program = BatchProgram({"flag": flag, "big": flag * 1000, "n": N * N}, {"flag": call("flag", call("gt", N, 0))})
-    result = program.run(pa.table({"n": pa.array([100, None], pa.int8())}), cursor)
+    result = program.run(pa.table({"n": pa.array([100, None], pa.int8())}), lambda: cursor)
     assert result.equals(pa.table({"flag": pa.array([1, 0], pa.int8()), "big": [1000, 0], "n": [10_000, None]}))
     assert [each.id for each in program.inputs] == ["n"]
 
@@ -35,9 +35,9 @@ def test_a_flag_is_narrow_only_as_an_output(cursor):
 @pytest.mark.parametrize("rows", [0, 3])
 def test_a_table_with_no_columns_keeps_its_rows(rows, cursor):
     table = pa.table({"unused": pa.nulls(rows)}).select([])
-    result = BatchProgram({"two": const(1) + 1}).run(table, cursor)
+    result = BatchProgram({"two": const(1) + 1}).run(table, lambda: cursor)
     assert result.equals(pa.table({"two": pa.array([2] * rows, pa.int64())}))
-    assert BatchProgram({}).run(table, cursor).num_rows == rows
+    assert BatchProgram({}).run(table, lambda: cursor).num_rows == rows
 
 
 def test_rows_keep_their_order_across_chunks_and_threads(resources):
@@ -45,7 +45,7 @@ def test_rows_keep_their_order_across_chunks_and_threads(resources):
 
     def run(start):
         table = pa.table({"n": pa.chunked_array(np.array_split(numbers + start, 37))})
-        return np.array_equal(program.run(table, resources.cursor)["y"], (numbers + start) * 3 % 1001)
+        return np.array_equal(program.run(table, lambda: resources.cursor)["y"], (numbers + start) * 3 % 1001)
 
     assert resources.map(run, range(4)) == [True] * 4
 
@@ -59,7 +59,7 @@ def test_a_deep_chain_that_reads_each_link_thrice_is_computed(evaluate):
 
 
 def test_a_thousand_outputs_are_computed(cursor):
-    result = BatchProgram({f"o{i}": N + i for i in range(1000)}).run(pa.table({"n": [5]}), cursor)
+    result = BatchProgram({f"o{i}": N + i for i in range(1000)}).run(pa.table({"n": [5]}), lambda: cursor)
     assert list(result.to_pylist()[0].values()) == list(range(5, 1005))
 
 
@@ -71,7 +71,7 @@ def test_names_and_text_stay_data(cursor):
         "a": column("a", "int") + 1,
     }
     row, expected = {odd: "x", "A": 1, "a": 2}, {odd: f"x{odd}", "A": 2, "a": 3}
-    assert BatchProgram(outputs).run(pa.Table.from_pylist([row]), cursor).to_pylist() == [expected]
+    assert BatchProgram(outputs).run(pa.Table.from_pylist([row]), lambda: cursor).to_pylist() == [expected]
     assert RowProgram(outputs).run(row) == expected
 
 
@@ -95,8 +95,8 @@ KEYS = st.tuples(
 @pytest.fixture(params=["arrow", "join"])
 def either_search(request):
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("batch", "matching") if request.param == "join" else ():
-            patch.setattr(f"featurestore.expr.{module}.MANY_KEYS", 0)
+        if request.param == "join":
+            patch.setattr("featurestore.expr.matching.MANY_KEYS", 0)
         yield
 
 
@@ -122,7 +122,10 @@ def test_dictionary_encoding_changes_no_result(cursor):
         "is_null": call("is_null", S),
     }
     program, plain = BatchProgram(outputs), pa.table({"s": ["b", None, "a", None, "a", None, "c", "a"]})
-    assert program.run(pa.table({"s": encoded}), cursor).to_pydict() == program.run(plain, cursor).to_pydict()
+    assert (
+        program.run(pa.table({"s": encoded}), lambda: cursor).to_pydict()
+        == program.run(plain, lambda: cursor).to_pydict()
+    )
 
 
 @pytest.fixture
@@ -182,7 +185,7 @@ def test_text_that_would_grow_without_bound_is_refused_alike_in_a_batch_and_a_ro
         lengths.append(call("length", text := grow(text)) + 1)
     assert evaluate(lengths[4], {"s": ["é", None]}) == [100_001, None]
     with pytest.raises(DataError, match="over 100,000 characters"):
-        BatchProgram({"n": lengths[-1]}).run(pa.table({"s": ["é", "b"]}), cursor)
+        BatchProgram({"n": lengths[-1]}).run(pa.table({"s": ["é", "b"]}), lambda: cursor)
     with pytest.raises(DataError, match="over 100,000 characters"):
         RowProgram({"n": lengths[-1]}).run({"s": "é"})
 

@@ -390,6 +390,6 @@ class _Join:
 
     def _evaluate(self, piece: Piece) -> Piece:
         columns = {name: piece.columns[expr.id] for name, expr in self._inputs.items() if isinstance(expr, Column)}
-        computed = self._program.run(piece.columns, self._resources.cursor if self._program.uses_sql else None)
+        computed = self._program.run(piece.columns, lambda: self._resources.cursor)
         columns |= {name: computed[name].cast(self._types[name]) for name in computed.column_names}
         return replace(piece, columns=pa.table(columns))

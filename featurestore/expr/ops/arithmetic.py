@@ -165,7 +165,9 @@ def _extreme(name: str, doc: str, choose: Function, beats: str) -> Op:
         return choose((value for value in values if value is not None), default=None)
 
     of_two = f"{{1}} if {{0}} is None or ({{1}} is not None and {{1}} {beats} {{0}}) else {{0}}"
-    return Op(name, doc, Signature("scalar ... -> scalar"), variadic(name), inlined(2, of_two, python), strict=False)
+    signature, one_row = Signature("scalar ... -> scalar"), inlined(2, of_two, python)
+    in_arrow = _on_floats(f"{choose.__name__}_element_wise")
+    return Op(name, doc, signature, variadic(name), one_row, strict=False, arrow=in_arrow)
 
 
 OPS = [
