@@ -278,3 +278,13 @@ def test_a_sample_of_the_events_is_enough_to_find_a_rare_category(tmp_path, monk
     monkeypatch.setattr("featurestore.analysis.discovery.reach._MOST_EVENTS", 4_000)
     found = open_shop(tmp_path, *shop()).discover("t", max=1)
     assert "baby" in found.features[0]
+
+
+@pytest.mark.parametrize(("refresh", "is_tried"), [(None, True), ("live", False)])
+def test_earlier_outcomes_are_not_tried_where_they_could_not_be_served(store, define, refresh, is_tried):
+    users = np.random.default_rng(0).integers(0, 40, 400)
+    rows = {"id": range(400), "user": users, "at": START + np.arange(400) * DAY / 4}
+    again = {"again": {"transform": "outcome", "input": "rows.user", "agg": "any", "within": "7d"}}
+    sources = {"rows": {"key": "user", "time": "at", "id": "id", "refresh": refresh}}
+    define(rows, again, sources=sources, label="again", split="time", features=[])
+    assert ("rows_again_mean" in set(store.discover("t", max=1).table.feature)) == is_tried

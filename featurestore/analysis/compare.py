@@ -15,7 +15,7 @@ import pyarrow as pa
 from featurestore.analysis import models
 from featurestore.analysis.refits import TrainRows
 from featurestore.analysis.result import Analysis, FilePath, table_of
-from featurestore.analysis.scoring import Answers, Round, Scoring, Trial
+from featurestore.analysis.scoring import Answers, CrossValidation, Round, Scoring
 from featurestore.build.dataset import TrainingData
 from featurestore.engine.tables import output_path, write_file
 from featurestore.errors import DefinitionError, UnsuitableError
@@ -77,7 +77,7 @@ def compare(
     return comparison
 
 
-class _Scores(Trial):
+class _Scores(CrossValidation):
     """One set's scores and predictions on each of its folds."""
 
     def __init__(self, rows: TrainRows, scoring: Scoring, has_classes: bool, metrics: list[str]) -> None:

@@ -99,12 +99,12 @@ def _by_statistic(data: TrainingData, method: str, by: str, threads: int) -> _Ra
 def _by_permutation(backend: Backend, data: TrainingData, by: str, model: Any, metric: str | None) -> _Ranking:
     """What a model loses on each fold's held-out rows when one column of them is shuffled."""
     from featurestore.analysis.refits import TrainRows
-    from featurestore.analysis.scoring import Round, Scoring, Trial
+    from featurestore.analysis.scoring import CrossValidation, Round, Scoring
 
     scoring = Scoring(model, metrics=[metric] if metric else [], sample=_MOST_PERMUTED_ROWS)
     rows = TrainRows.of(backend, data, scoring.sample, len(data.features), scoring.seed)
     (measure,) = scoring.metrics_for([rows], has_classes := scoring.classifies(rows))
-    trial, losses = Trial(rows, scoring, has_classes), list[dict[str, float]]()
+    validation, losses = CrossValidation(rows, scoring, has_classes), list[dict[str, float]]()
 
     def permute(fold: Round, name: str, fitted: Any) -> None:
         whole, random, lost = fold.score(name, fitted, measure), np.random.default_rng(fold.number), {}
@@ -116,11 +116,12 @@ def _by_permutation(backend: Backend, data: TrainingData, by: str, model: Any, m
             lost[feature], X[column] = whole - fold.score(name, fitted, measure), values
         losses.append(_summed(fold.plan, lost) if by == "raw" else lost)
 
-    notes, (name,) = [*rows.notes, *dict.fromkeys(trial.run(backend, permute))], trial.estimators
+    notes, (name,) = [*rows.notes, *dict.fromkeys(validation.run(backend, permute))], validation.estimators
     # A column that a fold lacks, such as a rare category's, is worth nothing there.
     by_column = {column: [each.get(column, 0.0) for each in losses] for column in dict.fromkeys(chain(*losses))}
     scores = (
-        Score(column, float(np.mean(each)), {"error": trial.standard_error(each)}) for column, each in by_column.items()
+        Score(column, float(np.mean(each)), {"error": validation.standard_error(each)})
+        for column, each in by_column.items()
     )
     meaning = f"{measure} lost when shuffled, on held-out folds"
     return _Ranking(_best_first(scores), meaning, len(rows.y), notes, {"model": name, "metric": measure})

@@ -103,7 +103,7 @@ class Round(NamedTuple):
         return math.nan
 
 
-class Trial:
+class CrossValidation:
     """A model's cross-validation on one set. `estimators` are its candidates, by what a table calls them."""
 
     def __init__(self, rows: TrainRows, scoring: Scoring, has_classes: bool) -> None:

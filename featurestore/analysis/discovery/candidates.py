@@ -166,11 +166,12 @@ class Candidates:
 
     def _past_labels(self, events: Events) -> Iterator[Family]:
         """The labels of earlier rows, if the definitions say when each became known."""
-        job, namer = self._reach.job, self._namer
-        review = job.review(self._reach.layout)
-        if not review.outcomes and not self._reach.source(self._reach.own).available:
+        reach, namer = self._reach, self._namer
+        review = reach.job.review(reach.layout)
+        if not review.outcomes and not reach.source(reach.own).available:
             return
-        if not all(self._reach.can_serve(self._reach.own, each) for each in self._reach.label_sources):
+        joined = reach.label_sources if review.outcomes else reach.label_sources - {reach.own}
+        if not reach.can_serve(reach.own, joined):
             return
         for key, part in review.plain_label:
             name = "_".join(filter(None, [key.name, part]))

@@ -176,21 +176,22 @@ class Reach:
                     )
                     continue
             columns = self._columns(source)
-            looked_up = [each for each in self._looked_up(source, columns) if self.can_serve(source, each.source)]
+            looked_up = [each for each in self._looked_up(source, columns) if self.can_serve(source, [each.source])]
             fields = [each for each in (*columns, *looked_up) if each.column not in by]
             yield from self._events(source, by, fields or columns[:1])
 
     def own_events(self, by: Sequence[Field]) -> Iterator[Events]:
         """The earlier rows of the set's own source that agree with a row in some fields."""
-        if self.time and not self.source(self.own).keys_of and all(self.can_serve(self.own, f.source) for f in by):
+        joined = {each.source for each in by} - {self.own}
+        if self.time and not self.source(self.own).keys_of and self.can_serve(self.own, joined):
             keys = {each.candidate for each in self._matchable if each.is_key}
             fields = [each for each in self._columns(self.own) if each.is_number and each.candidate not in keys]
             names = [each.column if each.source == self.own else each.candidate.stem for each in by]
             yield from self._events(self.own, dict(zip(names, by, strict=True)), fields, by)
 
-    def can_serve(self, events: Key, read: Key) -> bool:
-        """Whether events can read another source online, where those of a live source can read only untimed ones."""
-        return events == read or self.source(events).refresh != "live" or not self.source(read).time
+    def can_serve(self, events: Key, joined: Collection[Key]) -> bool:
+        """Whether events can be `joined` to some sources online. Those of a live source can only to untimed ones."""
+        return self.source(events).refresh != "live" or not any(self.source(each).time for each in joined)
 
     def source(self, key: Key) -> SourceSettings:
         return self.job.graph.source(key)
@@ -354,9 +355,9 @@ class Reach:
             """The key and times of events, a part at a time, since the source may not fit in memory."""
             for part in engine.frame.parts:
                 table = undictionary(engine.rows(columns.values(), mask).collect(columns, [part]))
-                times = [*map(_instants, table.columns[len(by) :])] or [0, 0]
+                time, available = map(_instants, table.columns[len(by) :]) if settings.time else (0, 0)
                 key = _key_codes(ours, table.columns[: len(by)])
-                yield pd.DataFrame({"key": key, "time": times[0], "known": np.maximum(*times)})
+                yield pd.DataFrame({"key": key, "time": time, "known": np.maximum(time, available)})
 
         try:
             eligible = np.concatenate([(each.key >= 0) & (each.known < np.max(row_times)) for each in read(None)])

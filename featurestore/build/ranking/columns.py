@@ -59,7 +59,7 @@ def quantile_bins(numbers: pa.ChunkedArray, count: int) -> Codes:
     return np.where(np.isnan(x), count, np.searchsorted(np.nanquantile(x, np.arange(1, count) / count), x))
 
 
-def mean_ranks(values: Floats) -> Floats:
+def mean_ranks(values: Floats | Codes) -> Floats:
     """Ranks from 1, where equal values share their mean. SciPy's takes longer to import than a small file to read."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[places])
