@@ -236,4 +236,4 @@ def _rank_correlation(column: Measures, label: Measures) -> float:
     ]
     if len(pairs[0]) < 2 * FEW_VALUES or any(each.min() == each.max() for each in pairs):
         return 0.0
-    return float(np.corrcoef([*map(mean_ranks, pairs)])[0, 1])
+    return float(np.corrcoef(mean_ranks(pairs[0]), mean_ranks(pairs[1]))[0, 1])
