@@ -246,7 +246,7 @@ class Database:
         with self._translating():
             self._engine.vacuum()
 
-    def rows(self, query: Executable) -> Sequence[Row[Any]]:
+    def rows(self, query: Executable) -> Sequence[Row[*tuple[Any, ...]]]:
         """The result of a query, inside this thread's transaction if it has one."""
         if connection := self._local.writer:
             with self._noticing_damage():
