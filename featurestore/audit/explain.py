@@ -17,7 +17,7 @@ from featurestore.engine.local import LocalEngine
 from featurestore.engine.streams import differing
 from featurestore.errors import DefinitionError, NotFoundError, counted, suggest
 from featurestore.expr.history import History
-from featurestore.expr.matching import Index
+from featurestore.expr.matching import LookupIndex
 from featurestore.expr.nodes import DRAW, Call, Column, Expr, Fill, Lookup, ParamTable, bottom_up
 from featurestore.expr.plan import ROW, SPLIT, SYNTHETIC, Output, Step, upstream
 from featurestore.expr.serial import describe
@@ -178,7 +178,7 @@ class _Trace:
         keys, pick = [self.values(arg) for arg in node.args[: len(node.keys)]], node.args[len(node.keys) :]
         return {
             "key": dict(zip(node.keys, map(plain_value, keys), strict=True)),
-            "seen": plain_value(Index(node).find(keys)) < node.table.rows.num_rows,
+            "seen": plain_value(LookupIndex(node).find(keys)) < node.table.rows.num_rows,
             "column": node.values[plain_value(self.values(pick[0])) or 0 if pick else 0],
             "value": plain_value(self.values(node)),
         }

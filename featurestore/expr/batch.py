@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from featurestore.errors import DataError
 from featurestore.expr.arrow import ARROW_TYPES, conform, plain_numbers
-from featurestore.expr.matching import Answers, Cursor, Index
+from featurestore.expr.matching import Cursor, LookupIndex, LookupValues
 from featurestore.expr.modules import invoke, load
 from featurestore.expr.nodes import Call, Column, Constant, Element, Expr, Invoke, Lookup, SharedWork, Vector
 from featurestore.expr.ops import OPS
@@ -74,7 +74,7 @@ class BatchProgram:
         graph = SharedWork(outputs, definitions)
         self.inputs: list[Column] = graph.inputs
         self._outputs = graph.outputs
-        self._indexes: dict[Hashable, Callable[[], Index]] = {}
+        self._indexes: dict[Hashable, Callable[[], LookupIndex]] = {}
         self._lookups: defaultdict[Hashable, list[Lookup]] = defaultdict(list)
         # The most rows in a fitted table. Each batch hashes them anew, so batches should be no smaller.
         self.largest_table = 0
@@ -167,8 +167,8 @@ class BatchProgram:
     def _lookup(self, node: Lookup) -> _Compute:
         keys, pick = node.args[: len(node.keys)], node.args[len(node.keys) :]
         match = self._first_with_same_keys(node), keys
-        index = self._indexes.setdefault(match, cache(partial(Index, node)))
-        answers = cache(partial(Answers, node))
+        index = self._indexes.setdefault(match, cache(partial(LookupIndex, node)))
+        answers = cache(partial(LookupValues, node))
 
         def compute(batch: _Batch) -> pa.ChunkedArray:
             if match not in batch.matches:

@@ -72,7 +72,7 @@ def is_in(column: pa.ChunkedArray, members: Sequence[Any], type: Type) -> pa.Chu
     return pc.if_else(pc.and_(found, column.is_valid()) if None in members else column.is_valid(), found, None)
 
 
-class Index:
+class LookupIndex:
     """Finds the row of a lookup's table that has each key."""
 
     def __init__(self, node: Lookup) -> None:
@@ -103,7 +103,7 @@ class Index:
         return found.fill_null(self._size) if found.null_count else found
 
 
-class Answers:
+class LookupValues:
     """A lookup's value columns end to end, each followed by its default."""
 
     def __init__(self, node: Lookup) -> None:

@@ -166,13 +166,13 @@ def _recode_batch(node: Call, column: Any) -> Any:
     import pyarrow as pa  # Arrow loads only when a batch is run.
 
     from featurestore.expr.arrow import ARROW_TYPES
-    from featurestore.expr.matching import Answers, Index
+    from featurestore.expr.matching import LookupIndex, LookupValues
 
     pairs, default = _replacements(node)
     schema = pa.schema({"old": ARROW_TYPES[node.args[0].type], "new": ARROW_TYPES[node.type]})
     table = ParamTable.of(pa.table([[*pairs], [*pairs.values()]], schema=schema))
     lookup = Lookup(node.type, node.args, table, ("old",), ("new",), (default,))
-    return Answers(lookup).read(Index(lookup).find([column]))
+    return LookupValues(lookup).read(LookupIndex(lookup).find([column]))
 
 
 def _recode(node: Call) -> Function:
