@@ -127,7 +127,7 @@ def column_of(cells: Sequence[Any]) -> pa.Array:
     if not types <= {str, bool, int, float, date, datetime, list, dict}:
         cells = list(map(python_value, cells))
         types = set(map(type, cells)) - {type(None)}
-    if dict in types:
+    if types == {dict}:
         return pa.array([cell if cell is None else {} for cell in cells], pa.struct([]))
     has_times = any(issubclass(type, datetime) for type in types)
     # Arrow would cut times down to dates, take a number for a time, or give one time's zone to the others.

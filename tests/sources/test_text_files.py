@@ -297,3 +297,8 @@ def test_json_keeps_its_numbers_and_its_strings_apart(read):
     assert read(lines(10.125, "20A"), "rows.jsonl", types={"v": "string"}).values["v"] == ["10.125", "20A"]
     assert read(lines(1.234, "1.234"), "rows.jsonl").values["v"] == [1.234, 1234]
     assert "more digits" in read(lines(2**60 + 1, 7.5), "rows.jsonl").doubts["v"]
+
+
+def test_a_key_that_holds_both_objects_and_text_is_in_doubt(read):
+    result = read('{"user": {"plan": "pro"}}\n{"user": "bob"}\n', "rows.jsonl")
+    assert (list(result.doubts), result.values["user.plan"]) == (["user"], ["pro", None])
