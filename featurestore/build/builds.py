@@ -19,7 +19,7 @@ log = logging.getLogger("featurestore")
 
 def build(backend: Backend, reference: str, as_of: datetime | str | None = None) -> BuildResult:
     """With `as_of`, the build that could have been made then, which never becomes what the set's name means."""
-    with backend.session():
+    with backend.registry.database.session():
         return _find_or_make(backend, reference, as_of)
 
 

@@ -32,7 +32,7 @@ def register(
     backend: Backend, given: Definitions, message: str, archive: Sequence[str], *, dry_run: bool, force: bool = False
 ) -> Registration:
     """Register definitions and archive names, all or nothing. The arguments are those of `FeatureStore.register`."""
-    with backend.session():
+    with backend.registry.database.session():
         definitions = load(given)
         with start_job(backend) as job:
             return register_in(job, definitions, message, archive, dry_run=dry_run, force=force)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import getpass
 import logging
 import os
 import subprocess
 import uuid
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,8 +28,6 @@ if TYPE_CHECKING:
 
 # Told what is being done, how many pieces of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
-# How many new objects Python lets pile up, during a session, before it searches them for cycles.
-_OBJECTS_PER_COLLECTION = 50_000
 
 log = logging.getLogger("featurestore")
 
@@ -60,23 +56,6 @@ class Backend:
         from featurestore.storage.files import Files
 
         return Files(self.settings.home, self.settings.storage, self.settings.cache_limit)
-
-    @contextmanager
-    def session(self) -> Iterator[None]:
-        """Speed up one call that makes many queries and many objects, such as `register` or `build`.
-
-        Definitions and plans live until the call ends. At Python's default threshold, searching them for cycles again
-        and again takes a fifth of the time of a wide set.
-        """
-        thresholds = gc.get_threshold()
-        if is_raised := 0 < thresholds[0] < _OBJECTS_PER_COLLECTION:
-            gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        try:
-            with self.registry.database.session():
-                yield
-        finally:
-            if is_raised:
-                gc.set_threshold(*thresholds)
 
     def open(self, entry: BuildEntry) -> Build:
         from featurestore.storage.build import Build
