@@ -33,7 +33,7 @@ features:
     by: dest
     agg: mean
     window: 24h
-    description: How late recent flights to the same airport arrived
+    description: How late recent flights to the same destination arrived
   route_late:
     transform: aggregate
     input: late

@@ -71,6 +71,11 @@ class Inputs:
         return self["input"][0].expr
 
     @property
+    def xs(self) -> list[Expr]:
+        """The inputs of a transform that reads several columns together."""
+        return [column.expr for column in self["input"]]
+
+    @property
     def weight(self) -> Expr | None:
         """How many rows each row counts for. None unless the transform `uses_weight` and the set has one."""
         return self["weight"][0].expr if self["weight"] else None
@@ -255,6 +260,12 @@ class Transform(BaseModel):
         for given in columns:
             self.require([given], NUMERIC, needs="numbers", instead=_MAKES_NUMBERS.get(given.type, ""))
 
+    def require_text(self, inputs: Inputs) -> Expr:
+        """The input of a one-column transform. Refuses one that is not text."""
+        instead = "Make text of it first with a formula, or set its type to string in the source's `types`."
+        self.require(inputs["input"], ["string"], needs="text", instead=instead)
+        return inputs.x
+
     def require_categories(self, columns: Sequence[Input]) -> None:
         """Refuse any of `columns` that holds several values in a cell."""
         types = (*NUMERIC, *TEMPORAL, "string")
@@ -287,6 +298,17 @@ class RowTransform(Transform):
     per_column = False
 
     input: References = Field(description="The columns or features, which are read together.")
+
+
+class ReadsFiles(Transform):
+    """A transform that runs a user's code or model, which is looked for in the `_folder` where it was defined."""
+
+    _folder: Path | None = None
+
+    def defined_in(self, folder: Path | None) -> Self:
+        located = self.model_copy()
+        located._folder = folder
+        return located
 
 
 _MAKES_NUMBERS: dict[Type, str] = {

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator, model_validator
 
 from featurestore.errors import DataError, counted
-from featurestore.expr import DRAW, NUMERIC, Expr, ParamTable, Type, call, const, pick_lookup
+from featurestore.expr import NUMERIC, Expr, ParamTable, Type, call, const, pick_lookup
 from featurestore.expr.arrow import Floats
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results
 from featurestore.transforms.fitting import (
@@ -29,7 +29,7 @@ from featurestore.transforms.fitting import (
     starts_of_runs,
 )
 from featurestore.transforms.needs import Need, Quantiles, Stat
-from featurestore.transforms.values import Value, common_type, number
+from featurestore.transforms.values import Value, common_type, fold_among, number
 from featurestore.transforms.wording import joined, literal, sentence
 
 _MOST_TREE_BINS = 32
@@ -127,7 +127,7 @@ class Bin(ColumnTransform):
                 return {"sample": sample(inputs.x)}
             case "tree":
                 assert inputs.label
-                return {"sample": sample(inputs.x, inputs.label.expr, call("mod", DRAW, _FOLDS))}
+                return {"sample": sample(inputs.x, inputs.label.expr, fold_among(_FOLDS))}
         return {}
 
     def _share(self, step: int) -> float:
@@ -246,7 +246,7 @@ def _midpoints(lower: Floats, upper: Floats) -> Floats:
 def _code_of_own_fold(codes: ParamTable, cell: Expr) -> Expr:
     """A row that is not in train has no fold, and reads the first column of codes."""
     names = codes.rows.column_names[1:]
-    return pick_lookup(codes, {"cell": cell}, names, [None] * len(names), call("mod", DRAW, _FOLDS) + 1)
+    return pick_lookup(codes, {"cell": cell}, names, [None] * len(names), fold_among(_FOLDS) + 1)
 
 
 def _targets(label: pa.ChunkedArray) -> NDArray[Any]:

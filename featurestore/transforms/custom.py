@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import Field, field_validator
 
 from featurestore.errors import LeakError, UnsuitableError, listed
 from featurestore.expr import Expr, Invoke, Type, formula
 from featurestore.expr.modules import find_code, load
-from featurestore.transforms.base import Evaluate, Inputs, Outputs, Params, RowTransform, Transform
+from featurestore.transforms.base import Evaluate, Inputs, Outputs, Params, ReadsFiles, RowTransform, Transform
 from featurestore.transforms.notebooks import name_of
 from featurestore.transforms.wording import one_line, sentence
 
@@ -51,7 +51,7 @@ def _resolve(reference: str, inputs: Inputs) -> Expr:
 _ROWS_ALONE = 8
 
 
-class Python(RowTransform):
+class Python(RowTransform, ReadsFiles):
     """A pandas function that takes a Series for each input, in order, and returns one.
 
     Its text is in the feature's hash, with all that it uses from its module and from your modules that it imports.
@@ -68,7 +68,6 @@ class Python(RowTransform):
         "itself: one from a notebook is written to a module in `notebook_functions/`."
     )
     type: Type = Field("float", description="The type of the result.")
-    _folder: Path | None = None
 
     @field_validator("function", mode="before")
     @classmethod
@@ -82,11 +81,6 @@ class Python(RowTransform):
         if not all(part.isidentifier() for part in (*module.split("."), name)):
             raise ValueError("expected `module:name`, such as `my_features:risk`.")
         return function
-
-    def defined_in(self, folder: Path | None) -> Self:
-        located = self.model_copy()
-        located._folder = folder
-        return located
 
     def fingerprint(self) -> str:
         return f"{self.revision}:{find_code(self.function, self._folder).digest_of(self.function)}"
@@ -114,9 +108,8 @@ class Python(RowTransform):
                     )
 
     def apply(self, inputs: Inputs, params: Params) -> Invoke:
-        arguments = tuple(column.expr for column in inputs["input"])
         code = find_code(self.function, self._folder)
-        return Invoke(self.type, arguments, self.function, code.digest_of(self.function), (code.root,))
+        return Invoke(self.type, tuple(inputs.xs), self.function, code.digest_of(self.function), (code.root,))
 
     def describe(self) -> str:
         return sentence(f"The {self.type} that the Python function {self.function} returns for {self.input_text}")

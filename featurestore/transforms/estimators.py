@@ -13,13 +13,13 @@ import pyarrow as pa
 from pydantic import Field, JsonValue, model_validator
 
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, counted, suggest
-from featurestore.expr import DRAW, NUMERIC, Expr, ParamTable, Type, Vector, call, const
+from featurestore.expr import NUMERIC, Expr, ParamTable, Type, Vector, call, const
 from featurestore.expr.arrow import Floats
 from featurestore.expr.estimators import Trusted, as_matrix, dump_estimator, find_class, given_to, outputs_of
 from featurestore.transforms.base import Inputs, Outputs, Params, Results, RowTransform, Several, builtin
 from featurestore.transforms.fitting import limit_width, quietly, sample
 from featurestore.transforms.needs import Need, Sample
-from featurestore.transforms.values import number, numbered, suffix
+from featurestore.transforms.values import fold_among, number, numbered, suffix
 from featurestore.transforms.wording import sentence
 
 Method = Literal["transform", "predict", "predict_proba", "decision_function", "score_samples"]
@@ -133,13 +133,10 @@ class Sklearn(RowTransform):
             columns = {name: call("coalesce", x, "" if x.type == "string" else 0.0) for name, x in columns.items()}
             columns |= {f"null x{position}": call("is_null", x) for position, x in enumerate(xs)}
         if inputs.label:
-            columns |= {"label": inputs.label.expr, "fold": self._fold()}
+            columns |= {"label": inputs.label.expr, "fold": fold_among(self.folds)}
         if inputs.weight:
             columns["weight"] = number(inputs.weight)
         return {"rows": Sample(columns, sample(*xs, *xs).most)}
-
-    def _fold(self) -> Expr:
-        return call("mod", DRAW, self.folds)
 
     def fit(self, results: Results) -> Params:
         rows: pa.Table = results["rows"]
@@ -156,7 +153,7 @@ class Sklearn(RowTransform):
         chosen += [rows["fold"].to_numpy() != fold for fold in range(self.folds)] if self.uses_label else []
         with quietly():
             fitted = [self._fit(matrix[each], rows.filter(each)) for each in chosen]
-            return self._describe(fitted, matrix[:_TRIED_ROWS], params) | {"rows": rows.num_rows}
+            return self._parameters(fitted, matrix[:_TRIED_ROWS], params) | {"rows": rows.num_rows}
 
     def _fit(self, matrix: np.ndarray, rows: pa.Table) -> Any:
         estimator, label = self._new(), rows["label"].to_numpy().copy() if self.uses_label else None
@@ -168,7 +165,7 @@ class Sklearn(RowTransform):
             raise DataError(f"fitting {self.estimator} on {found} raised {error!r:.500}.") from error
         return estimator
 
-    def _describe(self, fitted: list[Any], tried: np.ndarray, params: Params) -> Params:
+    def _parameters(self, fitted: list[Any], tried: np.ndarray, params: Params) -> Params:
         """The parameters of the estimator that saw all of train, and of each that was kept from a fold."""
         options = self._options(params)
         if not (first := outputs_of(fitted[0], tried[:1], options)[0].tolist()):
@@ -231,7 +228,7 @@ class Sklearn(RowTransform):
         }
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        names, pick = params["outputs"], self._fold() + 1 if self.uses_label else const(0)
+        names, pick = params["outputs"], fold_among(self.folds) + 1 if self.uses_label else const(0)
         arguments, width = (*self._arguments(inputs), pick), len(names) if names else 1
         options, table = self._options(params), params["estimators"]
         elements = Vector("float", arguments, "sklearn", width, options, table, trusted=self._trusted).elements()

@@ -149,8 +149,7 @@ class CountTrue(RowTransform):
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
         instead = "Compare it with something in a formula first."
         self.require(inputs["input"], NUMERIC, needs="bools or numbers", instead=instead)
-        xs = [column.expr for column in inputs["input"]]
-        return call("sum", *(call("flag", x if x.type == "bool" else call("gt", x, 0)) for x in xs))
+        return call("sum", *(call("flag", x if x.type == "bool" else call("gt", x, 0)) for x in inputs.xs))
 
     def describe(self) -> str:
         return sentence(f"How many of {self.input_text} are true or above zero")

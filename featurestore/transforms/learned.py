@@ -30,7 +30,7 @@ class _Geometric(RowTransform):
     standardize: bool = Field(True, description="Give each input a standard deviation of 1 first.")
 
     def _point(self, inputs: Inputs, params: Params) -> list[Expr]:
-        xs = [number(column.expr) for column in inputs["input"]]
+        xs = [*map(number, inputs.xs)]
         if "mean" in params:
             xs = [x - mean for x, mean in zip(xs, params["mean"], strict=True)]
         return [x / scale for x, scale in zip(xs, params["scale"], strict=True)] if self.standardize else xs
@@ -75,7 +75,7 @@ class PCA(_Geometric):
         return Several("float", numbered(self.components) if isinstance(self.components, int) else None)
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
-        return {"moments": Moments(tuple(column.expr for column in inputs["input"]))}
+        return {"moments": Moments(tuple(inputs.xs))}
 
     def fit(self, results: Results) -> Params:
         rows, mean, covariance = results["moments"]
@@ -171,7 +171,7 @@ class KMeans(_Geometric):
         return "int" if self.output == "label" else Several("float", numbered(self.clusters))
 
     def needs(self, inputs: Inputs) -> Mapping[str, Need]:
-        return {"sample": sample(*(column.expr for column in inputs["input"]))}
+        return {"sample": sample(*inputs.xs)}
 
     def fit(self, results: Results) -> Params:
         from sklearn import cluster

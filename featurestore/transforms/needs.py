@@ -73,7 +73,7 @@ class Moments:
     Answer: the count of those rows, the vector of means and the sample covariance matrix, in NumPy.
 
     Example:
-        Moments(tuple(each.expr for each in inputs["input"]))
+        Moments(tuple(inputs.xs))
     """
 
     of: tuple[Expr, ...]

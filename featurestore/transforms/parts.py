@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from featurestore import limits
 from featurestore.errors import DataError
-from featurestore.expr import TEMPORAL, Expr, Vector, call
+from featurestore.expr import TEMPORAL, Vector, call
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, RowTransform, Several
 from featurestore.transforms.fitting import learned
 from featurestore.transforms.needs import Need, Stat
@@ -16,15 +16,7 @@ from featurestore.transforms.values import cast, number, numbered
 from featurestore.transforms.wording import joined, literal, ordinal, sentence
 
 
-class _TextTransform(ColumnTransform):
-    def _text(self, inputs: Inputs) -> Expr:
-        self.require(
-            inputs["input"], ["string"], needs="text", instead="Set its type to string in the source's `types`."
-        )
-        return inputs.x
-
-
-class SplitText(_TextTransform):
+class SplitText(ColumnTransform):
     """One part of a text that a separator divides. It is NULL if there are too few parts."""
 
     name = "split_text"
@@ -40,7 +32,7 @@ class SplitText(_TextTransform):
         return part
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        return call("split_part", self._text(inputs), separator=self.separator, part=self.part)
+        return call("split_part", self.require_text(inputs), separator=self.separator, part=self.part)
 
     def describe(self) -> str:
         end = " from the end" if self.part < 0 else ""
@@ -49,7 +41,7 @@ class SplitText(_TextTransform):
         )
 
 
-class Extract(_TextTransform):
+class Extract(ColumnTransform):
     """The first match of a regular expression, or its first group if it has one. It is NULL if nothing matches."""
 
     name = "extract"
@@ -57,7 +49,7 @@ class Extract(_TextTransform):
     pattern: str = Field(min_length=1, description="A regular expression, in RE2 syntax.")
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        return call("extract", self._text(inputs), pattern=self.pattern)
+        return call("extract", self.require_text(inputs), pattern=self.pattern)
 
     def describe(self) -> str:
         return sentence(

@@ -299,7 +299,7 @@ class Normalize(RowTransform):
         return {"norms": [*map(math.sqrt, totals)]}
 
     def apply(self, inputs: Inputs, params: Params) -> Outputs:
-        xs = [number(column.expr) for column in inputs["input"]]
+        xs = [*map(number, inputs.xs)]
         norms = params["norms"] if self.axis == "columns" else [self._row_norm(xs)] * len(xs)
         return [(column.name, x / norm) for column, x, norm in zip(inputs["input"], xs, norms, strict=True)]
 

@@ -17,7 +17,7 @@ from featurestore.expr.values import as_json
 from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
 from featurestore.transforms.fitting import counts, finite, known, learned, limit_width, quietly
 from featurestore.transforms.needs import Grouped, Need, Stat
-from featurestore.transforms.values import number, suffix, unless_null
+from featurestore.transforms.values import fold_among, number, suffix, unless_null
 from featurestore.transforms.wording import literal, sentence
 
 
@@ -117,7 +117,7 @@ class TargetEncode(ColumnTransform):
         assert inputs.label
         label, keys = inputs.label.expr, {"category": inputs.x}
         if self.method == "cross_fit":
-            keys["fold"] = self._fold()
+            keys["fold"] = fold_among(self.folds)
         weight = inputs.weight and unless_null(label, number(inputs.weight))
         stats = {"count": Stat("sum", weight) if weight else Stat("count", label)}
         if self._by_class(inputs):
@@ -129,9 +129,6 @@ class TargetEncode(ColumnTransform):
         elif self.smoothing == "auto":
             stats["variance"] = Stat("var_pop", label)
         return {"cells": Grouped(keys, stats)}
-
-    def _fold(self) -> Expr:
-        return call("mod", DRAW, self.folds)
 
     def fit(self, results: Results) -> Params:
         cells: pa.Table = results["cells"]
@@ -204,7 +201,7 @@ class TargetEncode(ColumnTransform):
         table, keys, prior = params["encodings"], {"category": inputs.x}, params["prior"]
         if self.method == "cross_fit":
             names = [f"{prefix}value", *(f"{prefix}without_fold_{fold}" for fold in range(self.folds))]
-            return pick_lookup(table, keys, names, [prior[name] for name in names], self._fold() + 1)
+            return pick_lookup(table, keys, names, [prior[name] for name in names], fold_among(self.folds) + 1)
         assert inputs.label
         label = inputs.label.expr
         label = number(label if of_class is None else call("eq", label, const(of_class, label.type)))
@@ -219,7 +216,7 @@ class TargetEncode(ColumnTransform):
     def describe(self) -> str:
         amount = "share of each class" if self.classes else "mean"
         weight = "as its variance warrants" if self.smoothing == "auto" else f"by {literal(self.smoothing)} rows' worth"
-        hidden = f"fold of {self.folds}" if self.method == "cross_fit" else "label"
+        hidden = f"fold (one of {self.folds})" if self.method == "cross_fit" else "label"
         return sentence(
             f"The {amount} of the label in the train rows that have the row's value of {self.input_text}",
             self.smoothing and f"drawn towards that of all train rows {weight}",

@@ -17,7 +17,7 @@ from featurestore.expr import Expr, ParamTable, Vector, call
 from featurestore.expr.arrow import Floats, Ints
 from featurestore.expr.embeddings import encoder, find_model
 from featurestore.expr.terms import Analyzer, Unit, weigh
-from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, Results, Several
+from featurestore.transforms.base import ColumnTransform, Inputs, Outputs, Params, ReadsFiles, Results, Several
 from featurestore.transforms.fitting import limit_width, sample
 from featurestore.transforms.needs import Need
 from featurestore.transforms.values import number, numbered
@@ -37,9 +37,7 @@ _EMPTY_SHARE = 1e-12
 
 class _OfText(ColumnTransform):
     def _text(self, inputs: Inputs) -> Expr:
-        instead = "Make text of it first with a formula, or set its type in the source's `types`."
-        self.require(inputs["input"], ["string"], needs="text", instead=instead)
-        return call("coalesce", inputs.x, "")
+        return call("coalesce", self.require_text(inputs), "")
 
 
 class TextStats(_OfText):
@@ -196,7 +194,7 @@ class Tfidf(_OfText):
         )
 
 
-class TextEmbed(_OfText):
+class TextEmbed(_OfText, ReadsFiles):
     """A text's meaning as numbers, from a pretrained sentence model, scaled to a length of 1. Suffixes count from 1.
 
     The default model reads English, gives 384 columns, and is a download of 90 MB. The hash of a model's weights and
@@ -218,12 +216,6 @@ class TextEmbed(_OfText):
         "mean", description="Average the tokens' vectors, or take the first, as a model trained on `[CLS]` needs."
     )
     max_tokens: int = Field(256, ge=8, le=8192, description="A longer text is cut to this many tokens.")
-    _folder: Path | None = None
-
-    def defined_in(self, folder: Path | None) -> Self:
-        located = self.model_copy()
-        located._folder = folder
-        return located
 
     def fingerprint(self) -> str:
         return f"{self.revision}:{find_model(self.model, self.weights, self._folder).digest}"

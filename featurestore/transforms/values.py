@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from featurestore.errors import UnsuitableError
-from featurestore.expr import Expr, Type, call, const
+from featurestore.expr import DRAW, Expr, Type, call, const
 from featurestore.expr.values import INT_MAX, INT_MIN, as_json, as_type, plain
 from featurestore.transforms.base import Input
 
@@ -85,6 +85,11 @@ def cast(x: Expr, type: Type) -> Expr:
 def number(x: Expr) -> Expr:
     """`x` as a float, whose arithmetic cannot overflow as an integer's does."""
     return cast(x, "float")
+
+
+def fold_among(folds: int) -> Expr:
+    """A train row's fold, counted from 0. It is NULL for any other row."""
+    return call("mod", DRAW, folds)
 
 
 def unless_null(x: Expr, result: Expr) -> Expr:

@@ -65,7 +65,8 @@ def statistic(agg: str) -> str:
 
 
 def one_line(formula: str) -> str:
-    return " ".join(line.strip() for line in formula.strip().splitlines())
+    """A formula without its line breaks, unless a comment needs them to show where it ends."""
+    return ("\n" if "--" in formula else " ").join(line.strip() for line in formula.strip().splitlines())
 
 
 def sentence(*clauses: object) -> str:

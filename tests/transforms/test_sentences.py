@@ -12,6 +12,7 @@ AB = {"input": ["a", "b"]}
 ROW = "the row's time"
 CASES = [
     ("formula", {"expr": "a /\n  b"}, "The value of a / b."),
+    ("formula", {"expr": "a -- net\n + b"}, "The value of a -- net\n+ b."),
     (
         "python",
         AB | {"function": "m:f", "type": "int"},
@@ -134,7 +135,7 @@ CASES = [
         "target_encode",
         {"folds": 3, "smoothing": 10},
         "The mean of the label in the train rows that have the row's value of x, "
-        "drawn towards that of all train rows by 10 rows' worth, leaving out a train row's own fold of 3.",
+        "drawn towards that of all train rows by 10 rows' worth, leaving out a train row's own fold (one of 3).",
     ),
     (
         "target_encode",

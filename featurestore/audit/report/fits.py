@@ -175,7 +175,7 @@ def _class_of(feature: Version) -> type[Transform]:
 
 def _columns_in(feature: Version, setting: str, steps: Mapping[Key, Step]) -> list[str]:
     """The names of the columns behind a setting's references. A feature can stand for several."""
-    given, names = feature.settings.get(setting, ()), []
+    given, names = feature.settings.get(setting, ()), list[str]()
     for text in [given] if isinstance(given, str) else given:
         is_whole = (link := feature.links.get(text)) and not link.part and link.key in steps
         names += [output.name for output in steps[link.key].outputs] if link and is_whole else [text]

@@ -20,7 +20,7 @@ def history(events: Sequence[Event], definitions: Definitions) -> list[Json]:
     entries: list[Json] = []
     last_published: dict[tuple[str, str], Json] = {}
     for event, changes in _with_changes(events, definitions):
-        entry = told(event) | {"changes": changes}
+        entry: Json = told(event) | {"changes": changes}
         if event.action == "published":
             place = entry["name"], entry["place"]
             if (before := last_published.get(place)) and before["build"] == entry["build"]:
