@@ -450,7 +450,7 @@ class FeatureStore:
 
         Example: `store.lineage("payments.amount", downstream=True).nodes`
         """
-        from featurestore.audit.lineage import lineage
+        from featurestore.audit.lineage.trace import lineage
 
         return lineage(self._logged, None if reference is None else _as_text(reference), format, downstream=downstream)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.audit.changes import inherited_changes, parameter_pairs, with_split
-from featurestore.audit.distributions import is_categorical
+from featurestore.audit.distributions import Population, compare_distributions, is_categorical
 from featurestore.audit.events import build_order, builds_using, latest_builds
 from featurestore.audit.source_rows import plain_value
 from featurestore.build.replay import COLUMNS_AT_ONCE, POSITION, SIDE, Replay, replaying
@@ -328,8 +328,6 @@ def _by_keys(before: Replay, after: Replay, pairs: Pairs, keys: Pairs) -> Iterat
 
 
 def _as_distributions(before: Replay, after: Replay, pairs: Pairs) -> list[dict[str, Any]]:
-    from featurestore.audit.distributions import Population, compare_distributions
-
     def population(replay: Replay, side: int) -> Population:
         return Population(lambda names: replay.read({name: pairs[name][side] for name in names}), replay.size)
 

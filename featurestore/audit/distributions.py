@@ -37,7 +37,7 @@ _BINS = 10
 _VALUES_AT_ONCE = 2**20
 
 
-class Numbers:
+class NumberColumn:
     """Gathers up to `most` values of a column: in memory, or in a scratch file past `room` bytes."""
 
     def __init__(self, most: int, room: int, resources: Resources) -> None:
@@ -56,7 +56,7 @@ class Numbers:
         return values
 
 
-def by_rank(before: Numbers, after: Numbers) -> tuple[list[tuple[float, float]], dict[str, Any]]:
+def _by_rank(before: NumberColumn, after: NumberColumn) -> tuple[list[tuple[float, float]], dict[str, Any]]:
     """Each side's count in each decile of `before`, and the Kolmogorov-Smirnov test."""
     if not before.known or not after.known:
         return [(before.known, after.known)], {}
@@ -109,7 +109,7 @@ _WORKING_ROOM = 4
 _ADD_UP = "SELECT value, sum(a)::BIGINT AS a, sum(b)::BIGINT AS b FROM read_parquet($1) GROUP BY value"
 
 
-class Categories:
+class CategoryColumn:
     """Counts the values of each batch, in the column `side`, `a` or `b`. Past `room` bytes, they go to `files`."""
 
     def __init__(self, side: str, room: int, resources: Resources) -> None:
@@ -133,8 +133,8 @@ class Categories:
         self.counts, self._size = [], 0
 
 
-def by_category(
-    before: Categories, after: Categories, resources: Resources
+def _by_category(
+    before: CategoryColumn, after: CategoryColumn, resources: Resources
 ) -> tuple[list[tuple[float, float]], dict[str, Any]]:
     """Each side's count of the commonest categories of `before`, of the others and of the new ones."""
     common: list[dict[str, Any]] = []
@@ -153,7 +153,7 @@ def by_category(
     return [*bins, others, (0, surprising)], {"unseen": unseen if examples else None}
 
 
-def _added_up(before: Categories, after: Categories, resources: Resources) -> Iterator[pa.Table]:
+def _added_up(before: CategoryColumn, after: CategoryColumn, resources: Resources) -> Iterator[pa.Table]:
     """Batches in which each category comes once, with both its counts."""
     if not before.files and not after.files:
         sums = pa.concat_tables([*before.counts, *after.counts]).group_by("value", use_threads=False)
@@ -178,7 +178,7 @@ def _commonest(so_far: list[dict[str, Any]], counted: pa.Table, side: str, most:
 # The usual stand-in for the share of an empty bin, whose logarithm would be infinite.
 _LEAST_SHARE = 1e-4
 _MOST_COLUMNS = 256
-Gathered = Numbers | Categories
+Gathered = NumberColumn | CategoryColumn
 
 
 class Population(NamedTuple):
@@ -199,7 +199,7 @@ def compare_distributions(
 
     def empty(rows: Population, side: str, name: str) -> Gathered:
         room = math.ceil(share / width * rows.most / (before.most + after.most))
-        return Categories(side, room, resources) if categorical[name] else Numbers(rows.most, room, resources)
+        return CategoryColumn(side, room, resources) if categorical[name] else NumberColumn(rows.most, room, resources)
 
     def pairs() -> Iterator[tuple[Gathered, Gathered]]:
         for names in chunks(list(categorical), width):
@@ -223,11 +223,11 @@ def _gather(columns: Mapping[str, Gathered], tables: Iterable[pa.Table]) -> Iter
 
 
 def _compare(before: Gathered, after: Gathered, resources: Resources) -> dict[str, Any]:
-    if isinstance(before, Numbers) and isinstance(after, Numbers):
-        bins, found = by_rank(before, after)
+    if isinstance(before, NumberColumn) and isinstance(after, NumberColumn):
+        bins, found = _by_rank(before, after)
     else:
-        assert isinstance(before, Categories) and isinstance(after, Categories)
-        bins, found = by_category(before, after, resources)
+        assert isinstance(before, CategoryColumn) and isinstance(after, CategoryColumn)
+        bins, found = _by_category(before, after, resources)
     counts = np.array([each for each in [*bins, (before.missing, after.missing)] if any(each)], float)
     statistic, p_value = _chi_square(counts)
     a, b = np.maximum(counts / counts.sum(axis=0), _LEAST_SHARE).T

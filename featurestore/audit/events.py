@@ -33,8 +33,7 @@ def audit(backend: Backend, reference: str | None = None) -> list[AuditEvent]:
 
 def audit_run(backend: Backend, run_id: str, build_ids: Collection[str]) -> list[AuditEvent]:
     """The events that led to the builds that an MLflow run read, without other runs' links to them."""
-    found = {event.sequence: event for id in build_ids for event in _leading_to(backend.registry, id)}
-    events = [found[sequence] for sequence in sorted(found)]
+    events = _in_order(event for id in build_ids for event in _leading_to(backend.registry, id))
     return _describe(backend.registry, [event for event in events if event.details.get("run", run_id) == run_id])
 
 
@@ -75,8 +74,7 @@ def _moves(registry: Registry, name: str, alias: str) -> list[Event]:
     if not (moves := [event for event in moves if event.details["alias"] == alias]):
         return []
     build_id = moves[-1].details.get("build") or moves[-1].details["previous"]
-    found = {event.sequence: event for event in [*moves, *_leading_to(registry, build_id)]}
-    return [found[sequence] for sequence in sorted(found)]
+    return _in_order([*moves, *_leading_to(registry, build_id)])
 
 
 def _about(registry: Registry, reference: str) -> list[Event]:
@@ -90,8 +88,7 @@ def _about(registry: Registry, reference: str) -> list[Event]:
     found += [(("set", event.details["set"], event.hash), event) for event in registry.events.of_action("published")]
     # So do pushed rows, for a source.
     found += [(("source", *key[1:]), event) for key, event in found if event.kind == "feed"]
-    events = (event for key, event in found if (key in keys if exact else key[:2] in names))
-    return sorted(events, key=lambda event: event.sequence)
+    return _in_order(event for key, event in found if (key in keys if exact else key[:2] in names))
 
 
 def _leading_to(registry: Registry, build_id: str) -> list[Event]:
@@ -102,7 +99,12 @@ def _leading_to(registry: Registry, build_id: str) -> list[Event]:
     before = [event for event in about if (event.kind, event.name, event.hash) in keys]
     before = [event for event in before if event.sequence < built[-1].sequence]
     moves = [e for e in about if e.kind == "alias" and build_id in (e.details.get("build"), e.details.get("previous"))]
-    return sorted([*before, *own, *moves], key=lambda event: event.sequence)
+    return _in_order([*before, *own, *moves])
+
+
+def _in_order(events: Iterable[Event]) -> list[Event]:
+    """Each of the events once, oldest first."""
+    return [event for _, event in sorted({event.sequence: event for event in events}.items())]
 
 
 def _key(event: Event) -> Any:

@@ -49,9 +49,8 @@ def explain(backend: Backend, entry: BuildEntry, feature: str, row: int) -> Expl
         trace = _Trace(replay, position)
         fresh = {each.id: values for each in columns if (values := trace.attempt(each)) is not None}
         agrees = not any(differing(fresh[id], stored[name])[0] for id, name in names.items() if id in fresh)
-        found["values"] = {replay.plan.name_of(id): plain_value(values) for id, values in fresh.items()} | found[
-            "values"
-        ]
+        computed = {replay.plan.name_of(id): plain_value(values) for id, values in fresh.items()}
+        found["values"] = computed | found["values"]
         return Explanation(
             found,
             reproduced=agrees if len(fresh) == len(columns) else None,

@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from featurestore.audit.erasure.plans import Key, PlanEraser, replaced, texts_in, word
+from featurestore.audit.erasure.plans import EntityKey, PlanEraser, replaced, texts_in, word
 from featurestore.build.dataset import read_columns
 from featurestore.build.job import Job
 from featurestore.build.replay import Replay
 from featurestore.build.writer import place_of_flag, write_parquet
-from featurestore.definitions.version import Key as VersionKey
+from featurestore.definitions.version import Key
 from featurestore.engine.local import OUT, Splits
 from featurestore.engine.streams import differing
 from featurestore.errors import FeatureStoreError
@@ -40,7 +40,7 @@ _EXAMPLE = re.compile(r"""(?<!\S)(['"])(?:(?!\1)[^\\]|\\.)*\1(?= \()""")
 class SnapshotEraser:
     """Blanks one key's rows in the snapshots of `sources`: a source, and its grids. Each file is read once."""
 
-    def __init__(self, job: Job, sources: Collection[str], key: Key, hashed: ErasedKeys) -> None:
+    def __init__(self, job: Job, sources: Collection[str], key: EntityKey, hashed: ErasedKeys) -> None:
         self.job, self.sources, self.key, self.hashed = job, sources, key, hashed
         self._done: dict[tuple[StoredFile, tuple[str, ...]], tuple[StoredFile, Mask]] = {}
         self.most_rows = 0
@@ -50,11 +50,11 @@ class SnapshotEraser:
     def redirects(self) -> dict[str, str]:
         return {old.path: new.path for (old, _), (new, _) in self._done.items() if old != new}
 
-    def keys_of(self, source: VersionKey) -> ErasedKeys:
+    def keys_of(self, source: Key) -> ErasedKeys:
         self.job.load([source])
         return self.hashed.under(self.job.graph.source(source).key)
 
-    def run(self, source: VersionKey, snapshot: Snapshot) -> tuple[Snapshot, Mask]:
+    def run(self, source: Key, snapshot: Snapshot) -> tuple[Snapshot, Mask]:
         """The snapshot without the key, and the rows that held it."""
         keys = self.keys_of(source)
         if not keys.columns_among(snapshot.columns):
@@ -134,7 +134,7 @@ class BuildEraser:
         self._snapshots, self._build, self._stand_in = snapshots, build, stand_in
         self._job, self._old = snapshots.job, build.manifest
         self._not_reached: list[str] = []
-        self._held: dict[VersionKey, Mask] = {}
+        self._held: dict[Key, Mask] = {}
         sources = dict(self._old.sources)
         for key, snapshot in self._old.snapshots.items():
             if key.name in snapshots.sources:

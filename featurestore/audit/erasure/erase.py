@@ -14,19 +14,18 @@ from functools import cached_property
 from typing import Any
 
 from featurestore.audit.erasure.builds import BuildEraser, SnapshotEraser
-from featurestore.audit.erasure.plans import Key, texts_in
+from featurestore.audit.erasure.plans import EntityKey, texts_in
 from featurestore.audit.tracking import backlog
 from featurestore.audit.tracking.erased import erase_from_runs
 from featurestore.audit.tracking.links import models_of
 from featurestore.build.job import Job, start_job, surviving_gc
-from featurestore.definitions.version import Head, Version
-from featurestore.definitions.version import Key as VersionKey
+from featurestore.definitions.version import Head, Key, Version
 from featurestore.deployment.online.erased import erase_logs, erase_online, erase_pushed
 from featurestore.errors import DataError, DefinitionError, UnsuitableError, counted, listed
 from featurestore.expr.nodes import Type
 from featurestore.expr.values import as_type, local_times, plain
 from featurestore.names import fold
-from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.backend import Backend, sign
 from featurestore.storage.erasures import (
     BEGUN,
     FINISHED,
@@ -81,7 +80,7 @@ def erase(backend: Backend, source: str, key: object, message: str, *, dry_run: 
     done = Erasure(version.key.name, dry_run)
     backlog.wait(backend)  # so that no build is being copied to MLflow while it is rewritten
     with start_job(backend) as job:
-        work = _Work(job, version, key, message, done)
+        work = _Eraser(job, version, key, message, done)
         work.begin()
         done.online = erase_pushed(backend, done.source, [work.hashed], dry_run=dry_run)
         for number, entry in enumerate(entries := work.builds()):
@@ -93,7 +92,7 @@ def erase(backend: Backend, source: str, key: object, message: str, *, dry_run: 
     done.online += erase_logs(backend, done.source, names, [work.hashed], dry_run=dry_run)
     done.online += erase_online(backend, done.source, names, dry_run=dry_run)
     changing = {each.build for each in done.builds} if dry_run else None
-    done.mlflow_runs, unreached_runs = erase_from_runs(backend, work.sets, [work.hashed], changing=changing)
+    done.mlflow_runs, unreached_runs = erase_from_runs(backend, work.sets, changing=changing)
     done.not_reached = list(dict.fromkeys([*done.not_reached, *unreached_runs, *work.beyond_reach()]))
     if not dry_run:
         work.finish()
@@ -111,7 +110,7 @@ def catch_up(backend: Backend, finished: Event) -> None:
     _clear_caches(backend)
     for name, last in {event.name: event for event in backend.registry.events.of_action(FINISHED)}.items():
         (sources, sets), keys = _readers_of(backend, name), erasures.of_source(name)
-        erase_from_runs(backend, sets, keys, only_here=True)
+        erase_from_runs(backend, sets, only_here=True)
         erase_logs(backend, name, names := {key.name for key in sets}, keys)
         if backend.settings.online in (None, "embedded"):  # a shared online store has been cleaned already
             if erase_pushed(backend, name, keys):
@@ -120,12 +119,13 @@ def catch_up(backend: Backend, finished: Event) -> None:
     note_heeded(backend, finished)
 
 
-class _Work:
+class _Eraser:
     """One run of `erase`. In a dry run it does all the same work in its staging folder, and commits none of it."""
 
     def __init__(self, job: Job, version: Version, key: object, message: str, done: Erasure) -> None:
         self._job, self._version, self._message, self._done = job, version, message, done
         self._backend, self._registry, self._erasures = job.backend, job.backend.registry, Erasures(job.backend)
+        self._signature = sign()
         job.load([version.key])
         self._settings = job.graph.source(version.key)
         self.sources, self.sets = _readers_of(job.backend, version.key.name)
@@ -141,7 +141,7 @@ class _Work:
         same = (n for n, e in enumerate(earlier) if e.name == done.source and self._erasures.key_of(e) == self.hashed)
         self._number = next(same, len(earlier)) + 1
 
-    def _parsed(self, given: object) -> Key:
+    def _parsed(self, given: object) -> EntityKey:
         """The key, with each part in the type of its column."""
         name, columns = self._version.key.name, self._settings.key
         if self._settings.keys_of:
@@ -163,7 +163,7 @@ class _Work:
                 raise DataError(
                     f"{name}.{column} is of type {types[fold(column)]}, and {parts[at]!r:.60} is not. Check the key."
                 ) from None
-        return Key(tuple(parts))
+        return EntityKey(tuple(parts))
 
     @cached_property
     def _newest(self) -> Snapshot | None:
@@ -218,10 +218,9 @@ class _Work:
         if done.dry_run:
             return
         file = job.staging.add_json("manifests", manifest.model_dump_json(indent=1))
-        details = {"erasure": self._number, "set": entry.set.name, "source": done.source, "rows": new.rows}
+        details = {"erasure": self._number, "source": done.source, "rows": new.rows}
         details |= {"replaces": build.manifest_file.sha256, "manifest": file.sha256}
-        about = {"kind": "build", "name": entry.id, "version": entry.version, "hash": entry.set.hash}
-        event = replace(self._event(REWRITTEN, details), **about)  # type: ignore[arg-type]
+        event = entry.event(REWRITTEN, self._signature, details, self._message)
         with job.committing(manifest.files()):
             if not (current := self._registry.builds.get(entry.id)) or current.manifest != entry.manifest:
                 raise CollectedError(f"build {entry.id} changed meanwhile. Run the command again.")
@@ -283,14 +282,13 @@ class _Work:
     def _event(self, action: str, details: dict[str, Any]) -> Event:
         key = self._version.key
         return Event(
-            author=author(),
+            **self._signature,
             action=action,
             kind="erasure",
             name=key.name,
             version=self._version.number,
             hash=key.hash,
             message=self._message,
-            git_commit=git_commit(),
             details=details,
         )
 
@@ -308,7 +306,7 @@ def _as_column_type(part: Any, type: Type) -> Any:
     return value
 
 
-def _readers_of(backend: Backend, source: str) -> tuple[set[str], set[VersionKey]]:
+def _readers_of(backend: Backend, source: str) -> tuple[set[str], set[Key]]:
     """The names of a source and of its grids, and every version of a set that reads any of them."""
     versions = backend.registry.versions
     readers = [each.key for each in versions.downstream(each.key for each in versions.history("source", source))]

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from featurestore.engine.keys import first_of_each, group_numbers
 from featurestore.errors import FeatureStoreError
-from featurestore.expr.arrow import Ints, Mask, conform, python_values
+from featurestore.expr.arrow import Mask, conform, python_values
 from featurestore.expr.nodes import Call, Constant, Element, Expr, Lookup, ParamTable, Vector, bottom_up, identity
 from featurestore.expr.plan import Output, Plan, Step
 from featurestore.expr.terms import Analyzer
@@ -39,7 +39,7 @@ _BYTES = (pa.binary(), pa.large_binary())
 
 
 @dataclass(frozen=True)
-class Key:
+class EntityKey:
     """The key in the clear, which only the running `erase` has."""
 
     parts: tuple[Any, ...]
@@ -65,7 +65,7 @@ class PlanEraser:
     Where a column is named after the key, `stand_in` takes the key's place, so that a model keeps its number of inputs.
     """
 
-    def __init__(self, key: Key, stand_in: str, before: Evaluate, after: Evaluate, staging: Staging) -> None:
+    def __init__(self, key: EntityKey, stand_in: str, before: Evaluate, after: Evaluate, staging: Staging) -> None:
         self._key, self._stand_in, self._before, self._after, self._staging = key, stand_in, before, after, staging
         self._stand_ins: dict[str, str] = {}
         self._tables: dict[StoredFile, None] = {}
@@ -145,7 +145,7 @@ class PlanEraser:
         analyzer, terms = Analyzer(node.options["analyzer"], *node.options["ngrams"]), node.table.rows["term"]
         numbers = {term: number for number, term in enumerate(terms.to_pylist())}
 
-        def held(evaluate: Evaluate) -> Ints:
+        def held(evaluate: Evaluate) -> Any:
             texts = pa.chunked_array([evaluate(node.args)[0].unique().drop_null()])
             return analyzer.count(texts, lambda found: [numbers[t] for t in found if t in numbers], len(terms)).indices
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from featurestore.audit.catalogue import summarize_build
 from featurestore.audit.events import builds_using
-from featurestore.audit.lineage import whole
+from featurestore.audit.lineage.trace import whole
 from featurestore.audit.report.definitions import Definitions
 from featurestore.audit.report.fits import fits
 from featurestore.audit.report.history import history, told

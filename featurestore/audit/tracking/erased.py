@@ -1,20 +1,21 @@
 """After `erase`, brings the builds' MLflow runs into line with the rewritten builds.
 
 A run keeps its id, so that `runs:/ID/pipeline` still loads, and its artifacts are replaced. MLflow cannot change a
-param, so a run that has the key as one is deleted, and its build is logged anew.
+param, so a run whose params may hold what was erased is deleted, and its build is logged anew.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from types import SimpleNamespace as Run
 
 from featurestore.audit.tracking import MlflowError, database, locations
 from featurestore.audit.tracking.backlog import Backlog, wait
 from featurestore.audit.tracking.client import Client
-from featurestore.audit.tracking.runs import MANIFEST_TAG, Experiment
+from featurestore.audit.tracking.runs import MANIFEST_TAG, Experiment, params_of
 from featurestore.definitions.version import Key
 from featurestore.errors import StoreError
 from featurestore.storage.backend import Backend
-from featurestore.storage.erasures import REWRITTEN, ErasedKeys
+from featurestore.storage.build import Build
+from featurestore.storage.erasures import REWRITTEN
 
 # On the run of a deleted build, once its artifacts are gone.
 _EMPTIED_TAG = "featurestore.emptied"
@@ -25,7 +26,6 @@ _DRIFT = "analyses/drift"
 def erase_from_runs(
     backend: Backend,
     sets: Collection[Key],
-    keys: Sequence[ErasedKeys],
     *,
     changing: Collection[str] | None = None,
     only_here: bool = False,
@@ -61,7 +61,7 @@ def erase_from_runs(
                 if changing is not None:
                     continue
                 client.call("delete_artifacts", run.artifact_uri, None if is_stale else _DRIFT)
-                if is_stale and _has_a_key(run, keys):
+                if is_stale and _has_stale_params(run, backend.open(entry) if entry else None):
                     if not client.call("purge_run", run.id):
                         not_reached.append(f"the params of the deleted run {run.id}, until `mlflow gc` is run")
                     if entry:
@@ -80,7 +80,11 @@ def erase_from_runs(
     return cleaned, not_reached
 
 
-def _has_a_key(run: Run, keys: Sequence[ErasedKeys]) -> bool:
-    """Whether a fit's `value`, such as the commonest of a column, is an erased key."""
-    values = (value for name, value in run.params.items() if name.endswith((".value", ".unseen")))
-    return any(each.holds([value]) for value in values for each in keys)
+def _has_stale_params(run: Run, build: Build | None) -> bool:
+    """Whether a run has a param that its build has lost.
+
+    A deleted build cannot say, so any param counts that can hold a row's value or is named after one of many columns.
+    """
+    if build:
+        return not run.params.items() <= params_of(build).items()
+    return any(name.endswith((".value", ".unseen")) or name.count(".") > 2 for name in run.params)

@@ -19,10 +19,10 @@ from featurestore.audit.tracking.locations import OWN, Location, existing, recal
 from featurestore.definitions.version import Key
 from featurestore.errors import FeatureStoreError, NotFoundError, listed, suggest
 from featurestore.results import Change
-from featurestore.storage.backend import Backend, author, git_commit
+from featurestore.storage.backend import Backend, sign
 from featurestore.storage.registry.builds import BuildEntry, LinkedRun
 from featurestore.storage.registry.database import chunks
-from featurestore.storage.registry.events import Event, now
+from featurestore.storage.registry.events import now
 
 log = logging.getLogger("featurestore")
 
@@ -136,17 +136,8 @@ def _record(backend: Backend, entry: BuildEntry, run_id: str, locate: Callable[[
     location = locate()
     places = location.record(home), locations.of_models(location).record(home)
     linked = LinkedRun(entry.id, run_id, *places, now())
-    event = Event(
-        author=author(),
-        action="linked",
-        kind="build",
-        name=entry.id,
-        version=entry.version,
-        hash=entry.set.hash,
-        message=linked.uri,
-        git_commit=git_commit(),
-        details={"set": entry.set.name, "run": run_id} | ({"tracking": linked.tracking} if linked.tracking else {}),
-    )
+    details = {"run": run_id} | ({"tracking": linked.tracking} if linked.tracking else {})
+    event = entry.event("linked", sign(), details, linked.uri)
     with registry.transaction():
         if not registry.builds.get(entry.id):
             raise NotFoundError(f"build {entry.id} has just been deleted.")
@@ -166,7 +157,7 @@ def _copy_if_pending(backend: Backend, linked: LinkedRun) -> None:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOrigin:
     """Where a model came from. Some of the `builds` may since have been deleted."""
 
     run_id: str
@@ -175,7 +166,7 @@ class Origin:
     model: str | None = None
 
 
-def origin(backend: Backend, uri: str) -> Origin:
+def origin(backend: Backend, uri: str) -> ModelOrigin:
     """What stands behind `runs:/ID`, `models:/NAME/VERSION`, `models:/NAME@ALIAS` or `models:/MODEL_ID`."""
     model = None
     if run := _RUN.fullmatch(uri):
@@ -192,7 +183,7 @@ def origin(backend: Backend, uri: str) -> Origin:
             f"{subject} is not linked to a build of this store. "
             f"If you know its build, run `featurestore link BUILD {run_id}`."
         )
-    return Origin(run_id, builds, model)
+    return ModelOrigin(run_id, builds, model)
 
 
 def build_behind(backend: Backend, uri: str) -> str:
@@ -300,7 +291,7 @@ def models_by_run(backend: Backend, links: Iterable[LinkedRun]) -> dict[str, lis
 
 
 def _versions_from(backend: Backend, location: Location, run_ids: set[str]) -> list[Any]:
-    if location.is_missing:
+    if location.is_missing:  # a client would create it
         raise MlflowError(f"MLflow's database {location.file} is missing.")
     client, groups = Client(backend, location), chunks(sorted(run_ids), _RUNS_PER_SEARCH)
     conditions = (f"run_id IN ({', '.join(map(repr, some))})" for some in groups)

@@ -19,7 +19,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from featurestore.audit.lineage import mermaid, upstream
+from featurestore.audit.lineage.graph import mermaid
+from featurestore.audit.lineage.trace import walk
 from featurestore.audit.tracking import MlflowError
 from featurestore.audit.tracking.client import BUILD_TAG, SET_TAG, Client, dataset
 from featurestore.audit.tracking.database import EXPERIMENT
@@ -99,7 +100,7 @@ class Experiment:
 
     def every_run(self) -> list[Run]:
         """Deleted runs too, since MLflow only hides them."""
-        return list(self._client.search("search_all_runs", self._id))
+        return self._runs("", with_deleted=True)
 
     def refill(self, run: Run, entry: BuildEntry) -> None:
         """Make a run that of its build as `erase` has rewritten it. The tag goes last, and says that this is done."""
@@ -135,7 +136,7 @@ class Experiment:
     def _fill(self, run: Run, build: Build) -> None:
         """Give a run its contents. Each step can be repeated, even by another process at the same time."""
         at, client = _built_at(build), self._client
-        client.call("log_values", run.id, at, _metrics(build.manifest), _params(build))
+        client.call("log_values", run.id, at, _metrics(build.manifest), params_of(build))
         client.call("log_inputs", run.id, _snapshots(build.manifest), "source")
         self._upload_artifacts(run, build)
         client.call("finish_run", run.id, at)
@@ -144,7 +145,7 @@ class Experiment:
         with tempfile.TemporaryDirectory(prefix="featurestore-") as name:
             shutil.copyfile(build.locate(build.manifest_file), (folder := Path(name)) / "manifest.json")
             _write_parameters(build, folder)
-            graph = upstream(self._backend, f"build:{build.id}")
+            graph = walk(self._backend, f"build:{build.id}", "upstream")
             (folder / "lineage.json").write_text(json.dumps(graph.to_json()))
             (folder / "lineage.mmd").write_text(mermaid(graph), encoding="utf-8")
             _write_pipeline(build, folder / "pipeline")
@@ -165,8 +166,8 @@ class Experiment:
         self._client.call("delete_run", ours)
         return winner
 
-    def _runs(self, condition: str) -> list[Run]:
-        return list(self._client.search("search_runs", self._id, condition))
+    def _runs(self, condition: str, *, with_deleted: bool = False) -> list[Run]:
+        return list(self._client.search("search_runs", self._id, condition, with_deleted))
 
     def _find(self) -> str | None:
         if not (found := self._client.call("find_experiment", EXPERIMENT)):
@@ -196,7 +197,8 @@ def _built_at(build: Build) -> int:
 # What a run holds. Only the artifacts grow with the number of features.
 
 
-def _params(build: Build) -> dict[str, str]:
+def params_of(build: Build) -> dict[str, str]:
+    """The versions and fitted values that a build's run shows as params."""
     manifest, versions = build.manifest, defaultdict(list)
     for pin in manifest.features:
         versions[f"feature.{pin.name}"].append(str(pin))

@@ -50,14 +50,11 @@ class Calls:
     def create_experiment(self, name: str, artifacts: str | None) -> str:
         return str(self._client.create_experiment(name, artifacts))
 
-    def search_runs(self, experiment_id: str, condition: str, token: Any) -> Page:
-        page = self._client.search_runs([experiment_id], condition, max_results=_PAGE, page_token=token)
-        return [_run(run) for run in page], page.token
-
-    def search_all_runs(self, experiment_id: str, token: Any) -> Page:
+    def search_runs(self, experiment_id: str, condition: str, with_deleted: bool, token: Any) -> Page:
         from mlflow.entities import ViewType
 
-        page = self._client.search_runs([experiment_id], "", ViewType.ALL, _PAGE, page_token=token)
+        view = ViewType.ALL if with_deleted else ViewType.ACTIVE_ONLY
+        page = self._client.search_runs([experiment_id], condition, view, _PAGE, page_token=token)
         return [_run(run) for run in page], page.token
 
     def get_run(self, run_id: str) -> SimpleNamespace:
@@ -74,7 +71,7 @@ class Calls:
 
     def purge_run(self, run_id: str) -> bool:
         """Delete a run for good, as `mlflow gc` does. False for a server, which can only be asked to hide it."""
-        if _run(self._client.get_run(run_id)).is_active:
+        if self.get_run(run_id).is_active:
             self._client.delete_run(run_id)
         if purge := getattr(self._client._tracking_client.store, "_hard_delete_run", None):
             purge(run_id)

@@ -37,6 +37,23 @@ def test_a_run_keeps_its_id_and_gets_the_rewritten_build(store, built, client, l
     assert (store.sync().builds, store.erase("rows", KEY).mlflow_runs) == ({}, [])
 
 
+@pytest.mark.parametrize("is_deleted", [False, True])
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"f": {"transform": "impute", "input": "rows.mail", "strategy": "mode"}},
+        {"f": {"transform": "one_hot", "input": "rows.mail"}, "z": {"transform": "standardize", "input": "f"}},
+    ],
+    ids=["value", "name"],
+)
+def test_no_param_keeps_what_only_the_entity_had(store, built, features, is_deleted):
+    build = built("customer,mail,y\n1,zyxwv,0\n1,zyxwv,1\n2,bob,0\n", features, **SETTINGS)
+    assert "mlflow.db" in areas(store.path, "zyxwv")
+    store.gc(delete=[build] if is_deleted else [])
+    store.erase("rows", 1)
+    assert traces(store.path, "zyxwv") == []
+
+
 def test_a_run_that_has_the_key_as_a_param_is_replaced(store, built, logged_runs):
     build = built(ROWS, {"who": {"transform": "impute", "input": "rows.customer", "strategy": "mode"}}, **SETTINGS)
     (old,) = logged_runs()
