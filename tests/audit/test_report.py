@@ -185,7 +185,7 @@ def test_gains_belong_to_the_versions_that_discover_measured(store, define, cont
 )
 def test_histograms_count_every_value_between_round_edges(values, type, expected):
     array = pa.chunked_array([values], pa.float64() if type == "float" else None)
-    found = histogram(array, column("x", type), {"train": np.ones(len(values), bool)})
+    found = histogram(array, column("x", type), {"train": np.arange(len(values))})
     assert {name: (found | found["splits"][0])[name] for name in expected} == expected
 
 

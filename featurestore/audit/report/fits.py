@@ -128,7 +128,7 @@ def _histograms(replay: Replay, columns: list[Column]) -> dict[str, Json]:
                 log.warning("Some histograms of build %s are left out: %s", replay.build.id, error)
             else:
                 sides = replay.splits[chosen()]
-                splits = {SPLITS[side]: sides == side for side in np.unique(sides)}
+                splits = {SPLITS[side]: np.flatnonzero(sides == side) for side in np.unique(sides)}
                 found |= {each.id: histogram(sample[each.id], each, splits) for each in some}
     return found
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.audit.distributions import as_number, is_categorical
-from featurestore.expr.arrow import Floats, Mask
+from featurestore.expr.arrow import Floats, Ints
 from featurestore.expr.keys import as_text
 from featurestore.expr.nodes import TEMPORAL, Column
 
@@ -23,15 +23,15 @@ _CLOCK_STEPS = (1, 5, 15, 60, 300, 900, 3_600, 3 * 3_600, 12 * 3_600)
 _DAY = 86_400
 
 
-def histogram(values: pa.ChunkedArray, column: Column, splits: Mapping[str, Mask]) -> dict[str, Any]:
-    """For the rows of each split, the `counts` of values from one of `edges` up to the next.
+def histogram(values: pa.ChunkedArray, column: Column, splits: Mapping[str, Ints]) -> dict[str, Any]:
+    """For each split, given as its rows' positions, the `counts` of values from one of `edges` up to the next.
 
     Text, and a few whole numbers, have `labels` in place of edges.
     """
-    parts = [values.filter(rows) for rows in splits.values()]
-    known = [part.drop_null() for part in parts]
-    if is_categorical(column) or _has_few_values(values.drop_null(), 1 if column.type == "float" else _CATEGORIES):
-        shared, counts = _by_label(values.drop_null(), known, column)
+    parts = [values.take(rows) for rows in splits.values()]
+    whole, known = values.drop_null(), [part.drop_null() for part in parts]
+    if is_categorical(column) or _has_few_values(whole, 1 if column.type == "float" else _CATEGORIES):
+        shared, counts = _by_label(whole, known, column)
     else:
         shared, counts = _by_bin([np.sort(as_number(part).to_numpy()) for part in known], column)
     series = zip(splits, parts, counts, strict=True)
