@@ -19,6 +19,7 @@ from featurestore.definitions.leaks import Hops
 from featurestore.definitions.review import Review
 from featurestore.definitions.steps import Steps
 from featurestore.durations import microseconds
+from featurestore.engine.history.order import stable_order
 from featurestore.engine.history.revisions import are_first, refuse_null_ids, states_of
 from featurestore.engine.history.timing import complete_until, instants, label_known, label_window_end
 from featurestore.engine.keys import first_of_each, group_numbers
@@ -26,7 +27,6 @@ from featurestore.engine.local import OUT, TRAIN, VALIDATION, LocalEngine, Split
 from featurestore.engine.protocol import Engine
 from featurestore.errors import DataError, LeakError, counted
 from featurestore.expr import call, const
-from featurestore.expr.arrow import Ints
 from featurestore.expr.history import Clock, History
 from featurestore.expr.nodes import Column, Expr
 from featurestore.expr.plan import Output
@@ -208,8 +208,8 @@ def _overlaps_another_split(node: History, local: LocalEngine) -> pa.Array:
     keys, times = local.collect(node.row_keys).columns, _row_times(node, local)
     is_member = (local.splits != OUT) & np.logical_and.reduce([key.is_valid().to_numpy() for key in keys])
     group, starts, ends = group_numbers(keys), instants(times, node.clock.row_zone), label_window_end(node, times)
-    members: Ints = np.flatnonzero(is_member)
-    order = members[np.lexsort((starts[members], group[members]))]
+    members = np.flatnonzero(is_member)
+    order = members[stable_order(group[members], starts[members])]
     before, after = order[:-1], order[1:]
     found = np.zeros(len(local), bool)
     found[after] = (

@@ -1,6 +1,6 @@
 """Revised events. Rows that share an `id` are states of one event, and each is current until the next is available."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain
 
 import numpy as np
@@ -34,21 +34,21 @@ def replaced_at(node: History, events: Frame, resources: Resources) -> Ints:
         found.tofile(path := resources.new_path())  # not a sparse file, with which a full disk would kill the process
         found = np.memmap(path, np.int64, "r+")
 
-    def keep(states: pa.Table) -> None:
+    # The states are dealt by id into buckets that fit in a thread's memory.
+    count = 1 + len(events) // min(_BUCKET_STATES, max(resources.thread_memory // _BYTES_PER_STATE, 1))
+
+    def deal(part: Part) -> None:
+        for start, batch in events.scan(state_columns(node, events), part):
+            states = states_of(node, batch, start, resources)
+            buckets.add(states, bucket_of(states.select(range(len(node.id))), count, resources), rank=start)
+
+    def keep(bucket: int) -> None:
+        states = pa.concat_tables(buckets.read(buckets.slices(bucket)))
         found[states[ROW].to_numpy()] = replacements(node, states)
 
-    _for_whole_events(node, events, keep, resources)
-    return found
-
-
-def first_states(node: History, events: Frame, resources: Resources) -> Mask:
-    """The rows of the source that are the first state in which their event can be seen, deleted or not."""
-    found = np.zeros(len(events), bool)
-
-    def keep(states: pa.Table) -> None:
-        found[states[ROW].to_numpy()] = are_first(node, states)
-
-    _for_whole_events(node, events, keep, resources)
+    with Buckets(count, resources) as buckets:
+        resources.map(deal, events.parts)
+        resources.map(keep, filter(buckets.rows, range(count)))
     return found
 
 
@@ -139,22 +139,6 @@ def refuse_null_ids(node: History, ids: Iterable[pa.ChunkedArray]) -> None:
         raise DataError(
             f"source '{node.source}' has rows whose `id` is NULL. Fill it in, or remove those rows from the source."
         )
-
-
-def _for_whole_events(node: History, events: Frame, work: Callable[[pa.Table], None], resources: Resources) -> None:
-    """Call `work` on tables of states that fit in a thread's memory, each of which has all those of its events."""
-    at_once = min(_BUCKET_STATES, max(resources.thread_memory // _BYTES_PER_STATE, 1))
-    count = 1 + len(events) // at_once
-
-    def deal(part: Part) -> None:
-        for start, batch in events.scan(state_columns(node, events), part):
-            states = states_of(node, batch, start, resources)
-            buckets.add(states, bucket_of(states.select(range(len(node.id))), count, resources), rank=start)
-
-    with Buckets(count, resources) as buckets:
-        resources.map(deal, events.parts)
-        filled = [bucket for bucket in range(count) if buckets.rows(bucket)]
-        resources.map(lambda bucket: work(pa.concat_tables(buckets.read(buckets.slices(bucket)))), filled)
 
 
 def _row_hashes(batch: pa.Table, resources: Resources) -> Ints:

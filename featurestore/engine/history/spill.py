@@ -8,11 +8,12 @@ from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featurestore.engine.history.order import running_total, sort_in_memory
 from featurestore.engine.resources import Resources
 from featurestore.engine.streams import in_batches, map_stream, write_stream
-from featurestore.expr.arrow import Ints, flags, masked, slots, take_rows
+from featurestore.expr.arrow import Ints, empty, flags, masked, slots, take, take_rows, whole
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Buckets:
             return
         # NumPy sorts 8-bit and 16-bit numbers in linear time.
         order = np.argsort(buckets.astype(np.min_scalar_type(len(self._slices))), kind="stable")
-        dealt = take_rows(table, order)
+        dealt = pa.record_batch([_kept(whole(column), order) for column in table.columns], schema=table.schema)
         bounds = pairwise(running_total(np.bincount(buckets)).tolist())
         shares = {bucket: dealt[start:stop] for bucket, (start, stop) in enumerate(bounds) if stop > start}
         with self._lock, ExitStack() as stack:
@@ -76,6 +77,12 @@ class Buckets:
                     file.seek(batch[0])
                     batch = pa.ipc.read_record_batch(file.read_buffer(batch[1]), self._schema)
                 yield pa.Table.from_batches([batch])
+
+
+def _kept(values: pa.Array, order: Ints) -> pa.Array:
+    """As `take`, for values that will be held. Where Arrow is as quick, its memory costs fewer page faults."""
+    is_plain = not values.null_count and not pa.types.is_boolean(values.type)
+    return pc.take(values, order, boundscheck=False) if is_plain else take(values, order)
 
 
 class Reordering:
@@ -131,9 +138,7 @@ class _Places:
     def __init__(self, type: pa.DataType, size: int) -> None:
         self._type, self._valid = type, np.ones(size, bool)
         self._view = flags if pa.types.is_boolean(type) else slots
-        dtype = self._view(pa.array([], type)).dtype
-        # Arrow's allocator gives whole huge pages, so far fewer page faults than NumPy's.
-        self._values = np.frombuffer(pa.allocate_buffer(size * dtype.itemsize), dtype)
+        self._values = empty(size, self._view(pa.array([], type)).dtype)
 
     def put(self, values: pa.Array, positions: Ints) -> None:
         self._values[positions] = self._view(values)
