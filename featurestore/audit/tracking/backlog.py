@@ -15,8 +15,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,8 +38,10 @@ from featurestore.storage.backend import Backend
 if TYPE_CHECKING:
     import pyarrow as pa
 
+# The program writes nothing while its parent lives, up to this long, since that may be about to delete the store.
+_DELAY_SECONDS = 15
 # An entry that has waited so long has lost its program, or has one that is falling behind.
-_OVERDUE_SECONDS = 10
+_OVERDUE_SECONDS = 2 * _DELAY_SECONDS
 _BUILD_IS_SAFE = "The build is safe; `featurestore sync` will log it."
 
 
@@ -204,10 +206,16 @@ class Backlog:
             env=child_environment(),
             start_new_session=True,
         )
-        assert program.stdin
-        with program.stdin:
-            pickle.dump(self._backend.settings, program.stdin)
-        threading.Thread(target=program.wait, daemon=True).start()
+        stdin = program.stdin
+        assert stdin
+        pickle.dump(self._backend.settings, stdin)
+        stdin.flush()  # it stays open, so that the program can tell when this process has ended
+
+        def reap() -> None:
+            program.wait()
+            stdin.close()
+
+        threading.Thread(target=reap, daemon=True).start()
 
     def drop_analyses(self) -> None:
         """Delete the files that have not been logged, for `erase`."""
@@ -216,17 +224,27 @@ class Backlog:
                 for files in list(self._folder.glob("*/*")):
                     shutil.rmtree(files)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[object]:
         from filelock import FileLock
 
         try:
-            held = FileLock(self._lock_file).acquire(LONG_SECONDS)
+            # Taking the lock would make its file again, and the folders above it, in a store that is being deleted.
+            return FileLock(self._lock_file).acquire(LONG_SECONDS) if self._lock_file.exists() else nullcontext()
         except OSError as error:
             raise MlflowError(f"cannot log to MLflow at {self.location}: {error}") from None
-        with held:
-            yield
+
+
+def main() -> None:
+    """Log the backlog of the store whose settings are on stdin, once stdin has closed or the delay has passed."""
+    backlog = Backlog(Backend(pickle.load(sys.stdin.buffer)))
+    first, deadline = backlog.entries()[:1], time.monotonic() + _DELAY_SECONDS
+    (parent := threading.Thread(target=os.read, args=[sys.stdin.fileno(), 1], daemon=True)).start()
+    while parent.is_alive() and time.monotonic() < deadline:
+        if not any(entry.exists() for entry in first):  # someone has waited for it, or the store is gone
+            return
+        parent.join(0.1)
+    backlog.log(is_unattended=True)
 
 
 if __name__ == "__main__":
-    Backlog(Backend(pickle.load(sys.stdin.buffer))).log(is_unattended=True)
+    main()

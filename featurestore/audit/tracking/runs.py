@@ -154,7 +154,7 @@ class Experiment:
     def _claim(self, entry: BuildEntry, run: Run) -> Run:
         """Record the run. Of two processes that logged one build, the second deletes its own and takes the first's."""
         registry, ours = self._backend.registry, run.id
-        if ours == entry.mlflow_run:
+        if ours == entry.mlflow_run or not registry.builds.get(entry.id):  # a write would remake a deleted store
             return run
         with registry.transaction():
             current = registry.builds.get(entry.id)

@@ -68,6 +68,19 @@ def test_a_store_that_is_deleted_straight_after_a_build_stays_deleted(store, def
     assert not store.path.exists()
 
 
+def test_nothing_is_written_under_a_program_that_is_still_running(store, defined, monkeypatch):
+    monkeypatch.setattr(backlog, "_is_watched", lambda _: False)
+    defined()
+    others = set(psutil.Process().children())
+    store.build("t")
+    (program,) = set(psutil.Process().children()) - others
+    time.sleep(2)
+    assert program.children() == []  # it has not begun to load MLflow
+    shutil.rmtree(store.path)
+    wait_until_ended(program)
+    assert not store.path.exists()
+
+
 @pytest.mark.parametrize(
     "ask",
     [
