@@ -33,7 +33,8 @@ class Ranges:
 
     def new_from(self) -> Ints:
         """For each row, where those of its events start that no row before it sees."""
-        return np.maximum(self.start.min(axis=0), np.concatenate([[0], self.stop[:-1]]))
+        start: Ints = np.maximum(self.start.min(axis=0), np.concatenate([[0], self.stop[:-1]]))
+        return start
 
     @cached_property
     def count(self) -> Ints:
