@@ -145,6 +145,7 @@ BOUNDS = [
     _logging("2,000 features"),
     _logging("a new store"),
     _logging("a script"),
+    _logging("a script on a new store"),
     *(
         Bound(
             f"Spark driver's memory for four times the rows, {name}",

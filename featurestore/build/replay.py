@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -15,11 +16,13 @@ from featurestore.build.fit import draws, drop_outliers, fit
 from featurestore.build.job import Job, start_job
 from featurestore.definitions.layout import SetLayout
 from featurestore.definitions.version import Key
+from featurestore.engine.history.timing import with_completeness
 from featurestore.engine.local import OUT, LocalEngine, Splits
 from featurestore.engine.streams import side_by_side
 from featurestore.expr.arrow import Mask
+from featurestore.expr.history import History
 from featurestore.expr.nodes import DRAW, Column, column
-from featurestore.expr.plan import ROW, SPLIT, SPLITS, SYNTHETIC, upstream
+from featurestore.expr.plan import ROW, SPLIT, SPLITS, SYNTHETIC, Output, Plan, upstream
 from featurestore.storage.backend import Backend
 from featurestore.storage.build import Build
 from featurestore.storage.manifest import Snapshot
@@ -36,7 +39,8 @@ class Replay:
     """
 
     def __init__(self, job: Job, build: Build) -> None:
-        self.job, self.build, self.manifest, self.plan = job, build, build.manifest, build.plan
+        self.job, self.build, self.manifest = job, build, build.manifest
+        self.plan = _as_complete(build.plan, self.manifest.complete_until)
         self.table = TrainingData(build, describe(self.manifest, None), job.backend.settings.threads)
         self.is_resampled = SYNTHETIC in self.manifest.names("bookkeeping")
         self.definitions = self.plan.definitions(new_rows=False)
@@ -151,6 +155,18 @@ class Replay:
             if step.kind == "feature":
                 binder.adopt(Key("feature", step.name, step.hash), output)
         return [self.layout.single(binder, reference) for reference in self.layout.split.by]
+
+
+def _as_complete(plan: Plan, until: Mapping[str, int]) -> Plan:
+    """The plan, with the outcomes of some sources known `until` a given time, whatever their newest rows are."""
+
+    def pinned(output: Output) -> Output:
+        if not isinstance(node := output.expr, History) or node.source not in until:
+            return output
+        return replace(output, expr=with_completeness({"": node}, lambda _: until[node.source])[""])
+
+    steps = (replace(step, outputs=tuple(map(pinned, step.outputs))) for step in plan.steps)
+    return replace(plan, steps=tuple(steps)) if until else plan
 
 
 @contextmanager

@@ -178,6 +178,8 @@ class Manifest(Record):
     libraries: dict[str, str]
     # Whether `erase` has rewritten it. Its fits then rest on rows that are gone.
     erased: bool = False
+    # If so, for each source of an outcome, the time up to which it was complete. Its newest rows may be gone too.
+    complete_until: dict[str, int] = Field(default_factory=dict)
 
     @property
     def is_current(self) -> bool:

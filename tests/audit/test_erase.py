@@ -72,6 +72,23 @@ def test_no_byte_holds_the_key_and_other_rows_are_as_they_were(store, built, key
     assert checked["problems"] == [] and [each["check"] for each in checked["not_checked"]] == ["fits", "fits"]
 
 
+def test_other_rows_keep_their_labels_when_the_key_had_the_newest_rows(store, built):
+    rows = payments(rows=20) | {"customer": ["bob", "cy", ANN, ANN] * 4 + ["bob", ANN, ANN, ANN]}
+    next_days = {"transform": "outcome", "input": "rows.amount", "agg": "count", "within": "2d", "settle": "1d"}
+    features = {"spent": FEATURES["spent"], "next_days": next_days}
+    settings = SET | {"label": "next_days", "features": ["spent"], "split": {"method": "time", "test": "2024-01-11"}}
+    build = built(rows, features, **settings)
+    before = table(store, build)
+    assert before["_row"].max() == 16  # bob's last row, whose label the key's later rows showed to be settled
+
+    store.erase("rows", ANN)
+    pd.testing.assert_frame_equal(table(store, build), without(before, ANN))
+    store.erase("rows", "cy")
+    pd.testing.assert_frame_equal(table(store, build), without(without(before, ANN), "cy"))
+    assert_verifies(store)
+    assert store.explain(build, "next_days", row=3)["values"] == {"next_days": 0}
+
+
 def test_fitted_parameters_stay_but_for_the_keys_own(store, built):
     build = built(payments(), FEATURES, **SET)
     rows = pd.DataFrame(

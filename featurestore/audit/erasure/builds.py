@@ -19,6 +19,7 @@ from featurestore.build.job import Job
 from featurestore.build.replay import Replay
 from featurestore.build.writer import place_of_flag, write_parquet
 from featurestore.definitions.version import Key
+from featurestore.engine.history.timing import complete_until
 from featurestore.engine.local import OUT, Splits
 from featurestore.engine.streams import differing
 from featurestore.errors import FeatureStoreError
@@ -148,7 +149,8 @@ class BuildEraser:
                 tuple(self._own_columns_only(n, file) for file in files) for n, files in enumerate(self._old.groups)
             )
             return Rewritten(self._blanked.model_copy(update={"groups": groups}))
-        before, after = self._before, self._replay(self._blanked)
+        blanked = self._blanked.model_copy(update={"complete_until": self._completeness()})
+        before, after = self._before, self._replay(blanked)
         leaving = self._leaving(after)
         stays = (before.splits != OUT) & ~leaving
         everyone = np.ones(len(stays), bool)
@@ -159,10 +161,10 @@ class BuildEraser:
             lambda exprs: _values(after, exprs, ~leaving),
             self._job.staging,
         )
-        plan, parameters = eraser.run(before.plan)
+        plan, parameters = eraser.run(self._build.plan)
         fields = replaced(self._blanked.model_dump(include={"choices", "gaps", "columns"}), eraser.renamed)
         manifest = Manifest.model_validate(
-            dict(self._blanked) | fields | {"plan": plan, "parameters": parameters, "erased": True, "pieces": {}}
+            dict(blanked) | fields | {"plan": plan, "parameters": parameters, "erased": True, "pieces": {}}
         )
         final = self._replay(manifest, np.where(stays, before.splits, np.int8(OUT)))
         stale = {eraser.renamed.get(id, id) for id in (*eraser.changed, *self._reading_other_rows())}
@@ -183,6 +185,11 @@ class BuildEraser:
         replay = Replay(Job(job.backend, job.staging, job.resources), build)
         replay.splits = self._before.splits if splits is None else splits
         return replay
+
+    def _completeness(self) -> dict[str, int]:
+        """Without this, erasing whoever has a source's newest rows would make other rows' labels immature."""
+        outcomes = {node.source: node for node in self._joins.values() if node.outcome and self._is_erased(node)}
+        return {source: complete_until(node, self._before.events_of(source)[0]) for source, node in outcomes.items()}
 
     # Which rows go, and which values
 
@@ -239,8 +246,7 @@ class BuildEraser:
         return fills | {
             id
             for id, node in self._joins.items()
-            # An outcome is known only as far as its source's newest row, whoever's that is.
-            if id not in self._by_entity or node.outcome or sum(map(self._is_erased, node.hops())) > 1
+            if id not in self._by_entity or sum(map(self._is_erased, node.hops())) > 1
         }
 
     def _recomputed(self, replay: Replay, column: Column, rows: Mask, stale: set[str]) -> pa.ChunkedArray | None:
