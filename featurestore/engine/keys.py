@@ -177,7 +177,7 @@ class Groups:
     """
 
     def __init__(self, keys: Sequence[SortedCodes], rows: int) -> None:
-        self.cell: NDArray[np.integer] = keys[0].codes if keys else np.zeros(rows, np.int8)
+        self.cell: NDArray[Any] = keys[0].codes if keys else np.zeros(rows, np.int8)
         self.size = 1
         kept: list[Ints | None] = []
         for codes, values in keys:

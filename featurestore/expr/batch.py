@@ -99,7 +99,7 @@ class BatchProgram:
             return table.select([])
         if not table.num_rows:
             return pa.table({name: pa.array([], output_type(node)) for name, node in self._outputs.items()})
-        given = {node: table[node.id] for node in self.inputs}
+        given: dict[Expr, pa.ChunkedArray] = {node: table[node.id] for node in self.inputs}
         batch = _Batch(table.num_rows, {**given}, cursor, given)
         batch.values |= {node: plain_numbers(given[node]) for node in self._computed_on}
         for step in self._steps:

@@ -238,7 +238,8 @@ def test_a_file_shared_with_a_build_that_never_read_the_source(store, built):
     tables = {"people": {"customer": [1, 2], "email": [ANN, "bob"]}}
     settings = {"tables": tables, "sources": {"rows": {"key": "customer"}, "people": {"key": "customer"}}}
     rows = {"customer": [1, 2], "x": [3, 4]}
-    wide = built(rows, None, features=["rows.x", "people.email"], **settings)
+    address = {"address": {"transform": "formula", "expr": "lower(people.email)"}}
+    wide = built(rows, address, features=["rows.x", "address"], **settings)
     narrow = built(rows, None, features=["rows.x"], **settings)
     store.gc(delete=wide)
     assert "columns" in areas(store.path, ANN)

@@ -271,7 +271,7 @@ class BuildEraser:
             kept &= ~self._synthetic_with_key(is_real)
         members = final.splits != OUT
         ranks = pa.array(np.cumsum(members)[positions[kept]] - 1, mask=~is_real[kept])
-        groups, columns, recomputed = [], {}, list[str]()
+        groups, columns, recomputed = [], {}, set[str]()
         for group, files in enumerate(old.groups):
             held = [pair for pair in zip(old.columns, manifest.columns, strict=True) if pair[0].group == group]
             fresh = {}
@@ -281,7 +281,7 @@ class BuildEraser:
             stored_as = {was.stored_as: was.stored_as if was.id == now.id else now.name for was, now in held}
             new, nulls, differ = self._rewrite(files, stored_as, kept, fresh, is_real[kept])
             groups.append(new)
-            recomputed += [now.name for was, now in held if was.stored_as in differ]
+            recomputed |= {now.name for was, now in held if was.stored_as in differ}
             for was, now in held:
                 name = stored_as[was.stored_as]
                 columns[now.name] = now.model_copy(update={"stored_as": name, "nulls": nulls[name], "flag": None})
@@ -293,7 +293,8 @@ class BuildEraser:
             "rows": {split: sizes[split] for split in SPLITS if sizes[split]},
             "row_changes": old.row_changes | {"erased": old.row_changes.get("erased", 0) - gone},
         }
-        return Rewritten(manifest.model_copy(update=changes), True, gone, recomputed=recomputed)
+        in_order = [each.name for each in manifest.columns if each.name in recomputed]
+        return Rewritten(manifest.model_copy(update=changes), True, gone, recomputed=in_order)
 
     def _synthetic_with_key(self, is_real: Mask) -> Mask:
         """A synthetic row blends real ones, and copies their categories whole."""
