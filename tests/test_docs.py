@@ -55,6 +55,7 @@ def shown_output(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if as_script(page)], ids=lambda page: page.name)
 def test_every_snippet_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch):
     monkeypatch.delenv("FEATURESTORE_TRACKING")
+    monkeypatch.setenv("COLUMNS", "200")  # a narrow terminal would turn tables on their side
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     (script := tmp_path / "snippets.py").write_text(as_script(page), encoding="utf-8")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
