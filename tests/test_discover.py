@@ -50,6 +50,18 @@ def table(rows=600, seed=0):
     return {"debt": debt, "net income": income, "town": random.choice(list("abcdef"), rows)}
 
 
+def test_a_few_giant_keys_do_not_hide_a_great_gain(store):
+    random = np.random.default_rng(0)
+    size = np.append(random.uniform(5, 50, 38), [2_000, 3_000])
+    shops, weeks = np.tile(np.arange(40), 30), np.repeat(np.arange(30), 40)
+    rows = pd.DataFrame({"shop": shops, "at": START + weeks * 7 * DAY, "floor": size[shops]})
+    rows["sales"] = rows["floor"] * random.normal(1, 0.1, len(rows))
+    sources = {"rows": {"data": rows, "key": "shop", "time": "at"}}
+    store.register({"sources": sources, "training_sets": {"t": {"source": "rows", "label": "sales", "split": "time"}}})
+    found = store.discover("t", max=1)
+    assert found.features and found.summary["after"] > 0.9
+
+
 def test_a_signal_two_joins_away_is_found_and_the_test_rows_have_no_say(tmp_path):
     visits, sales, products = shop()
     store = open_shop(tmp_path / "a", visits, sales, products)

@@ -233,9 +233,21 @@ def judge(task: Task, before: Sequence[Part], after: Sequence[Part], clusterings
     targets, weights = task.targets(y), np.ones(len(y)) if weights is None else weights
     old, new = (task.predict(each[0]._replace(X=a), b, 100) for each in (before, after) for a, b in [inputs(*each)])
     guess = task.predict(train, X.iloc[:, :0], 1)
-    gains = [(task.losses(targets, each) - task.losses(targets, new)) * weights for each in (old, guess)]
+    gains = [_gains(task, targets, each, new) * weights for each in (old, guess)]
     p_value = max(_p_value(each, clusters) for clusters in (np.arange(len(y)), *clusterings) for each in gains)
     return Verdict(task.score(targets, old, weights), task.score(targets, new, weights), p_value)
+
+
+def _gains(task: Task, targets: Floats, old: Floats, new: Floats) -> Floats:
+    """How much lower each row's loss is with the `new` predictions.
+
+    Squared errors of a few giants, such as the largest shops, would swamp the rest and hide even a great gain. So the
+    quarter of the rows whose predictions moved most count for less. Their labels have no say in that.
+    """
+    gains = task.losses(targets, old) - task.losses(targets, new)
+    if task.classes is None and (usual := np.quantile(moved := task.losses(old, new), 0.75)):
+        return np.asarray(gains * usual / np.maximum(moved, usual))
+    return gains
 
 
 def inputs(train: Part, held_out: Part) -> tuple[pd.DataFrame, pd.DataFrame]:
