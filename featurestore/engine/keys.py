@@ -210,9 +210,9 @@ def take_rising(values: Any, positions: Ints) -> Any:
 def ordinals(values: pa.Array) -> tuple[Ints, Callable[[Ints], pa.Array]]:
     """Integers that sort as the values do, and the way back from them. No value may be NULL."""
     if pa.types.is_floating(values.type):
-        if (bits := slots(values).view(np.int64)).min(initial=0) == 0:  # with no sign set, the bits are in order
-            return bits, lambda ints: pa.array(ints.view(np.float64))
-        return _unfold(slots(comparable(values)).view(np.int64)), lambda ints: pa.array(_unfold(ints).view(np.float64))
+        if (bits := slots(values).view(np.int64)).min(initial=0) < 0:  # with no sign set, the bits are in order
+            bits = _unfold(slots(comparable(values)).view(np.int64))
+        return bits, lambda ints: pa.array(_unfold(ints).view(np.float64))
     if pa.types.is_int64(values.type) or pa.types.is_timestamp(values.type):
         return values.view(pa.int64()).to_numpy(), lambda ints: pa.array(ints).view(values.type)
     codes, distinct = SortedCodes.of(pa.chunked_array([values]))

@@ -220,6 +220,7 @@ def test_redis_keeps_one_hash_and_its_password_is_never_shown(shop, store, redis
 @pytest.mark.slow
 def test_a_publication_that_redis_partly_lost_is_not_swapped_in(shop, store, redis_server, monkeypatch):
     monkeypatch.setattr("featurestore.deployment.online.buckets._MOST_BUCKETS_PER_BATCH", 1)
+    monkeypatch.setattr("featurestore.deployment.online.buckets._BUCKET_BYTES", 1)
 
     def restart(doing, done, total):
         if doing == "Publishing" and done < total:

@@ -10,7 +10,7 @@ import pytest
 
 from featurestore import Feature, Source, TrainingSet
 from featurestore.build.ranking.columns import codes
-from featurestore.engine.keys import SortedCodes, group_numbers
+from featurestore.engine.keys import SortedCodes, group_numbers, ordinals
 from featurestore.errors import FeatureStoreError
 from featurestore.expr.keys import as_text
 
@@ -57,6 +57,12 @@ def test_many_keys_get_their_sorted_places_range_by_range(form, resources, monke
     places, values = SortedCodes.of(pa.chunked_array([words[:100], [], words[100:]]), resources.budget)
     assert values.to_pylist() == [*sorted(set(words) - {None}), None]
     assert values.take(places).to_pylist() == words
+
+
+def test_the_way_back_from_ordinals_does_not_depend_on_the_values_that_gave_it():
+    numbers, _ = ordinals(pa.array([-2.5, 0.0, 7.0]))
+    assert numbers.tolist() == sorted(numbers)
+    assert ordinals(pa.array([], pa.float64()))[1](numbers).to_pylist() == [-2.5, 0.0, 7.0]
 
 
 @pytest.mark.parametrize("kept_from", [0, 10**9], ids=["kept as codes", "read again"])
