@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("featurestore")
 
+_ROWS_PER_PAGE = 2**16
 # The most that is turned into text at once.
 _CSV_VALUES, _CSV_BYTES = 2**18, 2**25
 # Spreadsheets skip leading space, and some take the full-width forms of these four signs too.
@@ -129,6 +130,8 @@ def _write_parquet(tables: Iterator[pa.Table], path: Path, budget: ThreadBudget)
         compression=dict.fromkeys(packed, "snappy"),
         column_encoding=dict.fromkeys(flags, "DELTA_BINARY_PACKED"),
         write_statistics=packed,
+        write_batch_size=_ROWS_PER_PAGE,
+        max_rows_per_page=_ROWS_PER_PAGE,
     ) as writer:
         while table is not None:
             with budget.start(writer.write_table, table) as writing:
