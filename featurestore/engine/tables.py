@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from featurestore.errors import DataError, counted
-from featurestore.expr.arrow import whole
+from featurestore.expr.arrow import slots, whole
 from featurestore.expr.keys import as_text
 from featurestore.threads import ONE_THREAD, ThreadBudget
 
@@ -32,7 +32,7 @@ log = logging.getLogger("featurestore")
 
 _ROWS_PER_PAGE = 2**16
 # The most that is turned into text at once.
-_CSV_VALUES, _CSV_BYTES = 2**18, 2**25
+_CSV_VALUES, _CSV_BYTES = 2**19, 2**25
 # Spreadsheets skip leading space, and some take the full-width forms of these four signs too.
 _FORMULA = r"^(?:[\t\r]|[\s\p{Z}]*[-=+@\x{FF0D}\x{FF1D}\x{FF0B}\x{FF20}])"
 _NUMBER_OR_SIGN = r"^ *[-+](?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)? *$"
@@ -119,17 +119,18 @@ def _write_parquet(tables: Iterator[pa.Table], path: Path, budget: ThreadBudget)
     """Each batch is encoded while the next is made."""
     table: pa.Table | None = (first := next(tables))
     # Floats seldom repeat and hardly compress, and trying takes longer than writing them.
-    # Flags are often most of a table, and their differences are packed three times as fast as a dictionary's codes.
-    flags = [field.name for field in first.schema if field.type == pa.int8()]
-    packed = [field.name for field in first.schema if not pa.types.is_floating(field.type) and field.type != pa.int8()]
+    # The differences of integers are packed faster than a dictionary's codes. Flags are too many to keep statistics of.
+    integers = [field.name for field in first.schema if pa.types.is_integer(field.type)]
+    others = [field for field in first.schema if not pa.types.is_floating(field.type)]
+    packed = [field.name for field in others if not pa.types.is_integer(field.type)]
     rows = 0
     with pq.ParquetWriter(
         path,
         first.schema,
         use_dictionary=packed,
         compression=dict.fromkeys(packed, "snappy"),
-        column_encoding=dict.fromkeys(flags, "DELTA_BINARY_PACKED"),
-        write_statistics=packed,
+        column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
+        write_statistics=[field.name for field in others if field.type != pa.int8()],
         write_batch_size=_ROWS_PER_PAGE,
         max_rows_per_page=_ROWS_PER_PAGE,
     ) as writer:
@@ -172,45 +173,45 @@ def _write_csv(tables: Iterable[pa.Table], path: Path, budget: ThreadBudget, exa
 def _csv_lines(columns: list[pa.Array]) -> pa.Buffer:
     """The rows as CSV text. Only text is quoted, so NULL, which is an empty cell, differs from empty text."""
     cells = [each for kind, run in groupby(columns, _kind) for each in _cells([*run], kind)]
-    cells[-1] = pc.binary_join_element_wise(cells[-1].fill_null(""), "", "\n")
-    lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
-    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
+    lines = pc.binary_join_element_wise(*cells, "", null_handling="replace")
+    text, ends = lines.buffers()[2], slots(pc.binary_length(lines)).cumsum()
+    np.frombuffer(text, np.uint8)[ends - 1] = ord("\n")  # in place of each row's last comma
+    return text[: ends[-1]]
 
 
-def _kind(values: pa.Array) -> str:
-    """Which neighbours a column can share a NumPy matrix with. A float's NULL becomes NaN, but an integer has none."""
-    if pa.types.is_signed_integer(values.type) and not values.null_count:
-        return "integers"
-    return "floats" if pa.types.is_float64(values.type) else "others"
+def _kind(values: pa.Array) -> pa.DataType | None:
+    """Neighbours of one kind can share a NumPy matrix. A float's NULL becomes NaN, but an integer has none."""
+    is_whole = pa.types.is_signed_integer(values.type) and not values.null_count
+    return values.type if is_whole or pa.types.is_float64(values.type) else None
 
 
-def _cells(columns: list[pa.Array], kind: str) -> list[pa.Array]:
-    """Some neighbouring columns as text. Numbers come back as one column, with the commas between them."""
-    if kind == "others":
-        return [_quoted(values) if pa.types.is_string(values.type) else values.cast(pa.string()) for values in columns]
+def _cells(columns: list[pa.Array], kind: pa.DataType | None) -> list[pa.Array | str]:
+    """Some neighbouring columns as text, with a comma after each. Numbers come back as one column."""
+    if kind is None:
+        texts = (_quoted(values) if pa.types.is_string(values.type) else values.cast(pa.string()) for values in columns)
+        return [each for values in texts for each in (values, ",")]
     matrix = np.stack([values.to_numpy(zero_copy_only=False) for values in columns], axis=1)
-    is_digits = kind == "integers" and matrix.min() >= 0 and matrix.max() <= 9
+    is_digits = pa.types.is_integer(kind) and matrix.min() >= 0 and matrix.max() <= 9
     return [_print_digits(matrix) if is_digits else _print_numbers(matrix)]
 
 
 def _print_digits(matrix: NDArray[Any]) -> pa.Array:
     """Each row as text. Flags and codes are often most of a table, and all their rows have one length."""
-    text = np.full((len(matrix), width := 2 * matrix.shape[1] - 1), ord(","), np.uint8)
+    text = np.full((len(matrix), width := 2 * matrix.shape[1]), ord(","), np.uint8)
     text[:, ::2] = matrix + ord("0")
     return _cut(text, np.arange(len(matrix) + 1) * width)
 
 
 def _print_numbers(matrix: NDArray[Any]) -> pa.Array:
-    """Each row as text. A JSON matrix is nearly CSV, and orjson prints floats three times as fast as Arrow does."""
+    """Each row as text. A JSON list is nearly CSV, and orjson prints floats three times as fast as Arrow does."""
     import orjson
 
-    text = orjson.dumps(matrix, option=orjson.OPT_SERIALIZE_NUMPY)
+    # One more number gives the last cell its comma.
+    text = orjson.dumps(np.append(matrix, matrix[0, 0]), option=orjson.OPT_SERIALIZE_NUMPY)
     if np.isnan(matrix).any():
         text = text.replace(b"null", b"")
-    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("]"))[:-1]
-    # The pieces are the rows and the "],[" between them.
-    pieces = _cut(text, np.stack([np.append(2, ends[:-1] + 3), ends], axis=1).ravel())
-    return pieces.take(np.arange(0, len(pieces), 2))
+    commas, width = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(",")), matrix.shape[1]
+    return _cut(text, np.append(0, commas[width - 1 :: width]) + 1)
 
 
 def _cut(text: bytes | NDArray[np.uint8], offsets: NDArray[Any]) -> pa.Array:
