@@ -19,7 +19,7 @@ from featurestore.engine.keys import Groups, SortedCodes, first_of_each, group_n
 from featurestore.engine.resources import Resources
 from featurestore.engine.rows import Rows
 from featurestore.engine.statistics import MomentSums, interpolate
-from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, blocks, conform, flags, known_numbers, slots, whole
+from featurestore.expr.arrow import HIGHEST, LOWEST, Ints, blocks, conform, flags, known_numbers, masked, slots, whole
 from featurestore.expr.nodes import TEMPORAL, Expr, Type, identity
 from featurestore.threads import ONE_THREAD, ThreadBudget
 from featurestore.transforms.needs import Grouped, Stat
@@ -156,11 +156,16 @@ def _known(column: pa.ChunkedArray, groups: Groups) -> Iterator[tuple[Ints, NDAr
         yield cells.compress(flags(values.is_valid())) if values.null_count else cells, known_numbers(values)
 
 
+def _count(column: pa.Array | pa.ChunkedArray, groups: Groups) -> Ints:
+    """How many values of each cell are not NULL."""
+    if not column.null_count:
+        return groups.rows
+    return groups.rows - np.bincount(groups.cell.compress(flags(whole(column.is_null()))), minlength=groups.size)
+
+
 def _partial(column: pa.ChunkedArray, kinds: set[str], groups: Groups) -> dict[str, Any]:
     """The states of one column, for each cell."""
-    count = groups.rows
-    if column.null_count:
-        count = count - np.bincount(groups.cell.compress(flags(whole(column.is_null()))), minlength=groups.size)
+    count = _count(column, groups)
     states: dict[str, Any] = {"count": count}
     if kinds & {"sum", "squares"}:
         order = 2 if "squares" in kinds else 1
@@ -228,13 +233,17 @@ def _add(integers: Ints, groups: Groups) -> Ints:
 
 def _extreme(kind: str, column: pa.Array | pa.ChunkedArray, groups: Groups) -> pa.Array:
     """The `min` or the `max` of each cell, for values of any type."""
-    cells, values = groups.cell.compress(flags(whole(column.is_valid()))), whole(column).drop_null()
+    cells, values, counts = groups.cell, whole(column), _count(column, groups)
+    if values.null_count:
+        cells, values = cells.compress(flags(values.is_valid())), values.drop_null()
     if not len(values):
         return pa.nulls(groups.size, values.type)
     ranks, restore = ordinals(values)
     choose, start = (np.minimum, ranks.max()) if kind == "min" else (np.maximum, ranks.min())
-    choose.at(best := np.full(groups.size, start), cells, ranks)
-    return restore(best).take(pa.array(np.arange(groups.size), mask=np.bincount(cells, minlength=groups.size) == 0))
+    best = np.full(groups.size, start)
+    for block in blocks(len(cells)):
+        choose.at(best, cells[block], ranks[block])
+    return masked(restore(best), counts > 0)
 
 
 def _from_all_values(need: Grouped, stat: Stat, counts: Ints, train: Rows) -> pa.Array | pa.ChunkedArray:

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurestore.expr.arrow import HIGHEST, Ints, Mask, blocks, empty, masked, slots
+from featurestore.expr.arrow import HIGHEST, Ints, Mask, blocks, empty, masked, slots, sort_and_count
 from featurestore.expr.keys import comparable
 from featurestore.threads import ONE_THREAD, ThreadBudget
 
 _ROWS_WORTH_RANGES = 2**18
 _SAMPLE_STEP = 256
 _RANGES = 32
+_RoughOrder = Callable[[pa.Array], NDArray[Any]]
 
 
 def group_numbers(columns: Iterable[pa.ChunkedArray]) -> Ints:
@@ -62,9 +63,9 @@ class SortedCodes(NamedTuple):
         return cls._joined(positions, values, len(column))
 
     @classmethod
-    def _hashed(cls, column: pa.ChunkedArray) -> Self:
+    def _hashed(cls, column: pa.ChunkedArray, rough: _RoughOrder | None = None) -> Self:
         chunks = pc.dictionary_encode(column).chunks
-        ranks, values = _sorted(chunks[-1].dictionary if chunks else pa.array([], column.type))
+        ranks, values = _sorted(chunks[-1].dictionary if chunks else pa.array([], column.type), rough)
         return cls._joined((ranks.take(chunk.indices) for chunk in chunks), values, len(column))
 
     @classmethod
@@ -95,20 +96,27 @@ class SortedCodes(NamedTuple):
                 ranges += (places > pivot).view(np.int8)
             order, ends = np.argsort(ranges, kind="stable"), np.bincount(ranges, minlength=_RANGES).cumsum()
             ordered = chunk.take(order)
-            return pc.inverse_permutation(order, output_type=pa.int32()), [
-                ordered[a:b] for a, b in pairwise([0, *ends])
-            ]
+            return order, [ordered[start:stop] for start, stop in pairwise([0, *ends])]
 
-        ways_back, pieces = zip(*budget.map(cut, column.chunks), strict=True)
-        found = budget.map(lambda each: cls._hashed(pa.chunked_array(each)), zip(*pieces, strict=True))
-        values, positions = list[pa.Array](), [list[pa.Array]() for _ in pieces]
-        for number, (codes, words) in enumerate(found):
-            start, shifted = 0, masked(codes + sum(map(len, values)), codes < len(words) - 1)
-            for own, of_chunk in zip(positions, pieces, strict=True):
-                own.append(shifted[start : (start := start + len(of_chunk[number]))])
-            values.append(words[:-1])
-        in_order = (pa.concat_arrays(own).take(back) for own, back in zip(positions, ways_back, strict=True))
-        return cls._joined(in_order, pa.concat_arrays(values), len(column))
+        orders, pieces = zip(*budget.map(cut, column.chunks), strict=True)
+        found = budget.map(lambda each: cls._hashed(pa.chunked_array(each), rough), zip(*pieces, strict=True))
+        values = pa.concat_arrays([*(words[:-1] for _, words in found), pa.nulls(1, column.type)])
+        first, in_ranges = 0, list[list[NDArray[np.int32]]]()
+        for (own, words), of_chunks in zip(found, zip(*pieces, strict=True), strict=True):
+            # Each range counted from 0, and had a NULL of its own.
+            nulls = own == len(words) - 1
+            own += first
+            own[nulls], first = len(values) - 1, first + len(words) - 1
+            in_ranges.append(np.split(own, np.cumsum([*map(len, of_chunks)])[:-1]))
+
+        def put_back(chunk: tuple[Ints, Sequence[NDArray[np.int32]], NDArray[np.int32]]) -> None:
+            order, in_order, own = chunk
+            own[order] = np.concatenate(in_order)
+
+        codes = empty(len(column), np.int32)
+        chunks = np.split(codes, np.cumsum([*map(len, orders)])[:-1])
+        budget.map(put_back, zip(orders, zip(*in_ranges, strict=True), chunks, strict=True))
+        return cls(codes, values)
 
 
 def _sample(column: pa.ChunkedArray) -> pa.Array:
@@ -122,7 +130,7 @@ def _has_many_values(column: pa.ChunkedArray) -> bool:
     return 2 * pc.count_distinct(sample := _sample(column)).as_py() > len(sample) > 0
 
 
-def _rough_order(column: pa.ChunkedArray, budget: ThreadBudget) -> Callable[[pa.Array], NDArray[Any]]:
+def _rough_order(column: pa.ChunkedArray, budget: ThreadBudget) -> _RoughOrder:
     """Turns values of the column into numbers that never sort against them, but may tie. A NULL may get any."""
     if column.type != pa.string():
         return slots
@@ -145,9 +153,10 @@ def _short_span(integers: pa.ChunkedArray) -> range | None:
     return range(ends["min"], ends["max"] + 1) if ends["max"] - ends["min"] < len(integers) else None
 
 
-def _sorted(distinct: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """The rank of each value, and the values in order."""
-    order = pc.sort_indices(distinct).cast(pa.int32())
+def _sorted(distinct: pa.Array, rough: _RoughOrder | None = None) -> tuple[pa.Array, pa.Array]:
+    """The rank of each value, and the values in order. A `rough` order with no ties is exact, and far faster."""
+    is_exact = rough and sort_and_count((places := rough(distinct)).copy()) == len(distinct)
+    order = (pa.array(np.argsort(places)) if is_exact else pc.sort_indices(distinct)).cast(pa.int32())
     return pc.inverse_permutation(order), distinct.take(order)
 
 

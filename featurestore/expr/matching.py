@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Past so many keys a hash table outgrows the processor's cache, and DuckDB's takes half of the time of Arrow's.
 MANY_KEYS = 250_000
+_MOST_CELLS = 2**20
 # Gives this thread's cursor. It is called only if there is a query to run, since a database is slow to open.
 Cursor = Callable[[], "DuckDBPyConnection"]
 
@@ -72,6 +73,24 @@ def is_in(column: pa.ChunkedArray, members: Sequence[Any], type: Type) -> pa.Chu
     return pc.if_else(pc.and_(found, column.is_valid()) if None in members else column.is_valid(), found, None)
 
 
+class _Pairs:
+    """Finds the first row that has each pair of codes, or NULL."""
+
+    def __init__(self, first: pa.Array, second: pa.Array) -> None:
+        height, self._width = ((pc.max(codes).as_py() or 0) + 1 for codes in (first, second))
+        self._known = self._cells(first, second)
+        # Where the possible pairs are few, each is looked for once, and a batch needs no hashing.
+        is_small = height * self._width <= min(4 * len(first), _MOST_CELLS)
+        self._grid = pc.index_in(np.arange(height * self._width), self._known) if is_small else None
+
+    def _cells(self, first: Any, second: Any) -> Any:
+        return pc.add(pc.multiply(first.cast(pa.int64()), self._width), second)
+
+    def find(self, first: Any, second: Any) -> Any:
+        cells = self._cells(first, second)
+        return pc.index_in(cells, self._known) if self._grid is None else pc.take(self._grid, cells)
+
+
 class LookupIndex:
     """Finds the row of a lookup's table that has each key."""
 
@@ -85,21 +104,18 @@ class LookupIndex:
         self._known = keys if len(keys) == 1 else [key.unique() for key in keys]
         self._finders = [*map(_Finder, self._known, self._types)]
         # A compound key is numbered one column at a time, by its first row, so the numbers stay small and distinct.
-        self._pairs: list[pa.Array] = []
+        self._pairs: list[_Pairs] = []
         if len(keys) > 1:
-            codes = pc.index_in(keys[0], self._known[0])
-            for key, known in zip(keys[1:], self._known[1:], strict=True):
-                self._pairs.append(pairs := self._pair(codes, pc.index_in(key, known)))
-                codes = pc.index_in(pairs, pairs)
-
-    def _pair(self, first: Any, second: Any) -> Any:
-        return pc.add(pc.multiply(first.cast(pa.int64()), self._size), second)
+            codes, *others = map(pc.index_in, keys, self._known)
+            for other in others:
+                self._pairs.append(pairs := _Pairs(codes, other))
+                codes = pairs.find(codes, other)
 
     def find(self, keys: Sequence[pa.ChunkedArray], cursor: Cursor | None = None) -> pa.ChunkedArray:
         """The row for each key. One that is not there gets the position after the last row."""
         found, *others = (find(key, cursor) for find, key in zip(self._finders, keys, strict=True))
         for codes, pairs in zip(others, self._pairs, strict=True):
-            found = pc.index_in(self._pair(found, codes), pairs)
+            found = pairs.find(found, codes)
         return found.fill_null(self._size) if found.null_count else found
 
 
