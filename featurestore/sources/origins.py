@@ -3,7 +3,6 @@
 import filecmp
 import hashlib
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,14 +12,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from featurestore.errors import DataError, FeatureStoreError
-from featurestore.storage.files import Staging, sha256_of
+from featurestore.storage.files import Staging, is_settled, sha256_of, stamp
 from featurestore.threads import Pending, ThreadBudget
 
 CHUNK_BYTES = 2**20
 SYNC_BYTES = 2**25
 SMALL_BYTES = 2**22  # a file no larger is read whole, and may be packed with others
-# File times are coarse: a file written again within one tick keeps its stamp, so a young file's stamp proves nothing.
-_SETTLED_NS = 2 * 10**9
 _DOWNLOADS = 8  # threads that wait for a server need no core of their own
 
 
@@ -44,7 +41,7 @@ class UserFile:
     @classmethod
     def local(cls, path: Path, name: str, partition: dict[str, str | None]) -> Self:
         status = path.stat()
-        return cls(path, name, status.st_size, _stamp(status), partition, _is_young(status))
+        return cls(path, name, status.st_size, stamp(status), partition, not is_settled(status))
 
 
 # Does some work on each file, somewhere. What the work notes on a file is there afterwards.
@@ -53,15 +50,6 @@ EachFile = Callable[[Callable[[UserFile], Any], Sequence[UserFile]], list[Any]]
 
 def in_turn(work: Callable[[UserFile], Any], files: Sequence[UserFile]) -> list[Any]:
     return [work(file) for file in files]
-
-
-def _stamp(status: os.stat_result) -> str:
-    """No program can set a POSIX change time back."""
-    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
-
-
-def _is_young(status: os.stat_result) -> bool:
-    return os.name != "posix" or time.time_ns() - status.st_ctime_ns <= _SETTLED_NS
 
 
 def is_parquet(path: Path) -> bool:
@@ -103,11 +91,11 @@ def holding_still(
     def check() -> None:
         doubted = []
         for file in local:
-            if not (status := _status(file.path)) or _stamp(status) != file.stamp:
+            if not (status := _status(file.path)) or stamp(status) != file.stamp:
                 raise _changed(file) from None
             if file.is_young and file.was_read:
                 doubted.append(file)
-                file.is_young = _is_young(status)
+                file.is_young = not is_settled(status)
         for file, is_intact in _on_each(_is_as_hashed, doubted, each_file):
             if not is_intact:
                 raise _changed(file) from None

@@ -254,4 +254,4 @@ def _keeping_checksum(path: Path, checksums: Checksums) -> Iterator[None]:
     digest = checksums.known(path)
     yield
     if digest:
-        checksums.note(stamp(path), digest)
+        checksums.note(stamp(path.stat()), digest)

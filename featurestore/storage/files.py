@@ -33,15 +33,14 @@ _SETTLED_NS = 2 * 10**9
 _MAPPED_BYTES = 2**27
 
 
-def stamp(path: Path) -> str:
+def stamp(status: os.stat_result) -> str:
     """Text that changes whenever the file does. No program can set a POSIX change time back."""
-    status = path.stat()
     return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
-def is_settled(path: Path) -> bool:
+def is_settled(status: os.stat_result) -> bool:
     """Whether any later write is certain to change the file's stamp."""
-    return os.name == "posix" and time.time_ns() - path.stat().st_ctime_ns > _SETTLED_NS
+    return os.name == "posix" and time.time_ns() - status.st_ctime_ns > _SETTLED_NS
 
 
 def sha256_of(path: Path, *, is_ours: bool = False) -> str:
@@ -64,24 +63,24 @@ class Checksums:
         """The file's SHA-256, if it can be told without reading the file."""
         digest = ""
         with suppress(OSError):
-            if not (digest := self._new.get(key := stamp(path), "")):
+            if not (digest := self._new.get(key := stamp(path.stat()), "")):
                 digest = (note := self.folder / key).read_text(errors="replace")
                 os.utime(note)  # notes that nobody uses are removed
         return digest if len(digest) == 64 else None
 
     def used_at(self, path: Path) -> float:
         """When the file was last checked, as it is before each use. Marking the file itself would change its stamp."""
-        note = self.folder / stamp(path)
+        note = self.folder / stamp(path.stat())
         return (note if note.exists() else path).stat().st_mtime
 
     def of(self, path: Path) -> str:
         """The file's SHA-256."""
         if digest := self.known(path):
             return digest
-        before, settled = stamp(path), is_settled(path)
+        settled = is_settled(before := path.stat())
         digest = sha256_of(path)
-        if settled and stamp(path) == before:
-            self.note(before, digest)
+        if settled and stamp(path.stat()) == stamp(before):
+            self.note(stamp(before), digest)
         return digest
 
     def note(self, settled_stamp: str, digest: str) -> None:
@@ -258,7 +257,7 @@ class Files:
         (target := self.home / file.path).parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
         # Nothing writes to a stored file again, so its stamp need not settle first.
-        self.checksums.note(stamp(target), file.sha256)
+        self.checksums.note(stamp(target.stat()), file.sha256)
 
     def vanished(self, since: float = 0) -> StoredFile | None:
         """A file that was found whole after the monotonic time `since`, and is now gone."""

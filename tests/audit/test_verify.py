@@ -59,7 +59,7 @@ def test_columns_that_differ_only_by_case_keep_their_hashes(store, built):
 @pytest.mark.parametrize("area", ["snapshots", "columns", "parameters", "plans", "manifests"])
 def test_damage_is_found_even_where_the_checksum_cache_hides_it(store, build, cli, area):
     damage(path := next((store.path / area).iterdir()))
-    (store.path / "cache/checksums" / stamp(path)).write_text(path.stem)
+    (store.path / "cache/checksums" / stamp(path.stat())).write_text(path.stem)
     assert f"build {build}: the file {area}/{path.name} is damaged" in cli("verify", code=1).stdout
     path.unlink()
     assert f"{path.name} is missing" in problems(store)
@@ -159,7 +159,7 @@ def test_fetch_finds_a_flipped_value_that_left_the_files_times_alone(store, buil
     value = struct.pack("<d", 2.25)
     (path,) = (path for path in (store.path / "columns").iterdir() if value in path.read_bytes())
     path.write_bytes(path.read_bytes().replace(value, struct.pack("<d", 9.25)))
-    (store.path / "cache/checksums" / stamp(path)).write_text(path.stem)
+    (store.path / "cache/checksums" / stamp(path.stat())).write_text(path.stem)
     with pytest.raises(StoreError, match="is damaged"):
         store.fetch(build).to_arrow()
 

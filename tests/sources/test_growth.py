@@ -105,7 +105,7 @@ def test_rows_at_the_end_of_a_querys_result_are_all_that_is_stored(read, read_af
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_small_files_are_one_stored_file_and_one_more_opens_no_other(read, one_by_one, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(origins, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr("featurestore.storage.files._SETTLED_NS", -(10**9))
     for day in range(20):
         write(tmp_path / f"data/day={day}/rows.{suffix}", some_rows(2 * day, 2))
     old = read(tmp_path / "data")

@@ -180,7 +180,7 @@ for turn in range(10**6):
 
 def test_a_file_that_is_hashed_while_it_is_read_is_not_read_again_when_touched(read, read_afresh, opened, monkeypatch):
     expected = read_afresh("a\n1\n").snapshot
-    monkeypatch.setattr(origins, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr("featurestore.storage.files._SETTLED_NS", -(10**9))
     monkeypatch.setattr(snapshots, "_BYTES_WORTH_OVERLAP", 0)
     opened.clear()
     assert read("a\n1\n").snapshot == expected
@@ -193,7 +193,7 @@ def test_a_file_that_is_hashed_while_it_is_read_is_not_read_again_when_touched(r
 def test_a_change_that_leaves_a_young_files_stamp_is_refused(read, folder, monkeypatch, before, after):
     save(folder, {"rows": before})
     open_file = copies.open_file
-    monkeypatch.setattr("featurestore.sources.origins._stamp", lambda _: "same")
+    monkeypatch.setattr("featurestore.sources.origins.stamp", lambda _: "same")
     monkeypatch.setattr(copies, "open_file", lambda *given: save(folder, {"rows": after}) or open_file(*given))
     with pytest.raises(DataError, match="rows changed while it was being read"):
         read(folder)
