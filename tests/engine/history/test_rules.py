@@ -9,6 +9,7 @@ import pytest
 
 from featurestore.engine.frame import Frame
 from featurestore.engine.history.read import read_history, sample_keys
+from featurestore.engine.history.timing import last_refresh
 from featurestore.errors import DataError
 from featurestore.expr import call, column, const
 from tests.engine.history.reference import NO_CACHE, Case
@@ -201,3 +202,16 @@ def test_working_memory_does_not_grow_in_step_with_the_windows(resources):
             tracemalloc.stop()
 
     assert peak(200) < 4 * peak(8)
+
+
+@pytest.mark.parametrize(
+    ("zone", "day"),
+    [("America/St_Johns", "2010-11-06"), ("Antarctica/Casey", "2010-03-03"), ("Pacific/Apia", "2011-12-29")],
+    ids=["back across midnight", "back three hours", "a day skipped"],
+)
+@pytest.mark.parametrize("minutes", [7, 60, 90, 1440])
+def test_a_later_row_never_has_an_earlier_refresh_when_the_clocks_change(zone, day, minutes):
+    times = np.datetime64(day, "us").astype(np.int64) + np.arange(3 * 1440) * 60 * 10**6
+    refreshes = last_refresh(times, minutes * 60 * 10**6, zone)
+    assert (np.diff(refreshes) >= 0).all()
+    assert (refreshes <= times).all()
