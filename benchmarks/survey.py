@@ -1,6 +1,7 @@
 """Every command, start-up included, on inputs of each shape. A command is one Python call, so this times those too."""
 
 import json
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -92,7 +93,10 @@ def _run_all(definitions):
     words = {"set": name, "feature": feature, "rows": shlex.quote(definitions["sources"]["rows"]["path"])}
     words["model"] = "boosting" if len(features) < 100 else "linear"  # group means have NULLs, which linear refuses
     skipped = () if "events" in definitions["sources"] else _NEED_HISTORY
-    found = {title: _run(line.format(**words), work) for title, line in COMMANDS.items() if title not in skipped}
+    lines = {title: line.format(**words) for title, line in COMMANDS.items() if title not in skipped}
+    # On Linux a command's peak memory counts its parent's, so they are started from a new, small process.
+    with multiprocessing.get_context("spawn").Pool(1) as starter:
+        found = {title: starter.apply(_run, (line, work)) for title, line in lines.items()}
     shutil.rmtree(work)
     return found
 
