@@ -275,6 +275,8 @@ def _in_bulk(values: pa.Array, rule: Rule) -> pa.Array | None:
 
 def largest(numbers: pa.Array) -> Any:
     """The greatest magnitude among some numbers, exactly."""
+    if pa.types.is_float64(numbers.type):  # NumPy is several times faster. `fmax` passes over NaN, as Arrow does.
+        return float(np.fmax.reduce(np.abs(numbers.to_numpy(zero_copy_only=False)), initial=0.0))
     return max(abs(end or 0) for end in pc.min_max(numbers).as_py().values())
 
 

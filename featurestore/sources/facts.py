@@ -49,7 +49,7 @@ _NINES, _ONES = str.maketrans("12345678", "9" * 8), str.maketrans("023456789", "
 _LONGEST_NUMBER = 400
 _SURELY_EXACT, _SURELY_INT = 15, 18  # digits that fit a float, and a 64-bit integer
 _PLAIN_FLOAT = ("float", "decimal:.")
-_SAMPLE = 25
+_SAMPLE, _FEW_TEXTS = 25, 100
 
 
 def find_facts(values: pa.Array, given: Rule, is_text: bool, place: Place, keep: _Keep = lambda _: None) -> Facts:
@@ -199,12 +199,19 @@ def _text_facts(values: pa.StringArray) -> _Found:
     rows = np.flatnonzero(is_text & (_may_open_a_value().take(openings) | (np.diff(offsets) < 2)))
     if len(rows):
         texts = (values if len(rows) == len(values) else values.take(rows)).dictionary_encode()
-        rows = rows[flags(pc.match_substring_regex(texts.dictionary, _MAY_BE_A_VALUE).take(texts.indices))]
+        rows = rows[_may_be_values(texts.dictionary).take(texts.indices)]
     is_text[rows] = False
     if is_text.any():
         yield "string", int(np.count_nonzero(is_text)), int(is_text.argmax())
     if len(rows):
         yield from ((fact, times, int(rows[row])) for fact, times, row in _facts_by_shape(values.take(rows)))
+
+
+def _may_be_values(texts: pa.StringArray) -> np.ndarray:
+    """Which may be anything but text. For a few, looking at each is quicker than compiling the pattern."""
+    if len(texts) <= _FEW_TEXTS:
+        return np.array([facts_of(text) != ("string",) for text in texts.to_pylist()])
+    return flags(pc.match_substring_regex(texts, _MAY_BE_A_VALUE))
 
 
 @cache
